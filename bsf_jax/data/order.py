@@ -1,0 +1,54 @@
+"""Which token fills each row of each batch, as a pure function of the seed and the step.
+
+Each epoch shuffles the chunks and lays them end to end. A buffer is a stretch of that line, shuffled within each
+chunk and folded into a [batch row, step] table. So a batch takes a few tokens from every chunk of its buffer, and a
+host that owns some rows of the batch needs only a run of whole chunks.
+"""
+
+import dataclasses
+import functools
+
+import numpy as np
+from jaxtyping import Int
+
+from bsf_jax.errors import BsfError
+from bsf_jax.formats.windows import edges_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    chunks: Int[np.ndarray, " n"]
+    picks: Int[np.ndarray, "steps rows"]  # places in those chunks, once read and joined
+
+
+class Order:
+    def __init__(self, chunk_lengths: Int[np.ndarray, " chunks"], seed: int, batch_size: int, buffer_tokens: int):
+        tokens = int(chunk_lengths.sum())
+        if tokens < batch_size:
+            raise BsfError(f"There are {tokens:,} tokens to train on, fewer than train.batch_size={batch_size}.")
+        self._chunk_lengths, self._seed, self.batch_size = chunk_lengths, seed, batch_size
+        self.steps_per_epoch = tokens // batch_size
+        # Buffers of nearly equal size: a short last one would mix badly.
+        self._buffers_per_epoch = -(-self.steps_per_epoch // max(1, buffer_tokens // batch_size))
+        self._shuffled = functools.lru_cache(maxsize=1)(self._shuffle)
+
+    def first_step(self, buffer: int) -> int:
+        return -(-buffer * self.steps_per_epoch // self._buffers_per_epoch)
+
+    def buffer_at(self, step: int) -> int:
+        return step * self._buffers_per_epoch // self.steps_per_epoch
+
+    def buffer(self, buffer: int, rows: slice = slice(None)) -> Buffer:
+        """What to read for these rows of every batch in the buffer."""
+        epoch, within = divmod(buffer, self._buffers_per_epoch)
+        chunks, edges = self._shuffled(epoch)
+        places = np.arange(self.first_step(within) * self.batch_size, self.first_step(within + 1) * self.batch_size)
+        owners = np.searchsorted(edges, places, side="right") - 1
+        noise = np.random.default_rng([self._seed, 1, buffer]).random(len(places))
+        table = places[np.lexsort((noise, owners))].reshape(self.batch_size, -1)[rows]
+        first, last = np.searchsorted(edges, [table.min(), table.max()], side="right") - 1
+        return Buffer(chunks[first : last + 1], (table - edges[first]).T)
+
+    def _shuffle(self, epoch: int) -> tuple[Int[np.ndarray, " chunks"], Int[np.ndarray, " chunks+1"]]:
+        chunks = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._chunk_lengths))
+        return chunks, edges_of(self._chunk_lengths[chunks])

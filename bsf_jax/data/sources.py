@@ -1,0 +1,115 @@
+"""A stream, a store and users' arrays, behind one interface: rows that are read a chunk at a time."""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from jaxtyping import Float, Int
+from tqdm import tqdm
+
+from bsf_jax.formats import store
+from bsf_jax.formats.arrays import Arrays
+from bsf_jax.formats.files import PathLike, local_path
+from bsf_jax.formats.site import Site
+
+if TYPE_CHECKING:
+    from bsf_jax.data.stream import Stream
+
+
+class Source(Protocol):
+    width: int
+    site: Site | None
+    chunk_edges: Int[np.ndarray, " chunks+1"]
+    cuts: Int[np.ndarray, " cuts"]  # the chunks before which held-out data may be cut off
+    identity: dict[str, Any]  # equal for equal rows, wherever they lie
+    part_hashes: np.ndarray  # of its documents or files, to tell whether two sources overlap
+
+    def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]: ...
+
+
+class TextSource:
+    """Activations of known tokens. A chunk is a window."""
+
+    def __init__(self, windows: "store.Store | Stream"):
+        self.windows = windows
+        self.width = windows.contents.width
+        self.site: Site | None = windows.contents.site
+        self.chunk_edges = windows.layout.window_edges
+        self.cuts = windows.layout.clean_cuts()
+        self.identity: dict[str, Any] = windows.contents.flat()
+        self.part_hashes = windows.layout.document_hashes
+
+    def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
+        return self.windows.read(chunks)
+
+
+class ArraySource:
+    """Users' arrays, read through once to refuse NaN and to take their checksums.
+
+    `known_checksums` is the `checksums` of an earlier start. It spares that pass for files not touched since.
+    """
+
+    def __init__(self, arrays: Arrays, known_checksums: Mapping[str, int]):
+        self.arrays = arrays
+        self.width = arrays.width
+        self.site: Site | None = None
+        self.chunk_edges = arrays.chunk_edges
+        self.cuts = np.arange(1, len(arrays.chunk_edges) - 1)
+        self.checksums = _checksums(arrays, known_checksums)
+        self.part_hashes = np.array(list(self.checksums.values()), np.uint64)
+        self.identity: dict[str, Any] = {
+            "files": len(arrays.paths),
+            "tokens": int(arrays.file_edges[-1]),
+            "width": arrays.width,
+            "checksum": f"{zlib.crc32(self.part_hashes.data):08x}",
+        }
+
+    def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
+        return self.arrays.read(chunks)
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """The chunks of a source from `start` up to `stop`."""
+
+    source: Source
+    start: int
+    stop: int
+
+    @property
+    def chunk_lengths(self) -> Int[np.ndarray, " chunks"]:
+        return np.diff(self.source.chunk_edges[self.start : self.stop + 1])
+
+    @property
+    def tokens(self) -> int:
+        return int(self.source.chunk_edges[self.stop] - self.source.chunk_edges[self.start])
+
+
+def whole(source: Source) -> Split:
+    return Split(source, 0, len(source.chunk_edges) - 1)
+
+
+def open_source(patterns: Sequence[PathLike], known_checksums: Mapping[str, int] | None = None) -> Source:
+    """Opens one store's folder, or any number of `.npy` files, globs and folders."""
+    if len(patterns) == 1 and (local_path(patterns[0]) / store.HEADER).exists():
+        stored = store.Store(patterns[0])
+        stored.check_complete()
+        return TextSource(stored)
+    return ArraySource(Arrays(patterns), known_checksums or {})
+
+
+def _checksums(arrays: Arrays, known: Mapping[str, int]) -> dict[str, int]:
+    checksums = {}
+    total = int(arrays.file_edges[-1])
+    with tqdm(total=total, desc="Checking the arrays", unit="tok", unit_scale=True, delay=2, leave=False) as progress:
+        for file, path in enumerate(arrays.paths):
+            status = path.stat()
+            stamp = f"{path.resolve()}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+            if stamp in known:
+                checksums[stamp] = known[stamp]
+                continue
+            for rows, checksums[stamp] in arrays.scan(file):
+                progress.update(rows)
+    return checksums

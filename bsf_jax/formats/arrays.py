@@ -1,0 +1,74 @@
+"""Users' own activations: `.npy` files of shape [N, d], read as one long array."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from bsf_jax.errors import BsfError
+from bsf_jax.formats.files import PathLike, find_files
+from bsf_jax.formats.windows import edges_of
+
+CHUNK_ROWS = 128
+_SCAN_BYTES = 2**25
+
+
+class Arrays:
+    """Reads chunks of up to `CHUNK_ROWS` rows. No chunk spans two files."""
+
+    def __init__(self, patterns: Sequence[PathLike]):
+        self.paths = find_files(patterns, _is_npy, ".npy files, and is not a store")
+        shapes, dtypes = zip(*((array.shape, array.dtype) for array in map(_open, self.paths)), strict=True)
+        self.width: int = shapes[0][1]
+        for path, shape in zip(self.paths, shapes, strict=True):
+            if shape[1] != self.width:
+                raise BsfError(f"{path} has width {shape[1]}, and {self.paths[0]} has width {self.width}.")
+        self.dtype = np.dtype(np.float16 if all(dtype.itemsize == 2 for dtype in dtypes) else np.float32)
+        self.file_edges = edges_of(np.array([shape[0] for shape in shapes]))
+        starts = [np.arange(start, start + shape[0], CHUNK_ROWS) for start, shape in zip(self.file_edges, shapes, strict=False)]
+        self.chunk_edges = np.append(np.concatenate(starts), self.file_edges[-1])
+
+    def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
+        """The rows of some chunks, in the order given."""
+        starts, stops = self.chunk_edges[chunks], self.chunk_edges[chunks + 1]
+        places, owners = edges_of(stops - starts), np.searchsorted(self.file_edges, starts, side="right") - 1
+        rows = np.empty((places[-1], self.width), self.dtype)
+        for owner in np.unique(owners):
+            array, first = _open(self.paths[owner]), self.file_edges[owner]
+            for i in np.flatnonzero(owners == owner):
+                rows[places[i] : places[i + 1]] = array[starts[i] - first : stops[i] - first]
+        return rows
+
+    def scan(self, file: int) -> Iterator[tuple[int, int]]:
+        """Refuses NaN and inf in a file. Yields, piece by piece, the rows just read and the checksum so far."""
+        path, checksum = self.paths[file], 0
+        step = max(1, _SCAN_BYTES // (self.width * self.dtype.itemsize))
+        for start in range(0, self.file_edges[file + 1] - self.file_edges[file], step):
+            # Mapped afresh, so that the pages already read do not pile up in this process.
+            with np.errstate(over="ignore"):
+                rows = np.ascontiguousarray(_open(path)[start : start + step], self.dtype)
+            finite = np.isfinite(rows).all(axis=1)
+            if not finite.all():
+                raise BsfError(f"{path} has NaN or inf in row {start + finite.argmin()}.")
+            checksum = zlib.crc32(rows.data, checksum)
+            yield len(rows), checksum
+
+
+def _is_npy(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
+
+
+def _open(path: Path) -> Float[np.ndarray, "N d"]:
+    if not _is_npy(path):
+        raise BsfError(f"{path} is neither a .npy file nor the folder of a store.")
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        raise BsfError(f"{path} is truncated, or is not an array of numbers: {error}") from None
+    if array.ndim != 2 or not array.size:
+        raise BsfError(f"{path} has shape {array.shape}. Activations must have shape [tokens, width].")
+    if array.dtype.kind != "f":
+        raise BsfError(f"{path} holds {array.dtype}. Activations must be float16, float32 or float64.")
+    return array

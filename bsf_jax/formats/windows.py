@@ -1,0 +1,47 @@
+"""How documents lie in a store or a stream: one row a token, cut into windows of the model's context."""
+
+import dataclasses
+import functools
+
+import numpy as np
+from jaxtyping import Int, UInt64
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Documents in the order of their hashes, so that any run of them is a fair sample and copies lie together."""
+
+    document_ids: Int[np.ndarray, " documents"]
+    document_hashes: UInt64[np.ndarray, " documents"]
+    document_edges: Int[np.ndarray, " documents+1"]
+    context_length: int
+
+    @functools.cached_property
+    def window_edges(self) -> Int[np.ndarray, " windows+1"]:
+        """No window spans two documents, and each leaves one position for BOS, which has no row."""
+        stride = self.context_length - 1
+        counts = -(-np.diff(self.document_edges) // stride)
+        starts = np.repeat(self.document_edges[:-1], counts) + stride * ranges(np.zeros_like(counts), counts)
+        return np.append(starts, self.document_edges[-1])
+
+    def clean_cuts(self) -> Int[np.ndarray, " cuts"]:
+        """The windows before which the rows can be cut, with no document or copy of one on both sides."""
+        differs = self.document_hashes[1:] != self.document_hashes[:-1]
+        return np.searchsorted(self.window_edges, self.document_edges[1:-1][differs])
+
+    def documents_at(self, rows: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
+        return self.document_ids[np.searchsorted(self.document_edges, rows, side="right") - 1]
+
+    def positions_at(self, rows: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
+        """Positions in the model's context, where BOS is 0."""
+        return rows - self.window_edges[np.searchsorted(self.window_edges, rows, side="right") - 1] + 1
+
+
+def edges_of(lengths: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n+1"]:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def ranges(starts: Int[np.ndarray, " n"], stops: Int[np.ndarray, " n"]) -> Int[np.ndarray, " N"]:
+    """`arange(start, stop)` for each pair, joined."""
+    edges = edges_of(stops - starts)
+    return np.arange(edges[-1]) + np.repeat(starts - edges[:-1], stops - starts)
