@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from bsf_jax.kernels.matmul import matmul
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
@@ -71,9 +73,9 @@ def _attend(layer: Layer, x: Float[Array, "n T d"], num_heads: int, scale: float
     dtype = layer.query_key_value.weight.dtype
     heads = _linear(layer.query_key_value, x).reshape(n, length, 3, num_heads, -1)
     query, key, value = heads.transpose(2, 0, 3, 1, 4)
-    scores = scale * _matmul(query, key.mT, dtype)
+    scores = scale * matmul(query, key.mT, dtype)
     weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf))
-    return _matmul(weights, value, dtype).swapaxes(1, 2).reshape(x.shape)
+    return matmul(weights, value, dtype).swapaxes(1, 2).reshape(x.shape)
 
 
 def _layer_norm(norm: Affine, x: Float[Array, "n T d"], epsilon: float) -> Float[Array, "n T d"]:
@@ -82,10 +84,4 @@ def _layer_norm(norm: Affine, x: Float[Array, "n T d"], epsilon: float) -> Float
 
 
 def _linear(linear: Affine, x: Float[Array, "n T inputs"]) -> Float[Array, "n T outputs"]:
-    return _matmul(x, linear.weight, linear.weight.dtype) + linear.bias
-
-
-def _matmul(left: Array, right: Array, dtype: jnp.dtype) -> Array:
-    # By default, accelerators round float32 operands to 10 bits or fewer.
-    precision = "highest" if dtype == jnp.float32 else None
-    return jnp.matmul(left.astype(dtype), right.astype(dtype), precision=precision, preferred_element_type=jnp.float32)
+    return matmul(x, linear.weight, linear.weight.dtype) + linear.bias

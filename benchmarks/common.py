@@ -1,0 +1,91 @@
+"""Shapes, data and timing for every benchmark."""
+
+import contextlib
+import itertools
+import statistics
+import time
+from typing import NamedTuple
+
+import numpy as np
+from jax.sharding import NamedSharding
+
+from bsf_jax.config import FIELDS, load_config
+from bsf_jax.data.held_out import hold_out, read_held_out
+from bsf_jax.data.order import Order
+from bsf_jax.data.pipeline import batches
+from bsf_jax.data.sources import open_source
+from bsf_jax.formats.normalization import fit_normalization
+from bsf_jax.mesh import BY_TOKEN, make_mesh
+
+
+class Shape(NamedTuple):
+    B: int
+    d: int
+    G: int
+    b: int
+    k: int
+
+    def __str__(self):
+        return " ".join(f"{name}={value}" for name, value in self._asdict().items())
+
+    @classmethod
+    def parse(cls, text):
+        return cls(*map(int, text.split(",")))
+
+    def settings(self):
+        return {"train.batch_size": self.B, "model.num_blocks": self.G, "model.block_size": self.b, "model.k": self.k}
+
+    def config(self, **overrides):
+        return load_config("base", self.settings() | overrides)
+
+
+HEADLINE = Shape(4096, 768, 4096, 4, 16)
+LARGE = Shape(4096, 5120, 32768, 4, 32)
+
+
+class Prepared:
+    """What `bsf train` would train and evaluate on, normalised and masked in the same way, for a peer to use."""
+
+    def __init__(self, path):
+        self.source = open_source([path])
+        self.training, self._evaluation = hold_out(self.source, FIELDS["eval.tokens"].default)
+        self.normalization = fit_normalization(next(self._raw(16384, 1)), FIELDS["data.max_norm_ratio"].default)
+
+    def batches(self, size, count):
+        return map(self._clean, self._raw(size, count))
+
+    def held_out(self):
+        return self._clean(read_held_out(self._evaluation, FIELDS["eval.tokens"].default).activations)
+
+    def _raw(self, size, count):
+        order = Order(self.training.chunk_lengths, 0, size, FIELDS["data.shuffle_tokens"].default)
+        sharding = NamedSharding(make_mesh(1, 1, 1), BY_TOKEN)
+        with contextlib.closing(iter(batches(self.training, order, range(count), sharding))) as stream:
+            yield from map(np.asarray, stream)
+
+    def _clean(self, rows):
+        rows = rows.astype(np.float32)
+        return self.normalization.apply(rows[self.normalization.keeps(rows)])
+
+
+def sample_batches(path, shape, count=4):
+    """Real activations, mapped at random to the width if theirs differs. With no path, noise with a steep spectrum."""
+    rng = np.random.default_rng(0)
+    if path:
+        x = next(Prepared(path).batches(2 * count * shape.B, 1))[: count * shape.B]
+    else:
+        x = rng.standard_normal((count * shape.B, 512), np.float32) / np.arange(1, 513, dtype=np.float32) ** 0.5
+    if x.shape[1] != shape.d:
+        x = x @ rng.standard_normal((x.shape[1], shape.d), np.float32)
+    return np.split(x / x.std(), count)
+
+
+def median_seconds(run, inputs=(None,), budget=3.0, at_least=3):
+    """The median time of `run(input)`, after one call to warm up, over `budget` seconds. `run` must wait for its work."""
+    inputs, times = itertools.cycle(inputs), []
+    run(next(inputs))
+    while len(times) < at_least or sum(times) < budget:
+        start = time.perf_counter()
+        run(next(inputs))
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

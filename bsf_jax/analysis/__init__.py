@@ -1,0 +1,6 @@
+"""Studies exported dictionaries, with NumPy alone."""
+
+from bsf_jax.analysis.dictionary import Codes, Dictionary, load_dictionary
+from bsf_jax.analysis.tokens import BlockTokens, top_tokens
+
+__all__ = ["BlockTokens", "Codes", "Dictionary", "load_dictionary", "top_tokens"]

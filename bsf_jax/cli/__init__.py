@@ -1,0 +1,1 @@
+"""The `bsf` command: a file for each subcommand, which imports JAX only once its arguments are in order."""

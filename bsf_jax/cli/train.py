@@ -1,0 +1,67 @@
+"""`bsf train`."""
+
+import argparse
+import dataclasses
+import textwrap
+from typing import Any
+
+from bsf_jax.config import FIELDS, checked, load_config
+from bsf_jax.errors import BsfError
+
+_PREFIX = "--config."
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser = commands.add_parser(
+        "train",
+        help="train a dictionary and export it",
+        description="Train a dictionary and export it. Run the same command again to resume.",
+        epilog="\n".join(["config fields, with their defaults in `base`:", *map(_field_help, FIELDS)]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", default="base", help="base (the default), demo, gpt2, or a Python file")
+    parser.add_argument("--workdir", required=True, help="the folder for checkpoints, metrics and the export")
+    return parser
+
+
+def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    config = checked(load_config(arguments.config, _overrides(extras)))
+
+    from bsf_jax.training import train
+
+    return dataclasses.asdict(train(config, arguments.workdir))
+
+
+def describe(result: dict[str, Any]) -> str:
+    metrics = result["metrics"]
+    lines = [f"Trained on {metrics['tokens']:,} tokens in {metrics['step']:,} steps."]
+    if "eval_fvu" in metrics:
+        masked = f"{metrics['eval_masked']:.2%} masked"
+        lines.append(f"Held-out FVU: {metrics['eval_fvu']:.4f} ({metrics['eval_tokens']:,} tokens, {masked})")
+    lines.append(f"Active for each token: {metrics['active_blocks']} blocks, {metrics['active_latents']} latents")
+    lines.append(f"Dead blocks: {metrics['dead']:.2%} (not selected in the last {metrics['dead_after_tokens']:,} tokens)")
+    if result["examples"]:
+        lines.append("Some blocks, with the share of held-out tokens that they fire on, and their top tokens:")
+    for example in result["examples"]:
+        lines.append(f"  {example['block']:>6} {example['frequency']:6.1%}  {' '.join(map(repr, example['tokens']))}")
+    return "\n".join([*lines, f"Dictionary: {result['export']}"])
+
+
+def _overrides(extras: list[str]) -> dict[str, str]:
+    overrides, words = {}, iter(extras)
+    for word in words:
+        if not word.startswith(_PREFIX):
+            raise BsfError(f"Unexpected argument {word}. Write fields as {_PREFIX}model.k=8, and put globs in quotes.")
+        key, has_value, value = word.removeprefix(_PREFIX).partition("=")
+        overrides[key] = value if has_value else next(words, "--")
+        if not has_value and overrides[key].startswith("--"):
+            raise BsfError(f"{word} needs a value.")
+    return overrides
+
+
+def _field_help(key: str) -> str:
+    field = FIELDS[key]
+    choices = f" One of {', '.join(field.choices)}." if field.choices else ""
+    doc = textwrap.fill(field.doc + choices, width=100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return f"  {_PREFIX}{key}={field.default}\n{doc}"

@@ -1,0 +1,128 @@
+"""Which back end runs each operation. Every such decision is made here, from the shape and the hardware."""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from bsf_jax.errors import BsfError
+from bsf_jax.kernels.energy import reference as energy_reference
+from bsf_jax.kernels.reconstruct import dense, sparse, xla
+from bsf_jax.kernels.tiling import LANES
+from bsf_jax.kernels.top_k import reference as top_k_reference
+
+OPERATIONS = ("select", "energy", "decode", "update")
+OLDEST_JAX_FOR_GPU = (0, 11, 2)
+_SHARED_MEMORY_BYTES = 220 * 1024
+# The G/k at which gathers overtake four more matmuls: measured on CPU, and taken from the roofline for H100.
+_SPARSE_FROM = {"cpu": 16, "gpu": 256}
+
+
+class Hardware(NamedTuple):
+    platform: str  # cpu, gpu or tpu
+    compute_capability: str = ""  # NVIDIA's, such as "9.0" for H100
+
+    @classmethod
+    def of(cls, device: Any) -> "Hardware":
+        return cls(device.platform, getattr(device, "compute_capability", ""))
+
+
+class Sizes(NamedTuple):
+    num_blocks: int
+    block_size: int
+    width: int
+    k: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """The defaults are the references, which run anywhere."""
+
+    select: str = "xla"
+    energy: str = "xla"
+    decode: str = "dense"
+    update: str = "xla"
+    dtype: str = "float32"
+    platform: str = "cpu"
+    interpret: Any = None  # a Pallas interpreter's parameters, to run the platform's kernels on CPU
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {getattr(self, name)}" for name in (*OPERATIONS, "dtype"))
+
+    def top_k(self, energies: Array, k: int) -> Array:
+        return (self.pallas("top_k", "top_k") if self.select == "pallas" else top_k_reference.top_k)(energies, k)
+
+    def encoder(self, frames: Array, gain: Array) -> Callable[[Array], Array]:
+        """A function from tokens to energies."""
+        if self.energy == "pallas":
+            packed = self._back_end("energy").pack(frames, gain, self.dtype)
+            return functools.partial(self.pallas("energy", "energies"), packed)
+        return functools.partial(energy_reference.energies, energy_reference.pack(frames, gain, self.dtype))
+
+    def reconstruct(self, frames: Array, gain: Array, blocks: Array, x: Array) -> Array:
+        if self.decode == "dense":
+            return dense.reconstruct(self.dtype, frames, gain, blocks, x)
+        names = sparse.SparseOps._fields
+        ops = [self.pallas("reconstruct", name) if self.decode == "pallas" else getattr(xla, name) for name in names]
+        return sparse.reconstruct(sparse.SparseOps(*ops), jnp.dtype(self.dtype), frames, gain, blocks, x)
+
+    def selection_tokens(self, tokens: int, latents: int) -> int:
+        """How many tokens to select for at a time. On CPU, their codes should stay in the cache."""
+        if self.platform != "cpu" or self.decode == "dense":  # which reuses the codes of the whole batch
+            return tokens
+        return min(tokens, max(256, 2**22 // latents))
+
+    def pallas(self, operation: str, name: str) -> Callable[..., Any]:
+        kernel = getattr(self._back_end(operation), name)
+        return functools.partial(kernel, interpret=self.interpret) if self.interpret else kernel
+
+    def _back_end(self, operation: str) -> Any:
+        # Imported on use: Pallas is slow to import, and old releases lack what the GPU kernels need.
+        return importlib.import_module(f"bsf_jax.kernels.{operation}.{self.platform}")
+
+
+def choose(requests: Mapping[str, str], hardware: Hardware, sizes: Sizes) -> Kernels:
+    """Fills in each "auto". A back end that was named is used, or refused with the reason."""
+    dtype = requests["dtype"]
+    if dtype == "auto":
+        dtype = "float32" if hardware.platform == "cpu" else "bfloat16"
+    is_sparse = sizes.num_blocks >= sizes.k * _SPARSE_FROM.get(hardware.platform, float("inf"))
+    chosen = {}
+    for operation in OPERATIONS:
+        request, obstacle = requests[operation], _obstacle(operation, hardware, sizes, dtype)
+        if request == "pallas" and obstacle:
+            raise BsfError(f"kernels.{operation}=pallas cannot run here: it needs {obstacle}.")
+        if request != "auto":
+            chosen[operation] = request
+        elif operation != "decode":
+            chosen[operation] = "xla" if obstacle else "pallas"
+        elif hardware.platform == "cpu":
+            chosen[operation] = "sparse" if is_sparse else "dense"
+        else:
+            chosen[operation] = "pallas" if is_sparse and not obstacle else "dense"
+    if chosen["decode"] == "dense" and requests["energy"] == "auto":
+        chosen["energy"] = "xla"  # it shares the decoder's matmul
+    return Kernels(**chosen, dtype=dtype, platform=hardware.platform)
+
+
+def _obstacle(operation: str, hardware: Hardware, sizes: Sizes, dtype: str) -> str | None:
+    """What the operation's Pallas kernel needs and does not have."""
+    if hardware.platform == "tpu" and operation == "select":
+        return None
+    size, width = sizes.block_size, sizes.width
+    is_hopper = hardware.compute_capability == "9.0"
+    needs = {
+        "a Hopper or Blackwell GPU" + ", or a TPU" * (operation == "select"): is_hopper or hardware.compute_capability.startswith("10."),
+        "jax 0.11.2 or later, and so Python 3.12": jax.__version_info__ >= OLDEST_JAX_FOR_GPU,
+    }
+    if operation == "energy":
+        needs |= {"a Hopper GPU": is_hopper, "bfloat16": dtype == "bfloat16", "blocks of at most 8": size <= 8}
+    if operation == "update":
+        needs["a width of at most 8192 that divides by 128"] = width <= 8192 and width % LANES == 0
+        needs["blocks of at most 16, of which two fit in shared memory"] = size <= 16 and 8 * size * width <= _SHARED_MEMORY_BYTES
+    return next((need for need, is_met in needs.items() if not is_met), None)

@@ -1,0 +1,53 @@
+"""The forward and backward pass over the chosen blocks alone, from three operations that a back end supplies.
+
+With z = D_g x, the output's cotangent c, and u = D_g c, a chosen block's frame has the gradient
+gain_g (z c^T + u x^T), and its gain has z . u.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+
+class SparseOps(NamedTuple):
+    project: Callable[..., Float[Array, "B k b"]]  # D_g x for each slot
+    combine: Callable[..., Float[Array, "B d"]]  # the sum of D_g^T code over a token's slots
+    accumulate: Callable[..., Float[Array, "G b d"]]  # the sum of code vector^T over a block's slots and the terms
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def reconstruct(
+    ops: SparseOps,
+    dtype: Any,
+    frames: Float[Array, "G b d"],
+    gain: Float[Array, " G"],
+    blocks: Int[Array, "B k"],
+    x: Float[Array, "B d"],
+) -> Float[Array, "B d"]:
+    return _forward(ops, dtype, frames, gain, blocks, x)[0]
+
+
+def _forward(ops: SparseOps, dtype: Any, frames: Array, gain: Array, blocks: Array, x: Array) -> tuple[Array, Any]:
+    frames = frames.astype(dtype)
+    gains = gain.at[blocks].get(mode="fill", fill_value=0)[..., None]
+    z = ops.project(frames, blocks, x)
+    return ops.combine(frames, blocks, gains * z), (frames, gains, blocks, x, z)
+
+
+def _backward(ops: SparseOps, dtype: Any, saved: Any, cotangent: Array) -> tuple[Array, Array, None, Array]:
+    frames, gains, blocks, x, z = saved
+    u = ops.project(frames, blocks, cotangent)
+    codes, vectors = jnp.stack([gains * z, gains * u], axis=2), jnp.stack([cotangent, x], axis=1).astype(dtype)
+    return (
+        ops.accumulate(len(frames), blocks, codes, vectors),
+        jnp.zeros(len(frames)).at[blocks].add((z * u).sum(-1), mode="drop"),
+        None,
+        ops.combine(frames, blocks, gains * u),  # compiled away unless x has a gradient
+    )
+
+
+reconstruct.defvjp(_forward, _backward)

@@ -1,0 +1,50 @@
+"""The sparse operations in plain JAX, shaped for XLA:CPU, where gathered frames must stay in the cache."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from bsf_jax.kernels.matmul import matmul
+from bsf_jax.kernels.tiling import largest_tile
+
+_CACHED_FLOATS = 2**20
+_FUSED_ROWS = 64
+
+
+def project(frames: Float[Array, "G b d"], blocks: Int[Array, "B k"], x: Float[Array, "B d"]) -> Float[Array, "B k b"]:
+    def one_token(token: tuple[Array, Array]) -> Array:
+        return matmul(frames.at[token[0]].get(mode="clip"), token[1], frames.dtype)
+
+    tokens = max(1, _CACHED_FLOATS // (blocks.shape[1] * frames[0].size))
+    return jnp.where((blocks < len(frames))[..., None], jax.lax.map(one_token, (blocks, x), batch_size=tokens), 0)
+
+
+def combine(frames: Float[Array, "G b d"], blocks: Int[Array, "B k"], codes: Float[Array, "B k b"]) -> Float[Array, "B d"]:
+    """Written out row by row, the gathers fuse into the sum. An einsum is ten times slower. Empty slots have codes of 0."""
+    (num_blocks, size, width), (tokens, k) = frames.shape, blocks.shape
+    directions = frames.reshape(-1, width)
+    rows = jnp.minimum(blocks, num_blocks - 1)[..., None] * size + jnp.arange(size)
+
+    def add(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
+        for row, code in zip(*group, strict=True):
+            total += code[:, None] * directions.at[row].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return total, None
+
+    fused = largest_tile(k * size, _FUSED_ROWS)
+    groups = tuple(a.reshape(tokens, -1, fused).transpose(1, 2, 0) for a in (rows, codes))
+    return jax.lax.scan(add, jnp.zeros((tokens, width)), groups)[0]
+
+
+def accumulate(
+    num_blocks: int, blocks: Int[Array, "B k"], codes: Float[Array, "B k terms b"], vectors: Float[Array, "B terms d"]
+) -> Float[Array, "G b d"]:
+    (tokens, k, terms, size), width = codes.shape, vectors.shape[2]
+
+    def add(total: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        blocks, codes, vectors = chunk
+        products = sum(codes[:, :, term, :, None] * vectors[:, None, term, None] for term in range(terms))
+        return total.at[blocks].add(products, mode="drop"), None
+
+    step = largest_tile(tokens, _CACHED_FLOATS // (k * size * width))
+    chunks = tuple(a.reshape(-1, step, *a.shape[1:]) for a in (blocks, codes, vectors))
+    return jax.lax.scan(add, jnp.zeros((num_blocks, size, width)), chunks)[0]

@@ -1,0 +1,59 @@
+"""Tangent projection, momentum, scaling and retraction in one pass over memory, a block at a time, in place."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from bsf_jax.kernels.tiling import LANES
+
+
+def update_frames(
+    frames: Float[Array, "G b d"],
+    gradient: Float[Array, "G b d"],
+    momentum: Float[Array, "G b d"],
+    power: Float[Array, " G"],
+    rate: Float[Array, ""],
+    constants: tuple[float, float, float],
+    interpret: Any = None,
+) -> tuple[Float[Array, "G b d"], Float[Array, "G b d"], Float[Array, " G"]]:
+    """Returns the new frames, momentum and power. `constants` are their two decays, and epsilon."""
+    (num_blocks, size, width), (momentum_decay, power_decay, epsilon) = frames.shape, constants
+    folded = num_blocks, size, width // LANES, LANES  # the copy engine takes at most 256 elements along an axis
+    frames_ref, momentum_ref = jax.new_ref(frames.reshape(folded)), jax.new_ref(momentum.reshape(folded))
+
+    def body(gradient_ref: Any, power_ref: Any, rate_ref: Any, new_power_ref: Any, *scratch: Any) -> None:
+        block, (frame, moves, loaded) = jax.lax.axis_index("block"), scratch
+        plgpu.copy_gmem_to_smem(frames_ref.at[block], frame, loaded)
+        plgpu.copy_gmem_to_smem(gradient_ref.at[block], moves, loaded)
+        plgpu.barrier_wait(loaded)
+
+        def outside(vector: Array, rows: int) -> Array:
+            for row in range(rows):
+                direction = frame[row]
+                vector -= jnp.sum(vector * direction) * direction
+            return vector
+
+        squares = jnp.float32(0)
+        for row in range(size):
+            tangent = outside(moves[row], size)
+            squares += jnp.sum(tangent * tangent)
+            move = momentum_decay * momentum_ref[block, row] + (1 - momentum_decay) * tangent
+            momentum_ref[block, row] = moves[row] = move
+        new_power_ref[block] = new_power = power_decay * power_ref[block] + (1 - power_decay) * squares / (size * width)
+        length = rate_ref[0] * jax.lax.rsqrt(new_power + epsilon)
+        for row in range(size):  # Gram-Schmidt, which gives the frame that Cholesky QR does
+            moved = outside(frame[row] - length * moves[row], row)
+            frames_ref[block, row] = frame[row] = moved * jax.lax.rsqrt(jnp.sum(moved * moved))
+
+    new_power = plgpu.kernel(
+        body,
+        out_type=jax.ShapeDtypeStruct(power.shape, power.dtype),
+        scratch_types=[*[plgpu.SMEM(folded[1:], jnp.float32)] * 2, plgpu.Barrier(num_arrivals=2)],
+        grid=(num_blocks,),
+        grid_names=("block",),
+        interpret=interpret,
+    )(gradient.reshape(folded), power, rate[None])
+    return jax.freeze(frames_ref).reshape(frames.shape), jax.freeze(momentum_ref).reshape(frames.shape), new_power

@@ -1,0 +1,27 @@
+"""The (data, model) mesh, and what is sharded along each axis."""
+
+import math
+
+import jax
+from jax.sharding import AxisType, Mesh, PartitionSpec
+
+from bsf_jax.errors import BsfError
+
+DATA, MODEL = "data", "model"
+BY_TOKEN = PartitionSpec(DATA)
+BY_BLOCK = PartitionSpec(MODEL)
+REPLICATED = PartitionSpec()
+
+
+def make_mesh(num_blocks: int, data: int = 0, model: int = 0) -> Mesh:
+    """An axis of 0 is worked out. The model axis is preferred: it exchanges activations, and the other gradients."""
+    available = jax.device_count()
+    model = model or math.gcd(max(1, available // (data or 1)), num_blocks)
+    data = data or max(1, available // model)
+    if data * model > available:
+        raise BsfError(f"A mesh of data={data} by model={model} needs {data * model} devices, and there are {available}.")
+    if data * model < available and (data, model) != (1, 1):
+        raise BsfError(f"A mesh of data={data} by model={model} would leave some of the {available} devices idle.")
+    if num_blocks % model:
+        raise BsfError(f"model.num_blocks={num_blocks} does not divide among mesh.model={model} devices.")
+    return jax.make_mesh((data, model), (DATA, MODEL), (AxisType.Auto,) * 2, devices=jax.devices()[: data * model])

@@ -1,0 +1,76 @@
+"""The Grassmannian dictionary, sharded by block."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from bsf_jax.kernels.choice import Kernels, Sizes
+from bsf_jax.kernels.tiling import pad_to_multiple
+from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL
+from bsf_jax.model import grassmann
+
+
+class Output(NamedTuple):
+    reconstruction: Float[Array, "B d"]
+    blocks: Int[Array, "B k"]  # strongest first
+    energies: Float[Array, "B k"]  # the squared norms of their codes
+
+
+class GrassmannianDictionary(nnx.Module):
+    """Projects normalised tokens onto every block's subspace, and adds up the k strongest projections."""
+
+    def __init__(self, sizes: Sizes, gain: str, mesh: Mesh, kernels: Kernels, *, rngs: nnx.Rngs):
+        self.k, self.gain_kind, self.mesh, self.kernels = sizes.k, gain, mesh, kernels
+        by_block = NamedSharding(mesh, BY_BLOCK)
+        noise = jax.lax.with_sharding_constraint(jax.random.normal(rngs.params(), sizes[:3]), by_block)
+        self.frames = nnx.Param(grassmann.span(noise))
+        self.log_gain = nnx.Param(jnp.zeros(sizes.num_blocks, device=by_block))
+
+    @property
+    def gain(self) -> Float[Array, " G"]:
+        log_gain = self.log_gain[...]
+        if self.gain_kind == "none":
+            return jnp.ones_like(log_gain)
+        return jnp.exp(jnp.full_like(log_gain, log_gain.mean()) if self.gain_kind == "shared" else log_gain)
+
+    def __call__(self, x: Float[Array, "B d"]) -> Output:
+        # The shards' parts are summed outside the shard_map, where the sum's transpose needs no communication.
+        out_specs = Output(PartitionSpec(MODEL, DATA), BY_TOKEN, BY_TOKEN)  # type: ignore[arg-type]
+        in_specs = BY_BLOCK, BY_BLOCK, BY_TOKEN
+        sharded = jax.shard_map(self._on_shard, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        parts, blocks, energies = sharded(self.frames[...], self.gain, x)
+        return Output(parts.sum(0), blocks, energies)
+
+    def _on_shard(self, frames: Float[Array, "G b d"], gain: Float[Array, " G"], x: Float[Array, "B d"]) -> Output:
+        """Here G and B are one device's share."""
+        first = jax.lax.axis_index(MODEL) * len(frames)
+        blocks, energies = self._select_locally(*jax.lax.stop_gradient((frames, gain, x)))
+        blocks += first
+        if self.mesh.shape[MODEL] > 1:
+            # Candidates arrive in the order of their shards, so ties still go to the lower id.
+            blocks, energies = (jax.lax.all_gather(a, MODEL, axis=1, tiled=True) for a in (blocks, energies))
+            best = self.kernels.top_k(energies, self.k)
+            blocks, energies = (jnp.take_along_axis(a, best, axis=1) for a in (blocks, energies))
+        is_mine = (blocks >= first) & (blocks < first + len(frames))
+        mine = jnp.sort(jnp.where(is_mine, blocks - first, len(frames)))
+        return Output(self.kernels.reconstruct(frames, gain, mine, x)[None], blocks, energies)
+
+    def _select_locally(
+        self, frames: Float[Array, "G b d"], gain: Float[Array, " G"], x: Float[Array, "B d"]
+    ) -> tuple[Int[Array, "B k"], Float[Array, "B k"]]:
+        encode, k = self.kernels.encoder(frames, gain), min(self.k, len(frames))
+
+        def select(tokens: Array) -> tuple[Array, Array]:
+            energies = encode(tokens)
+            blocks = self.kernels.top_k(energies, k)
+            return blocks, jnp.take_along_axis(energies, blocks, axis=1)
+
+        pieces = -(-len(x) // self.kernels.selection_tokens(len(x), frames.shape[0] * frames.shape[1]))
+        if pieces == 1:
+            return select(x)
+        blocks, energies = jax.lax.map(select, pad_to_multiple(x, 0, pieces).reshape(pieces, -1, x.shape[1]))
+        return blocks.reshape(-1, k)[: len(x)], energies.reshape(-1, k)[: len(x)]

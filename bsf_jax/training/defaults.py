@@ -1,0 +1,31 @@
+"""The settings that follow from the dictionary, the data and the run's length, unless the config gives them."""
+
+import math
+from typing import Any
+
+from ml_collections import ConfigDict
+
+
+def derive_settings(config: ConfigDict, width: int, available_tokens: int) -> dict[str, Any]:
+    """None of them depends on the hardware, so a config means the same training everywhere."""
+    train = config.train
+    tokens_per_use = config.model.num_blocks / config.model.k  # of an average block
+    batch_size = train.batch_size or _batch_size(train.tokens, tokens_per_use, available_tokens)
+    steps = train.tokens // batch_size
+    dead_after_tokens = round(max(500 * tokens_per_use, min(train.tokens / 50, 10_000_000)))
+    return {
+        "train.batch_size": batch_size,
+        "train.learning_rate": train.learning_rate or _turn_per_step(steps) / math.sqrt(width),
+        "train.dead_after_tokens": train.dead_after_tokens or min(dead_after_tokens, max(1, steps // 5) * batch_size),
+    }
+
+
+def _batch_size(tokens: int, tokens_per_use: float, available_tokens: int) -> int:
+    """A power of two that grows as the root of the run's length."""
+    size = 2 ** min(13, max(6, round(math.log2(math.sqrt(tokens)))))
+    return min(size, 2 ** int(math.log2(min(tokens, available_tokens))))
+
+
+def _turn_per_step(steps: int) -> float:
+    """The peak length of a step, as a share of a frame's rows. Longer runs average more, smaller steps."""
+    return min(0.6, 8 / math.sqrt(steps))

@@ -1,0 +1,40 @@
+"""Scores the dictionary on held-out tokens, on the mesh."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from bsf_jax.errors import BsfError
+from bsf_jax.training.state import TrainState
+from bsf_jax.training.step import Trainer
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float]
+    kept: Bool[np.ndarray, " tokens"]
+    blocks: Int[np.ndarray, "N k"]  # of the tokens that were kept
+    norms: Float[np.ndarray, "N k"]
+
+
+def evaluate(trainer: Trainer, state: TrainState, activations: Float[np.ndarray, "tokens d"]) -> Evaluation:
+    """Sums first and divides once, so the batch size does not matter. Variance is about the held-out mean."""
+    size, scores = trainer.config.train.batch_size, []
+    for start in range(0, len(activations), size):
+        rows = activations[start : start + size]
+        batch = np.pad(rows, ((0, size - len(rows)), (0, 0)))  # rows of zeros are masked
+        scores.append(trainer.score(state, jax.device_put(batch, trainer.batch_sharding)))
+    kept, errors, squares, totals, blocks, norms = (np.concatenate(part) for part in zip(*jax.device_get(scores), strict=True))
+    count = int(kept.sum())
+    if count < 2:
+        raise BsfError(f"Only {count} of {len(activations)} held-out tokens pass the mask, so there is no FVU to give.")
+    variance = squares.sum(dtype=np.float64) - (totals.sum(0, dtype=np.float64) ** 2).sum() / count
+    metrics = {
+        "eval_fvu": float(errors.sum(dtype=np.float64) / variance),
+        "eval_unused": 1 - len(np.unique(blocks[kept])) / trainer.config.model.num_blocks,
+        "eval_masked": 1 - count / len(activations),
+        "eval_tokens": len(activations),
+    }
+    return Evaluation(metrics, kept[: len(activations)], blocks[kept], norms[kept])

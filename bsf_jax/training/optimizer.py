@@ -1,0 +1,72 @@
+"""Adam for subspaces, as optax transformations. Every block is updated on its own, so shards never communicate."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from bsf_jax.kernels.choice import Kernels
+from bsf_jax.model import grassmann
+
+MOMENTUM_DECAY, POWER_DECAY, EPSILON = 0.8, 0.95, 1e-16
+_WARM_UP_SHARE = 0.05
+
+
+class BlockMoments(NamedTuple):
+    momentum: Float[Array, "G ..."]
+    power: Float[Array, " G"]  # the running mean square of a block's gradient
+
+
+def project_to_tangent() -> optax.GradientTransformation:
+    return optax.stateless_with_tree_map(lambda gradient, frames: grassmann.tangent(frames, gradient))
+
+
+def scale_by_block_adam() -> optax.GradientTransformation:
+    """Adam with one second moment a block: no basis is favoured, and the state is half the size.
+
+    There is no bias correction, so a revived block restarts from zeros. The two decays nearly cancel each other's bias.
+    """
+
+    def init(blocks: Float[Array, "G ..."]) -> BlockMoments:
+        return BlockMoments(jnp.zeros_like(blocks), jnp.zeros(len(blocks)))
+
+    def update(gradient: Float[Array, "G ..."], moments: BlockMoments, params: Any = None) -> tuple[Array, BlockMoments]:
+        within_block = tuple(range(1, gradient.ndim))
+        momentum = MOMENTUM_DECAY * moments.momentum + (1 - MOMENTUM_DECAY) * gradient
+        power = POWER_DECAY * moments.power + (1 - POWER_DECAY) * (gradient**2).mean(within_block)
+        return momentum * jnp.expand_dims(jax.lax.rsqrt(power + EPSILON), within_block), BlockMoments(momentum, power)
+
+    return optax.GradientTransformation(init, update)
+
+
+def retract() -> optax.GradientTransformation:
+    """Bends an update so that it lands on orthonormal frames. It goes last in a chain."""
+    return optax.stateless_with_tree_map(lambda move, frames: grassmann.orthonormalize(frames + move) - frames)
+
+
+def schedule(steps: int) -> optax.Schedule:
+    """The share of the peak rate: a straight line up, and one down. No step has a rate of 0."""
+    warm_up = max(1, round(_WARM_UP_SHARE * steps))
+    return lambda step: jnp.minimum((step + 1) / warm_up, (steps - step) / max(1, steps - warm_up))
+
+
+def step_frames(
+    kernels: Kernels, frames: Float[Array, "G b d"], gradient: Float[Array, "G b d"], moments: BlockMoments, rate: Array
+) -> tuple[Float[Array, "G b d"], BlockMoments]:
+    if kernels.update == "pallas":
+        constants = MOMENTUM_DECAY, POWER_DECAY, EPSILON
+        frames, momentum, power = kernels.pallas("update", "update_frames")(frames, gradient, *moments, rate, constants)
+        return frames, BlockMoments(momentum, power)
+    chain = optax.chain(project_to_tangent(), scale_by_block_adam(), optax.scale(-rate), retract())
+    empty = optax.EmptyState()
+    updates, (_, moments, _, _) = chain.update(gradient, (empty, moments, empty, empty), frames)
+    return optax.apply_updates(frames, updates), moments
+
+
+def step_gains(
+    log_gain: Float[Array, " G"], gradient: Float[Array, " G"], moments: BlockMoments, rate: Array
+) -> tuple[Float[Array, " G"], BlockMoments]:
+    direction, moments = scale_by_block_adam().update(gradient, moments)
+    return log_gain - rate * direction, moments

@@ -1,0 +1,80 @@
+"""Follows a run: sums the steps' statistics, stops on a loss that is not finite, and reports."""
+
+import collections
+import math
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+from ml_collections import ConfigDict
+from tqdm import tqdm
+
+from bsf_jax.errors import BsfError
+from bsf_jax.training.metrics import MetricsLog
+from bsf_jax.training.step import StepSums
+
+_STEPS_IN_FLIGHT = 2  # the host looks this far back, so that the devices never wait for it
+
+
+def diverged(step: int, symptom: str) -> BsfError:
+    return BsfError(
+        f"Training diverged at step {step}: {symptom}. Nothing was saved from it. Try a lower train.learning_rate."
+    )
+
+
+class Progress:
+    def __init__(self, log: MetricsLog, config: ConfigDict, steps: range):
+        self._log, self._config, self._last_step = log, config, steps.stop
+        self._pending: collections.deque[tuple[int, StepSums]] = collections.deque()
+        self._unlogged: list[StepSums] = []
+        self._logged_at = time.perf_counter()
+        self._bar = tqdm(
+            desc="Training",
+            initial=steps.start * config.train.batch_size,
+            total=steps.stop * config.train.batch_size,
+            unit="tok",
+            unit_scale=True,
+            mininterval=0.2 if sys.stderr.isatty() else 10,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def add(self, step: int, sums: StepSums) -> None:
+        """`step` counts the steps that are done, this one included."""
+        self._pending.append((step, sums))
+        self.catch_up(_STEPS_IN_FLIGHT)
+
+    def catch_up(self, leaving: int = 0) -> None:
+        while len(self._pending) > leaving:
+            self._take(*jax.device_get(self._pending.popleft()))
+
+    def write(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self._log.write({"step": step, "tokens": step * self._config.train.batch_size, **metrics, "time": time.time()})
+
+    def _take(self, step: int, sums: StepSums) -> None:
+        if not math.isfinite(sums.error):
+            raise diverged(step, f"the loss is {sums.error}")
+        self._unlogged.append(sums)
+        if step % self._config.log.every_steps == 0 or step == self._last_step:
+            self._report(step)
+        self._bar.update(self._config.train.batch_size)
+
+    def _report(self, step: int) -> None:
+        total = StepSums(*(sum(map(float, values)) for values in zip(*self._unlogged, strict=True)))
+        tokens, now = len(self._unlogged) * self._config.train.batch_size, time.perf_counter()
+        metrics = {
+            "fvu": total.error / total.variance if total.variance else 0.0,
+            "dead": float(self._unlogged[-1].dead_share),
+            "masked": 1 - total.kept / tokens,
+            "learning_rate": float(self._unlogged[-1].learning_rate),
+            "tokens_per_second": tokens / (now - self._logged_at),
+        }
+        self.write(step, metrics)
+        self._bar.set_postfix_str(f"FVU {metrics['fvu']:.4f}, dead {metrics['dead']:.1%}", refresh=False)
+        self._unlogged, self._logged_at = [], now

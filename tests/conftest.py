@@ -1,0 +1,86 @@
+import json
+import os
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import planted_data
+
+jax.config.update("jax_num_cpu_devices", 4)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Commands that tests start share a cache, and leave the user's own alone."""
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
+
+
+@pytest.fixture(scope="session")
+def texts():
+    """Documents of made-up words, from one word to a few windows long."""
+    rng = np.random.default_rng(0)
+    words = ["".join(rng.choice(list("abcdefgh"), rng.integers(2, 6))) for _ in range(200)]
+    return [f"{i} " + " ".join(rng.choice(words, rng.integers(1, 60))) for i in range(150)]
+
+
+@pytest.fixture(scope="session")
+def text_file(texts, tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "documents.jsonl"
+    path.write_text("".join(json.dumps({"text": text, "domain": f"d{i % 3}"}) + "\n" for i, text in enumerate(texts)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def save_gpt2(texts, tmp_path_factory):
+    """Saves a small random GPT-2 with a tokenizer. Returns its folder and the PyTorch model."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator(texts, vocab_size=400, show_progress=False)
+
+    def save(edit=lambda model: None, **options):
+        torch.manual_seed(0)
+        sizes = {"n_embd": 32, "n_head": 4, "n_layer": 3, "n_positions": 64, "vocab_size": len(tokenizer)}
+        config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, **options)
+        model = transformers.GPT2LMHeadModel(config).eval()
+        with torch.no_grad():
+            for parameter in model.parameters():  # biases and norms too, which start at 0 and 1
+                parameter += 0.1 * torch.randn_like(parameter)
+            edit(model)
+        folder = tmp_path_factory.mktemp("gpt2")
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return folder, model
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt2(save_gpt2):
+    return save_gpt2()
+
+
+@pytest.fixture(scope="session")
+def stream(tiny_gpt2, text_file):
+    from bsf_jax import lm
+    from bsf_jax.data.stream import Stream
+
+    return Stream(lm.load(tiny_gpt2[0]), layer=1, text=[text_file], max_tokens=10**6, context_length=32)
+
+
+@pytest.fixture(scope="session")
+def store(stream, tmp_path_factory):
+    from bsf_jax.data.harvest import harvest
+
+    return harvest(stream, tmp_path_factory.mktemp("store"), shard_tokens=2048)
+
+
+@pytest.fixture(scope="session")
+def planted_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("planted") / "x.npy"
+    np.save(path, planted_data(tokens=8192)[0])
+    return path

@@ -1,0 +1,93 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from bsf_jax import lm
+from bsf_jax.errors import BsfError
+from tests.helpers import hf_residual
+
+TOKENS = np.random.default_rng(0).integers(0, 300, (3, 21))
+
+
+def worst_token_error(found, expected):
+    return (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+
+
+@pytest.mark.parametrize("layer", [0, 1, 2])
+def test_residual_matches_transformers(tiny_gpt2, layer):
+    folder, reference = tiny_gpt2
+    assert worst_token_error(lm.load(folder).residual(TOKENS, layer), hf_residual(reference, TOKENS, layer)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu", "n_inner": 40},
+        {"scale_attn_weights": False, "activation_function": "relu", "layer_norm_epsilon": 1e-2},
+    ],
+)
+def test_config_options_match_transformers(save_gpt2, options):
+    folder, reference = save_gpt2(**options)
+    assert worst_token_error(lm.load(folder).residual(TOKENS, 2), hf_residual(reference, TOKENS, 2)) < 1e-5
+
+
+def test_real_gpt2_matches_transformers():
+    import transformers
+
+    name = "openai-community/gpt2"
+    model, reference = lm.load(name), transformers.GPT2LMHeadModel.from_pretrained(name).eval()
+    tokens = [model.repository.tokenizer("<|endoftext|>March follows February, and April follows March.")["input_ids"]]
+    for layer in (6, 11):
+        assert worst_token_error(model.residual(tokens, layer), hf_residual(reference, tokens, layer)) < 1e-4
+
+
+def test_bfloat16_is_close(tiny_gpt2):
+    folder, reference = tiny_gpt2
+    error = worst_token_error(lm.load(folder, dtype="bfloat16").residual(TOKENS, 2), hf_residual(reference, TOKENS, 2))
+    assert 1e-4 < error < 3e-2
+
+
+def test_later_layers_are_never_run(save_gpt2):
+    folder, reference = save_gpt2(lambda model: model.transformer.h[2].mlp.c_fc.weight.fill_(np.nan))
+    assert worst_token_error(lm.load(folder).residual(TOKENS, 1), hf_residual(reference, TOKENS, 1)) < 1e-5
+
+
+def test_local_revision_follows_the_weights(save_gpt2, tiny_gpt2):
+    tuned, _ = save_gpt2(lambda model: model.transformer.h[0].mlp.c_fc.weight.mul_(1.01))
+    revisions = [lm.load(folder).repository.revision for folder in (tiny_gpt2[0], save_gpt2()[0], tuned)]
+    assert revisions[0] == revisions[1] != revisions[2]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "layer", "message"),
+    [
+        (TOKENS, 3, "layers 0 to 2"),
+        (TOKENS, -1, "layers 0 to 2"),
+        (TOKENS[0], 1, "shape"),
+        (TOKENS + 1000, 1, "between 0 and"),
+        (np.zeros((1, 65), int), 1, "too long"),
+    ],
+)
+def test_bad_requests_are_refused(tiny_gpt2, tokens, layer, message):
+    with pytest.raises(BsfError, match=message):
+        lm.load(tiny_gpt2[0]).residual(tokens, layer)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"model_type": "bert"}, "Supported families"), ({"activation_function": "mish"}, "mish")],
+)
+def test_unimplemented_configs_are_refused(tiny_gpt2, tmp_path, change, message):
+    config = json.loads((tiny_gpt2[0] / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(BsfError, match=message):
+        lm.load(tmp_path)
+
+
+def test_truncated_weights_are_refused(tiny_gpt2, tmp_path):
+    weights = shutil.copytree(tiny_gpt2[0], tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(BsfError, match="truncated"):
+        lm.load(weights.parent).residual(TOKENS, 0)
