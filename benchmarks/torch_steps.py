@@ -3,6 +3,7 @@
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+torch.set_flush_denormal(True)  # as XLA does: on CPU, denormal numbers would slow the peers down
 
 
 def _autocast(dtype):
@@ -87,3 +88,7 @@ def floor(shape, dtype):
     """The encoder matmul alone."""
     weights = torch.randn(shape.G * shape.b, shape.d, device=DEVICE, dtype=getattr(torch, dtype))
     return _waiting(lambda x: x.to(weights.dtype) @ weights.T)
+
+
+def on_device(x):
+    return torch.from_numpy(x).to(DEVICE)

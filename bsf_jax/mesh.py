@@ -1,6 +1,8 @@
 """The (data, model) mesh, and what is sharded along each axis."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh, PartitionSpec
@@ -25,3 +27,10 @@ def make_mesh(num_blocks: int, data: int = 0, model: int = 0) -> Mesh:
     if num_blocks % model:
         raise BsfError(f"model.num_blocks={num_blocks} does not divide among mesh.model={model} devices.")
     return jax.make_mesh((data, model), (DATA, MODEL), (AxisType.Auto,) * 2, devices=jax.devices()[: data * model])
+
+
+def on_each_shard(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    if mesh.size == 1:  # XLA:CPU would still copy the gradient through an all-reduce
+        return function
+    # Pallas kernels do not declare how their outputs vary over the mesh.
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

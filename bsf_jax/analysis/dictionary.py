@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from numpy.typing import ArrayLike
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import HEADER, DictionaryRecord, read_dictionary
@@ -32,7 +31,7 @@ class Dictionary(DictionaryRecord):
         num_blocks, size, width = self.frames.shape
         return f"Dictionary(G={num_blocks}, b={size}, d={width}, k={self.k}, site={self.site})"
 
-    def encode(self, x: Float[ArrayLike, "N d"]) -> Codes:
+    def encode(self, x: Float[np.ndarray, "N d"]) -> Codes:
         """Encodes every row, even those that training would have masked: `keeps` tells which."""
         x = self._checked(x)
         num_blocks, size, width = self.frames.shape
@@ -66,7 +65,7 @@ class Dictionary(DictionaryRecord):
             x[rows] = self.normalization.undo((coordinates[rows].reshape(count, 1, active) @ frames)[:, 0])
         return x
 
-    def keeps(self, x: Float[ArrayLike, "N d"]) -> Bool[np.ndarray, " N"]:
+    def keeps(self, x: Float[np.ndarray, "N d"]) -> Bool[np.ndarray, " N"]:
         """The mask that training and evaluation used: false for norm outliers and rows of zeros."""
         x = self._checked(x)
         kept = np.empty(len(x), bool)
@@ -75,7 +74,7 @@ class Dictionary(DictionaryRecord):
                 kept[rows] = self.normalization.keeps(x[rows].astype(np.float32, copy=False))
         return kept
 
-    def _checked(self, x: ArrayLike) -> Float[np.ndarray, "N d"]:
+    def _checked(self, x: np.ndarray) -> Float[np.ndarray, "N d"]:
         x, width = np.asarray(x), self.frames.shape[2]
         if x.ndim != 2 or x.shape[1] != width:
             raise BsfError(f"Activations must have shape [N, {width}], not {x.shape}.")

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from bsf_jax.kernels.choice import Kernels, Sizes
 from bsf_jax.kernels.tiling import pad_to_multiple
-from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL
+from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, on_each_shard
 from bsf_jax.model import grassmann
 
 
@@ -28,7 +28,7 @@ class GrassmannianDictionary(nnx.Module):
         by_block = NamedSharding(mesh, BY_BLOCK)
         noise = jax.lax.with_sharding_constraint(jax.random.normal(rngs.params(), sizes[:3]), by_block)
         self.frames = nnx.Param(grassmann.span(noise))
-        self.log_gain = nnx.Param(jnp.zeros(sizes.num_blocks, device=by_block))
+        self.log_gain = nnx.Param(jax.lax.with_sharding_constraint(jnp.zeros(sizes.num_blocks), by_block))
 
     @property
     def gain(self) -> Float[Array, " G"]:
@@ -40,23 +40,21 @@ class GrassmannianDictionary(nnx.Module):
     def __call__(self, x: Float[Array, "B d"]) -> Output:
         # The shards' parts are summed outside the shard_map, where the sum's transpose needs no communication.
         out_specs = Output(PartitionSpec(MODEL, DATA), BY_TOKEN, BY_TOKEN)  # type: ignore[arg-type]
-        in_specs = BY_BLOCK, BY_BLOCK, BY_TOKEN
-        sharded = jax.shard_map(self._on_shard, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        sharded = on_each_shard(self._on_shard, self.mesh, (BY_BLOCK, BY_BLOCK, BY_TOKEN), out_specs)
         parts, blocks, energies = sharded(self.frames[...], self.gain, x)
         return Output(parts.sum(0), blocks, energies)
 
     def _on_shard(self, frames: Float[Array, "G b d"], gain: Float[Array, " G"], x: Float[Array, "B d"]) -> Output:
         """Here G and B are one device's share."""
-        first = jax.lax.axis_index(MODEL) * len(frames)
         blocks, energies = self._select_locally(*jax.lax.stop_gradient((frames, gain, x)))
-        blocks += first
+        mine = blocks
         if self.mesh.shape[MODEL] > 1:
+            first = jax.lax.axis_index(MODEL) * len(frames)
             # Candidates arrive in the order of their shards, so ties still go to the lower id.
-            blocks, energies = (jax.lax.all_gather(a, MODEL, axis=1, tiled=True) for a in (blocks, energies))
+            blocks, energies = (jax.lax.all_gather(a, MODEL, axis=1, tiled=True) for a in (first + blocks, energies))
             best = self.kernels.top_k(energies, self.k)
             blocks, energies = (jnp.take_along_axis(a, best, axis=1) for a in (blocks, energies))
-        is_mine = (blocks >= first) & (blocks < first + len(frames))
-        mine = jnp.sort(jnp.where(is_mine, blocks - first, len(frames)))
+            mine = jnp.sort(jnp.where(blocks // len(frames) == first // len(frames), blocks - first, len(frames)))
         return Output(self.kernels.reconstruct(frames, gain, mine, x)[None], blocks, energies)
 
     def _select_locally(

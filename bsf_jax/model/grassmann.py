@@ -6,17 +6,17 @@ from jaxtyping import Array, Float
 
 from bsf_jax.kernels.matmul import matmul
 
-_LARGEST_FUSED_MIX = 8
+_LARGEST_SPELT_OUT = 8
 
 
 def tangent(frames: Float[Array, "G b d"], moves: Float[Array, "G b d"]) -> Float[Array, "G b d"]:
     """The part of `moves` that leaves each subspace. The rest would only stretch or spin its frame."""
-    return moves - _mix(matmul(moves, frames.mT), frames)
+    return moves - _mix(_overlaps(moves, frames), frames)
 
 
 def orthonormalize(rows: Float[Array, "G b d"], ridge: Float[Array, ""] | float = 0.0) -> Float[Array, "G b d"]:
     """Cholesky QR. It is exact for rows that are far from parallel, as a frame is after a tangent step."""
-    return _mix(_inverse_cholesky(matmul(rows, rows.mT) + ridge * jnp.eye(rows.shape[1])), rows)
+    return _mix(_inverse_cholesky(_overlaps(rows, rows) + ridge * jnp.eye(rows.shape[1])), rows)
 
 
 def span(rows: Float[Array, "G b d"]) -> Float[Array, "G b d"]:
@@ -27,13 +27,20 @@ def span(rows: Float[Array, "G b d"]) -> Float[Array, "G b d"]:
 
 
 def orthonormality_error(frames: Float[Array, "G b d"]) -> Float[Array, ""]:
-    return jnp.abs(matmul(frames, frames.mT) - jnp.eye(frames.shape[1])).max()
+    return jnp.abs(_overlaps(frames, frames) - jnp.eye(frames.shape[1])).max()
+
+
+def _overlaps(left: Float[Array, "G b d"], right: Float[Array, "G b d"]) -> Float[Array, "G b b"]:
+    """left @ right.mT. A row at a time, since a batched matmul would first repack all of its thin operands."""
+    if right.shape[1] > _LARGEST_SPELT_OUT:
+        return matmul(left, right.mT)
+    return jnp.stack([jnp.einsum("gbd,gd->gb", left, row, precision="highest") for row in jnp.unstack(right, axis=1)], axis=2)
 
 
 def _mix(weights: Float[Array, "G b b"], rows: Float[Array, "G b d"]) -> Float[Array, "G b d"]:
     """weights @ rows. For small blocks it is spelt out, so that XLA fuses it with its neighbours."""
     size = rows.shape[1]
-    if size > _LARGEST_FUSED_MIX:
+    if size > _LARGEST_SPELT_OUT:
         return matmul(weights, rows)
     return sum((weights[:, :, row, None] * rows[:, None, row] for row in range(1, size)), weights[:, :, :1] * rows[:, :1])
 

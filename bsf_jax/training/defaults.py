@@ -28,4 +28,4 @@ def _batch_size(tokens: int, tokens_per_use: float, available_tokens: int) -> in
 
 def _turn_per_step(steps: int) -> float:
     """The peak length of a step, as a share of a frame's rows. Longer runs average more, smaller steps."""
-    return min(0.6, 8 / math.sqrt(steps))
+    return min(0.5, 7 / math.sqrt(steps))

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
-from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, REPLICATED
+from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, REPLICATED, on_each_shard
 from bsf_jax.model import grassmann
 from bsf_jax.model.dictionary import GrassmannianDictionary
 from bsf_jax.training import optimizer, revival
@@ -99,8 +99,7 @@ class Trainer:
 
         (error, blocks), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
         rate = self.config.train.learning_rate * optimizer.schedule(self.steps)(state.step)
-        in_specs = BY_BLOCK, BY_BLOCK, BY_BLOCK, REPLICATED
-        update = jax.shard_map(self._update, mesh=self.mesh, in_specs=in_specs, out_specs=BY_BLOCK, check_vma=False)
+        update = on_each_shard(self._update, self.mesh, (BY_BLOCK, BY_BLOCK, BY_BLOCK, REPLICATED), BY_BLOCK)
         params, moments = update(state.params, gradients, state.moments, rate)
         uses = jnp.zeros_like(state.idle_steps).at[blocks].add(kept[:, None].astype(jnp.int32))
         idle_steps = jnp.where(uses > 0, 0, state.idle_steps + 1)

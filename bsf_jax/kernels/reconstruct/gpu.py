@@ -9,6 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from bsf_jax.kernels.reconstruct.sparse import Term
 from bsf_jax.kernels.tiling import LANES, largest_tile, pad_to_multiple
 
 _LIVE_FLOATS = 64 * LANES  # a quarter of a warpgroup's registers, so that several share a multiprocessor
@@ -17,7 +18,7 @@ _LIVE_FLOATS = 64 * LANES  # a quarter of a warpgroup's registers, so that sever
 def project(
     frames: Float[Array, "G b d"], blocks: Int[Array, "B k"], x: Float[Array, "B d"], interpret: Any = None
 ) -> Float[Array, "B k b"]:
-    (num_blocks, size, _), present = frames.shape, blocks < len(frames)
+    size, present = frames.shape[1], blocks < len(frames)
     frames, x = _whole_lanes(frames), _whole_lanes(x)
     tile = largest_tile(x.shape[1], _LIVE_FLOATS // 2, LANES)
 
@@ -61,14 +62,14 @@ def combine(
 def accumulate(
     num_blocks: int,
     blocks: Int[Array, "B k"],
-    codes: Float[Array, "B k terms b"],
-    vectors: Float[Array, "B terms d"],
+    terms: list[Term],
     interpret: Any = None,
 ) -> Float[Array, "G b d"]:
     """Sorting the (token, block) pairs gives each block to one program: no atomics, and the same sum every time."""
-    (_, k, terms, size), width = codes.shape, vectors.shape[2]
+    codes, vectors = jnp.stack([codes for codes, _ in terms], 2), jnp.stack([vectors for _, vectors in terms], 1)
+    (_, k, _, size), width = codes.shape, vectors.shape[2]
     vectors = _whole_lanes(vectors)
-    tile = largest_tile(vectors.shape[2], _LIVE_FLOATS // (size + terms), LANES)
+    tile = largest_tile(vectors.shape[2], _LIVE_FLOATS // (size + len(terms)), LANES)
     order = jnp.argsort(blocks.ravel(), stable=True)
     edges = jnp.searchsorted(blocks.ravel()[order], jnp.arange(num_blocks + 1), method="scan_unrolled")
 
@@ -76,7 +77,7 @@ def accumulate(
         block, _, columns = _place(tile)
 
         def add(pair: Array, totals: list[Array]) -> list[Array]:
-            for term in range(terms):
+            for term in range(len(terms)):
                 vector = vectors_ref[tokens_ref[pair], term, columns].astype(jnp.float32)
                 totals = [total + codes_ref[pair, term, row] * vector for row, total in enumerate(totals)]
             return totals
@@ -86,7 +87,7 @@ def accumulate(
             out_ref[block, row, columns] = total
 
     launch = _kernel(body, (num_blocks, size, vectors.shape[2]), (num_blocks, vectors.shape[2] // tile), interpret)
-    return launch(edges, order // k, codes.reshape(-1, terms, size)[order], vectors)[..., :width]
+    return launch(edges, order // k, codes.reshape(-1, len(terms), size)[order], vectors)[..., :width]
 
 
 def _whole_lanes(array: Array) -> Array:

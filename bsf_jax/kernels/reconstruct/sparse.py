@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+Term = tuple[Float[Array, "B k b"], Float[Array, "B d"]]  # a code for each slot, and a vector for each token
+
 
 class SparseOps(NamedTuple):
     project: Callable[..., Float[Array, "B k b"]]  # D_g x for each slot
@@ -41,9 +43,8 @@ def _forward(ops: SparseOps, dtype: Any, frames: Array, gain: Array, blocks: Arr
 def _backward(ops: SparseOps, dtype: Any, saved: Any, cotangent: Array) -> tuple[Array, Array, None, Array]:
     frames, gains, blocks, x, z = saved
     u = ops.project(frames, blocks, cotangent)
-    codes, vectors = jnp.stack([gains * z, gains * u], axis=2), jnp.stack([cotangent, x], axis=1).astype(dtype)
     return (
-        ops.accumulate(len(frames), blocks, codes, vectors),
+        ops.accumulate(len(frames), blocks, [(gains * z, cotangent.astype(dtype)), (gains * u, x.astype(dtype))]),
         jnp.zeros(len(frames)).at[blocks].add((z * u).sum(-1), mode="drop"),
         None,
         ops.combine(frames, blocks, gains * u),  # compiled away unless x has a gradient

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from bsf_jax.kernels.matmul import matmul
+from bsf_jax.kernels.reconstruct.sparse import Term
 from bsf_jax.kernels.tiling import largest_tile
 
 _CACHED_FLOATS = 2**20
@@ -35,16 +36,13 @@ def combine(frames: Float[Array, "G b d"], blocks: Int[Array, "B k"], codes: Flo
     return jax.lax.scan(add, jnp.zeros((tokens, width)), groups)[0]
 
 
-def accumulate(
-    num_blocks: int, blocks: Int[Array, "B k"], codes: Float[Array, "B k terms b"], vectors: Float[Array, "B terms d"]
-) -> Float[Array, "G b d"]:
-    (tokens, k, terms, size), width = codes.shape, vectors.shape[2]
+def accumulate(num_blocks: int, blocks: Int[Array, "B k"], terms: list[Term]) -> Float[Array, "G b d"]:
+    (tokens, k, size), width = terms[0][0].shape, terms[0][1].shape[1]
 
-    def add(total: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        blocks, codes, vectors = chunk
-        products = sum(codes[:, :, term, :, None] * vectors[:, None, term, None] for term in range(terms))
-        return total.at[blocks].add(products, mode="drop"), None
+    def add(total: Array, chunk: tuple[Array, list[Term]]) -> tuple[Array, None]:
+        products = sum(codes[..., None] * vectors[:, None, None] for codes, vectors in chunk[1])
+        return total.at[chunk[0]].add(products, mode="drop"), None
 
     step = largest_tile(tokens, _CACHED_FLOATS // (k * size * width))
-    chunks = tuple(a.reshape(-1, step, *a.shape[1:]) for a in (blocks, codes, vectors))
+    chunks = jax.tree.map(lambda a: a.reshape(-1, step, *a.shape[1:]), (blocks, terms))
     return jax.lax.scan(add, jnp.zeros((num_blocks, size, width)), chunks)[0]

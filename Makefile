@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BENCH_VENV ?= .venv-bench
+KERNEL_VENV ?= .venv-kernels
+KERNEL_PYTHON ?= python3.12
+
+.PHONY: demo test lint test-kernels bench
+
+demo: $(VENV)/.has-demo
+	$(BIN)/bsf train --config=demo --workdir=runs/demo
+
+test: $(VENV)/.has-demo $(VENV)/.has-test
+	$(BIN)/pytest
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The GPU kernels need a newer jax than Python 3.11 gets.
+test-kernels: $(KERNEL_VENV)/.ready
+	JAX_PLATFORMS=cpu $(KERNEL_VENV)/bin/pytest tests/kernels tests/model tests/training/test_step.py
+
+bench: $(BENCH_VENV)/.ready
+	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(KERNEL_VENV)/.ready: pyproject.toml
+	$(KERNEL_PYTHON) -m venv $(KERNEL_VENV)
+	$(KERNEL_VENV)/bin/python -m pip install --quiet --editable '.[compile]'
+	touch $@
+
+$(BENCH_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/python -m pip install --quiet --editable '.[bench]'
+	touch $@

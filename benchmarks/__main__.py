@@ -1,0 +1,65 @@
+"""Runs benchmark suites, and prints a Markdown table for each. `docs/performance.md` says what they measure."""
+
+import argparse
+import os
+import platform
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # so that PyTorch can have the GPU after JAX
+
+import jax
+
+from benchmarks import accelerator, product, quality, step
+from benchmarks.common import Shape
+
+SUITES = {
+    "step": step.run,
+    "quality": quality.run,
+    "loop": product.loop,
+    "startup": product.startup,
+    "memory": product.memory,
+    "harvest": product.harvest,
+    "encode": product.encode,
+    "compiled": accelerator.compiled,
+    "device": accelerator.device,
+}
+CPU_SUITES = list(SUITES)[:-2]
+
+
+def table(rows):
+    def cell(value):
+        if isinstance(value, float):
+            return f"{value:,.0f}" if value >= 100 else f"{value:.4f}" if value < 1 else f"{value:.2f}"
+        return f"{value:,}" if isinstance(value, int) else value
+
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] * len(columns), *([cell(row.get(column, "")) for column in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", default=CPU_SUITES, help=f"of {', '.join(SUITES)}; by default all but the last two")
+    parser.add_argument("--data", help="a store of GPT-2's layer 6, of 1.04M tokens")
+    parser.add_argument("--second-data", help="as many activations of another model, for `quality`")
+    parser.add_argument("--text", nargs="+", help="text files, for `harvest`")
+    parser.add_argument("--shapes", nargs="+", type=Shape.parse, metavar="B,d,G,b,k")
+    parser.add_argument("--only", nargs="+", help="the contenders in `step`, such as: ours floor saelens")
+    parser.add_argument("--saelens-settings", nargs="+", metavar="BATCH:RATE", help="those that `quality` tries")
+    arguments = parser.parse_args()
+    for suite in arguments.suites:
+        if suite not in SUITES:
+            parser.error(f"there is no suite {suite}")
+        needed = {"harvest": "text", "compiled": None, "device": None}.get(suite, "data")
+        if needed and not getattr(arguments, needed):
+            parser.error(f"{suite} needs --{needed}")
+    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, jax {jax.__version__}")
+    for suite in arguments.suites:
+        rows = []
+        for row in SUITES[suite](arguments):
+            print(f"  {row}", flush=True)
+            rows.append(row)
+        print(f"\n## {suite}\n\n{table(rows)}\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

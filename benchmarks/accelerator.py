@@ -1,0 +1,50 @@
+"""The size to win at: compiled for H100s that are absent, and timed on an accelerator that is present."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import absent, jax_steps, step
+from benchmarks.common import LARGE, median_seconds, sample_batches
+from bsf_jax.kernels.choice import Kernels
+
+_REFERENCES = {"select": "xla", "energy": "xla", "decode": "dense", "update": "xla"}
+
+
+def compiled(arguments):
+    """Memory and communication on each device, from the compiled program."""
+    for data, model in ((1, 1), (1, 8), (1, 64), (8, 8)):
+        program = absent.compile_for_h100(LARGE, data, model)
+        largest = {"model": 0, "data": 0}
+        for collective in absent.collectives(program, data, model):
+            largest[collective.axis] = max(largest[collective.axis], collective.elements)
+        yield {
+            "mesh": f"data={data} model={model}",
+            "memory (GB)": absent.bytes_per_device(program) / 1e9,
+            **{f"largest array over {axis} (elements)": elements for axis, elements in largest.items()},
+        }
+
+
+def device(arguments):
+    """Needs neither data nor a network. Each kernel is also swapped for its reference, to show what it earns."""
+    shape = (arguments.shapes or [LARGE])[0]
+    kernels = jax_steps.trainer_for(shape).kernels
+    print(f"  kernels: {kernels}")
+    energies = [jax.random.uniform(jax.random.key(0), (shape.B, shape.G))]
+    selections = [jax.jit(lambda e, kernels=each: kernels.top_k(e, shape.k)) for each in (kernels, Kernels())]
+    ours, xla = (median_seconds(lambda e, f=f: f(e).block_until_ready(), energies, 1) for f in selections)
+    yield {"what": "selection", "ours (ms)": ours * 1e3, "other (ms)": xla * 1e3, "other / ours": xla / ours}
+
+    batches = list(map(jnp.asarray, sample_batches(arguments.data, shape)))
+    seconds = {}
+    for operation, reference in _REFERENCES.items():
+        if getattr(kernels, operation) == "pallas":
+            swapped = jax_steps.ours(shape, **{f"kernels.{operation}": reference})
+            seconds[f"step with {operation}={reference}"] = median_seconds(swapped, batches, 1)
+            del swapped
+            gc.collect()
+    seconds |= step.measure(shape, arguments.data, ["ours", "floor", "dense jax", "dense torch"])
+    for name, other in seconds.items():
+        ours = seconds["ours"]
+        yield {"what": name, "ours (ms)": ours * 1e3, "other (ms)": other * 1e3, "other / ours": other / ours, "tokens/s": shape.B / other}

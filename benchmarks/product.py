@@ -1,0 +1,115 @@
+"""The interfaces that users call: `bsf train`, harvest and `Dictionary.encode`."""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import step
+from benchmarks.common import HEADLINE, Prepared, Shape, median_seconds, sample_batches
+from bsf_jax.analysis import Dictionary
+
+SMALL = Shape(1024, 768, 1024, 4, 16)
+MODEL, LAYER, HARVEST_TOKENS = "openai-community/gpt2", 6, 32768
+
+
+def bsf_train(data, shape, steps, **overrides):
+    """Runs the command. Returns its lines of training metrics, with times from its start, and its peak memory."""
+    settings = shape.settings() | {"data.path": data, "train.tokens": steps * shape.B} | overrides
+    with tempfile.TemporaryDirectory() as workdir:
+        flags = [f"--config.{key}={value}" for key, value in settings.items()]
+        # A child's peak counts its parent's memory at the fork, so a small process stands between.
+        watcher = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+        command = [sys.executable, "-c", watcher, Path(sys.executable).with_name("bsf"), "train", "--workdir", workdir, *flags]
+        start = time.time()
+        peak = int(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()[-1]) * 1024
+        lines = map(json.loads, (Path(workdir) / "metrics.jsonl").read_text().splitlines())
+        return [line | {"time": line["time"] - start} for line in lines if "fvu" in line], peak
+
+
+def loop(arguments):
+    """`bsf train` with metrics, and a checkpoint every 100 steps or oftener, against the bare step."""
+    for shape, steps, every in ((SMALL, 400, 100), (HEADLINE, 60, 25)):
+        bare = shape.B / step.measure(shape, arguments.data, ["ours"])["ours"]
+        lines, _ = bsf_train(arguments.data, shape, steps, **{"checkpoint.every_steps": every, "log.every_steps": 10})
+        speed = (lines[-1]["tokens"] - lines[0]["tokens"]) / (lines[-1]["time"] - lines[0]["time"])
+        yield {"shape": str(shape), "bare tokens/s": bare, "bsf train tokens/s": speed, "share": speed / bare}
+
+
+def startup(arguments):
+    """Seconds from the command until the first step's metrics are written, which is once the third has been sent."""
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
+        runs = [bsf_train(arguments.data, HEADLINE, 4, **{"log.every_steps": 1, "eval.tokens": 4096}) for _ in range(2)]
+        del os.environ["JAX_COMPILATION_CACHE_DIR"]
+    yield {"shape": str(HEADLINE), "cold (s)": runs[0][0][0]["time"], "cached (s)": runs[1][0][0]["time"]}
+
+
+def memory(arguments):
+    """Peak resident memory. SAELens only takes steps on one batch, with no data pipeline."""
+    context, batch = multiprocessing.get_context("spawn"), sample_batches(arguments.data, HEADLINE, 1)[0]
+    with context.Pool(1) as pool:
+        theirs = pool.apply(_saelens_peak, (batch,))
+    yield {"run": "saelens, 3 steps", "peak (GB)": theirs / 1e9}
+    for steps in (25, 250):
+        peak = bsf_train(arguments.data, HEADLINE, steps)[1]
+        yield {"run": f"bsf train, {steps * HEADLINE.B:,} tokens", "peak (GB)": peak / 1e9, "share of saelens": peak / theirs}
+
+
+def _saelens_peak(batch):
+    from benchmarks import torch_steps
+
+    run = torch_steps.saelens(HEADLINE, step.usable_dtypes("torch")[-1])
+    for _ in range(3):
+        run(torch_steps.on_device(batch))
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024
+
+
+def harvest(arguments):
+    """A whole harvest, compiled already, against transformers' forward pass alone at its best batch size."""
+    from benchmarks.capture import CONTEXT_LENGTH, load_truncated
+    from bsf_jax import lm
+    from bsf_jax.data.harvest import harvest
+    from bsf_jax.data.stream import Stream
+
+    model = lm.load(MODEL)
+    for tokens in (HARVEST_TOKENS // 4, HARVEST_TOKENS):
+        stream = Stream(model, LAYER, arguments.text, tokens, CONTEXT_LENGTH)
+        with tempfile.TemporaryDirectory() as out:
+            start = time.perf_counter()
+            harvest(stream, out)
+            ours = tokens / (time.perf_counter() - start)
+    # It gets the same windows, padded to the full context, as SAELens and sparsify run them.
+    real_share = tokens / (CONTEXT_LENGTH * (len(stream.layout.window_edges) - 1))
+    residual, rng = load_truncated(MODEL, LAYER), np.random.default_rng(0)
+    speeds = [n * CONTEXT_LENGTH / median_seconds(residual, [rng.integers(0, 50000, (n, CONTEXT_LENGTH))]) for n in (4, 8, 32)]
+    theirs = real_share * max(speeds)
+    yield {"ours (tokens/s)": ours, "transformers (tokens/s)": theirs, "ours / transformers": ours / theirs}
+
+
+def encode(arguments):
+    """`Dictionary.encode` in NumPy, against SAELens's `encode` at its best batch size."""
+    import torch
+    from sae_lens.saes.topk_bsf import TopKBSF, TopKBSFConfig
+
+    normalization, rng = Prepared(arguments.data).normalization, np.random.default_rng(0)
+    for shape in (HEADLINE, HEADLINE._replace(B=64), Shape(8192, 768, 1000, 3, 11), Shape(2048, 768, 16384, 1, 64)):
+        frames = np.linalg.qr(rng.standard_normal((shape.G, shape.d, shape.b), np.float32))[0].mT.copy()
+        ours = Dictionary(frames, np.ones(shape.G, np.float32), normalization, shape.k, None, {}, {})
+        sizes = {"d_in": shape.d, "d_sae": shape.G * shape.b, "block_size": shape.b, "k": shape.k}
+        sae = TopKBSF(TopKBSFConfig(**sizes, rescale_acts_by_decoder_norm=False))
+        x = sample_batches(arguments.data, shape, 1)
+        with torch.inference_mode():
+            pieces = [torch.from_numpy(x[0]).split(size) for size in {min(512, shape.B), shape.B}]
+            theirs = min(median_seconds(lambda rows, sae=sae: [sae.encode(row).shape for row in rows], [rows], 1) for rows in pieces)
+        seconds = median_seconds(ours.encode, x, 1)
+        floor = median_seconds(lambda x, frames=frames: frames.reshape(-1, x.shape[1]) @ x.T, x, 1)
+        times = {"ours (ms)": seconds * 1e3, "saelens (ms)": theirs * 1e3, "matmul (ms)": floor * 1e3}
+        yield {"shape": str(shape), **times, "saelens / ours": theirs / seconds}

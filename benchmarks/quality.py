@@ -1,0 +1,67 @@
+"""Held-out FVU after 1M tokens, and the wall time to reach what SAELens reaches at its best setting."""
+
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.common import Prepared, Shape
+from bsf_jax.config import load_config
+from bsf_jax.training import train
+
+TOKENS = 1_000_000
+SIZES = {"G": 1024, "b": 4, "k": 16}
+SAELENS_SETTINGS = ["2048:3e-3", "2048:1e-2", "2048:3e-2", "512:1e-3", "512:3e-3", "512:1e-2"]
+BUDGETS = [round(TOKENS * share) for share in (0.125, 0.18, 0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0)]
+
+
+def ours(data, tokens):
+    """A whole run with default settings. Its time includes compiling, reading, checkpoints, evaluation and export."""
+    sizes = {"model.num_blocks": SIZES["G"], "model.block_size": SIZES["b"], "model.k": SIZES["k"]}
+    config = load_config("base", {"data.path": data, "train.tokens": tokens, **sizes})
+    with tempfile.TemporaryDirectory() as workdir:
+        start = time.perf_counter()
+        metrics = train(config, workdir).metrics
+        seconds = time.perf_counter() - start
+    return {"run": "ours, defaults", "tokens": tokens, "fvu": metrics["eval_fvu"], "unused": metrics["eval_unused"], "seconds": seconds}
+
+
+def saelens(prepared, setting):
+    """Only the time inside its trainer's steps counts."""
+    import torch
+
+    from benchmarks.step import usable_dtypes
+    from benchmarks.torch_steps import on_device, saelens_trainer
+
+    batch_size, rate = int(setting.split(":")[0]), float(setting.split(":")[1])
+    steps, seconds = TOKENS // batch_size, 0.0
+    trainer = saelens_trainer(Shape(batch_size, prepared.source.width, **SIZES), usable_dtypes("torch")[-1], steps, rate)
+    for batch in map(on_device, prepared.batches(batch_size, steps)):
+        start = time.perf_counter()
+        trainer.step(batch).loss.item()
+        trainer.n_training_steps += 1
+        seconds += time.perf_counter() - start
+    x, error, used = prepared.held_out(), 0.0, False
+    with torch.no_grad():
+        for rows in on_device(x).split(2048):
+            codes = trainer.sae.encode(rows)
+            error += (trainer.sae.decode(codes) - rows).square().sum().item()
+            used = used | codes.any(0)
+    fvu, unused = error / ((x - x.mean(0)) ** 2).sum(dtype=np.float64), 1 - used.float().mean().item()
+    return {"run": f"saelens, B={batch_size}, rate {rate}", "tokens": TOKENS, "fvu": fvu, "unused": unused, "seconds": seconds}
+
+
+def run(arguments):
+    for data in filter(None, (arguments.data, arguments.second_data)):
+        prepared, rows, label = Prepared(data), [], {"data": Path(data).name}
+        for setting in arguments.saelens_settings or SAELENS_SETTINGS:
+            rows.append(saelens(prepared, setting))
+            yield label | rows[-1]
+        best, is_reached = min(rows, key=lambda row: row["fvu"]), False
+        for tokens in BUDGETS:
+            if not is_reached or tokens == TOKENS:
+                row = ours(data, tokens)
+                if not is_reached and row["fvu"] <= best["fvu"]:
+                    is_reached, row["times sooner"] = True, best["seconds"] / row["seconds"]
+                yield label | row

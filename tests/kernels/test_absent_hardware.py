@@ -1,0 +1,42 @@
+"""The whole sharded step at full size, built for devices that are not here."""
+
+import importlib.util
+import re
+
+import jax
+import pytest
+
+from benchmarks import absent
+from benchmarks.common import LARGE, Shape
+
+needs_cuda_compiler = pytest.mark.skipif(
+    importlib.util.find_spec("jax_cuda13_plugin") is None or jax.__version_info__ < (0, 12),
+    reason="needs the `compile` extra, under Python 3.12",
+)
+DICTIONARY_BYTES = 4 * LARGE.G * LARGE.b * LARGE.d
+
+
+@pytest.mark.parametrize("kind", absent.TPU_KINDS)
+def test_the_step_lowers_for_tpu(kind):
+    assert "tpu_custom_call" in absent.lower_for_tpu(LARGE, 2, 4, kind).as_text()
+
+
+@needs_cuda_compiler
+@pytest.mark.parametrize(
+    ("shape", "data", "model"),
+    [(LARGE, 1, 1), (LARGE, 2, 4), (Shape(1000, 896, 5000, 3, 7), 1, 2), (Shape(512, 2304, 8192, 8, 16), 1, 1)],
+)
+def test_the_step_compiles_for_h100_without_spills(monkeypatch, capfd, shape, data, model):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    program = absent.compile_for_h100(shape, data, model).as_text()
+    spills = re.findall(r"(\d+) bytes spill stores", "".join(capfd.readouterr()))
+    assert program.count('"mosaic_gpu_v2"') >= 7  # energy, two selections, two projections, combine, accumulate, update
+    assert set(spills) == {"0"}
+
+
+@needs_cuda_compiler
+@pytest.mark.parametrize("function", ["step", "revive", "score"])
+def test_no_device_holds_the_dictionary_and_only_activations_cross_the_model_axis(function):
+    compiled = absent.compile_for_h100(LARGE, 1, 8, function)
+    assert absent.bytes_per_device(compiled) < DICTIONARY_BYTES
+    assert max(elements for _, elements, _ in absent.collectives(compiled)) == LARGE.B * LARGE.d

@@ -1,0 +1,28 @@
+import jax
+import numpy as np
+import pytest
+
+from bsf_jax.kernels.choice import Kernels
+from bsf_jax.training.optimizer import MOMENTUM_DECAY, POWER_DECAY, BlockMoments, step_frames
+from tests.helpers import random_frames, relative_error
+from tests.kernels.back_ends import GPU, pallas
+
+
+@pytest.mark.parametrize("platform", ["reference", GPU])
+@pytest.mark.parametrize(("size", "width"), [(1, 128), (4, 640), (9, 256)])
+def test_the_update_matches_float64_qr(platform, size, width):
+    rng, rate = np.random.default_rng(0), np.float32(0.5 / width**0.5)
+    frames, power = random_frames(rng, 3, size, width), rng.random(3, np.float32)
+    gradient, momentum = rng.standard_normal((2, 3, size, width), np.float32)
+    gradient[0] = momentum[0] = power[0] = 0  # a block that was never selected
+    kernels = Kernels() if platform == "reference" else pallas(platform, "update")
+    found, moments = jax.jit(lambda *a: step_frames(kernels, *a))(frames, gradient, BlockMoments(momentum, power), rate)
+
+    frames = frames.astype(np.float64)
+    tangent = gradient - gradient @ frames.mT @ frames
+    momentum = MOMENTUM_DECAY * momentum + (1 - MOMENTUM_DECAY) * tangent
+    power = POWER_DECAY * power + (1 - POWER_DECAY) * (tangent**2).mean((1, 2))
+    q, r = np.linalg.qr((frames - rate * momentum / np.sqrt(power + 1e-30)[:, None, None]).mT)
+    assert relative_error(found, q.mT * np.sign(np.diagonal(r, axis1=1, axis2=2))[..., None]) < 1e-5
+    assert relative_error(moments.momentum, momentum) < 1e-5
+    assert relative_error(moments.power, power) < 1e-5

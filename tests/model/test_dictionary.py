@@ -1,0 +1,63 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from bsf_jax.kernels.choice import Kernels, Sizes
+from bsf_jax.mesh import make_mesh
+from bsf_jax.model import grassmann
+from bsf_jax.model.dictionary import GrassmannianDictionary
+from tests.helpers import float64_forward, random_frames, relative_error
+from tests.kernels.back_ends import GPU, TPU, pallas
+
+
+def check_against_float64(kernels, mesh, sizes, tokens):
+    rng = np.random.default_rng(0)
+    dictionary = GrassmannianDictionary(sizes, "per_block", make_mesh(sizes.num_blocks, *mesh), kernels, rngs=nnx.Rngs(0))
+    dictionary.log_gain[...] += 0.3 * rng.standard_normal(sizes.num_blocks, np.float32)
+    x = rng.standard_normal((tokens, sizes.width), np.float32)
+    x[1] = 0  # every block ties
+    frames, log_gain = np.asarray(dictionary.frames[...]), np.asarray(dictionary.log_gain[...])
+    blocks, codes, reconstruction = float64_forward(frames, np.exp(log_gain), x, sizes.k)
+
+    def loss(dictionary):
+        output = dictionary(x)
+        return ((output.reconstruction - x) ** 2).sum(), output
+
+    def plain_loss(frames, log_gain):
+        z = jnp.exp(log_gain)[blocks, None] * jnp.einsum("nkbd,nd->nkb", frames[blocks], x)
+        return ((jnp.einsum("nkb,nkbd->nd", z, frames[blocks]) - x) ** 2).sum()
+
+    gradients, output = jax.jit(jax.grad(loss, has_aux=True))(dictionary)
+    np.testing.assert_array_equal(output.blocks, blocks)
+    assert relative_error(output.energies, (codes**2).sum(-1)) < 1e-5
+    assert relative_error(output.reconstruction, reconstruction) < 1e-5
+    expected = jax.jit(jax.grad(plain_loss, (0, 1)))(frames, log_gain)
+    assert relative_error(gradients.frames[...], expected[0]) < 1e-5
+    assert relative_error(gradients.log_gain[...], expected[1]) < 1e-5
+
+
+@pytest.mark.parametrize("decode", ["dense", "sparse"])
+@pytest.mark.parametrize("mesh", [(1, 1), (4, 1), (1, 4), (2, 2)])
+def test_outputs_and_gradients_on_every_mesh(mesh, decode):
+    check_against_float64(Kernels(decode=decode), mesh, Sizes(12, 3, 10, 5), tokens=8)  # k exceeds a shard's blocks
+
+
+def test_selection_in_pieces():
+    check_against_float64(Kernels(decode="sparse"), (1, 1), Sizes(9000, 2, 24, 2), tokens=301)
+
+
+@pytest.mark.parametrize("platform", [TPU, GPU])
+def test_pallas_kernels_inside_the_dictionary(platform):
+    kernels = pallas(platform, "select", *(["decode"] if platform == "gpu" else []))
+    check_against_float64(kernels, (1, 1), Sizes(6, 2, 10, 2), tokens=4)
+
+
+@pytest.mark.parametrize(("size", "width"), [(1, 1), (4, 4), (16, 16), (4, 768)])
+def test_span_keeps_the_subspace_of_nearly_parallel_rows(size, width):
+    rng = np.random.default_rng(0)
+    rows = random_frames(rng, 50, 1, width) + 0.01 * rng.standard_normal((50, size, width), np.float32) / width**0.5
+    frames = np.asarray(jax.jit(grassmann.span)(rows), np.float64)
+    assert np.abs(frames @ frames.mT - np.eye(size)).max() < 1e-5
+    assert relative_error(rows @ frames.mT @ frames, rows) < 1e-5

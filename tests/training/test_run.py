@@ -1,0 +1,152 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from bsf_jax.analysis import load_dictionary
+from bsf_jax.errors import BsfError
+from bsf_jax.formats import files
+from bsf_jax.training import train
+from tests.helpers import planted_data, small_config
+
+
+def logged(workdir):
+    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def finished(planted_file, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("finished")
+    return workdir, train(small_config(planted_file), workdir)
+
+
+@pytest.fixture
+def interrupted(finished, tmp_path):
+    """That run, as if stopped after its checkpoint at step 30 of 40."""
+    workdir = shutil.copytree(finished[0], tmp_path / "run")
+    shutil.rmtree(workdir / "export")
+    shutil.rmtree(workdir / "checkpoints/40")
+    return workdir
+
+
+def test_training_recovers_planted_subspaces(tmp_path):
+    x, planted = planted_data(40000)
+    np.save(tmp_path / "x.npy", x)
+    automatic = {"train__batch_size": 0, "checkpoint__every_steps": 1000, "data__max_norm_ratio": 2.5}
+    result = train(small_config(tmp_path / "x.npy", model__num_blocks=16, train__tokens=3e5, **automatic), tmp_path / "run")
+    frames = load_dictionary(result.export).frames
+    overlaps = (np.einsum("gbd,hcd->ghbc", planted, frames) ** 2).sum((2, 3)) / planted.shape[1]
+    assert overlaps.max(axis=1).min() > 0.95
+    assert result.metrics["eval_fvu"] < 0.1
+
+
+def test_the_export_gives_the_reported_fvu_on_raw_activations(finished, planted_file):
+    dictionary, x = load_dictionary(finished[0]), np.load(planted_file)[-512:].astype(np.float64)
+    fvu = ((x - dictionary.decode(dictionary.encode(x))) ** 2).sum() / ((x - x.mean(0)) ** 2).sum()
+    assert finished[1].metrics["eval_fvu"] == pytest.approx(fvu, rel=1e-4)
+    assert np.abs(dictionary.frames @ dictionary.frames.mT - np.eye(2)).max() < 1e-5
+
+
+@pytest.mark.parametrize("mesh", [(4, 1), (1, 4), (2, 2)])
+def test_meshes_give_the_same_training(finished, planted_file, tmp_path, mesh):
+    train(small_config(planted_file, mesh__data=mesh[0], mesh__model=mesh[1]), tmp_path)
+    np.testing.assert_allclose(load_dictionary(tmp_path).frames, load_dictionary(finished[0]).frames, atol=1e-4)
+    np.testing.assert_allclose(*([line["fvu"] for line in logged(run)[:-1]] for run in (tmp_path, finished[0])), rtol=1e-4)
+
+
+def test_a_run_resumes_exactly_and_logs_each_step_once(finished, interrupted, planted_file):
+    train(small_config(planted_file), interrupted)
+    for name in ("dictionary.safetensors", "dictionary.json"):
+        assert (interrupted / "export" / name).read_bytes() == (finished[0] / "export" / name).read_bytes()
+    assert [(line["step"], line.get("fvu")) for line in logged(interrupted)] == [(line["step"], line.get("fvu")) for line in logged(finished[0])]
+    assert sorted(path.name for path in (interrupted / "checkpoints").iterdir() if path.name.isdigit()) == ["30", "40"]
+
+
+def test_a_run_resumes_on_another_mesh_and_with_moved_data(finished, interrupted, planted_file, tmp_path):
+    moved = shutil.copy(planted_file, tmp_path / "moved.npy")
+    train(small_config(moved, mesh__data=2, mesh__model=2), interrupted)
+    np.testing.assert_allclose(load_dictionary(interrupted).frames, load_dictionary(finished[0]).frames, atol=1e-4)
+
+
+def test_a_finished_run_is_left_as_it_is(finished, planted_file):
+    before = (finished[0] / "export/dictionary.safetensors").stat()
+    assert train(small_config(planted_file), finished[0]) == finished[1]
+    assert (finished[0] / "export/dictionary.safetensors").stat().st_mtime_ns == before.st_mtime_ns
+
+
+def test_changes_in_a_used_workdir_are_shown_and_refused(interrupted, planted_file, tmp_path):
+    with pytest.raises(BsfError, match=r"model\.k: was 2, now 3"):
+        train(small_config(planted_file, model__k=3), interrupted)
+    np.save(tmp_path / "other.npy", planted_data(8192, seed=1)[0])
+    with pytest.raises(BsfError, match="data checksum: was"):
+        train(small_config(tmp_path / "other.npy"), interrupted)
+    with files.claim(interrupted, "run.json"), pytest.raises(BsfError, match="Another job"):
+        train(small_config(planted_file), interrupted)
+
+
+def test_a_damaged_checkpoint_is_named(interrupted, planted_file):
+    for path in (interrupted / "checkpoints/30").rglob("manifest.ocdbt"):
+        path.write_bytes(b"")
+    with pytest.raises(BsfError, match="checkpoints/30 cannot be read"):
+        train(small_config(planted_file), interrupted)
+
+
+def test_the_checkpoint_format_is_as_documented(finished):
+    from orbax.checkpoint import v1 as ocp
+
+    names = ocp.load_checkpointables(finished[0] / "checkpoints/40")["state"]
+    assert set(names) == {
+        *("step", "idle_steps", "revived_at", "params-frames", "params-log_gain"),
+        *(f"normalization-{name}" for name in ("mean", "scale", "max_norm")),
+        *(f"moments-{name}-{moment}" for name in ("frames", "log_gain") for moment in ("momentum", "power")),
+    }
+
+
+def test_tensorboard_holds_the_same_metrics(finished):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(finished[0] / "tensorboard"), {"tensors": 0}).Reload().Tensors("fvu")
+    expected = {line["step"]: pytest.approx(line["fvu"]) for line in logged(finished[0]) if "fvu" in line}
+    assert {event.step: event.tensor_proto.float_val[0] for event in events} == expected
+
+
+def test_what_is_masked_has_no_effect_anywhere(tmp_path):
+    x, results = planted_data(8192)[0], []
+    for factor in (5, 1e25):
+        np.save(tmp_path / "x.npy", x * np.where(np.arange(len(x)) % 64, 1, factor).astype(np.float32)[:, None])
+        results.append(train(small_config(tmp_path / "x.npy"), tmp_path / str(factor)))
+    assert results[0].metrics == results[1].metrics
+    assert results[0].metrics["eval_masked"] == 1 / 64
+    np.testing.assert_array_equal(*(load_dictionary(result.export).frames for result in results))
+
+
+def test_a_diverged_run_saves_nothing_and_frees_its_workdir(planted_file, tmp_path):
+    with pytest.raises(BsfError, match="diverged"):
+        train(small_config(planted_file, train__learning_rate=1e12, checkpoint__every_steps=1), tmp_path)
+    assert not (tmp_path / "export").exists()
+    assert train(small_config(planted_file, eval__tokens=0), tmp_path).metrics["step"] == 40
+
+
+@pytest.mark.parametrize(("gain", "distinct"), [("none", {1.0}), ("shared", None)])
+def test_gain_options(planted_file, tmp_path, gain, distinct):
+    gains = set(load_dictionary(train(small_config(planted_file, model__gain=gain), tmp_path).export).gain.tolist())
+    assert gains == distinct if distinct else len(gains) == 1 and gains != {1.0}
+
+
+def test_streaming_trains_as_a_store_does(tiny_gpt2, text_file, store, tmp_path):
+    streaming = {"data__text": text_file, "data__model": tiny_gpt2[0], "data__layer": 1, "data__context_length": 32}
+    streamed = train(small_config("", **streaming), tmp_path / "streamed")
+    stored = train(small_config(store.folder), tmp_path / "stored")
+    assert streamed.metrics == pytest.approx(stored.metrics, rel=1e-3)
+    assert load_dictionary(streamed.export).site == store.contents.site
+    assert all(example.tokens for example in stored.examples) and stored.examples
+    with pytest.raises(BsfError, match="the store is of layer 1"):
+        train(small_config(store.folder, data__layer=2), tmp_path / "wrong")
+
+
+def test_evaluation_on_other_files(planted_file, tmp_path):
+    np.save(tmp_path / "noise.npy", np.random.default_rng(0).normal(2, 2, (300, 48)))
+    metrics = train(small_config(planted_file, eval__path=tmp_path / "noise.npy"), tmp_path / "run").metrics
+    assert metrics["eval_tokens"] == 300
+    assert metrics["eval_fvu"] > 0.6

@@ -1,0 +1,76 @@
+import jax
+import numpy as np
+import pytest
+
+from bsf_jax.formats.normalization import fit_normalization
+from bsf_jax.mesh import make_mesh
+from bsf_jax.training.defaults import derive_settings
+from bsf_jax.training.evaluate import evaluate
+from bsf_jax.training.step import make_trainer
+from tests.helpers import planted_data, small_config
+
+X = np.pad(planted_data(4096)[0], ((0, 0), (0, 2)))  # nothing lies in the last two dimensions
+
+
+def begin(mesh=(1, 1), **overrides):
+    config = small_config("unused", **overrides)
+    config.update_from_flattened_dict(derive_settings(config, 50, len(X)))
+    trainer = make_trainer(config, 50, make_mesh(32, *mesh))
+    return trainer, trainer.initial_state(fit_normalization(X, 2.5))
+
+
+def run(trainer, state, steps, revive=True):
+    for step in range(1, steps + 1):
+        batch = jax.device_put(X.reshape(-1, 128, 50)[step % 32], trainer.batch_sharding)
+        state, _ = jax.block_until_ready(trainer.step(state, batch))
+        if revive and trainer.may_revive(step):
+            state = trainer.revive(state, batch)
+    return state
+
+
+def test_each_device_holds_a_share_of_the_blocks():
+    state = run(*begin(mesh=(1, 4)), steps=1)
+    for array in jax.tree.leaves((state.params, state.moments, state.idle_steps)):
+        assert {shard.data.shape[0] for shard in array.addressable_shards} == {8}
+
+
+@pytest.mark.parametrize("size", [1, 16, 50])
+def test_frames_stay_orthonormal(size):
+    trainer, state = begin(model__block_size=size)
+    frames = np.asarray(run(trainer, state, steps=39).params["frames"], np.float64)
+    assert np.abs(frames @ frames.mT - np.eye(size)).max() < 1e-5
+
+
+def test_dead_blocks_are_revived_alike_on_any_mesh():
+    def with_dead_blocks(mesh, revive):
+        trainer, state = begin(mesh)
+        frames = state.params["frames"].at[5:13].set(np.eye(50)[-2:])
+        state = run(trainer, state._replace(params=state.params | {"frames": frames}), 40, revive)
+        return np.asarray(trainer.is_dead(state)), np.asarray(state.params["frames"])
+
+    assert with_dead_blocks((1, 1), revive=False)[0][5:13].all()
+    (dead, frames), (_, sharded_frames) = with_dead_blocks((1, 1), True), with_dead_blocks((2, 2), True)
+    assert not dead.any()
+    np.testing.assert_allclose(sharded_frames, frames, atol=1e-3)
+
+
+def test_evaluation_does_not_depend_on_the_batch_size():
+    (small, state), (large, _) = begin(train__batch_size=7), begin(train__batch_size=512)
+    assert evaluate(small, state, X[:300]).metrics == pytest.approx(evaluate(large, state, X[:300]).metrics, rel=1e-5)
+
+
+def test_predicting_the_mean_gives_an_fvu_of_one():
+    trainer, state = begin()
+    silent = state._replace(params=state.params | {"log_gain": state.params["log_gain"] - 30})
+    assert evaluate(trainer, silent, X).metrics["eval_fvu"] == pytest.approx(1, rel=1e-5)
+
+
+def test_defaults_follow_the_width_the_batch_and_the_length():
+    def derived(width=768, tokens=1e7, batch_size=0):
+        return derive_settings(small_config("", train__tokens=tokens, train__batch_size=batch_size), width, 10**9)
+
+    rate = "train.learning_rate"
+    assert derived(width=4 * 768)[rate] == pytest.approx(derived()[rate] / 2)
+    assert derived(batch_size=512)[rate] < derived(batch_size=4096)[rate]
+    assert derived(tokens=1e9)[rate] < derived()[rate]
+    assert derived(tokens=1e9)["train.batch_size"] > derived(tokens=1e5)["train.batch_size"]
