@@ -38,7 +38,9 @@ def table(rows):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", default=CPU_SUITES, help=f"of {', '.join(SUITES)}; by default all but the last two")
+    parser.add_argument(
+        "suites", nargs="*", default=CPU_SUITES, help=f"of {', '.join(SUITES)}; by default all but the last two"
+    )
     parser.add_argument("--data", help="a store of GPT-2's layer 6, of 1.04M tokens")
     parser.add_argument("--second-data", help="as many activations of another model, for `quality`")
     parser.add_argument("--text", nargs="+", help="text files, for `harvest`")
@@ -52,7 +54,8 @@ def main():
         needed = {"harvest": "text", "compiled": None, "device": None}.get(suite, "data")
         if needed and not getattr(arguments, needed):
             parser.error(f"{suite} needs --{needed}")
-    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, jax {jax.__version__}")
+    versions = f"Python {platform.python_version()}, jax {jax.__version__}"
+    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {versions}")
     for suite in arguments.suites:
         rows = []
         for row in SUITES[suite](arguments):

@@ -39,7 +39,7 @@ _H100 = {
     "dnn_version": "9.12.0",
     "cub_version": "3.1.2",
 }
-_COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-start)?\(")
+_COLLECTIVE = re.compile(r"= (.*?) (?:all-\w+|all-to-all|reduce-scatter|collective-permute)(?:-start)?\((.*)")
 
 
 def h100_mesh(data, model):
@@ -54,7 +54,9 @@ def h100_mesh(data, model):
 
 def trace(trainer, function="step"):
     config = trainer.config
-    batch = jax.ShapeDtypeStruct((config.train.batch_size, trainer.sizes.width), jnp.bfloat16, sharding=trainer.batch_sharding)
+    batch = jax.ShapeDtypeStruct(
+        (config.train.batch_size, trainer.sizes.width), jnp.bfloat16, sharding=trainer.batch_sharding
+    )
     return getattr(trainer, function).trace(trainer.abstract_state(), batch)
 
 
@@ -76,9 +78,13 @@ def bytes_per_device(compiled):
     return memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
 
 
-def collectives(compiled):
-    """For each collective: its kind, the elements of its largest array on a device, and its line of HLO."""
-    for line in compiled.as_text().splitlines():
-        if found := _COLLECTIVE.search(line):
-            shapes = re.findall(r"\w\[([\d,]*)\]", found[1])
-            yield found[2], max(math.prod(int(size) for size in shape.split(",") if size) for shape in shapes), line
+def largest_transfers(compiled):
+    """For each mesh axis, the elements of the largest array that a device gives to a collective over it."""
+    largest = {DATA: 0, MODEL: 0}
+    for arrays, attributes in _COLLECTIVE.findall(compiled.as_text()):
+        elements = max(
+            math.prod(int(n) for n in shape.split(",") if n) for shape in re.findall(r"\w\[([\d,]*)\]", arrays)
+        )
+        axis = DATA if f"] {{'{DATA}'}}," in attributes else MODEL  # whatever is not plainly over `data` counts
+        largest[axis] = max(largest[axis], elements)
+    return largest

@@ -16,9 +16,7 @@ def compiled(arguments):
     """Memory and communication on each device, from the compiled program."""
     for data, model in ((1, 1), (1, 8), (1, 64), (8, 8)):
         program = absent.compile_for_h100(LARGE, data, model)
-        largest = {"model": 0, "data": 0}
-        for collective in absent.collectives(program, data, model):
-            largest[collective.axis] = max(largest[collective.axis], collective.elements)
+        largest = absent.largest_transfers(program)
         yield {
             "mesh": f"data={data} model={model}",
             "memory (GB)": absent.bytes_per_device(program) / 1e9,
@@ -47,4 +45,10 @@ def device(arguments):
     seconds |= step.measure(shape, arguments.data, ["ours", "floor", "dense jax", "dense torch"])
     for name, other in seconds.items():
         ours = seconds["ours"]
-        yield {"what": name, "ours (ms)": ours * 1e3, "other (ms)": other * 1e3, "other / ours": other / ours, "tokens/s": shape.B / other}
+        yield {
+            "what": name,
+            "ours (ms)": ours * 1e3,
+            "other (ms)": other * 1e3,
+            "other / ours": other / ours,
+            "tokens/s": shape.B / other,
+        }

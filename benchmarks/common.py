@@ -81,7 +81,7 @@ def sample_batches(path, shape, count=4):
 
 
 def median_seconds(run, inputs=(None,), budget=3.0, at_least=3):
-    """The median time of `run(input)`, after one call to warm up, over `budget` seconds. `run` must wait for its work."""
+    """The median time of `run(input)` over `budget` seconds, after one call to warm up. `run` must block."""
     inputs, times = itertools.cycle(inputs), []
     run(next(inputs))
     while len(times) < at_least or sum(times) < budget:

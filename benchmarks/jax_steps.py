@@ -18,7 +18,7 @@ def trainer_for(shape, mesh=None, absent=None, **overrides):
 
 
 def ours(shape, **overrides):
-    trainer = trainer_for(shape, **overrides)
+    trainer = trainer_for(shape, **overrides | {"train.growth_share": 0})  # every slot is in use from the start
     state = trainer.initial_state(Normalization(np.zeros(shape.d, np.float32), np.float32(1), np.float32(1e9)))
 
     def step(x):

@@ -17,6 +17,12 @@ from bsf_jax.analysis import Dictionary
 
 SMALL = Shape(1024, 768, 1024, 4, 16)
 MODEL, LAYER, HARVEST_TOKENS = "openai-community/gpt2", 6, 32768
+# A child's peak counts its parent's memory at the fork, so a small process stands between.
+_WATCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def bsf_train(data, shape, steps, **overrides):
@@ -24,9 +30,8 @@ def bsf_train(data, shape, steps, **overrides):
     settings = shape.settings() | {"data.path": data, "train.tokens": steps * shape.B} | overrides
     with tempfile.TemporaryDirectory() as workdir:
         flags = [f"--config.{key}={value}" for key, value in settings.items()]
-        # A child's peak counts its parent's memory at the fork, so a small process stands between.
-        watcher = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
-        command = [sys.executable, "-c", watcher, Path(sys.executable).with_name("bsf"), "train", "--workdir", workdir, *flags]
+        bsf = Path(sys.executable).with_name("bsf")
+        command = [sys.executable, "-c", _WATCHER, bsf, "train", "--workdir", workdir, *flags]
         start = time.time()
         peak = int(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()[-1]) * 1024
         lines = map(json.loads, (Path(workdir) / "metrics.jsonl").read_text().splitlines())
@@ -59,7 +64,11 @@ def memory(arguments):
     yield {"run": "saelens, 3 steps", "peak (GB)": theirs / 1e9}
     for steps in (25, 250):
         peak = bsf_train(arguments.data, HEADLINE, steps)[1]
-        yield {"run": f"bsf train, {steps * HEADLINE.B:,} tokens", "peak (GB)": peak / 1e9, "share of saelens": peak / theirs}
+        yield {
+            "run": f"bsf train, {steps * HEADLINE.B:,} tokens",
+            "peak (GB)": peak / 1e9,
+            "share of saelens": peak / theirs,
+        }
 
 
 def _saelens_peak(batch):
@@ -89,7 +98,9 @@ def harvest(arguments):
     # It gets the same windows, padded to the full context, as SAELens and sparsify run them.
     real_share = tokens / (CONTEXT_LENGTH * (len(stream.layout.window_edges) - 1))
     residual, rng = load_truncated(MODEL, LAYER), np.random.default_rng(0)
-    speeds = [n * CONTEXT_LENGTH / median_seconds(residual, [rng.integers(0, 50000, (n, CONTEXT_LENGTH))]) for n in (4, 8, 32)]
+    speeds = [
+        n * CONTEXT_LENGTH / median_seconds(residual, [rng.integers(0, 50000, (n, CONTEXT_LENGTH))]) for n in (4, 8, 32)
+    ]
     theirs = real_share * max(speeds)
     yield {"ours (tokens/s)": ours, "transformers (tokens/s)": theirs, "ours / transformers": ours / theirs}
 
@@ -108,7 +119,10 @@ def encode(arguments):
         x = sample_batches(arguments.data, shape, 1)
         with torch.inference_mode():
             pieces = [torch.from_numpy(x[0]).split(size) for size in {min(512, shape.B), shape.B}]
-            theirs = min(median_seconds(lambda rows, sae=sae: [sae.encode(row).shape for row in rows], [rows], 1) for rows in pieces)
+            theirs = min(
+                median_seconds(lambda rows, sae=sae: [sae.encode(row).shape for row in rows], [rows], 1)
+                for rows in pieces
+            )
         seconds = median_seconds(ours.encode, x, 1)
         floor = median_seconds(lambda x, frames=frames: frames.reshape(-1, x.shape[1]) @ x.T, x, 1)
         times = {"ours (ms)": seconds * 1e3, "saelens (ms)": theirs * 1e3, "matmul (ms)": floor * 1e3}

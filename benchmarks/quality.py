@@ -24,7 +24,13 @@ def ours(data, tokens):
         start = time.perf_counter()
         metrics = train(config, workdir).metrics
         seconds = time.perf_counter() - start
-    return {"run": "ours, defaults", "tokens": tokens, "fvu": metrics["eval_fvu"], "unused": metrics["eval_unused"], "seconds": seconds}
+    return {
+        "run": "ours, defaults",
+        "tokens": tokens,
+        "fvu": metrics["eval_fvu"],
+        "unused": metrics["eval_unused"],
+        "seconds": seconds,
+    }
 
 
 def saelens(prepared, setting):
@@ -36,7 +42,9 @@ def saelens(prepared, setting):
 
     batch_size, rate = int(setting.split(":")[0]), float(setting.split(":")[1])
     steps, seconds = TOKENS // batch_size, 0.0
-    trainer = saelens_trainer(Shape(batch_size, prepared.source.width, **SIZES), usable_dtypes("torch")[-1], steps, rate)
+    trainer = saelens_trainer(
+        Shape(batch_size, prepared.source.width, **SIZES), usable_dtypes("torch")[-1], steps, rate
+    )
     for batch in map(on_device, prepared.batches(batch_size, steps)):
         start = time.perf_counter()
         trainer.step(batch).loss.item()
@@ -49,7 +57,13 @@ def saelens(prepared, setting):
             error += (trainer.sae.decode(codes) - rows).square().sum().item()
             used = used | codes.any(0)
     fvu, unused = error / ((x - x.mean(0)) ** 2).sum(dtype=np.float64), 1 - used.float().mean().item()
-    return {"run": f"saelens, B={batch_size}, rate {rate}", "tokens": TOKENS, "fvu": fvu, "unused": unused, "seconds": seconds}
+    return {
+        "run": f"saelens, B={batch_size}, rate {rate}",
+        "tokens": TOKENS,
+        "fvu": fvu,
+        "unused": unused,
+        "seconds": seconds,
+    }
 
 
 def run(arguments):

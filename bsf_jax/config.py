@@ -27,40 +27,72 @@ class Field:
 FIELDS = {
     "seed": Field(0, "Seeds the initial frames, the order of the data and revival.", most=2**32 - 1),
     # What the data holds is compared when a run resumes, so its files may move.
-    "data.path": Field("", "A store, or `.npy` files of shape [N, d]: paths, folders or globs, split by commas.", may_change=True),
-    "data.text": Field("", "Text to stream through `data.model`, in place of `data.path`. Given the same way.", may_change=True),
+    "data.path": Field(
+        "", "A store, or `.npy` files of shape [N, d]: paths, folders or globs, split by commas.", may_change=True
+    ),
+    "data.text": Field(
+        "", "Text to stream through `data.model`, in place of `data.path`. Given the same way.", may_change=True
+    ),
     "data.text_field": Field("text", "The field of a JSON Lines record that holds its text."),
     "data.model": Field("", "The model to stream from: a name on the Hugging Face Hub, or a folder."),
     "data.revision": Field("", "The model's branch, tag or commit. Empty means its main branch.", may_change=True),
     "data.layer": Field(-1, "Stream the residual leaving this block, counted from zero. -1 means not set.", least=-1),
     "data.context_length": Field(128, "Positions in a streamed window, BOS included.", least=2),
     "data.dtype": Field("float32", "The type of the streamed model's matmuls.", choices=("float32", "bfloat16")),
-    "data.shuffle_tokens": Field(131072, "Tokens that are mixed together. Up to three such buffers are in memory.", least=1, most=2**26),
+    "data.shuffle_tokens": Field(
+        131072, "Tokens that are mixed together. Up to three such buffers are in memory.", least=1, most=2**26
+    ),
     "data.max_norm_ratio": Field(2.5, "Tokens whose norm is over this many times the median are masked.", least=1),
     "model.num_blocks": Field(4096, "G, the number of blocks.", least=1, most=2**24),
     "model.block_size": Field(4, "b, the dimensions of a block.", least=1, most=64),
     "model.k": Field(16, "The blocks that are active for a token.", least=1, most=4096),
     "model.gain": Field("per_block", "Which gains are learnt.", choices=("per_block", "shared", "none")),
     "model.adaptive": Field(False, "Reserved for blocks that find their own size. Only false is accepted."),
-    "train.tokens": Field(10_000_000, "Tokens to train on, rounded down to whole batches. Shorter data is repeated.", least=1),
-    "train.batch_size": Field(0, "Tokens in a step, over all devices. 0 follows the dictionary and the run's length.", most=2**20),
+    "train.tokens": Field(
+        10_000_000, "Tokens to train on, rounded down to whole batches. Shorter data is repeated.", least=1
+    ),
+    "train.batch_size": Field(0, "Tokens in a step, over all devices. 0 follows the run's length.", most=2**20),
     "train.learning_rate": Field(0.0, "The peak rate. 0 follows d, the batch size and the run's length."),
-    "train.dead_after_tokens": Field(0, "A block not selected for this long is dead. 0 follows G, k and the run's length."),
+    "train.growth_share": Field(
+        0.4, "The share of the run over which blocks grow from one row to b. 0 turns growth off.", most=0.9
+    ),
+    "train.dead_after_tokens": Field(
+        0, "A block not selected for this long is dead. 0 follows G, k and the run's length."
+    ),
     "train.revive": Field(True, "Restart dead blocks on tokens that are badly reconstructed."),
-    "eval.path": Field("", "A store or `.npy` files to evaluate on. Empty holds out the last documents of the data.", may_change=True),
+    "eval.path": Field(
+        "", "A store or `.npy` files to evaluate on. Empty holds out the last documents of the data.", may_change=True
+    ),
     "eval.tokens": Field(32768, "Held-out tokens to evaluate on, kept in memory. 0 turns evaluation off.", most=2**24),
-    "eval.every_steps": Field(5000, "Steps between evaluations. There is always one at the end.", least=1, may_change=True),
-    "checkpoint.every_steps": Field(1000, "Steps between checkpoints. There is always one at the end.", least=1, may_change=True),
+    "eval.every_steps": Field(
+        5000, "Steps between evaluations. There is always one at the end.", least=1, may_change=True
+    ),
+    "checkpoint.every_steps": Field(
+        1000, "Steps between checkpoints. There is always one at the end.", least=1, may_change=True
+    ),
     "checkpoint.keep": Field(2, "How many of the newest checkpoints are kept.", least=1, may_change=True),
     "log.every_steps": Field(20, "Steps that each line of metrics sums over.", least=1, may_change=True),
     "mesh.data": Field(0, "Devices that share a batch. 0 takes those that `mesh.model` leaves.", may_change=True),
     "mesh.model": Field(0, "Devices that share the blocks. 0 takes as many as divide G.", may_change=True),
-    "kernels.select": Field("auto", "The top-k. A named one fails where it cannot run.", choices=("auto", "xla", "pallas"), may_change=True),
-    "kernels.energy": Field("auto", "The encoder matmul, likewise.", choices=("auto", "xla", "pallas"), may_change=True),
-    "kernels.decode": Field("auto", "Decoding and its gradient, likewise.", choices=("auto", "dense", "sparse", "pallas"), may_change=True),
-    "kernels.update": Field("auto", "The optimiser's update and retraction, likewise.", choices=("auto", "xla", "pallas"), may_change=True),
-    "kernels.dtype": Field("auto", "The type of the dictionary's matmuls: float32 on CPU, else bfloat16.", choices=("auto", "float32", "bfloat16"), may_change=True),
-}  # fmt: skip
+    "kernels.select": Field(
+        "auto", "The top-k. A named one fails where it cannot run.", choices=("auto", "xla", "pallas"), may_change=True
+    ),
+    "kernels.energy": Field(
+        "auto", "The encoder matmul, likewise.", choices=("auto", "xla", "pallas"), may_change=True
+    ),
+    "kernels.decode": Field(
+        "auto", "Decoding and its gradient, likewise.", choices=("auto", "dense", "sparse", "pallas"), may_change=True
+    ),
+    "kernels.update": Field(
+        "auto", "The optimiser's update and retraction, likewise.", choices=("auto", "xla", "pallas"), may_change=True
+    ),
+    "kernels.dtype": Field(
+        "auto",
+        "The type of the dictionary's matmuls: float32 on CPU, else bfloat16.",
+        choices=("auto", "float32", "bfloat16"),
+        may_change=True,
+    ),
+}
 
 
 def default_config() -> ConfigDict:
@@ -75,9 +107,13 @@ def default_config() -> ConfigDict:
 
 
 def flatten(config: ConfigDict) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in config.items():
-        flat |= {f"{name}.{key}": leaf for key, leaf in flatten(value).items()} if isinstance(value, ConfigDict) else {name: value}
+        flat |= (
+            {f"{name}.{key}": leaf for key, leaf in flatten(value).items()}
+            if isinstance(value, ConfigDict)
+            else {name: value}
+        )
     return flat
 
 
@@ -89,7 +125,9 @@ def load_config(name_or_file: str = "base", overrides: Mapping[str, Any] | None 
     except BsfError:
         raise
     except Exception as error:  # the user's own code may raise anything
-        raise BsfError(f"get_config() in {path} failed: {type(error).__name__}: {' '.join(str(error).split())}") from error
+        raise BsfError(
+            f"get_config() in {path} failed: {type(error).__name__}: {' '.join(str(error).split())}"
+        ) from error
     return _build(values | dict(overrides or {}))
 
 
@@ -135,7 +173,9 @@ def _build(values: Mapping[str, Any]) -> ConfigDict:
     config = default_config()
     for key, value in values.items():
         if key not in FIELDS:
-            guesses = difflib.get_close_matches(key, FIELDS, n=1) or [name for name in FIELDS if name.endswith(f".{key}")]
+            guesses = difflib.get_close_matches(key, FIELDS, n=1) or [
+                name for name in FIELDS if name.endswith(f".{key}")
+            ]
             hint = f"Did you mean {guesses[0]}?" if guesses else "`bsf train --help` lists the fields."
             raise BsfError(f"The config has no field {key}. {hint}")
         config.update_from_flattened_dict({key: _converted(key, value)})
@@ -158,6 +198,10 @@ def _converted(key: str, value: Any) -> bool | int | float | str:
     except (TypeError, ValueError):
         raise BsfError(f"{key} must be a {'whole ' if is_whole else ''}number, not {value!r}.") from None
     if not (field.least <= number <= field.most and math.isfinite(number)):
-        limits = f"a finite number, {field.least} or more" if field.most == math.inf else f"from {field.least} to {field.most:,}"
+        limits = (
+            f"a finite number, {field.least} or more"
+            if field.most == math.inf
+            else f"from {field.least} to {field.most:,}"
+        )
         raise BsfError(f"{key} must be {limits}, not {value}.")
     return number

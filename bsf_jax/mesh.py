@@ -21,7 +21,9 @@ def make_mesh(num_blocks: int, data: int = 0, model: int = 0) -> Mesh:
     model = model or math.gcd(max(1, available // (data or 1)), num_blocks)
     data = data or max(1, available // model)
     if data * model > available:
-        raise BsfError(f"A mesh of data={data} by model={model} needs {data * model} devices, and there are {available}.")
+        raise BsfError(
+            f"A mesh of data={data} by model={model} needs {data * model} devices, and there are {available}."
+        )
     if data * model < available and (data, model) != (1, 1):
         raise BsfError(f"A mesh of data={data} by model={model} would leave some of the {available} devices idle.")
     if num_blocks % model:

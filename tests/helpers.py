@@ -8,7 +8,7 @@ def random_frames(rng, num_blocks, size, width):
 
 
 def planted_data(tokens, num_blocks=16, size=2, width=48, active=2, seed=0):
-    """Sums of points from a few of the planted subspaces, off centre and at an odd scale. Returns them and the frames."""
+    """Sums of points from a few planted subspaces, off centre and at an odd scale. Returns them and the frames."""
     rng = np.random.default_rng(seed)
     frames = random_frames(rng, num_blocks, size, width)
     blocks = rng.random((tokens, num_blocks)).argsort(axis=1)[:, :active]

@@ -19,7 +19,9 @@ def test_shipped_configs_are_complete_and_locked(name):
 
 
 def test_the_manual_gives_every_field():
-    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \| (.*) \|$", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| `([\w.]+)` \| (.*?) \| (.*) \|$", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE
+    )
     manual = {key: (default.strip("`"), doc) for key, default, doc in rows}
     for key, field in FIELDS.items():
         assert manual[key][0] == str(field.default)

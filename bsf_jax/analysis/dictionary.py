@@ -53,7 +53,9 @@ class Dictionary(DictionaryRecord):
         blocks, coordinates = np.asarray(codes.blocks), np.asarray(codes.coordinates, np.float32)
         num_blocks, size, width = self.frames.shape
         if blocks.ndim != 2 or coordinates.shape != (*blocks.shape, size):
-            raise BsfError(f"Codes must have shapes [N, k] and [N, k, {size}], not {blocks.shape} and {coordinates.shape}.")
+            raise BsfError(
+                f"Codes must have shapes [N, k] and [N, k, {size}], not {blocks.shape} and {coordinates.shape}."
+            )
         if blocks.size and not 0 <= blocks.min() <= blocks.max() < num_blocks:
             raise BsfError(f"Block ids must lie between 0 and {num_blocks - 1}.")
         x = np.empty((len(blocks), width), np.float32)

@@ -8,10 +8,14 @@ from bsf_jax.config import FIELDS, parse_count
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
     summary = "save a language model's activations as a store"
-    parser = commands.add_parser("harvest", help=summary, description=f"Run the same command again to resume: {summary}.")
+    parser = commands.add_parser(
+        "harvest", help=summary, description=f"Run the same command again to resume: {summary}."
+    )
     parser.add_argument("--model", required=True, help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument("--layer", required=True, type=int, help="save the residual leaving this block, counted from 0")
-    parser.add_argument("--text", required=True, nargs="+", help="plain or JSON Lines files, gzipped or not, or folders")
+    parser.add_argument(
+        "--text", required=True, nargs="+", help="plain or JSON Lines files, gzipped or not, or folders"
+    )
     parser.add_argument("--tokens", required=True, type=parse_count, help="how many to save, such as 1e6")
     parser.add_argument("--out", required=True, help="the store's folder")
     for name in ("revision", "text_field", "context_length", "dtype"):
@@ -40,5 +44,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
 
 def describe(result: dict[str, Any]) -> str:
     line = f"{result['path']} holds {result['tokens']:,} tokens of width {result['width']}"
-    shortfall = f" The text ran out before {result['tokens_asked']:,}." if result["tokens"] < result["tokens_asked"] else ""
+    shortfall = (
+        f" The text ran out before {result['tokens_asked']:,}." if result["tokens"] < result["tokens_asked"] else ""
+    )
     return f"{line}, from {result['documents']:,} documents.{shortfall}"

@@ -40,7 +40,9 @@ def describe(result: dict[str, Any]) -> str:
         masked = f"{metrics['eval_masked']:.2%} masked"
         lines.append(f"Held-out FVU: {metrics['eval_fvu']:.4f} ({metrics['eval_tokens']:,} tokens, {masked})")
     lines.append(f"Active for each token: {metrics['active_blocks']} blocks, {metrics['active_latents']} latents")
-    lines.append(f"Dead blocks: {metrics['dead']:.2%} (not selected in the last {metrics['dead_after_tokens']:,} tokens)")
+    lines.append(
+        f"Dead blocks: {metrics['dead']:.2%} (not selected in the last {metrics['dead_after_tokens']:,} tokens)"
+    )
     if result["examples"]:
         lines.append("Some blocks, with the share of held-out tokens that they fire on, and their top tokens:")
     for example in result["examples"]:

@@ -44,7 +44,9 @@ class Stream:
         corpus = tokenize(self.documents(), self._tokenizer, max_tokens, context_length)
         self.layout, self._token_ids = corpus.layout, corpus.token_ids
         site = Site(model.repository.name, model.repository.revision, layer, context_length)
-        self.contents = store.Contents(site, model.architecture.width, len(self._token_ids), corpus.digest(), model.dtype)
+        self.contents = store.Contents(
+            site, model.architecture.width, len(self._token_ids), corpus.digest(), model.dtype
+        )
 
     def documents(self) -> Iterator[Document]:
         return read_documents(self._files, self._text_field)
@@ -61,10 +63,15 @@ class Stream:
     def _capture(self, token_ids: Int[np.ndarray, " N"], lengths: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
         site, edges = self.contents.site, edges_of(lengths)
         activations = np.empty((len(token_ids), self.contents.width), store.DTYPE)
-        with tqdm(total=len(token_ids), desc="Running the model", unit="tok", unit_scale=True, delay=20, leave=False) as bar:
+        with tqdm(
+            total=len(token_ids), desc="Running the model", unit="tok", unit_scale=True, delay=20, leave=False
+        ) as bar:
             for members, shape in _forward_passes(lengths, site.context_length):
                 rows = ranges(edges[members], edges[members + 1])
-                slots = np.repeat(np.arange(len(members)), lengths[members]), ranges(0 * members + 1, lengths[members] + 1)
+                slots = (
+                    np.repeat(np.arange(len(members)), lengths[members]),
+                    ranges(0 * members + 1, lengths[members] + 1),
+                )
                 # Attention is causal, so the padding on the right changes nothing. Neither it nor BOS gets a row.
                 padded = np.full(shape, self._bos, np.int32)
                 padded[slots] = token_ids[rows]
@@ -76,7 +83,9 @@ class Stream:
         return activations
 
 
-def _forward_passes(lengths: Int[np.ndarray, " n"], context_length: int) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
+def _forward_passes(
+    lengths: Int[np.ndarray, " n"], context_length: int
+) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
     """Groups windows of like length: short documents cost little padding, and few shapes are compiled."""
     tokens_per_device = 1024 if jax.default_backend() == "cpu" else 16384
     powers_of_two = 2 ** np.ceil(np.log2(lengths + 1)).astype(int)

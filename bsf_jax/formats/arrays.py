@@ -27,7 +27,10 @@ class Arrays:
                 raise BsfError(f"{path} has width {shape[1]}, and {self.paths[0]} has width {self.width}.")
         self.dtype = np.dtype(np.float16 if all(dtype.itemsize == 2 for dtype in dtypes) else np.float32)
         self.file_edges = edges_of(np.array([shape[0] for shape in shapes]))
-        starts = [np.arange(start, start + shape[0], CHUNK_ROWS) for start, shape in zip(self.file_edges, shapes, strict=False)]
+        starts = [
+            np.arange(start, start + shape[0], CHUNK_ROWS)
+            for start, shape in zip(self.file_edges, shapes, strict=False)
+        ]
         self.chunk_edges = np.append(np.concatenate(starts), self.file_edges[-1])
 
     def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:

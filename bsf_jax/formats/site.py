@@ -5,7 +5,7 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """The residual stream leaving block `layer` of a model, on windows of `context_length` tokens that open with BOS."""
+    """The residual stream leaving block `layer` of a model, on windows of `context_length` that open with BOS."""
 
     model: str
     revision: str

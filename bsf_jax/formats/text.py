@@ -92,9 +92,13 @@ def _parse_record(line: str, where: str) -> dict[str, Any]:
 
 
 def _pop_text(record: dict[str, Any], text_field: str, where: str) -> str:
-    keys = [text_field] if text_field in record else [key for key in record if key.strip().lower() == text_field.lower()]
+    keys = (
+        [text_field] if text_field in record else [key for key in record if key.strip().lower() == text_field.lower()]
+    )
     if len(keys) != 1:
-        raise BsfError(f"{where} has no field {text_field!r}. Its fields are {list(record)}: name the one with the text.")
+        raise BsfError(
+            f"{where} has no field {text_field!r}. Its fields are {list(record)}: name the one with the text."
+        )
     text = record.pop(keys[0])
     if not isinstance(text, str | None):
         raise BsfError(f"{where}: {keys[0]!r} must be a string, not {type(text).__name__}.")

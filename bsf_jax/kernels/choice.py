@@ -57,12 +57,12 @@ class Kernels:
     def top_k(self, energies: Array, k: int) -> Array:
         return (self.pallas("top_k", "top_k") if self.select == "pallas" else top_k_reference.top_k)(energies, k)
 
-    def encoder(self, frames: Array, gain: Array) -> Callable[[Array], Array]:
+    def encoder(self, frames: Array, gains: Array) -> Callable[[Array], Array]:
         """A function from tokens to energies."""
         if self.energy == "pallas":
-            packed = self._back_end("energy").pack(frames, gain, self.dtype)
+            packed = self._back_end("energy").pack(frames, gains, self.dtype)
             return functools.partial(self.pallas("energy", "energies"), packed)
-        return functools.partial(energy_reference.energies, energy_reference.pack(frames, gain, self.dtype))
+        return functools.partial(energy_reference.energies, energy_reference.pack(frames, gains, self.dtype))
 
     def reconstruct(self, frames: Array, gain: Array, blocks: Array, x: Array) -> Array:
         if self.decode == "dense":
@@ -117,12 +117,15 @@ def _obstacle(operation: str, hardware: Hardware, sizes: Sizes, dtype: str) -> s
     size, width = sizes.block_size, sizes.width
     is_hopper = hardware.compute_capability == "9.0"
     needs = {
-        "a Hopper or Blackwell GPU" + ", or a TPU" * (operation == "select"): is_hopper or hardware.compute_capability.startswith("10."),
+        "a Hopper or Blackwell GPU" + ", or a TPU" * (operation == "select"): is_hopper
+        or hardware.compute_capability.startswith("10."),
         "jax 0.11.2 or later, and so Python 3.12": jax.__version_info__ >= OLDEST_JAX_FOR_GPU,
     }
     if operation == "energy":
         needs |= {"a Hopper GPU": is_hopper, "bfloat16": dtype == "bfloat16", "blocks of at most 8": size <= 8}
     if operation == "update":
         needs["a width of at most 8192 that divides by 128"] = width <= 8192 and width % LANES == 0
-        needs["blocks of at most 16, of which two fit in shared memory"] = size <= 16 and 8 * size * width <= _SHARED_MEMORY_BYTES
+        needs["blocks of at most 16, of which two fit in shared memory"] = (
+            size <= 16 and 8 * size * width <= _SHARED_MEMORY_BYTES
+        )
     return next((need for need, is_met in needs.items() if not is_met), None)

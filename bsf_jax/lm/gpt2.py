@@ -35,4 +35,6 @@ def embedding(tensor: Callable[[str], Array]) -> Embedding:
 
 
 def layer(tensor: Callable[[str], Array], index: int) -> Layer:
-    return Layer(*(Affine(tensor(f"h.{index}.{part}.weight"), tensor(f"h.{index}.{part}.bias")) for part in _LAYER_PARTS))
+    return Layer(
+        *(Affine(tensor(f"h.{index}.{part}.weight"), tensor(f"h.{index}.{part}.bias")) for part in _LAYER_PARTS)
+    )

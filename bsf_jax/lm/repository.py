@@ -66,7 +66,7 @@ class Repository:
 
     @functools.cached_property
     def _tensor_files(self) -> dict[str, Any]:
-        files = {}
+        files: dict[str, Any] = {}
         for path in self._weight_files:
             try:
                 file = safetensors.safe_open(path, framework="numpy")
@@ -80,7 +80,9 @@ class Repository:
             return Path(huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns))
         except (OSError, ValueError) as error:
             cause = " ".join(str(error).split())
-            raise BsfError(f"The model {self.name} is no local folder, and the Hub did not supply it: {cause}") from None
+            raise BsfError(
+                f"The model {self.name} is no local folder, and the Hub did not supply it: {cause}"
+            ) from None
 
     def _parse(self, auto_class: Any, part: str) -> Any:
         try:

@@ -34,7 +34,9 @@ def _overlaps(left: Float[Array, "G b d"], right: Float[Array, "G b d"]) -> Floa
     """left @ right.mT. A row at a time, since a batched matmul would first repack all of its thin operands."""
     if right.shape[1] > _LARGEST_SPELT_OUT:
         return matmul(left, right.mT)
-    return jnp.stack([jnp.einsum("gbd,gd->gb", left, row, precision="highest") for row in jnp.unstack(right, axis=1)], axis=2)
+    return jnp.stack(
+        [jnp.einsum("gbd,gd->gb", left, row, precision="highest") for row in jnp.unstack(right, axis=1)], axis=2
+    )
 
 
 def _mix(weights: Float[Array, "G b b"], rows: Float[Array, "G b d"]) -> Float[Array, "G b d"]:
@@ -42,7 +44,9 @@ def _mix(weights: Float[Array, "G b b"], rows: Float[Array, "G b d"]) -> Float[A
     size = rows.shape[1]
     if size > _LARGEST_SPELT_OUT:
         return matmul(weights, rows)
-    return sum((weights[:, :, row, None] * rows[:, None, row] for row in range(1, size)), weights[:, :, :1] * rows[:, :1])
+    return sum(
+        (weights[:, :, row, None] * rows[:, None, row] for row in range(1, size)), weights[:, :, :1] * rows[:, :1]
+    )
 
 
 def _inverse_cholesky(gram: Float[Array, "G b b"]) -> Float[Array, "G b b"]:

@@ -17,7 +17,6 @@ class Checkpoints:
             folder.resolve(),
             preservation_policy=ocp.training.preservation_policies.LatestN(keep),
             cleanup_tmp_directories=True,
-            lightweight_initialize=True,  # an old checkpoint that a kill left half deleted is never opened
         )
 
     def __enter__(self) -> Self:
@@ -48,4 +47,6 @@ class Checkpoints:
 
 def named_arrays(state: TrainState) -> dict[str, Any]:
     """A flat dictionary: its names are the checkpoint's format, and no class of ours is."""
-    return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in jax.tree.leaves_with_path(state)
+    }

@@ -10,22 +10,22 @@ def derive_settings(config: ConfigDict, width: int, available_tokens: int) -> di
     """None of them depends on the hardware, so a config means the same training everywhere."""
     train = config.train
     tokens_per_use = config.model.num_blocks / config.model.k  # of an average block
-    batch_size = train.batch_size or _batch_size(train.tokens, tokens_per_use, available_tokens)
+    batch_size = train.batch_size or _batch_size(train.tokens, available_tokens)
     steps = train.tokens // batch_size
     dead_after_tokens = round(max(500 * tokens_per_use, min(train.tokens / 50, 10_000_000)))
     return {
         "train.batch_size": batch_size,
-        "train.learning_rate": train.learning_rate or _turn_per_step(steps) / math.sqrt(width),
+        "train.learning_rate": train.learning_rate or _turn_per_step(steps, width) / math.sqrt(width),
         "train.dead_after_tokens": train.dead_after_tokens or min(dead_after_tokens, max(1, steps // 5) * batch_size),
     }
 
 
-def _batch_size(tokens: int, tokens_per_use: float, available_tokens: int) -> int:
+def _batch_size(tokens: int, available_tokens: int) -> int:
     """A power of two that grows as the root of the run's length."""
     size = 2 ** min(13, max(6, round(math.log2(math.sqrt(tokens)))))
     return min(size, 2 ** int(math.log2(min(tokens, available_tokens))))
 
 
-def _turn_per_step(steps: int) -> float:
-    """The peak length of a step, as a share of a frame's rows. Longer runs average more, smaller steps."""
-    return min(0.5, 7 / math.sqrt(steps))
+def _turn_per_step(steps: int, width: int) -> float:
+    """The peak length of a step, as a share of a frame's rows. Long runs and wide, noisy gradients want short steps."""
+    return min(0.6, 7 / math.sqrt(steps) * (768 / width) ** 0.25)

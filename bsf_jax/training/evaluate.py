@@ -26,7 +26,9 @@ def evaluate(trainer: Trainer, state: TrainState, activations: Float[np.ndarray,
         rows = activations[start : start + size]
         batch = np.pad(rows, ((0, size - len(rows)), (0, 0)))  # rows of zeros are masked
         scores.append(trainer.score(state, jax.device_put(batch, trainer.batch_sharding)))
-    kept, errors, squares, totals, blocks, norms = (np.concatenate(part) for part in zip(*jax.device_get(scores), strict=True))
+    kept, errors, squares, totals, blocks, norms = (
+        np.concatenate(part) for part in zip(*jax.device_get(scores), strict=True)
+    )
     count = int(kept.sum())
     if count < 2:
         raise BsfError(f"Only {count} of {len(activations)} held-out tokens pass the mask, so there is no FVU to give.")

@@ -29,7 +29,9 @@ class Inputs:
         return sources
 
     def identity(self) -> dict[str, Any]:
-        return {f"{role} {key}": value for role, source in self.sources.items() for key, value in source.identity.items()}
+        return {
+            f"{role} {key}": value for role, source in self.sources.items() for key, value in source.identity.items()
+        }
 
     def checksums(self) -> dict[str, int]:
         arrays = [source for source in self.sources.values() if isinstance(source, ArraySource)]
@@ -69,4 +71,6 @@ def _check_fits(config: ConfigDict, source: Source) -> None:
         raise BsfError(f"model.block_size={config.model.block_size} is more than the data's width, {source.width}.")
     for name, unset in (("model", ""), ("layer", -1)):
         if source.site and config.data[name] not in (unset, getattr(source.site, name)):
-            raise BsfError(f"data.{name} is {config.data[name]}, but the store is of {name} {getattr(source.site, name)}.")
+            raise BsfError(
+                f"data.{name} is {config.data[name]}, but the store is of {name} {getattr(source.site, name)}."
+            )

@@ -33,7 +33,9 @@ def fit(trainer: Trainer, inputs: Inputs, order: Order, workdir: Workdir) -> tup
         checkpoints = stack.enter_context(Checkpoints(workdir.checkpoints, config.checkpoint.keep))
         state = checkpoints.restore(trainer.abstract_state())
         steps = range(0 if state is None else int(state.step), trainer.steps)
-        data = stack.enter_context(contextlib.closing(iter(batches(inputs.training, order, steps, trainer.batch_sharding))))
+        data = stack.enter_context(
+            contextlib.closing(iter(batches(inputs.training, order, steps, trainer.batch_sharding)))
+        )
         if state is None:
             state, data = start(trainer, data)
         else:
@@ -64,7 +66,9 @@ def start(trainer: Trainer, data: Iterator[Array]) -> tuple[TrainState, Iterator
     normalization = fit_normalization(sample, trainer.config.data.max_norm_ratio)
     with np.errstate(over="ignore"):
         masked = 1 - normalization.keeps(sample.astype(np.float32)).mean()
-    _log.info(f"Masking tokens with a norm of 0 or above {normalization.max_norm:.4g}: {masked:.2%} of the first {len(sample):,}.")
+    _log.info(
+        f"Masking norms of 0 or over {normalization.max_norm:.4g}: {masked:.2%} of the first {len(sample):,} tokens."
+    )
     return trainer.initial_state(normalization), itertools.chain(first, data)
 
 

@@ -11,7 +11,6 @@ from bsf_jax.kernels.choice import Kernels
 from bsf_jax.model import grassmann
 
 MOMENTUM_DECAY, POWER_DECAY, EPSILON = 0.8, 0.95, 1e-16
-_WARM_UP_SHARE = 0.05
 
 
 class BlockMoments(NamedTuple):
@@ -32,7 +31,9 @@ def scale_by_block_adam() -> optax.GradientTransformation:
     def init(blocks: Float[Array, "G ..."]) -> BlockMoments:
         return BlockMoments(jnp.zeros_like(blocks), jnp.zeros(len(blocks)))
 
-    def update(gradient: Float[Array, "G ..."], moments: BlockMoments, params: Any = None) -> tuple[Array, BlockMoments]:
+    def update(
+        gradient: Float[Array, "G ..."], moments: BlockMoments, params: Any = None
+    ) -> tuple[Array, BlockMoments]:
         within_block = tuple(range(1, gradient.ndim))
         momentum = MOMENTUM_DECAY * moments.momentum + (1 - MOMENTUM_DECAY) * gradient
         power = POWER_DECAY * moments.power + (1 - POWER_DECAY) * (gradient**2).mean(within_block)
@@ -44,12 +45,6 @@ def scale_by_block_adam() -> optax.GradientTransformation:
 def retract() -> optax.GradientTransformation:
     """Bends an update so that it lands on orthonormal frames. It goes last in a chain."""
     return optax.stateless_with_tree_map(lambda move, frames: grassmann.orthonormalize(frames + move) - frames)
-
-
-def schedule(steps: int) -> optax.Schedule:
-    """The share of the peak rate: a straight line up, and one down. No step has a rate of 0."""
-    warm_up = max(1, round(_WARM_UP_SHARE * steps))
-    return lambda step: jnp.minimum((step + 1) / warm_up, (steps - step) / max(1, steps - warm_up))
 
 
 def step_frames(

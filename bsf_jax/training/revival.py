@@ -11,7 +11,11 @@ _NOISE = 0.05  # keeps rows independent when a token is drawn twice
 
 
 def revive(
-    state: TrainState, chosen: Bool[Array, " G"], residuals: Float[Array, "B d"], key: PRNGKeyArray, by_block: jax.NamedSharding
+    state: TrainState,
+    chosen: Bool[Array, " G"],
+    residuals: Float[Array, "B d"],
+    key: PRNGKeyArray,
+    by_block: jax.NamedSharding,
 ) -> TrainState:
     """Each chosen block comes to span the residuals of b tokens, drawn in proportion to their squared error."""
     frames, log_gain = state.params["frames"], state.params["log_gain"]
@@ -20,7 +24,9 @@ def revive(
     tokens = jax.random.choice(token_key, len(residuals), frames.shape[:2], p=errors)
     directions = residuals * jax.lax.rsqrt(errors[:, None] + 1e-30)
     noise = jax.random.normal(noise_key, frames.shape) * (_NOISE / frames.shape[2] ** 0.5)
-    rows = directions[jax.lax.with_sharding_constraint(tokens, by_block)] + jax.lax.with_sharding_constraint(noise, by_block)
+    rows = directions[jax.lax.with_sharding_constraint(tokens, by_block)] + jax.lax.with_sharding_constraint(
+        noise, by_block
+    )
 
     def restart(old: Array, new: Array | float = 0) -> Array:
         return jnp.where(jnp.expand_dims(chosen, range(1, old.ndim)), new, old)

@@ -47,7 +47,9 @@ def train(config: ConfigDict, workdir: files.PathLike) -> Result:
         config.update_from_flattened_dict(run.begin(config, derived, inputs.identity(), inputs.checksums()))
 
         if not (run.is_exported and run.summary.exists()):
-            order = Order(inputs.training.chunk_lengths, config.seed, config.train.batch_size, config.data.shuffle_tokens)
+            order = Order(
+                inputs.training.chunk_lengths, config.seed, config.train.batch_size, config.data.shuffle_tokens
+            )
             trainer = make_trainer(config, width, mesh)
             _announce(trainer, inputs, order)
             _finish(trainer, inputs, run, *fit(trainer, inputs, order, run))
@@ -56,9 +58,9 @@ def train(config: ConfigDict, workdir: files.PathLike) -> Result:
 
 
 def _announce(trainer: Trainer, inputs: Inputs, order: Order) -> None:
-    model, settings, device = trainer.config.model, trainer.config.train, trainer.mesh.devices.flat[0]
+    sizes, settings, device = trainer.sizes, trainer.config.train, trainer.mesh.devices.flat[0]
     _log.info(
-        f"Training G={model.num_blocks}, b={model.block_size}, k={model.k}, d={trainer.sizes.width}: {trainer.steps:,} steps "
+        f"Training G={sizes.num_blocks}, b={sizes.block_size}, k={sizes.k}, d={sizes.width}: {trainer.steps:,} steps "
         f"of {settings.batch_size:,} tokens, at a peak rate of {settings.learning_rate:.3g}.\n"
         f"Mesh of {device.device_kind}: {dict(trainer.mesh.shape)}. Kernels: {trainer.kernels}."
     )
@@ -82,7 +84,9 @@ def _finish(trainer: Trainer, inputs: Inputs, run: Workdir, state: TrainState, e
         **(evaluation.metrics if evaluation else {}),
     }
     site = inputs.training.source.site
-    write_dictionary(run.export, DictionaryRecord(frames, gain, normalization, model.k, site, config.to_dict(), metrics))
+    write_dictionary(
+        run.export, DictionaryRecord(frames, gain, normalization, model.k, site, config.to_dict(), metrics)
+    )
     examples = _examples(inputs, evaluation) if evaluation else []
     files.write_json(run.summary, {"metrics": metrics, "examples": [vars(example) for example in examples]})
 

@@ -15,7 +15,7 @@ from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
 from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, REPLICATED, on_each_shard
 from bsf_jax.model import grassmann
 from bsf_jax.model.dictionary import GrassmannianDictionary
-from bsf_jax.training import optimizer, revival
+from bsf_jax.training import optimizer, revival, schedules
 from bsf_jax.training.state import TrainState, state_shardings
 from bsf_jax.training.verify import verified
 
@@ -82,7 +82,9 @@ class Trainer:
         return jax.random.fold_in(jax.random.key(self.config.seed), step)
 
     def _new_dictionary(self) -> GrassmannianDictionary:
-        return GrassmannianDictionary(self.sizes, self.config.model.gain, self.mesh, self.kernels, rngs=nnx.Rngs(self._key(0)))
+        return GrassmannianDictionary(
+            self.sizes, self.config.model.gain, self.mesh, self.kernels, rngs=nnx.Rngs(self._key(0))
+        )
 
     def _initial_state(self, normalization: Normalization) -> TrainState:
         params = nnx.to_pure_dict(nnx.state(self._new_dictionary()))
@@ -92,13 +94,14 @@ class Trainer:
 
     def _step(self, state: TrainState, batch: Float[Array, "B d"]) -> tuple[TrainState, StepSums]:
         x, kept = _prepare(state.normalization, batch)
+        growth = schedules.growth(state.step, self.config.train.growth_share * self.steps, self.sizes.k)
 
         def loss(params: dict[str, Array]) -> tuple[Array, Array]:
-            output = self.dictionary(params)(x)
+            output = self.dictionary(params)(x, growth)
             return ((output.reconstruction - x) ** 2).sum(), output.blocks
 
         (error, blocks), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
-        rate = self.config.train.learning_rate * optimizer.schedule(self.steps)(state.step)
+        rate = self.config.train.learning_rate * schedules.rate_share(state.step, self.steps)
         update = on_each_shard(self._update, self.mesh, (BY_BLOCK, BY_BLOCK, BY_BLOCK, REPLICATED), BY_BLOCK)
         params, moments = update(state.params, gradients, state.moments, rate)
         uses = jnp.zeros_like(state.idle_steps).at[blocks].add(kept[:, None].astype(jnp.int32))
@@ -108,8 +111,12 @@ class Trainer:
 
     def _update(self, params: Any, gradients: Any, moments: Any, rate: Array) -> tuple[Any, Any]:
         gain_rate = rate * self.sizes.width**0.5 * _GAIN_RATE_SHARE
-        frames, frame_moments = optimizer.step_frames(self.kernels, params["frames"], gradients["frames"], moments["frames"], rate)
-        log_gain, gain_moments = optimizer.step_gains(params["log_gain"], gradients["log_gain"], moments["log_gain"], gain_rate)
+        frames, frame_moments = optimizer.step_frames(
+            self.kernels, params["frames"], gradients["frames"], moments["frames"], rate
+        )
+        log_gain, gain_moments = optimizer.step_gains(
+            params["log_gain"], gradients["log_gain"], moments["log_gain"], gain_rate
+        )
         return {"frames": frames, "log_gain": log_gain}, {"frames": frame_moments, "log_gain": gain_moments}
 
     def _revive(self, state: TrainState, batch: Float[Array, "B d"]) -> TrainState:

@@ -63,7 +63,8 @@ def _select_trial(sizes: Sizes, tokens: int) -> Trial:
 
 def _energy_trial(sizes: Sizes, tokens: int) -> Trial:
     frames, gain, x = _random_inputs(sizes, tokens)
-    return lambda kernels, frames, gain, x: kernels.encoder(frames, gain)(x)[:, : len(gain)], (frames, gain, x)
+    gains = gain[:, None] * jnp.linspace(1, 0.5, sizes.block_size)
+    return lambda kernels, frames, gains, x: kernels.encoder(frames, gains)(x)[:, : len(gains)], (frames, gains, x)
 
 
 def _decode_trial(sizes: Sizes, tokens: int) -> Trial:
@@ -71,7 +72,7 @@ def _decode_trial(sizes: Sizes, tokens: int) -> Trial:
     ids = np.random.default_rng(0).random((tokens, max(sizes.k, 2 * len(frames)))).argsort()[:, : sizes.k]
 
     def run(kernels: Kernels, frames: Array, gain: Array, blocks: Array, x: Array) -> Any:
-        output, backward = jax.vjp(lambda *params: kernels.reconstruct(*params, blocks, x), frames, gain)
+        output, backward = jax.vjp(lambda frames, gain: kernels.reconstruct(frames, gain, blocks, x), frames, gain)
         return output, backward(x[::-1])
 
     return run, (frames, gain, np.sort(np.minimum(ids, len(frames))), x)  # with empty slots, as on a shard

@@ -34,7 +34,9 @@ class Workdir:
         return self._record.get("checksums", {})
 
     def check_config(self, config: ConfigDict) -> None:
-        self._refuse_changes("config", {key: value for key, value in flatten(config).items() if not FIELDS[key].may_change})
+        self._refuse_changes(
+            "config", {key: value for key, value in flatten(config).items() if not FIELDS[key].may_change}
+        )
 
     def begin(
         self, config: ConfigDict, derived: Mapping[str, Any], data: Mapping[str, Any], checksums: Mapping[str, int]

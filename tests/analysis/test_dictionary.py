@@ -29,7 +29,9 @@ def test_encode_and_decode_follow_the_equations(num_blocks, size, tokens, data):
     dictionary = make(num_blocks, size, k=data.draw(st.integers(1, num_blocks)))
     mean, scale, _ = dictionary.normalization
     x = 4 * np.random.default_rng(1).standard_normal((tokens, 12))
-    blocks, coordinates, reconstruction = float64_forward(dictionary.frames, dictionary.gain, scale * (x - mean), dictionary.k)
+    blocks, coordinates, reconstruction = float64_forward(
+        dictionary.frames, dictionary.gain, scale * (x - mean), dictionary.k
+    )
     codes = dictionary.encode(x)
     np.testing.assert_array_equal(codes.blocks, blocks)
     np.testing.assert_allclose(codes.coordinates, coordinates, atol=1e-5)
@@ -53,7 +55,12 @@ def test_memory_is_bounded():
 def test_the_export_has_the_documented_format(tmp_path):
     write_dictionary(tmp_path, original := make())
     tensors = safetensors.numpy.load_file(tmp_path / "dictionary.safetensors")
-    assert {name: value.shape for name, value in tensors.items()} == {"frames": (20, 3, 12), "gain": (20,), "mean": (12,), "scale": ()}
+    assert {name: value.shape for name, value in tensors.items()} == {
+        "frames": (20, 3, 12),
+        "gain": (20,),
+        "mean": (12,),
+        "scale": (),
+    }
     assert all(value.dtype == np.float32 for value in tensors.values())
     np.testing.assert_array_equal(tensors["frames"], original.frames)
     assert json.loads((tmp_path / "dictionary.json").read_text()) == {
@@ -74,7 +81,10 @@ def test_analysis_imports_no_framework(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True) == "set()\n"
 
 
-@pytest.mark.parametrize(("change", "message"), [({"kind": "relu"}, "kind 'relu'"), ({"format_version": 2}, "version 2"), ({"k": 21}, "k=21")])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"kind": "relu"}, "kind 'relu'"), ({"format_version": 2}, "version 2"), ({"k": 21}, "k=21")],
+)
 def test_unknown_exports_are_refused(tmp_path, change, message):
     write_dictionary(tmp_path, make())
     header = tmp_path / "dictionary.json"

@@ -33,7 +33,10 @@ def test_an_epoch_repeats_no_token_and_drops_less_than_a_batch(lengths, seed, ba
 def test_a_batch_is_the_same_for_any_number_of_hosts(lengths, seed, batch_size, buffer_tokens, hosts, step):
     shares = [slice(rows[0], rows[-1] + 1) for rows in np.array_split(range(batch_size), hosts) if len(rows)]
     parts = [token_ids(Order(lengths, seed, batch_size, buffer_tokens), lengths, step, rows) for rows in shares]
-    assert np.concatenate(parts).tolist() == token_ids(Order(lengths, seed, batch_size, buffer_tokens), lengths, step).tolist()
+    assert (
+        np.concatenate(parts).tolist()
+        == token_ids(Order(lengths, seed, batch_size, buffer_tokens), lengths, step).tolist()
+    )
 
 
 def test_a_host_reads_only_its_share():

@@ -39,4 +39,4 @@ def test_the_step_compiles_for_h100_without_spills(monkeypatch, capfd, shape, da
 def test_no_device_holds_the_dictionary_and_only_activations_cross_the_model_axis(function):
     compiled = absent.compile_for_h100(LARGE, 1, 8, function)
     assert absent.bytes_per_device(compiled) < DICTIONARY_BYTES
-    assert max(elements for _, elements, _ in absent.collectives(compiled)) == LARGE.B * LARGE.d
+    assert absent.largest_transfers(compiled)["model"] == LARGE.B * LARGE.d

@@ -24,10 +24,14 @@ def assert_matches_autodiff(kernels, tokens, width, num_blocks, size, k, toleran
     blocks = np.sort(np.minimum(blocks, num_blocks))
 
     def with_gradients(function, frames, gain, x):
-        output, backward = jax.vjp(lambda frames, gain, x: function(frames, gain, jnp.array(blocks), x), frames, gain, x)
+        output, backward = jax.vjp(
+            lambda frames, gain, x: function(frames, gain, jnp.array(blocks), x), frames, gain, x
+        )
         return output, *backward(cotangent)
 
-    found, expected = (jax.jit(with_gradients, static_argnums=0)(f, frames, gain, x) for f in (kernels.reconstruct, plain))
+    found, expected = (
+        jax.jit(with_gradients, static_argnums=0)(f, frames, gain, x) for f in (kernels.reconstruct, plain)
+    )
     for ours, theirs in zip(found, expected, strict=True):
         assert relative_error(ours, theirs) < tolerance
 

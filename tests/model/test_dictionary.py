@@ -7,14 +7,16 @@ from flax import nnx
 from bsf_jax.kernels.choice import Kernels, Sizes
 from bsf_jax.mesh import make_mesh
 from bsf_jax.model import grassmann
-from bsf_jax.model.dictionary import GrassmannianDictionary
+from bsf_jax.model.dictionary import GrassmannianDictionary, Growth
 from tests.helpers import float64_forward, random_frames, relative_error
 from tests.kernels.back_ends import GPU, TPU, pallas
 
 
 def check_against_float64(kernels, mesh, sizes, tokens):
     rng = np.random.default_rng(0)
-    dictionary = GrassmannianDictionary(sizes, "per_block", make_mesh(sizes.num_blocks, *mesh), kernels, rngs=nnx.Rngs(0))
+    dictionary = GrassmannianDictionary(
+        sizes, "per_block", make_mesh(sizes.num_blocks, *mesh), kernels, rngs=nnx.Rngs(0)
+    )
     dictionary.log_gain[...] += 0.3 * rng.standard_normal(sizes.num_blocks, np.float32)
     x = rng.standard_normal((tokens, sizes.width), np.float32)
     x[1] = 0  # every block ties
@@ -42,6 +44,15 @@ def check_against_float64(kernels, mesh, sizes, tokens):
 @pytest.mark.parametrize("mesh", [(1, 1), (4, 1), (1, 4), (2, 2)])
 def test_outputs_and_gradients_on_every_mesh(mesh, decode):
     check_against_float64(Kernels(decode=decode), mesh, Sizes(12, 3, 10, 5), tokens=8)  # k exceeds a shard's blocks
+
+
+@pytest.mark.parametrize("mesh", [(1, 1), (2, 2)])
+def test_a_growing_dictionary_selects_by_first_rows_and_adds_up_few_blocks(mesh):
+    dictionary = GrassmannianDictionary(Sizes(12, 3, 10, 5), "none", make_mesh(12, *mesh), Kernels(), rngs=nnx.Rngs(0))
+    frames, x = np.asarray(dictionary.frames[...]), np.random.default_rng(0).standard_normal((8, 10), np.float32)
+    chosen = frames[float64_forward(frames[:, :1], np.ones(12), x, k=2)[0]]
+    found = jax.jit(GrassmannianDictionary.__call__)(dictionary, x, Growth(later_rows=0.0, active=2)).reconstruction
+    assert relative_error(found, np.einsum("nkbd,nkbe,ne->nd", chosen, chosen, x)) < 1e-5
 
 
 def test_selection_in_pieces():

@@ -70,7 +70,7 @@ def test_defaults_follow_the_width_the_batch_and_the_length():
         return derive_settings(small_config("", train__tokens=tokens, train__batch_size=batch_size), width, 10**9)
 
     rate = "train.learning_rate"
-    assert derived(width=4 * 768)[rate] == pytest.approx(derived()[rate] / 2)
+    assert derived(width=4 * 768)[rate] < derived()[rate] / 2
     assert derived(batch_size=512)[rate] < derived(batch_size=4096)[rate]
     assert derived(tokens=1e9)[rate] < derived()[rate]
     assert derived(tokens=1e9)["train.batch_size"] > derived(tokens=1e5)["train.batch_size"]

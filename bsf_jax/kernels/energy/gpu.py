@@ -19,11 +19,11 @@ _STAGES = 4  # of 48 KiB each, in 227 KiB of shared memory
 _TOKEN_TILES_IN_L2 = 16
 
 
-def pack(frames: Float[Array, "G b d"], gain: Float[Array, " G"], dtype: Any) -> Float[Array, "tiles b blocks d"]:
+def pack(frames: Float[Array, "G b d"], gains: Float[Array, "G b"], dtype: Any) -> Float[Array, "tiles b blocks d"]:
     """In a tile, the blocks' first rows come first, so that the sum over a block's rows adds whole registers."""
     _, size, _ = frames.shape
     blocks = _MAX_COLUMNS // size // _CACHE_LINE * _CACHE_LINE
-    scaled = (frames * gain[:, None, None]).astype(dtype)
+    scaled = (frames * gains[..., None]).astype(dtype)
     padded = pad_to_multiple(pad_to_multiple(scaled, 0, blocks), 2, _DEPTH)
     return padded.reshape(-1, blocks, *padded.shape[1:]).swapaxes(1, 2)
 

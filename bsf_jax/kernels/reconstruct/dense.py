@@ -10,7 +10,11 @@ from bsf_jax.kernels.matmul import matmul
 
 
 def reconstruct(
-    dtype: Any, frames: Float[Array, "G b d"], gain: Float[Array, " G"], blocks: Int[Array, "B k"], x: Float[Array, "B d"]
+    dtype: Any,
+    frames: Float[Array, "G b d"],
+    gain: Float[Array, " G"],
+    blocks: Int[Array, "B k"],
+    x: Float[Array, "B d"],
 ) -> Float[Array, "B d"]:
     frames = frames.astype(dtype)
     # A comparison for each slot, since a TPU scatters one element at a time.

@@ -20,13 +20,15 @@ def project(frames: Float[Array, "G b d"], blocks: Int[Array, "B k"], x: Float[A
     return jnp.where((blocks < len(frames))[..., None], jax.lax.map(one_token, (blocks, x), batch_size=tokens), 0)
 
 
-def combine(frames: Float[Array, "G b d"], blocks: Int[Array, "B k"], codes: Float[Array, "B k b"]) -> Float[Array, "B d"]:
-    """Written out row by row, the gathers fuse into the sum. An einsum is ten times slower. Empty slots have codes of 0."""
+def combine(
+    frames: Float[Array, "G b d"], blocks: Int[Array, "B k"], codes: Float[Array, "B k b"]
+) -> Float[Array, "B d"]:
+    """Spelt out by row, the gathers fuse into the sum: an einsum is ten times slower. Empty slots have codes of 0."""
     (num_blocks, size, width), (tokens, k) = frames.shape, blocks.shape
     directions = frames.reshape(-1, width)
     rows = jnp.minimum(blocks, num_blocks - 1)[..., None] * size + jnp.arange(size)
 
-    def add(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
+    def add(total: Array, group: tuple[Array, ...]) -> tuple[Array, None]:
         for row, code in zip(*group, strict=True):
             total += code[:, None] * directions.at[row].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return total, None
