@@ -62,13 +62,12 @@ def memory(arguments):
     with context.Pool(1) as pool:
         theirs = pool.apply(_saelens_peak, (batch,))
     yield {"run": "saelens, 3 steps", "peak (GB)": theirs / 1e9}
-    for steps in (25, 250):
-        peak = bsf_train(arguments.data, HEADLINE, steps)[1]
-        yield {
-            "run": f"bsf train, {steps * HEADLINE.B:,} tokens",
-            "peak (GB)": peak / 1e9,
-            "share of saelens": peak / theirs,
-        }
+    peak = bsf_train(arguments.data, HEADLINE, 80)[1]
+    yield {"run": "bsf train, 80 steps", "peak (GB)": peak / 1e9, "share of saelens": peak / theirs}
+    few_blocks = HEADLINE._replace(G=32, k=2)  # so that ten times the tokens is soon done
+    for steps in (128, 1280):
+        peak = bsf_train(arguments.data, few_blocks, steps)[1]
+        yield {"run": f"bsf train, G=32, k=2, {steps * HEADLINE.B:,} tokens", "peak (GB)": peak / 1e9}
 
 
 def _saelens_peak(batch):

@@ -1,6 +1,7 @@
 """The (data, model) mesh, and what is sharded along each axis."""
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,18 @@ def make_mesh(num_blocks: int, data: int = 0, model: int = 0) -> Mesh:
     if num_blocks % model:
         raise BsfError(f"model.num_blocks={num_blocks} does not divide among mesh.model={model} devices.")
     return jax.make_mesh((data, model), (DATA, MODEL), (AxisType.Auto,) * 2, devices=jax.devices()[: data * model])
+
+
+def check_memory(mesh: Mesh, dictionary_floats: int) -> None:
+    """Refuses a dictionary whose frames, momentum and gradient alone would not fit."""
+    needed = 3 * 4 * dictionary_floats / mesh.shape[MODEL]
+    host_share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / len(mesh.local_devices)
+    available = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", host_share)
+    if needed > available:
+        raise BsfError(
+            f"The dictionary needs over {needed / 1e9:.1f} GB on each device, which has {available / 1e9:.1f} GB. "
+            "Use fewer blocks, or more devices along mesh.model."
+        )
 
 
 def on_each_shard(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from bsf_jax.data.stream import Stream
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files
-from bsf_jax.formats.store import HEADER, Store
+from bsf_jax.formats.store import HEADER, OUTPUTS, Store
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def harvest(stream: Stream, out: files.PathLike, shard_tokens: int | None = None
     folder, contents = files.local_path(out), stream.contents
     # Small stores get small shards, so that a slow machine saves its work often.
     shard_tokens = shard_tokens or min(max(contents.tokens // 256, 2**14), 2**28 // contents.bytes_per_token)
-    with files.claim(folder, HEADER):
+    with files.claim(folder, HEADER, OUTPUTS):
         if (folder / HEADER).exists():
             store = Store(folder)
             if changes := files.differences(store.contents.flat(), contents.flat()):

@@ -29,7 +29,8 @@ def batches(split: Split, order: Order, steps: range, sharding: NamedSharding) -
     def to_devices(batch: Float[np.ndarray, "rows d"]) -> Float[Array, "B d"]:
         return jax.make_array_from_process_local_data(sharding, batch, shape)
 
-    indices = grain.MapDataset.range(order.buffer_at(steps.start), order.buffer_at(steps.stop - 1) + 1)
+    first_buffer = order.buffer_at(steps.start)
+    indices = grain.MapDataset.range(first_buffer, order.buffer_at(steps[-1]) + 1 if steps else first_buffer)
     buffers = indices.map(read).to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=1))
     on_devices = grain.experimental.FlatMapIterDataset(buffers, _EachBatch()).map(to_devices)
     return grain.experimental.ThreadPrefetchIterDataset(on_devices, prefetch_buffer_size=_BATCHES_AHEAD)

@@ -48,14 +48,14 @@ def _visible_files(folder: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def claim(folder: Path, marker: str) -> Iterator[None]:
-    """Locks a folder for one writer. It must be new, empty, or known as ours by the file `marker`."""
+def claim(folder: Path, marker: str, outputs: Sequence[str]) -> Iterator[None]:
+    """Locks a folder for one writer. Unless the file `marker` shows it to be ours, it may hold none of `outputs`."""
     if folder.is_file():
         raise BsfError(f"{folder} is a file, not a folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    strangers = [path.name for path in folder.iterdir() if not path.name.startswith(".") and path.suffix != ".log"]
+    strangers = [path.name for pattern in outputs for path in folder.glob(pattern)]
     if strangers and not (folder / marker).exists():
-        raise BsfError(f"{folder} holds other files, such as {min(strangers)}. Choose a new or empty folder.")
+        raise BsfError(f"{folder} already holds {min(strangers)}, which would be overwritten. Choose another folder.")
     try:
         lock = filelock.FileLock(folder / _LOCK, blocking=False).acquire()
     except filelock.Timeout:

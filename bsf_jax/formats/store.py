@@ -26,6 +26,7 @@ DTYPE = np.dtype(ml_dtypes.bfloat16)
 _INDEX = "index.safetensors"
 _DOCUMENTS = "documents.jsonl.gz"
 _VOCABULARY = "vocabulary.json"
+OUTPUTS = (_INDEX, _DOCUMENTS, _VOCABULARY, "shard-*.safetensors")
 _LAYOUT_ARRAYS = ("document_ids", "document_hashes", "document_edges")
 _ID_ARRAYS = ("token_ids", "document_ids", "positions")
 

@@ -30,9 +30,9 @@ def evaluate(trainer: Trainer, state: TrainState, activations: Float[np.ndarray,
         np.concatenate(part) for part in zip(*jax.device_get(scores), strict=True)
     )
     count = int(kept.sum())
-    if count < 2:
-        raise BsfError(f"Only {count} of {len(activations)} held-out tokens pass the mask, so there is no FVU to give.")
-    variance = squares.sum(dtype=np.float64) - (totals.sum(0, dtype=np.float64) ** 2).sum() / count
+    variance = squares.sum(dtype=np.float64) - (totals.sum(0, dtype=np.float64) ** 2).sum() / max(1, count)
+    if count < 2 or variance <= 0:
+        raise BsfError(f"There is no FVU to give: the {count} held-out tokens that pass the mask do not vary.")
     metrics = {
         "eval_fvu": float(errors.sum(dtype=np.float64) / variance),
         "eval_unused": 1 - len(np.unique(blocks[kept])) / trainer.config.model.num_blocks,

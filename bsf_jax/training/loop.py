@@ -29,6 +29,7 @@ _MAX_FRAME_ERROR = 1e-4
 def fit(trainer: Trainer, inputs: Inputs, order: Order, workdir: Workdir) -> tuple[TrainState, Evaluation | None]:
     """Runs from the newest checkpoint, or from the start, to the last step."""
     config, evaluation = trainer.config, None
+    held_out = inputs.held_out  # read first, so that a fault in it costs no training
     with contextlib.ExitStack() as stack:
         checkpoints = stack.enter_context(Checkpoints(workdir.checkpoints, config.checkpoint.keep))
         state = checkpoints.restore(trainer.abstract_state())
@@ -49,14 +50,16 @@ def fit(trainer: Trainer, inputs: Inputs, order: Order, workdir: Workdir) -> tup
             if trainer.may_revive(step) and sums.dead_share > 0:
                 state = trainer.revive(state, batch)
             is_last = step == trainer.steps
-            if inputs.evaluation and (is_last or step % config.eval.every_steps == 0):
+            if held_out and (is_last or step % config.eval.every_steps == 0):
                 _check_sound(trainer, state, progress)
-                evaluation = _evaluate(trainer, state, inputs)
-                progress.write(step, evaluation.metrics if evaluation else {})
+                evaluation = evaluate(trainer, state, held_out.activations)
+                progress.write(step, evaluation.metrics)
             if is_last or step % config.checkpoint.every_steps == 0:
                 _check_sound(trainer, state, progress)
                 checkpoints.save(step, state)
-    return state, evaluation or _evaluate(trainer, state, inputs)
+    if held_out and not steps:
+        evaluation = evaluate(trainer, state, held_out.activations)
+    return state, evaluation
 
 
 def start(trainer: Trainer, data: Iterator[Array]) -> tuple[TrainState, Iterator[Array]]:
@@ -70,10 +73,6 @@ def start(trainer: Trainer, data: Iterator[Array]) -> tuple[TrainState, Iterator
         f"Masking norms of 0 or over {normalization.max_norm:.4g}: {masked:.2%} of the first {len(sample):,} tokens."
     )
     return trainer.initial_state(normalization), itertools.chain(first, data)
-
-
-def _evaluate(trainer: Trainer, state: TrainState, inputs: Inputs) -> Evaluation | None:
-    return evaluate(trainer, state, inputs.held_out.activations) if inputs.held_out else None
 
 
 def _check_sound(trainer: Trainer, state: TrainState, progress: Progress) -> None:

@@ -21,7 +21,7 @@ from bsf_jax.training.inputs import Inputs, open_inputs
 from bsf_jax.training.loop import fit
 from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import Trainer, make_trainer
-from bsf_jax.training.workdir import RECORD, Workdir
+from bsf_jax.training.workdir import OUTPUTS, RECORD, Workdir
 
 _log = logging.getLogger(__name__)
 _EXAMPLE_BLOCKS = 8
@@ -38,7 +38,7 @@ def train(config: ConfigDict, workdir: files.PathLike) -> Result:
     """Trains and exports a dictionary. Called again, it resumes, or returns the result of a run that has finished."""
     config, folder = checked(config), files.local_path(workdir)
     mesh = make_mesh(config.model.num_blocks, config.mesh.data, config.mesh.model)
-    with files.claim(folder, RECORD):
+    with files.claim(folder, RECORD, OUTPUTS):
         run = Workdir(folder)
         run.check_config(config)
         inputs = open_inputs(config, run.checksums)

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
-from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, REPLICATED, on_each_shard
+from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, REPLICATED, check_memory, on_each_shard
 from bsf_jax.model import grassmann
 from bsf_jax.model.dictionary import GrassmannianDictionary
 from bsf_jax.training import optimizer, revival, schedules
@@ -143,6 +143,7 @@ def make_trainer(config: ConfigDict, width: int, mesh: Mesh, absent: Hardware | 
     sizes = Sizes(config.model.num_blocks, config.model.block_size, width, config.model.k)
     kernels = choose(config.kernels, absent or Hardware.of(mesh.devices.flat[0]), sizes)
     if not absent:
+        check_memory(mesh, sizes.num_blocks * sizes.block_size * width)
         share = sizes.num_blocks // mesh.shape[MODEL]
         kernels = verified(kernels, config.kernels, sizes._replace(num_blocks=share, k=min(sizes.k, share)))
     return Trainer(config, sizes, mesh, kernels)

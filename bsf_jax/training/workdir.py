@@ -12,6 +12,7 @@ from bsf_jax.formats import dictionary, files
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
+OUTPUTS = ("checkpoints", "export", "summary.json", "metrics.jsonl", "tensorboard")
 
 
 class Workdir:

@@ -80,8 +80,8 @@ def test_other_contents_are_never_overwritten(tiny_gpt2, text_file, store, tmp_p
     other = Stream(lm.load(tiny_gpt2[0]), 2, [text_file], 10**6, 32)
     with pytest.raises(BsfError, match="layer: was 1, now 2"):
         harvest(other, store.folder)
-    (tmp_path / "notes.md").write_text("mine")
-    with pytest.raises(BsfError, match="holds other files"):
+    (tmp_path / "vocabulary.json").write_text("mine")
+    with pytest.raises(BsfError, match="would be overwritten"):
         harvest(other, tmp_path)
 
 

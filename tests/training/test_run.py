@@ -68,6 +68,17 @@ def test_a_run_resumes_exactly_and_logs_each_step_once(finished, interrupted, pl
     assert sorted(path.name for path in (interrupted / "checkpoints").iterdir() if path.name.isdigit()) == ["30", "40"]
 
 
+def test_a_run_stopped_just_before_its_export_still_exports(finished, planted_file, tmp_path):
+    workdir = shutil.copytree(finished[0], tmp_path / "run", ignore=shutil.ignore_patterns("dictionary.json"))
+    assert train(small_config(planted_file), workdir).metrics == finished[1].metrics
+
+
+def test_a_half_deleted_old_checkpoint_does_no_harm(finished, interrupted, planted_file):
+    shutil.copytree(interrupted / "checkpoints/30/state", interrupted / "checkpoints/20/state")
+    (interrupted / "checkpoints/10").mkdir()
+    assert train(small_config(planted_file), interrupted).metrics == finished[1].metrics
+
+
 def test_a_run_resumes_on_another_mesh_and_with_moved_data(finished, interrupted, planted_file, tmp_path):
     moved = shutil.copy(planted_file, tmp_path / "moved.npy")
     train(small_config(moved, mesh__data=2, mesh__model=2), interrupted)
@@ -86,7 +97,7 @@ def test_changes_in_a_used_workdir_are_shown_and_refused(interrupted, planted_fi
     np.save(tmp_path / "other.npy", planted_data(8192, seed=1)[0])
     with pytest.raises(BsfError, match="data checksum: was"):
         train(small_config(tmp_path / "other.npy"), interrupted)
-    with files.claim(interrupted, "run.json"), pytest.raises(BsfError, match="Another job"):
+    with files.claim(interrupted, "run.json", ()), pytest.raises(BsfError, match="Another job"):
         train(small_config(planted_file), interrupted)
 
 
@@ -141,7 +152,7 @@ def test_gain_options(planted_file, tmp_path, gain, distinct):
 
 def test_streaming_trains_as_a_store_does(tiny_gpt2, text_file, store, tmp_path):
     streaming = {"data__text": text_file, "data__model": tiny_gpt2[0], "data__layer": 1, "data__context_length": 32}
-    streamed = train(small_config("", **streaming), tmp_path / "streamed")
+    streamed = train(small_config("", **streaming, mesh__data=2, mesh__model=2), tmp_path / "streamed")
     stored = train(small_config(store.folder), tmp_path / "stored")
     assert streamed.metrics == pytest.approx(stored.metrics, rel=1e-3)
     assert load_dictionary(streamed.export).site == store.contents.site

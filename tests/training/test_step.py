@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from bsf_jax.errors import BsfError
 from bsf_jax.formats.normalization import fit_normalization
 from bsf_jax.mesh import make_mesh
 from bsf_jax.training.defaults import derive_settings
@@ -52,6 +53,11 @@ def test_dead_blocks_are_revived_alike_on_any_mesh():
     (dead, frames), (_, sharded_frames) = with_dead_blocks((1, 1), True), with_dead_blocks((2, 2), True)
     assert not dead.any()
     np.testing.assert_allclose(sharded_frames, frames, atol=1e-3)
+
+
+def test_a_dictionary_too_large_for_memory_is_refused():
+    with pytest.raises(BsfError, match="GB on each device"):
+        make_trainer(small_config("unused", model__num_blocks=2**24, model__block_size=64), 8192, make_mesh(4))
 
 
 def test_evaluation_does_not_depend_on_the_batch_size():
