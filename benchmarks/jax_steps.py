@@ -30,8 +30,9 @@ def ours(shape, **overrides):
 
 def floor(shape, dtype):
     """The encoder matmul alone."""
-    weights = jax.random.normal(jax.random.key(0), (shape.G * shape.b, shape.d), dtype)
-    matmul = jax.jit(lambda x, weights: x.astype(dtype) @ weights.T)
+    weights = jax.random.normal(jax.random.key(0), (shape.d, shape.G * shape.b), dtype)
+    result_type = jnp.float32 if jax.default_backend() == "cpu" else dtype  # the faster on each
+    matmul = jax.jit(lambda x, weights: jnp.matmul(x.astype(dtype), weights, preferred_element_type=result_type))
     return lambda x: matmul(x, weights).block_until_ready()
 
 

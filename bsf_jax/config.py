@@ -78,7 +78,7 @@ FIELDS = {
         "auto", "The top-k. A named one fails where it cannot run.", choices=("auto", "xla", "pallas"), may_change=True
     ),
     "kernels.energy": Field(
-        "auto", "The encoder matmul, likewise.", choices=("auto", "xla", "pallas"), may_change=True
+        "auto", "The encoder matmul, likewise.", choices=("auto", "xla", "bfloat16", "pallas"), may_change=True
     ),
     "kernels.decode": Field(
         "auto", "Decoding and its gradient, likewise.", choices=("auto", "dense", "sparse", "pallas"), may_change=True
@@ -88,7 +88,7 @@ FIELDS = {
     ),
     "kernels.dtype": Field(
         "auto",
-        "The type of the dictionary's matmuls: float32 on CPU, else bfloat16.",
+        "The type of the dictionary's matmuls. `auto` is bfloat16 where the hardware makes that pay.",
         choices=("auto", "float32", "bfloat16"),
         may_change=True,
     ),

@@ -33,11 +33,13 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     from bsf_jax import lm
     from bsf_jax.data.harvest import harvest
     from bsf_jax.data.stream import Stream
+    from bsf_jax.formats.files import local_path
 
+    out = local_path(arguments.out)
     model = lm.load(arguments.model, arguments.revision or None, arguments.dtype)
     text, tokens = arguments.text, arguments.tokens
     stream = Stream(model, arguments.layer, text, tokens, arguments.context_length, arguments.text_field)
-    store = harvest(stream, arguments.out)
+    store = harvest(stream, out)
     counts = {"documents": len(store.layout.document_ids), "shards": store.num_shards, "tokens_asked": tokens}
     return {"path": str(store.folder), **store.contents.flat(), **counts}
 

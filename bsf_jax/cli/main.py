@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _prepare_process() -> None:
     # Files are safe against a kill at any moment, so Ctrl-C need not wait for threads that are reading ahead.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # tokens may be in any script
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is missing
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from bsf_jax.errors import BsfError
+from bsf_jax.kernels.energy import cpu as energy_cpu
 from bsf_jax.kernels.energy import reference as energy_reference
 from bsf_jax.kernels.reconstruct import dense, sparse, xla
 from bsf_jax.kernels.tiling import LANES
@@ -21,15 +23,19 @@ OLDEST_JAX_FOR_GPU = (0, 11, 2)
 _SHARED_MEMORY_BYTES = 220 * 1024
 # The G/k at which gathers overtake four more matmuls: measured on CPU, and taken from the roofline for H100.
 _SPARSE_FROM = {"cpu": 16, "gpu": 256}
+_ROUNDED_FROM_FLOATS = 2**22  # in a smaller dictionary, bfloat16 saves a CPU less than a tenth of the step
+_CPU_FACTS = Path("/proc/cpuinfo")
 
 
 class Hardware(NamedTuple):
     platform: str  # cpu, gpu or tpu
     compute_capability: str = ""  # NVIDIA's, such as "9.0" for H100
+    has_avx512_bf16: bool = False
 
     @classmethod
     def of(cls, device: Any) -> "Hardware":
-        return cls(device.platform, getattr(device, "compute_capability", ""))
+        has_avx512_bf16 = device.platform == "cpu" and _CPU_FACTS.exists() and "avx512_bf16" in _CPU_FACTS.read_text()
+        return cls(device.platform, getattr(device, "compute_capability", ""), has_avx512_bf16)
 
 
 class Sizes(NamedTuple):
@@ -62,6 +68,8 @@ class Kernels:
         if self.energy == "pallas":
             packed = self._back_end("energy").pack(frames, gains, self.dtype)
             return functools.partial(self.pallas("energy", "energies"), packed)
+        if self.energy == "bfloat16":
+            return functools.partial(energy_cpu.energies, energy_cpu.pack(frames, gains))
         return functools.partial(energy_reference.energies, energy_reference.pack(frames, gains, self.dtype))
 
     def reconstruct(self, frames: Array, gain: Array, blocks: Array, x: Array) -> Array:
@@ -107,6 +115,9 @@ def choose(requests: Mapping[str, str], hardware: Hardware, sizes: Sizes) -> Ker
             chosen[operation] = "pallas" if is_sparse and not obstacle else "dense"
     if chosen["decode"] == "dense" and requests["energy"] == "auto":
         chosen["energy"] = "xla"  # it shares the decoder's matmul
+    elif requests["energy"] == "auto" and requests["dtype"] != "float32" and hardware.has_avx512_bf16:
+        is_large = sizes.num_blocks * sizes.block_size * sizes.width >= _ROUNDED_FROM_FLOATS
+        chosen["energy"] = "bfloat16" if is_large else "xla"
     return Kernels(**chosen, dtype=dtype, platform=hardware.platform)
 
 

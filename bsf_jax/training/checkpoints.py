@@ -13,8 +13,11 @@ from bsf_jax.training.state import TrainState
 class Checkpoints:
     def __init__(self, folder: Path, keep: int):
         self._folder = folder
+        context = ocp.Context()
+        context.array.saving.use_compression = False  # weights hardly shrink, and it takes cores from training
         self._checkpointer = ocp.training.Checkpointer(
             folder.resolve(),
+            context=context,
             preservation_policy=ocp.training.preservation_policies.LatestN(keep),
             cleanup_tmp_directories=True,
         )

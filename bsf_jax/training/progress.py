@@ -36,6 +36,7 @@ class Progress:
             total=steps.stop * config.train.batch_size,
             unit="tok",
             unit_scale=True,
+            smoothing=0.01,  # a stream delivers its batches in bursts
             mininterval=0.2 if sys.stderr.isatty() else 10,
         )
 

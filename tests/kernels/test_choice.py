@@ -17,6 +17,8 @@ H100 = Hardware("gpu", "9.0")
     [
         (Hardware("cpu"), (0, 12, 1), LARGE, "xla xla sparse xla float32"),
         (Hardware("cpu"), (0, 12, 1), SMALL, "xla xla dense xla float32"),
+        (Hardware("cpu", has_avx512_bf16=True), (0, 12, 1), LARGE, "xla bfloat16 sparse xla float32"),
+        (Hardware("cpu", has_avx512_bf16=True), (0, 12, 1), Sizes(1024, 4, 768, 16), "xla xla sparse xla float32"),
         (Hardware("tpu"), (0, 10, 2), LARGE, "pallas xla dense xla bfloat16"),
         (H100, (0, 11, 2), LARGE, "pallas pallas pallas pallas bfloat16"),
         (H100, (0, 11, 2), LARGE._replace(block_size=16), "pallas xla pallas xla bfloat16"),
@@ -30,6 +32,10 @@ def test_auto_follows_the_hardware_and_the_shape(monkeypatch, hardware, version,
     monkeypatch.setattr(jax, "__version_info__", version)
     kernels = choose(AUTO, hardware, sizes)
     assert " ".join(getattr(kernels, name) for name in AUTO) == expected
+
+
+def test_float32_when_asked_for_is_float32_throughout():
+    assert choose(AUTO | {"dtype": "float32"}, Hardware("cpu", has_avx512_bf16=True), LARGE).energy == "xla"
 
 
 def test_a_named_back_end_fails_loudly():
