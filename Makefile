@@ -5,13 +5,13 @@ BENCH_VENV ?= .venv-bench
 KERNEL_VENV ?= .venv-kernels
 KERNEL_PYTHON ?= python3.12
 
-.PHONY: demo test lint test-kernels bench
+.PHONY: demo test lint test-kernels test-slurm bench
 
 demo: $(VENV)/.has-demo
 	$(BIN)/bsf train --config=demo --workdir=runs/demo
 
 test: $(VENV)/.has-demo $(VENV)/.has-test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -22,6 +22,9 @@ lint: $(VENV)/.has-lint
 # The GPU kernels need a newer jax than Python 3.11 gets.
 test-kernels: $(KERNEL_VENV)/.ready
 	JAX_PLATFORMS=cpu $(KERNEL_VENV)/bin/pytest tests/kernels tests/model tests/training/test_step.py
+
+test-slurm: $(VENV)/.has-test
+	tests/slurm.sh $(BIN)/pytest tests/jobs/test_slurm.py
 
 bench: $(BENCH_VENV)/.ready
 	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)

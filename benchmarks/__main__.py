@@ -19,10 +19,12 @@ SUITES = {
     "memory": product.memory,
     "harvest": product.harvest,
     "encode": product.encode,
+    "sweep": product.sweep,
     "compiled": accelerator.compiled,
+    "plan": accelerator.plan,
     "device": accelerator.device,
 }
-CPU_SUITES = list(SUITES)[:-2]
+CPU_SUITES = list(SUITES)[:-3]
 
 
 def table(rows):
@@ -39,11 +41,11 @@ def table(rows):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", default=CPU_SUITES, help=f"of {', '.join(SUITES)}; by default all but the last two"
+        "suites", nargs="*", default=CPU_SUITES, help=f"of {', '.join(SUITES)}; by default all but the last three"
     )
     parser.add_argument("--data", help="a store of GPT-2's layer 6, of 1.04M tokens")
     parser.add_argument("--second-data", help="as many activations of another model, for `quality`")
-    parser.add_argument("--text", nargs="+", help="text files, for `harvest`")
+    parser.add_argument("--text", nargs="+", help="text files, for `harvest` and `sweep`")
     parser.add_argument("--shapes", nargs="+", type=Shape.parse, metavar="B,d,G,b,k")
     parser.add_argument("--only", nargs="+", help="the contenders in `step`, such as: ours floor saelens")
     parser.add_argument("--saelens-settings", nargs="+", metavar="BATCH:RATE", help="those that `quality` tries")
@@ -51,7 +53,7 @@ def main():
     for suite in arguments.suites:
         if suite not in SUITES:
             parser.error(f"there is no suite {suite}")
-        needed = {"harvest": "text", "compiled": None, "device": None}.get(suite, "data")
+        needed = "text" if suite in ("harvest", "sweep") else "data" if suite in CPU_SUITES else None
         if needed and not getattr(arguments, needed):
             parser.error(f"{suite} needs --{needed}")
     versions = f"Python {platform.python_version()}, jax {jax.__version__}"

@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import absent, jax_steps, step
-from benchmarks.common import LARGE, median_seconds, sample_batches
-from bsf_jax.kernels.choice import Kernels
+from benchmarks.common import HEADLINE, LARGE, Shape, median_seconds, sample_batches
+from bsf_jax.kernels.choice import Hardware, Kernels
+from bsf_jax.mesh import make_mesh
+from bsf_jax.training import footprint
 
 _REFERENCES = {"select": "xla", "energy": "xla", "decode": "dense", "update": "xla"}
 
@@ -22,6 +24,23 @@ def compiled(arguments):
             "memory (GB)": absent.bytes_per_device(program) / 1e9,
             **{f"largest array over {axis} (elements)": elements for axis, elements in largest.items()},
         }
+
+
+def plan(arguments):
+    """The step's memory as `bsf plan` gives it, against the compiled program's."""
+    shapes = arguments.shapes or [LARGE, HEADLINE, Shape(8192, 2304, 8192, 8, 16), Shape(2048, 1024, 65536, 1, 64)]
+    references = {f"kernels.{operation}": reference for operation, reference in _REFERENCES.items()}
+    for shape in shapes:
+        trainers = {"cpu": jax_steps.trainer_for(shape, make_mesh(shape.G, 1, 1), Hardware.of(jax.devices()[0]))}
+        for data, model in ((1, 1), (1, 8), (4, 2)):
+            mesh, h100 = absent.h100_mesh(data, model), Hardware("gpu", "9.0")
+            trainers[f"h100 {data}x{model}"] = jax_steps.trainer_for(shape, mesh, h100)
+            trainers[f"h100 {data}x{model}, no Pallas"] = jax_steps.trainer_for(shape, mesh, h100, **references)
+        for name, trainer in trainers.items():
+            found = absent.bytes_per_device(absent.trace(trainer).lower().compile())
+            planned = footprint.step_bytes(trainer.sizes, shape.B, trainer.kernels, *trainer.mesh.shape.values())
+            sizes = {"compiled (GB)": found / 1e9, "planned (GB)": planned / 1e9}
+            yield {"shape": str(shape), "hardware": name, **sizes, "planned / compiled": planned / found}
 
 
 def device(arguments):

@@ -58,7 +58,7 @@ class Prepared:
         return self._clean(read_held_out(self._evaluation, FIELDS["eval.tokens"].default).activations)
 
     def _raw(self, size, count):
-        order = Order(self.training.chunk_lengths, 0, size, FIELDS["data.shuffle_tokens"].default)
+        order = Order(self.training.chunk_lengths, 0, size, 2**17)
         sharding = NamedSharding(make_mesh(1, 1, 1), BY_TOKEN)
         with contextlib.closing(iter(batches(self.training, order, range(count), sharding))) as stream:
             yield from map(np.asarray, stream)

@@ -1,4 +1,4 @@
-"""The interfaces that users call: `bsf train`, harvest and `Dictionary.encode`."""
+"""The interfaces that users call: `bsf train`, harvest, sweeps and `Dictionary.encode`."""
 
 import json
 import multiprocessing
@@ -13,8 +13,9 @@ import numpy as np
 
 from benchmarks import step
 from benchmarks.common import HEADLINE, Prepared, Shape, median_seconds, sample_batches
-from bsf_jax.analysis import Dictionary
+from bsf_jax.analysis import Dictionary, load_dictionary
 
+BSF = Path(sys.executable).with_name("bsf")
 SMALL = Shape(1024, 768, 1024, 4, 16)
 MODEL, LAYER, HARVEST_TOKENS = "openai-community/gpt2", 6, 32768
 # A child's peak counts its parent's memory at the fork, so a small process stands between.
@@ -30,8 +31,7 @@ def bsf_train(data, shape, steps, **overrides):
     settings = shape.settings() | {"data.path": data, "train.tokens": steps * shape.B} | overrides
     with tempfile.TemporaryDirectory() as workdir:
         flags = [f"--config.{key}={value}" for key, value in settings.items()]
-        bsf = Path(sys.executable).with_name("bsf")
-        command = [sys.executable, "-c", _WATCHER, bsf, "train", "--workdir", workdir, *flags]
+        command = [sys.executable, "-c", _WATCHER, BSF, "train", "--workdir", workdir, *flags]
         start = time.time()
         peak = int(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()[-1]) * 1024
         lines = map(json.loads, (Path(workdir) / "metrics.jsonl").read_text().splitlines())
@@ -102,6 +102,26 @@ def harvest(arguments):
     ]
     theirs = real_share * max(speeds)
     yield {"ours (tokens/s)": ours, "transformers (tokens/s)": theirs, "ours / transformers": ours / theirs}
+
+
+def sweep(arguments):
+    """Four streamed runs trained together, against the same four as separate commands."""
+    data = {"data.text": ",".join(arguments.text), "train.tokens": 65536, "eval.tokens": 4096, "model.num_blocks": 512}
+    flags, sparsities = ["--config=gpt2", *(f"--config.{key}={value}" for key, value in data.items())], (4, 8, 16, 32)
+
+    def seconds(*command):
+        start = time.perf_counter()
+        subprocess.run([BSF, *command, *flags], check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    with tempfile.TemporaryDirectory() as folder:
+        together = seconds(
+            "sweep", f"--workdir={folder}/sweep", "--over=model.k=4,8,16,32", "--over=model.block_size=4"
+        )
+        apart = sum(seconds("train", f"--workdir={folder}/{k}", f"--config.model.k={k}") for k in sparsities)
+        pairs = [(f"{folder}/sweep/block_size=4-k={k}", f"{folder}/{k}") for k in sparsities]
+        same = all(np.array_equal(*(load_dictionary(run).frames for run in pair)) for pair in pairs)
+    yield {"together (s)": together, "apart (s)": apart, "apart / together": apart / together, "identical": str(same)}
 
 
 def encode(arguments):

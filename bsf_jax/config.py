@@ -5,7 +5,7 @@ import difflib
 import importlib.resources
 import math
 import runpy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,9 @@ FIELDS = {
     "data.text": Field(
         "", "Text to stream through `data.model`, in place of `data.path`. Given the same way.", may_change=True
     ),
+    "data.width": Field(
+        0, "If not 0, data of another width is refused, and `bsf plan` needs no data.", may_change=True
+    ),
     "data.text_field": Field("text", "The field of a JSON Lines record that holds its text."),
     "data.model": Field("", "The model to stream from: a name on the Hugging Face Hub, or a folder."),
     "data.revision": Field("", "The model's branch, tag or commit. Empty means its main branch.", may_change=True),
@@ -40,7 +43,12 @@ FIELDS = {
     "data.context_length": Field(128, "Positions in a streamed window, BOS included.", least=2),
     "data.dtype": Field("float32", "The type of the streamed model's matmuls.", choices=("float32", "bfloat16")),
     "data.shuffle_tokens": Field(
-        131072, "Tokens that are mixed together. Up to three such buffers are in memory.", least=1, most=2**26
+        0,
+        "Tokens that are mixed together. Up to three such buffers are in memory. 0 follows `data.read_tokens`.",
+        most=2**26,
+    ),
+    "data.read_tokens": Field(
+        0, "Consecutive tokens that are read in one piece. 0 follows where the data lies.", most=2**26
     ),
     "data.max_norm_ratio": Field(2.5, "Tokens whose norm is over this many times the median are masked.", least=1),
     "model.num_blocks": Field(4096, "G, the number of blocks.", least=1, most=2**24),
@@ -72,6 +80,9 @@ FIELDS = {
     ),
     "checkpoint.keep": Field(2, "How many of the newest checkpoints are kept.", least=1, may_change=True),
     "log.every_steps": Field(20, "Steps that each line of metrics sums over.", least=1, may_change=True),
+    "log.wandb_project": Field(
+        "", "Mirror the config and metrics to this Weights & Biases `project` or `entity/project`.", may_change=True
+    ),
     "mesh.data": Field(0, "Devices that share a batch. 0 takes those that `mesh.model` leaves.", may_change=True),
     "mesh.model": Field(0, "Devices that share the blocks. 0 takes as many as divide G.", may_change=True),
     "kernels.select": Field(
@@ -119,21 +130,32 @@ def flatten(config: ConfigDict) -> dict[str, Any]:
 
 def load_config(name_or_file: str = "base", overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """Runs `get_config()` of a shipped config or a Python file, then applies overrides such as `{"model.k": 8}`."""
-    path = _config_file(name_or_file)
-    try:
-        values = flatten(runpy.run_path(str(path))["get_config"]())
-    except BsfError:
-        raise
-    except Exception as error:  # the user's own code may raise anything
-        raise BsfError(
-            f"get_config() in {path} failed: {type(error).__name__}: {' '.join(str(error).split())}"
-        ) from error
-    return _build(values | dict(overrides or {}))
+    return from_settings(_call(name_or_file, "get_config", flatten) | dict(overrides or {}))
+
+
+def load_sweep(name_or_file: str) -> list[dict[str, Any]]:
+    """The grids that `get_sweep()` of a config returns: one, or a list. Empty if it has no such function."""
+
+    def as_grids(sweep: Any) -> list[dict[str, Any]]:
+        return [dict(grid) for grid in (sweep if isinstance(sweep, list | tuple) else [sweep])]
+
+    return _call(name_or_file, "get_sweep", as_grids)
+
+
+def shipped_configs() -> dict[str, Path]:
+    folder = Path(str(importlib.resources.files("bsf_jax.configs").joinpath("base.py"))).parent
+    return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+
+
+def batch_settings(config: ConfigDict) -> dict[str, Any]:
+    """All that decides a run's batches, and their place on the devices."""
+    deciding = ("seed", "data.", "mesh.", "eval.path", "eval.tokens", "train.tokens", "train.batch_size")
+    return {key: value for key, value in flatten(config).items() if key.startswith(deciding)}
 
 
 def checked(config: ConfigDict) -> ConfigDict:
     """A copy of a config that is fit to train with. The checks that need the data or the devices come later."""
-    config = _build(flatten(config))
+    config = from_settings(flatten(config))
     data, model = config.data, config.model
     if bool(data.path) == bool(data.text):
         raise BsfError("Set one of data.path, for a store or .npy files, and data.text, to stream from a model.")
@@ -160,16 +182,23 @@ def split_paths(paths: str) -> list[str]:
     return [paths] if Path(paths).exists() else [path.strip() for path in paths.split(",") if path.strip()]
 
 
-def _config_file(name_or_file: str) -> Path:
-    folder = Path(str(importlib.resources.files("bsf_jax.configs").joinpath("base.py"))).parent
-    shipped = {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+def _call(name_or_file: str, function: str, convert: Callable[[Any], Any]) -> Any:
+    shipped = shipped_configs()
     path = shipped.get(name_or_file, Path(name_or_file).expanduser())
     if not path.is_file():
         raise BsfError(f"The config {name_or_file} is neither a file nor one of {', '.join(shipped)}.")
-    return path
+    try:
+        return convert(({"get_sweep": list} | runpy.run_path(str(path)))[function]())
+    except BsfError:
+        raise
+    except Exception as error:  # the user's own code may raise anything
+        raise BsfError(
+            f"{function}() in {path} failed: {type(error).__name__}: {' '.join(str(error).split())}"
+        ) from error
 
 
-def _build(values: Mapping[str, Any]) -> ConfigDict:
+def from_settings(values: Mapping[str, Any]) -> ConfigDict:
+    """The defaults, with values such as `{"model.k": 8}`."""
     config = default_config()
     for key, value in values.items():
         if key not in FIELDS:

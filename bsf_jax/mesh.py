@@ -6,40 +6,69 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, PartitionSpec
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Shaped
 
 from bsf_jax.errors import BsfError
 
 DATA, MODEL = "data", "model"
 BY_TOKEN = PartitionSpec(DATA)
 BY_BLOCK = PartitionSpec(MODEL)
+BY_DEVICE = PartitionSpec((DATA, MODEL))
 REPLICATED = PartitionSpec()
+_GATHERED_BYTES = 2**27
 
 
-def make_mesh(num_blocks: int, data: int = 0, model: int = 0) -> Mesh:
+def mesh_shape(available: int, num_blocks: int, data: int = 0, model: int = 0) -> tuple[int, int]:
     """An axis of 0 is worked out. The model axis is preferred: it exchanges activations, and the other gradients."""
-    available = jax.device_count()
     model = model or math.gcd(max(1, available // (data or 1)), num_blocks)
     data = data or max(1, available // model)
     if data * model > available:
         raise BsfError(
             f"A mesh of data={data} by model={model} needs {data * model} devices, and there are {available}."
         )
-    if data * model < available and (data, model) != (1, 1):
+    if data * model < available and (data, model, jax.process_count()) != (1, 1, 1):
         raise BsfError(f"A mesh of data={data} by model={model} would leave some of the {available} devices idle.")
     if num_blocks % model:
         raise BsfError(f"model.num_blocks={num_blocks} does not divide among mesh.model={model} devices.")
-    return jax.make_mesh((data, model), (DATA, MODEL), (AxisType.Auto,) * 2, devices=jax.devices()[: data * model])
+    return data, model
+
+
+def make_mesh(num_blocks: int, data: int = 0, model: int = 0) -> Mesh:
+    data, model = mesh_shape(jax.device_count(), num_blocks, data, model)
+    devices = jax.devices()[: data * model]
+    # Over several GPU nodes or TPU slices there is no torus to fit, and jax.make_mesh refuses them.
+    if len({getattr(device, "slice_index", 0) for device in devices}) > 1:
+        return Mesh(np.reshape(devices, (data, model)), (DATA, MODEL))
+    return Mesh(mesh_utils.create_device_mesh((data, model), devices, allow_split_physical_axes=True), (DATA, MODEL))
+
+
+def blocks_to_host(array: Shaped[Array, "G ..."], mesh: Mesh) -> Shaped[np.ndarray, "G ..."]:
+    """Every host calls it, and gets the whole array. It comes in pieces, so that no device ever holds it all."""
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    shards, replicated = mesh.shape[MODEL], NamedSharding(mesh, REPLICATED)
+    whole = np.empty((shards, len(array) // shards, *array.shape[1:]), array.dtype)
+    size = min(whole.shape[1], max(1, _GATHERED_BYTES // whole[:, 0].nbytes))
+    piece = jax.jit(
+        lambda array, start: jax.lax.dynamic_slice_in_dim(array.reshape(whole.shape), start, size, 1),
+        out_shardings=replicated,
+    )
+    for start in np.minimum(np.arange(0, whole.shape[1], size), whole.shape[1] - size):
+        whole[:, start : start + size] = piece(array, start)
+    return whole.reshape(array.shape)
 
 
 def check_memory(mesh: Mesh, dictionary_floats: int) -> None:
-    """Refuses a dictionary whose frames, momentum and gradient alone would not fit."""
+    """Refuses dictionaries whose frames, momentum and gradient alone would not fit."""
     needed = 3 * 4 * dictionary_floats / mesh.shape[MODEL]
     host_share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / len(mesh.local_devices)
     available = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", host_share)
     if needed > available:
         raise BsfError(
-            f"The dictionary needs over {needed / 1e9:.1f} GB on each device, which has {available / 1e9:.1f} GB. "
+            f"Training needs over {needed / 1e9:.1f} GB on each device, which has {available / 1e9:.1f} GB. "
             "Use fewer blocks, or more devices along mesh.model."
         )
 

@@ -20,3 +20,7 @@ def get_config() -> ConfigDict:
     config.eval.tokens = 16_384
     config.checkpoint.every_steps = 200
     return config
+
+
+def get_sweep() -> dict[str, list[int]]:
+    return {"model.block_size": [2, 4], "model.k": [8, 16]}

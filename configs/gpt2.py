@@ -14,3 +14,7 @@ def get_config() -> ConfigDict:
     config.model.k = 16
     config.train.tokens = 100_000_000
     return config
+
+
+def get_sweep() -> dict[str, list[int]]:
+    return {"model.block_size": [2, 4], "model.k": [8, 16, 32]}

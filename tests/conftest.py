@@ -1,11 +1,13 @@
 import json
 import os
 
+import fsspec
 import hypothesis
 import jax
 import numpy as np
 import pytest
 
+from tests.bucket import Bucket
 from tests.helpers import planted_data
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -17,6 +19,16 @@ hypothesis.settings.load_profile("seeded")
 def compilation_cache(tmp_path_factory):
     """Commands that tests start share a cache, and leave the user's own alone."""
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bucket(tmp_path_factory):
+    """Every gs:// URL, in any test or the commands that it starts, leads to this stand-in."""
+    with Bucket() as server:
+        os.environ.update(server.environment(tmp_path_factory.mktemp("credentials")))
+        fsspec.config.conf["gcs"] = {"token": "anon"}  # it read the environment on import
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")

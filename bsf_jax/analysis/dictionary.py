@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import HEADER, DictionaryRecord, read_dictionary
-from bsf_jax.formats.files import PathLike, local_path
+from bsf_jax.formats.paths import PathLike, to_path
 
 _WORKING_FLOATS = 2**24  # 64 MiB, however many tokens there are
 
@@ -85,7 +85,7 @@ class Dictionary(DictionaryRecord):
 
 def load_dictionary(path: PathLike) -> Dictionary:
     """Opens an export, or the workdir that holds one."""
-    folder = local_path(path)
+    folder = to_path(path)
     return Dictionary(**vars(read_dictionary(folder / "export" if (folder / "export" / HEADER).exists() else folder)))
 
 

@@ -3,10 +3,11 @@
 import argparse
 from typing import Any
 
+from bsf_jax.cli.arguments import refuse
 from bsf_jax.config import FIELDS, parse_count
 
 
-def add_parser(commands: Any) -> argparse.ArgumentParser:
+def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     summary = "save a language model's activations as a store"
     parser = commands.add_parser(
         "harvest", help=summary, description=f"Run the same command again to resume: {summary}."
@@ -23,19 +24,18 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         flag, default = f"--{name.replace('_', '-')}", field.default
         explanation = f"{field.doc} Default: {default}." if default else field.doc
         parser.add_argument(flag, default=default, type=type(default), choices=field.choices or None, help=explanation)
-    return parser
+    return [parser]
 
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
-    if extras:
-        arguments.parser.error(f"unrecognized arguments: {' '.join(extras)}")
+    refuse(extras)
 
     from bsf_jax import lm
     from bsf_jax.data.harvest import harvest
     from bsf_jax.data.stream import Stream
-    from bsf_jax.formats.files import local_path
+    from bsf_jax.formats.paths import to_path
 
-    out = local_path(arguments.out)
+    out = to_path(arguments.out)
     model = lm.load(arguments.model, arguments.revision or None, arguments.dtype)
     text, tokens = arguments.text, arguments.tokens
     stream = Stream(model, arguments.layer, text, tokens, arguments.context_length, arguments.text_field)

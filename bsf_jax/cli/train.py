@@ -5,13 +5,11 @@ import dataclasses
 import textwrap
 from typing import Any
 
+from bsf_jax.cli.arguments import PREFIX, add_config, overrides_in
 from bsf_jax.config import FIELDS, checked, load_config
-from bsf_jax.errors import BsfError
-
-_PREFIX = "--config."
 
 
-def add_parser(commands: Any) -> argparse.ArgumentParser:
+def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     parser = commands.add_parser(
         "train",
         help="train a dictionary and export it",
@@ -20,13 +18,13 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--config", default="base", help="base (the default), demo, gpt2, or a Python file")
+    add_config(parser)
     parser.add_argument("--workdir", required=True, help="the folder for checkpoints, metrics and the export")
-    return parser
+    return [parser]
 
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
-    config = checked(load_config(arguments.config, _overrides(extras)))
+    config = checked(load_config(arguments.config, overrides_in(extras)))
 
     from bsf_jax.training import train
 
@@ -50,20 +48,8 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join([*lines, f"Dictionary: {result['export']}"])
 
 
-def _overrides(extras: list[str]) -> dict[str, str]:
-    overrides, words = {}, iter(extras)
-    for word in words:
-        if not word.startswith(_PREFIX):
-            raise BsfError(f"Unexpected argument {word}. Write fields as {_PREFIX}model.k=8, and put globs in quotes.")
-        key, has_value, value = word.removeprefix(_PREFIX).partition("=")
-        overrides[key] = value if has_value else next(words, "--")
-        if not has_value and overrides[key].startswith("--"):
-            raise BsfError(f"{word} needs a value.")
-    return overrides
-
-
 def _field_help(key: str) -> str:
     field = FIELDS[key]
     choices = f" One of {', '.join(field.choices)}." if field.choices else ""
     doc = textwrap.fill(field.doc + choices, width=100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return f"  {_PREFIX}{key}={field.default}\n{doc}"
+    return f"  {PREFIX}{key}={field.default}\n{doc}"

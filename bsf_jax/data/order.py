@@ -1,8 +1,8 @@
 """Which token fills each row of each batch, as a pure function of the seed and the step.
 
-Each epoch shuffles the chunks and lays them end to end. A buffer is a stretch of that line, shuffled within each
+Each epoch shuffles runs of chunks and lays them end to end. A buffer is a stretch of that line, shuffled within each
 chunk and folded into a [batch row, step] table. So a batch takes a few tokens from every chunk of its buffer, and a
-host that owns some rows of the batch needs only a run of whole chunks.
+host that owns some rows of the batch needs only a stretch of whole chunks.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Int
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.windows import edges_of
+from bsf_jax.formats.windows import edges_of, ranges
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +22,20 @@ class Buffer:
 
 
 class Order:
-    def __init__(self, chunk_lengths: Int[np.ndarray, " chunks"], seed: int, batch_size: int, buffer_tokens: int):
+    def __init__(
+        self,
+        chunk_lengths: Int[np.ndarray, " chunks"],
+        seed: int,
+        batch_size: int,
+        buffer_tokens: int,
+        run_tokens: int = 1,
+    ):
         tokens = int(chunk_lengths.sum())
         if tokens < batch_size:
             raise BsfError(f"There are {tokens:,} tokens to train on, fewer than train.batch_size={batch_size}.")
         self._chunk_lengths, self._seed, self.batch_size = chunk_lengths, seed, batch_size
+        run_starts = np.flatnonzero(np.diff(edges_of(chunk_lengths)[:-1] // run_tokens, prepend=-1))
+        self._run_edges = np.append(run_starts, len(chunk_lengths))
         self.steps_per_epoch = tokens // batch_size
         # Buffers of nearly equal size: a short last one would mix badly.
         self._buffers_per_epoch = -(-self.steps_per_epoch // max(1, buffer_tokens // batch_size))
@@ -38,7 +47,7 @@ class Order:
     def buffer_at(self, step: int) -> int:
         return step * self._buffers_per_epoch // self.steps_per_epoch
 
-    def buffer(self, buffer: int, rows: slice = slice(None)) -> Buffer:
+    def buffer(self, buffer: int, rows: Int[np.ndarray, " rows"] | slice = slice(None)) -> Buffer:
         """What to read for these rows of every batch in the buffer."""
         epoch, within = divmod(buffer, self._buffers_per_epoch)
         chunks, edges = self._shuffled(epoch)
@@ -46,9 +55,11 @@ class Order:
         owners = np.searchsorted(edges, places, side="right") - 1
         noise = np.random.default_rng([self._seed, 1, buffer]).random(len(places))
         table = places[np.lexsort((noise, owners))].reshape(self.batch_size, -1)[rows]
-        first, last = np.searchsorted(edges, [table.min(), table.max()], side="right") - 1
-        return Buffer(chunks[first : last + 1], (table - edges[first]).T)
+        needed, which = np.unique(owners.reshape(self.batch_size, -1)[rows], return_inverse=True)
+        shifts = edges_of(edges[needed + 1] - edges[needed])[:-1] - edges[needed]
+        return Buffer(chunks[needed], (table + shifts[which]).T)
 
     def _shuffle(self, epoch: int) -> tuple[Int[np.ndarray, " chunks"], Int[np.ndarray, " chunks+1"]]:
-        chunks = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._chunk_lengths))
+        runs = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._run_edges) - 1)
+        chunks = ranges(self._run_edges[runs], self._run_edges[runs + 1])
         return chunks, edges_of(self._chunk_lengths[chunks])

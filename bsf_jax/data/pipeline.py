@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from bsf_jax.data.order import Order
 from bsf_jax.data.sources import Split
 
-_BATCHES_AHEAD = 4
+BATCHES_AHEAD = 4
 
 
 def batches(split: Split, order: Order, steps: range, sharding: NamedSharding) -> grain.IterDataset:
@@ -33,12 +33,13 @@ def batches(split: Split, order: Order, steps: range, sharding: NamedSharding) -
     indices = grain.MapDataset.range(first_buffer, order.buffer_at(steps[-1]) + 1 if steps else first_buffer)
     buffers = indices.map(read).to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=1))
     on_devices = grain.experimental.FlatMapIterDataset(buffers, _EachBatch()).map(to_devices)
-    return grain.experimental.ThreadPrefetchIterDataset(on_devices, prefetch_buffer_size=_BATCHES_AHEAD)
+    return grain.experimental.ThreadPrefetchIterDataset(on_devices, prefetch_buffer_size=BATCHES_AHEAD)
 
 
-def _local_rows(sharding: NamedSharding, shape: tuple[int, int]) -> slice:
-    spans = [index[0].indices(shape[0]) for index in sharding.addressable_devices_indices_map(shape).values() if index]
-    return slice(min(span[0] for span in spans), max(span[1] for span in spans))
+def _local_rows(sharding: NamedSharding, shape: tuple[int, int]) -> Int[np.ndarray, " rows"]:
+    """On a TPU's torus, they need not be consecutive."""
+    indices = sharding.addressable_devices_indices_map(shape).values()
+    return np.unique(np.concatenate([np.arange(shape[0])[index[0]] for index in indices if index]))
 
 
 @dataclasses.dataclass(frozen=True)

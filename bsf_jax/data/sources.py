@@ -1,6 +1,7 @@
 """A stream, a store and users' arrays, behind one interface: rows that are read a chunk at a time."""
 
 import dataclasses
+import itertools
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -9,9 +10,10 @@ import numpy as np
 from jaxtyping import Float, Int
 from tqdm import tqdm
 
+from bsf_jax import hosts
 from bsf_jax.formats import store
 from bsf_jax.formats.arrays import Arrays
-from bsf_jax.formats.files import PathLike, local_path
+from bsf_jax.formats.paths import PathLike, to_path
 from bsf_jax.formats.site import Site
 
 if TYPE_CHECKING:
@@ -46,7 +48,7 @@ class TextSource:
 
 
 class ArraySource:
-    """Users' arrays, read through once to refuse NaN and to take their checksums.
+    """Users' arrays, read through once, a share by each host, to refuse NaN and to take their checksums.
 
     `known_checksums` is the `checksums` of an earlier start. It spares that pass for files not touched since.
     """
@@ -57,8 +59,10 @@ class ArraySource:
         self.site: Site | None = None
         self.chunk_edges = arrays.chunk_edges
         self.cuts = np.arange(1, len(arrays.chunk_edges) - 1)
-        self.checksums = _checksums(arrays, known_checksums)
-        self.part_hashes = np.array(list(self.checksums.values()), np.uint64)
+        mine = hosts.my_share(list(range(len(arrays.paths))))
+        scans = sorted(itertools.chain(*hosts.gather(lambda: _scan(arrays, mine, known_checksums))))
+        self.checksums = {stamp: checksum for _, stamp, checksum in scans}
+        self.part_hashes = np.array([checksum for *_, checksum in scans], np.uint64)
         self.identity: dict[str, Any] = {
             "files": len(arrays.paths),
             "tokens": int(arrays.file_edges[-1]),
@@ -93,23 +97,23 @@ def whole(source: Source) -> Split:
 
 def open_source(patterns: Sequence[PathLike], known_checksums: Mapping[str, int] | None = None) -> Source:
     """Opens one store's folder, or any number of `.npy` files, globs and folders."""
-    if len(patterns) == 1 and (local_path(patterns[0]) / store.HEADER).exists():
+    if len(patterns) == 1 and (to_path(patterns[0]) / store.HEADER).exists():
         stored = store.Store(patterns[0])
-        stored.check_complete()
+        hosts.on_first(stored.check_complete)
         return TextSource(stored)
     return ArraySource(Arrays(patterns), known_checksums or {})
 
 
-def _checksums(arrays: Arrays, known: Mapping[str, int]) -> dict[str, int]:
-    checksums = {}
-    total = int(arrays.file_edges[-1])
+def _scan(arrays: Arrays, files: list[int], known: Mapping[str, int]) -> list[tuple[int, str, int]]:
+    """Each file's number, a stamp that changes when the file is touched, and its checksum."""
+    scans, checksums = [], dict(known)
+    total = int(np.diff(arrays.file_edges)[files].sum())
     with tqdm(total=total, desc="Checking the arrays", unit="tok", unit_scale=True, delay=2, leave=False) as progress:
-        for file, path in enumerate(arrays.paths):
-            status = path.stat()
+        for file in files:
+            path, status = arrays.paths[file], arrays.paths[file].stat()
             stamp = f"{path.resolve()}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-            if stamp in known:
-                checksums[stamp] = known[stamp]
-                continue
-            for rows, checksums[stamp] in arrays.scan(file):
-                progress.update(rows)
-    return checksums
+            if stamp not in checksums:
+                for rows, checksums[stamp] in arrays.scan(file):
+                    progress.update(rows)
+            scans.append((file, stamp, checksums[stamp]))
+    return scans

@@ -11,7 +11,8 @@ from tqdm import tqdm
 from bsf_jax.data.corpus import tokenize
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
-from bsf_jax.formats.files import PathLike
+from bsf_jax.formats.paths import PathLike
+from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.site import Site
 from bsf_jax.formats.text import Document, find_text_files, read_documents
 from bsf_jax.formats.windows import edges_of, ranges
@@ -62,7 +63,7 @@ class Stream:
 
     def _capture(self, token_ids: Int[np.ndarray, " N"], lengths: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
         site, edges = self.contents.site, edges_of(lengths)
-        activations = np.empty((len(token_ids), self.contents.width), store.DTYPE)
+        activations = np.empty((len(token_ids), self.contents.width), DTYPE)
         with tqdm(
             total=len(token_ids), desc="Running the model", unit="tok", unit_scale=True, delay=20, leave=False
         ) as bar:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.files import PathLike, find_files
+from bsf_jax.formats.paths import PathLike, find_files, is_remote
 from bsf_jax.formats.windows import edges_of
 
 CHUNK_ROWS = 128
@@ -19,6 +19,8 @@ class Arrays:
     """Reads chunks of up to `CHUNK_ROWS` rows. No chunk spans two files."""
 
     def __init__(self, patterns: Sequence[PathLike]):
+        for pattern in filter(is_remote, patterns):
+            raise BsfError(f"{pattern} is not a store. Only stores are read from a bucket: mount or copy .npy files.")
         self.paths = find_files(patterns, _is_npy, ".npy files, and is not a store")
         shapes, dtypes = zip(*((array.shape, array.dtype) for array in map(_open, self.paths)), strict=True)
         self.width: int = shapes[0][1]

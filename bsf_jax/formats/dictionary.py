@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import files
+from bsf_jax.formats import files, paths
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Site
 
@@ -36,7 +36,7 @@ def write_dictionary(folder: Path, record: DictionaryRecord) -> None:
     mean, scale, max_norm = record.normalization
     tensors = {"frames": record.frames, "gain": record.gain, "mean": mean, "scale": scale}
     _check(tensors, record.k, f"The dictionary for {folder}")
-    folder.mkdir(parents=True, exist_ok=True)
+    paths.make_folder(folder)
     files.write_tensors(folder / TENSORS, {name: np.asarray(value, np.float32) for name, value in tensors.items()})
     header = {"format_version": FORMAT_VERSION, "kind": KIND, "k": record.k, "max_norm": float(max_norm)}
     site = {name: getattr(record.site, name, None) for name in _SITE_FIELDS}
@@ -49,8 +49,7 @@ def read_dictionary(folder: Path) -> DictionaryRecord:
     header = files.read_versioned(folder / HEADER, FORMAT_VERSION)
     if header.get("kind") != KIND:
         raise BsfError(f"{folder} holds a dictionary of kind {header.get('kind')!r}, and only {KIND!r} is known.")
-    with files.open_tensors(folder / TENSORS) as file:
-        tensors = {name: file.get_tensor(name) for name in ("frames", "gain", "mean", "scale")}
+    tensors = files.read_tensors(folder / TENSORS, "frames", "gain", "mean", "scale")
     _check(tensors, header.get("k"), f"The dictionary in {folder}")
     return DictionaryRecord(
         frames=tensors["frames"],

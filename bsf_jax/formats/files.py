@@ -1,92 +1,58 @@
-"""Finding, writing and versioning files so that a kill at any moment leaves nothing half written."""
+"""Reading, writing and versioning files so that a kill at any moment leaves nothing half written."""
 
 import contextlib
-import glob
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks it for)
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from bsf_jax.errors import BsfError
-
-PathLike = str | os.PathLike[str]
-_LOCK = ".lock"
-_PARTIAL = ".partial"
-
-
-def local_path(path: PathLike) -> Path:
-    if "://" in str(path):  # Path would turn gs://bucket into a local folder named "gs:"
-        raise BsfError(f"{path} is a URL. Only local and mounted paths are supported.")
-    return Path(path).expanduser()
-
-
-def find_files(patterns: Sequence[PathLike], wanted: Callable[[Path], bool], kind: str) -> list[Path]:
-    """Expands files, globs and folders. Of a folder, takes the `wanted` files at any depth that are not hidden."""
-    files: dict[Path, Path] = {}
-    for pattern in map(local_path, patterns):
-        matches = [pattern] if pattern.exists() else sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
-        if not matches:
-            raise BsfError(f"{pattern} does not exist.")
-        for match in matches:
-            found = [path for path in _visible_files(match) if wanted(path)] if match.is_dir() else [match]
-            if not found:
-                raise BsfError(f"{match} holds no {kind}.")
-            files.update({path.resolve(): path for path in found})
-    return list(files.values())
-
-
-def _visible_files(folder: Path) -> list[Path]:
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return sorted(path for path in files if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+from bsf_jax.formats.paths import bucket_client, is_remote
 
 
 @contextlib.contextmanager
-def claim(folder: Path, marker: str, outputs: Sequence[str]) -> Iterator[None]:
-    """Locks a folder for one writer. Unless the file `marker` shows it to be ours, it may hold none of `outputs`."""
-    if folder.is_file():
-        raise BsfError(f"{folder} is a file, not a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    strangers = [path.name for pattern in outputs for path in folder.glob(pattern)]
-    if strangers and not (folder / marker).exists():
-        raise BsfError(f"{folder} already holds {min(strangers)}, which would be overwritten. Choose another folder.")
-    try:
-        lock = filelock.FileLock(folder / _LOCK, blocking=False).acquire()
-    except filelock.Timeout:
-        raise BsfError(f"Another job is writing to {folder}.") from None
-    with lock:
-        yield
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which becomes `path` only once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}{_PARTIAL}")
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a local path to write to, which becomes `path` only once it is whole and, if `durable`, on disk."""
+    if is_remote(path):
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder, path.name)
+            bucket_client().put_file(str(Path(folder, path.name)), str(path))  # an object appears when it is whole
+        return
+    partial = path.with_name(f".{path.name}.partial")
     try:
         yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: Any) -> None:
-    with replacing(path) as partial:
+def write_json(path: Path, content: Any, durable: bool = True) -> None:
+    with replacing(path, durable) as partial:
         partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(read_bytes(path))
     except ValueError as error:
         raise BsfError(f"{path} is damaged: {error}") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    """In one request, so that a file that is being replaced comes whole."""
+    return bucket_client().cat_file(str(path)) if is_remote(path) else path.read_bytes()
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
@@ -104,15 +70,16 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
         partial.write_bytes(safetensors.numpy.save({name: np.asarray(a, order="C") for name, a in tensors.items()}))
 
 
-@contextlib.contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
+def read_tensors(path: Path, *names: str) -> dict[str, np.ndarray]:
     if not path.exists():
         raise BsfError(f"{path} is missing.")
     try:
-        with safetensors.safe_open(path, framework="numpy") as tensors:
-            yield tensors
+        tensors = safetensors.numpy.load(read_bytes(path)) if is_remote(path) else safetensors.numpy.load_file(path)
+        return {name: tensors[name] for name in names}
     except safetensors.SafetensorError as error:
         raise BsfError(f"{path} is truncated or damaged: {error}") from None
+    except KeyError as error:
+        raise BsfError(f"{path} has no tensor {error}.") from None
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -1,34 +1,31 @@
 """The activation store that `bsf harvest` writes. `docs/formats.md` describes its files."""
 
+import concurrent.futures
 import dataclasses
 import functools
 import gzip
-import itertools
 import json
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from jaxtyping import Float, Int
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import files
+from bsf_jax.formats import files, paths
+from bsf_jax.formats.shard import DTYPE, ID_ARRAYS, Shard
 from bsf_jax.formats.site import Site
 from bsf_jax.formats.text import Document
 from bsf_jax.formats.windows import Layout, edges_of
 
 FORMAT_VERSION = 1
 HEADER = "store.json"
-# bfloat16 has float32's range. Some models' residuals pass float16's limit of 65,504.
-DTYPE = np.dtype(ml_dtypes.bfloat16)
 _INDEX = "index.safetensors"
 _DOCUMENTS = "documents.jsonl.gz"
 _VOCABULARY = "vocabulary.json"
 OUTPUTS = (_INDEX, _DOCUMENTS, _VOCABULARY, "shard-*.safetensors")
 _LAYOUT_ARRAYS = ("document_ids", "document_hashes", "document_edges")
-_ID_ARRAYS = ("token_ids", "document_ids", "positions")
+_REQUESTS_AT_ONCE = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,16 +42,17 @@ class Contents:
         fields = dataclasses.asdict(self)
         return fields.pop("site") | fields
 
-    @property
-    def bytes_per_token(self) -> int:
-        return self.width * DTYPE.itemsize + 4 * len(_ID_ARRAYS)
+
+def bytes_per_token(width: int) -> int:
+    return width * DTYPE.itemsize + 4 * len(ID_ARRAYS)
 
 
 class Store:
     """A folder of activation shards, each a whole number of windows."""
 
-    def __init__(self, folder: files.PathLike):
-        self.folder = files.local_path(folder)
+    def __init__(self, folder: paths.PathLike):
+        self.folder, self.is_remote = paths.to_path(folder), paths.is_remote(folder)
+        self._opened = functools.lru_cache(maxsize=2**14)(self._open)  # so that a shard's header is read once
         header = files.read_versioned(self.folder / HEADER, FORMAT_VERSION)
         try:
             site = Site(**{field.name: header[field.name] for field in dataclasses.fields(Site)})
@@ -82,13 +80,12 @@ class Store:
 
     @functools.cached_property
     def layout(self) -> Layout:
-        with files.open_tensors(self.folder / _INDEX) as index:
-            arrays = {name: index.get_tensor(name) for name in _LAYOUT_ARRAYS}
+        arrays = files.read_tensors(self.folder / _INDEX, *_LAYOUT_ARRAYS)
         return Layout(**arrays, context_length=self.contents.site.context_length)
 
     def documents(self) -> Iterator[Document]:
         """The documents in the order of their ids."""
-        with gzip.open(self.folder / _DOCUMENTS, "rt") as lines:
+        with (self.folder / _DOCUMENTS).open("rb") as raw, gzip.open(raw, "rt") as lines:
             yield from (Document(**json.loads(line)) for line in lines)
 
     def vocabulary(self) -> list[str]:
@@ -108,18 +105,18 @@ class Store:
         return self.layout.window_edges[first : first + self.windows_per_shard + 1]
 
     def write_shard(self, shard: int, activations: Float[np.ndarray, "N d"], token_ids: Int[np.ndarray, " N"]) -> None:
-        edges = self.shard_edges(shard)
-        rows = np.arange(edges[0], edges[-1])
-        activations = activations.astype(DTYPE, copy=False)
+        rows = np.arange(*self.shard_edges(shard)[[0, -1]])
         ids = token_ids, self.layout.documents_at(rows), self.layout.positions_at(rows)
-        checksums = [_checksum(activations[start:stop]) for start, stop in itertools.pairwise(edges - edges[0])]
-        tensors = {name: values.astype(np.int32) for name, values in zip(_ID_ARRAYS, ids, strict=True)}
-        tensors |= {"activations": activations, "checksums": np.array(checksums, np.uint32)}
-        files.write_tensors(self.shard_path(shard), tensors)
+        self._open(shard).write(activations, dict(zip(ID_ARRAYS, ids, strict=True)))
 
     def unwritten_shards(self) -> list[int]:
-        """The shards that are missing or truncated."""
-        return [shard for shard in range(self.num_shards) if not self._is_whole(shard)]
+        """The shards that are missing or truncated. In a bucket, one listing tells: an object appears only whole."""
+        present = set(paths.names_in(self.folder))
+        return [
+            shard
+            for shard in range(self.num_shards)
+            if self.shard_path(shard).name not in present or not (self.is_remote or self._open(shard).is_whole())
+        ]
 
     def check_complete(self) -> None:
         advice = "Run the same `bsf harvest` command again to finish it."
@@ -131,34 +128,26 @@ class Store:
                 f"the first being {self.shard_path(unwritten[0]).name}. {advice}"
             )
 
-    def _is_whole(self, shard: int) -> bool:
-        edges = self.shard_edges(shard)
-        try:
-            with files.open_tensors(self.shard_path(shard)) as tensors:
-                return tensors.get_slice("activations").get_shape() == [edges[-1] - edges[0], self.contents.width]
-        except BsfError:
-            return False
-
     def read(self, windows: Int[np.ndarray, " n"], name: str = "activations") -> np.ndarray:
         """The rows of some windows, in the order given: `activations`, `token_ids`, `document_ids` or `positions`."""
-        edges = self.layout.window_edges
+        edges, windows = self.layout.window_edges, np.asarray(windows)
         places = edges_of(edges[windows + 1] - edges[windows])
         is_activations = name == "activations"
         rows = np.empty((places[-1], self.contents.width), DTYPE) if is_activations else np.empty(places[-1], np.int32)
-        for shard, members in itertools.groupby(np.argsort(windows), lambda i: windows[i] // self.windows_per_shard):
-            with files.open_tensors(self.shard_path(shard)) as tensors:
-                stored, checksums = tensors.get_slice(name), tensors.get_tensor("checksums")
-                offsets = self.shard_edges(shard) - self.shard_edges(shard)[0]
-                for i in members:
-                    window = windows[i] % self.windows_per_shard
-                    rows[places[i] : places[i + 1]] = piece = stored[int(offsets[window]) : int(offsets[window + 1])]
-                    if is_activations and _checksum(piece) != checksums[window]:
-                        raise BsfError(
-                            f"{self.shard_path(shard)} is damaged: it fails its checksum. "
-                            "Delete it, and run the same `bsf harvest` command again."
-                        )
+
+        def fill(members: Int[np.ndarray, " run"]) -> None:
+            shard, first = divmod(int(windows[members[0]]), self.windows_per_shard)
+            run = self._opened(shard).read(name, first, first + len(members))
+            for i in members:
+                start = edges[windows[i]] - edges[windows[members[0]]]
+                rows[places[i] : places[i + 1]] = run[start : start + places[i + 1] - places[i]]
+
+        # Windows that lie side by side in a shard are read together.
+        order = np.argsort(windows)
+        is_first = (np.diff(windows[order]) != 1) | (windows[order][1:] % self.windows_per_shard == 0)
+        with concurrent.futures.ThreadPoolExecutor(_REQUESTS_AT_ONCE if self.is_remote else 1) as readers:
+            list(readers.map(fill, filter(len, np.split(order, 1 + np.flatnonzero(is_first)))))
         return rows
 
-
-def _checksum(activations: Float[np.ndarray, "N d"]) -> int:
-    return zlib.crc32(activations.view(np.uint8).data)
+    def _open(self, shard: int) -> Shard:
+        return Shard(self.shard_path(shard), self.shard_edges(shard), self.contents.width)

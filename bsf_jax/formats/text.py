@@ -1,7 +1,9 @@
 """Documents from plain text and JSON Lines, gzipped or not."""
 
 import dataclasses
+import functools
 import gzip
+import io
 import itertools
 import json
 import zlib
@@ -10,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.files import PathLike, find_files
+from bsf_jax.formats.paths import PathLike, find_files
 
 PLAIN_DOCUMENT_CHARACTERS = 2**16
 MAX_LINE_CHARACTERS = 2**25
@@ -49,9 +51,9 @@ def _suffix(path: Path) -> str:
 
 
 def _read_file(path: Path, text_field: str) -> Iterator[Document]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    opener: Any = functools.partial(gzip.open, mode="rt") if path.suffix.lower() == ".gz" else io.TextIOWrapper
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
+        with path.open("rb") as raw, opener(raw, encoding="utf-8-sig") as file:
             documents = _records(file, path, text_field) if _suffix(path) in _JSON_LINES else _passages(file, path)
             yield from (document for document in documents if document.text.strip())
     except UnicodeDecodeError:

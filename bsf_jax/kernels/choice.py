@@ -44,6 +44,10 @@ class Sizes(NamedTuple):
     width: int
     k: int
 
+    @property
+    def floats(self) -> int:
+        return self.num_blocks * self.block_size * self.width
+
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
@@ -116,8 +120,7 @@ def choose(requests: Mapping[str, str], hardware: Hardware, sizes: Sizes) -> Ker
     if chosen["decode"] == "dense" and requests["energy"] == "auto":
         chosen["energy"] = "xla"  # it shares the decoder's matmul
     elif requests["energy"] == "auto" and requests["dtype"] != "float32" and hardware.has_avx512_bf16:
-        is_large = sizes.num_blocks * sizes.block_size * sizes.width >= _ROUNDED_FROM_FLOATS
-        chosen["energy"] = "bfloat16" if is_large else "xla"
+        chosen["energy"] = "bfloat16" if sizes.floats >= _ROUNDED_FROM_FLOATS else "xla"
     return Kernels(**chosen, dtype=dtype, platform=hardware.platform)
 
 

@@ -23,6 +23,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 @dataclasses.dataclass(frozen=True)
 class Architecture:
     width: int
+    mlp_width: int
     num_layers: int
     num_heads: int
     vocabulary_size: int

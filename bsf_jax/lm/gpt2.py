@@ -20,6 +20,7 @@ def architecture(config: Any) -> Architecture:
     divisors = range(1, config.n_layer + 1) if config.scale_attn_by_inverse_layer_idx else [1] * config.n_layer
     return Architecture(
         width=config.n_embd,
+        mlp_width=config.n_inner or 4 * config.n_embd,
         num_layers=config.n_layer,
         num_heads=config.n_head,
         vocabulary_size=config.vocab_size,

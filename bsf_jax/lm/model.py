@@ -39,6 +39,13 @@ class LanguageModel:
         if context_length > architecture.max_positions:
             raise BsfError(f"A context of {context_length} is too long: {name} takes {architecture.max_positions}.")
 
+    def cost(self, layer: int) -> tuple[int, int]:
+        """Up to this layer: the bytes of the weights on each device, and the matmuls' operations for each token."""
+        sizes = self.architecture
+        weights = (layer + 1) * sizes.width * (4 * sizes.width + 2 * sizes.mlp_width)
+        embeddings = (sizes.vocabulary_size + sizes.max_positions) * sizes.width
+        return (weights + embeddings) * jnp.dtype(self.dtype).itemsize, 2 * weights
+
     def residual(self, token_ids: Int[ArrayLike, "n T"], layer: int) -> Float[Array, "n T d"]:
         """The residual stream leaving block `layer`, counted from zero, before any final norm. Pad on the right."""
         ids = self._checked(np.asarray(token_ids))

@@ -5,6 +5,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from bsf_jax.formats.paths import is_remote
+
+_BUCKET_READ_BYTES = 2**22
+
 
 def derive_settings(config: ConfigDict, width: int, available_tokens: int) -> dict[str, Any]:
     """None of them depends on the hardware, so a config means the same training everywhere."""
@@ -13,7 +17,10 @@ def derive_settings(config: ConfigDict, width: int, available_tokens: int) -> di
     batch_size = train.batch_size or _batch_size(train.tokens, available_tokens)
     steps = train.tokens // batch_size
     dead_after_tokens = round(max(500 * tokens_per_use, min(train.tokens / 50, 10_000_000)))
+    read_tokens = config.data.read_tokens or (_BUCKET_READ_BYTES // (2 * width) if is_remote(config.data.path) else 1)
     return {
+        "data.read_tokens": read_tokens,
+        "data.shuffle_tokens": config.data.shuffle_tokens or min(max(2**17, 256 * read_tokens), 2**26),
         "train.batch_size": batch_size,
         "train.learning_rate": train.learning_rate or _turn_per_step(steps, width) / math.sqrt(width),
         "train.dead_after_tokens": train.dead_after_tokens or min(dead_after_tokens, max(1, steps // 5) * batch_size),

@@ -25,7 +25,9 @@ def evaluate(trainer: Trainer, state: TrainState, activations: Float[np.ndarray,
     for start in range(0, len(activations), size):
         rows = activations[start : start + size]
         batch = np.pad(rows, ((0, size - len(rows)), (0, 0)))  # rows of zeros are masked
-        scores.append(trainer.score(state, jax.device_put(batch, trainer.batch_sharding)))
+        scores.append(
+            trainer.score(state, jax.make_array_from_process_local_data(trainer.batch_sharding, batch, batch.shape))
+        )
     kept, errors, squares, totals, blocks, norms = (
         np.concatenate(part) for part in zip(*jax.device_get(scores), strict=True)
     )

@@ -44,7 +44,7 @@ class Inputs:
 
 def open_inputs(config: ConfigDict, known_checksums: Mapping[str, int]) -> Inputs:
     source = _stream(config) if config.data.text else open_source(split_paths(config.data.path), known_checksums)
-    _check_fits(config, source)
+    _check_site(config, source)
     if not config.eval.tokens:
         return Inputs(whole(source), None, 0)
     if config.eval.path:
@@ -66,9 +66,9 @@ def _stream(config: ConfigDict) -> Source:
     return TextSource(Stream(model, data.layer, split_paths(data.text), tokens, data.context_length, data.text_field))
 
 
-def _check_fits(config: ConfigDict, source: Source) -> None:
-    if config.model.block_size > source.width:
-        raise BsfError(f"model.block_size={config.model.block_size} is more than the data's width, {source.width}.")
+def _check_site(config: ConfigDict, source: Source) -> None:
+    if config.data.width not in (0, source.width):
+        raise BsfError(f"data.width is {config.data.width}, but the data has width {source.width}.")
     for name, unset in (("model", ""), ("layer", -1)):
         if source.site and config.data[name] not in (unset, getattr(source.site, name)):
             raise BsfError(

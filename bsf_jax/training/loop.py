@@ -1,84 +1,109 @@
-"""The training loop."""
+"""The training loop. Each batch is read once, and given to every run."""
 
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import Array
+from ml_collections import ConfigDict
 
+from bsf_jax.config import batch_settings
 from bsf_jax.data.order import Order
 from bsf_jax.data.pipeline import batches
-from bsf_jax.formats.normalization import fit_normalization
-from bsf_jax.training.checkpoints import Checkpoints
-from bsf_jax.training.evaluate import Evaluation, evaluate
-from bsf_jax.training.inputs import Inputs
-from bsf_jax.training.metrics import MetricsLog
-from bsf_jax.training.progress import Progress, diverged
-from bsf_jax.training.state import TrainState
-from bsf_jax.training.step import Trainer
-from bsf_jax.training.workdir import Workdir
+from bsf_jax.errors import BsfError, Stopped
+from bsf_jax.formats import files, paths
+from bsf_jax.formats.normalization import Normalization, fit_normalization
+from bsf_jax.mesh import check_memory, make_mesh
+from bsf_jax.training.inputs import Inputs, open_inputs
+from bsf_jax.training.run import Result, Run
+from bsf_jax.training.stopping import StopRequests
 
 _log = logging.getLogger(__name__)
 _STATISTICS_TOKENS = 16384
-_MAX_FRAME_ERROR = 1e-4
+
+Outcome = Result | BsfError | Stopped
 
 
-def fit(trainer: Trainer, inputs: Inputs, order: Order, workdir: Workdir) -> tuple[TrainState, Evaluation | None]:
-    """Runs from the newest checkpoint, or from the start, to the last step."""
-    config, evaluation = trainer.config, None
-    held_out = inputs.held_out  # read first, so that a fault in it costs no training
+def train(config: ConfigDict, workdir: paths.PathLike) -> Result:
+    """Trains and exports a dictionary. Called again, it resumes, or returns the result of a run that has finished."""
+    (outcome,) = train_together({workdir: config})
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def train_together(configs: Mapping[paths.PathLike, ConfigDict]) -> list[Outcome]:
+    """Trains runs on the same batches, as each would train alone. For each workdir: its result, or why it ended."""
+    everyone = [Run(config, workdir) for workdir, config in configs.items()]
+    _check_same_batches(everyone)
     with contextlib.ExitStack() as stack:
-        checkpoints = stack.enter_context(Checkpoints(workdir.checkpoints, config.checkpoint.keep))
-        state = checkpoints.restore(trainer.abstract_state())
-        steps = range(0 if state is None else int(state.step), trainer.steps)
-        data = stack.enter_context(
-            contextlib.closing(iter(batches(inputs.training, order, steps, trainer.batch_sharding)))
-        )
-        if state is None:
-            state, data = start(trainer, data)
-        else:
-            _log.info(f"Resuming from step {steps.start:,}.")
-        log = stack.enter_context(MetricsLog(workdir.folder, steps.start))
-        progress = stack.enter_context(Progress(log, config, steps))
+        for run in everyone:
+            stack.push(run.resources)
+        if runs := _each(everyone, Run.open):
+            config, num_blocks = runs[0].config, np.gcd.reduce([run.config.model.num_blocks for run in runs])
+            mesh = make_mesh(int(num_blocks), config.mesh.data, config.mesh.model)
+            inputs = open_inputs(config, runs[0].workdir.checksums)
+            if runs := _each(runs, lambda run: run.begin(inputs, mesh)):
+                check_memory(mesh, sum(run.fit.trainer.sizes.floats for run in runs))
+                _check_same_batches(runs)
+                with StopRequests(mesh, [run.lease for run in runs]) as requests:
+                    _fit(runs, inputs, requests)
+    return [run.outcome for run in everyone if run.outcome]
 
+
+def _fit(runs: list[Run], inputs: Inputs, requests: StopRequests) -> None:
+    trainer, config = runs[0].fit.trainer, runs[0].config
+    lengths, batch_size = inputs.training.chunk_lengths, config.train.batch_size
+    order = Order(lengths, config.seed, batch_size, config.data.shuffle_tokens, config.data.read_tokens)
+    if trainer.steps > order.steps_per_epoch:
+        passes = trainer.steps / order.steps_per_epoch
+        _log.info(f"The data has {inputs.training.tokens:,} tokens to train on, so the run makes {passes:.2f} passes.")
+    held_out = inputs.held_out  # read first, so that a fault in it costs no training
+    steps = range(min(run.fit.step for run in runs), trainer.steps)
+    with contextlib.closing(iter(batches(inputs.training, order, steps, trainer.batch_sharding))) as data:
+        if fresh := [run for run in runs if run.fit.step == 0]:
+            normalization, data = _statistics(data, config)
+            _each(fresh, lambda run: run.fit.start(normalization))
         for step, batch in enumerate(data, start=steps.start + 1):
-            state, sums = trainer.step(state, batch)
-            progress.add(step, sums)
-            if trainer.may_revive(step) and sums.dead_share > 0:
-                state = trainer.revive(state, batch)
-            is_last = step == trainer.steps
-            if held_out and (is_last or step % config.eval.every_steps == 0):
-                _check_sound(trainer, state, progress)
-                evaluation = evaluate(trainer, state, held_out.activations)
-                progress.write(step, evaluation.metrics)
-            if is_last or step % config.checkpoint.every_steps == 0:
-                _check_sound(trainer, state, progress)
-                checkpoints.save(step, state)
-    if held_out and not steps:
-        evaluation = evaluate(trainer, state, held_out.activations)
-    return state, evaluation
+            for run, stop in zip(runs, requests.poll(), strict=True):
+                if run.outcome:
+                    continue
+                with run.guard():
+                    if run.fit.step < step:
+                        run.fit.advance(batch, held_out)
+                    if stop and run.fit.step < trainer.steps:
+                        run.stop(stop)
+            if all(run.outcome or run.fit.step == trainer.steps for run in runs):
+                break
+    _each(runs, lambda run: run.finish(inputs))
 
 
-def start(trainer: Trainer, data: Iterator[Array]) -> tuple[TrainState, Iterator[Array]]:
-    """Builds the first state from the first batches, and hands them back to be trained on."""
-    first = list(itertools.islice(data, -(-_STATISTICS_TOKENS // trainer.config.train.batch_size)))
+def _each(runs: Sequence[Run], action: Callable[[Run], None]) -> list[Run]:
+    """Acts on the runs that have not ended, and returns those that still have not."""
+    for run in runs:
+        if not run.outcome:
+            with run.guard():
+                action(run)
+    return [run for run in runs if not run.outcome]
+
+
+def _check_same_batches(runs: Sequence[Run]) -> None:
+    for run in runs[1:]:
+        if changes := files.differences(batch_settings(runs[0].config), batch_settings(run.config)):
+            raise BsfError("\n".join(["Runs that train together must read the same batches.", *changes]))
+
+
+def _statistics(data: Iterator[Array], config: ConfigDict) -> tuple[Normalization, Iterator[Array]]:
+    """Takes them from the first batches, and hands those back to be trained on."""
+    first = list(itertools.islice(data, -(-_STATISTICS_TOKENS // config.train.batch_size)))
     sample = np.concatenate([multihost_utils.process_allgather(batch, tiled=True) for batch in first])
-    normalization = fit_normalization(sample, trainer.config.data.max_norm_ratio)
+    normalization = fit_normalization(sample, config.data.max_norm_ratio)
     with np.errstate(over="ignore"):
         masked = 1 - normalization.keeps(sample.astype(np.float32)).mean()
     _log.info(
         f"Masking norms of 0 or over {normalization.max_norm:.4g}: {masked:.2%} of the first {len(sample):,} tokens."
     )
-    return trainer.initial_state(normalization), itertools.chain(first, data)
-
-
-def _check_sound(trainer: Trainer, state: TrainState, progress: Progress) -> None:
-    progress.catch_up()
-    is_finite, frame_error = trainer.health(state)
-    if not is_finite:
-        raise diverged(int(state.step), "the weights or their gradients hold NaN or inf")
-    if frame_error > _MAX_FRAME_ERROR:
-        raise diverged(int(state.step), f"the frames are {frame_error:.1e} from orthonormal")
+    return normalization, itertools.chain(first, data)

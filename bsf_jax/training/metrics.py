@@ -1,42 +1,79 @@
 """Metrics as JSON Lines and for TensorBoard."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+import tempfile
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Self
 
-from tensorboard.summary import Writer
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-from bsf_jax.formats import files
+from bsf_jax.formats import files, paths
+
+Mirror = Callable[[Mapping[str, float]], None]
+_LINES = "metrics.jsonl"
+_UPLOAD_EVERY_SECONDS = 60
 
 
 class MetricsLog:
-    """Opening it at `step` drops what an interrupted run logged after that step, so that no step appears twice."""
+    """Opening it at `step` drops what an interrupted run logged after that step, so that no step appears twice.
 
-    def __init__(self, workdir: Path, step: int):
-        path, events = workdir / "metrics.jsonl", workdir / "tensorboard"
-        lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-        kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step]
-        with files.replacing(path) as partial:
-            partial.write_text("".join(kept))
-        for stale in events.glob("events.out.tfevents.*"):
-            stale.unlink()
-        self._lines, self._events = path.open("a"), Writer(str(events))
+    Nothing can be appended in a bucket, so there the files grow in a temporary folder, and are uploaded whole.
+    """
+
+    def __init__(self, workdir: Path, step: int, mirror: Mirror | None):
+        self._workdir, self._mirror, self._published_at = workdir, mirror, time.monotonic()
+        self._resources = contextlib.ExitStack()
+        is_remote = paths.is_remote(workdir)
+        self._local = Path(self._resources.enter_context(tempfile.TemporaryDirectory())) if is_remote else workdir
+        logged = files.read_bytes(workdir / _LINES).splitlines(keepends=True) if (workdir / _LINES).exists() else []
+        kept = [line for line in logged if line.endswith(b"}\n") and json.loads(line)["step"] <= step]
+        with files.replacing(self._local / _LINES) as partial:
+            partial.write_bytes(b"".join(kept))
+        for stale in paths.names_in(workdir / "tensorboard"):
+            if stale.startswith("events.out.tfevents."):
+                (workdir / "tensorboard" / stale).unlink()
+        (self._local / "tensorboard").mkdir(exist_ok=True)
+        self._names = _LINES, f"tensorboard/events.out.tfevents.{time.time_ns()}"
+        self._lines, events = (
+            self._resources.enter_context((self._local / name).open("ab", 0)) for name in self._names
+        )
+        self._events = RecordWriter(events)
+        self._events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         for line in kept:
-            self._add_events(json.loads(line))
+            self._add_event(json.loads(line))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lines.close()
-        self._events.close()
+        with self._resources:
+            self.publish()
 
     def write(self, metrics: Mapping[str, float]) -> None:
-        print(json.dumps(metrics, allow_nan=False), file=self._lines, flush=True)
-        self._add_events(metrics)
+        try:
+            self._lines.write(json.dumps(metrics, allow_nan=False).encode() + b"\n")
+            self._add_event(metrics)
+        except OSError as error:
+            raise OSError(f"Cannot write metrics to {self._local}: {error.strerror}.") from error
+        if self._mirror:
+            self._mirror(metrics)
+        if time.monotonic() - self._published_at > _UPLOAD_EVERY_SECONDS:
+            self.publish()
 
-    def _add_events(self, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            if name not in ("step", "time"):
-                self._events.add_scalar(name, value, metrics["step"], wall_time=metrics["time"])
+    def publish(self) -> None:
+        if self._local != self._workdir:
+            for name in self._names:
+                paths.bucket_client().put_file(str(self._local / name), str(self._workdir / name))
+        self._published_at = time.monotonic()
+
+    def _add_event(self, metrics: Mapping[str, float]) -> None:
+        values = [
+            Summary.Value(tag=name, simple_value=metrics[name]) for name in metrics if name not in ("step", "time")
+        ]
+        event = Event(wall_time=metrics["time"], step=metrics["step"], summary=Summary(value=values))
+        self._events.write(event.SerializeToString())

@@ -1,30 +1,29 @@
-"""A run from end to end: check everything, train, export, and sum up."""
+"""A run from end to end: take the workdir, check everything, and at last export. It may fail while others go on."""
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-from jax.experimental import multihost_utils
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from bsf_jax.analysis import BlockTokens, top_tokens
-from bsf_jax.config import checked
-from bsf_jax.data.order import Order
-from bsf_jax.data.sources import TextSource
-from bsf_jax.formats import files
-from bsf_jax.formats.dictionary import DictionaryRecord, write_dictionary
-from bsf_jax.mesh import make_mesh
+from bsf_jax import hosts
+from bsf_jax.analysis import BlockTokens
+from bsf_jax.config import checked, flatten
+from bsf_jax.errors import BsfError, Stopped
+from bsf_jax.formats import files, paths
+from bsf_jax.jobs.lease import claim
+from bsf_jax.jobs.workdir import OUTPUTS, RECORD, Workdir
+from bsf_jax.training import footprint
 from bsf_jax.training.defaults import derive_settings
-from bsf_jax.training.evaluate import Evaluation
-from bsf_jax.training.inputs import Inputs, open_inputs
-from bsf_jax.training.loop import fit
-from bsf_jax.training.state import TrainState
-from bsf_jax.training.step import Trainer, make_trainer
-from bsf_jax.training.workdir import OUTPUTS, RECORD, Workdir
+from bsf_jax.training.export import export
+from bsf_jax.training.fit import Fit
+from bsf_jax.training.inputs import Inputs
+from bsf_jax.training.step import make_trainer
 
 _log = logging.getLogger(__name__)
-_EXAMPLE_BLOCKS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,70 +33,67 @@ class Result:
     examples: list[BlockTokens]
 
 
-def train(config: ConfigDict, workdir: files.PathLike) -> Result:
-    """Trains and exports a dictionary. Called again, it resumes, or returns the result of a run that has finished."""
-    config, folder = checked(config), files.local_path(workdir)
-    mesh = make_mesh(config.model.num_blocks, config.mesh.data, config.mesh.model)
-    with files.claim(folder, RECORD, OUTPUTS):
-        run = Workdir(folder)
-        run.check_config(config)
-        inputs = open_inputs(config, run.checksums)
-        width = inputs.training.source.width
-        derived = derive_settings(config, width, inputs.training.tokens)
-        config.update_from_flattened_dict(run.begin(config, derived, inputs.identity(), inputs.checksums()))
+class Run:
+    """Its methods are called in the order written, by every host, inside `guard`."""
 
-        if not (run.is_exported and run.summary.exists()):
-            order = Order(
-                inputs.training.chunk_lengths, config.seed, config.train.batch_size, config.data.shuffle_tokens
-            )
-            trainer = make_trainer(config, width, mesh)
-            _announce(trainer, inputs, order)
-            _finish(trainer, inputs, run, *fit(trainer, inputs, order, run))
-        summary = files.read_json(run.summary)
-    return Result(str(run.export), summary["metrics"], [BlockTokens(**example) for example in summary["examples"]])
+    def __init__(self, config: ConfigDict, folder: paths.PathLike):
+        self.config, self._folder = checked(config), paths.to_path(folder)
+        self.resources = contextlib.ExitStack()
+        self.outcome: Result | BsfError | Stopped | None = None
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """Ends this run alone, on an error that every host meets. Any other ends the job."""
+        try:
+            yield
+        except (BsfError, Stopped) as error:
+            self.outcome = error
+            self.resources.__exit__(type(error), error, error.__traceback__)
+        if self.outcome:
+            self.resources.close()
+
+    def open(self) -> None:
+        hosts.gather(lambda: Workdir(self._folder).check_config(self.config))  # leaves the folder's status as it is
+        self.lease = self.resources.enter_context(claim(self._folder, RECORD, OUTPUTS))
+        self.workdir = Workdir(self._folder)
+        hosts.gather(lambda: self.workdir.check_config(self.config))
+
+    def begin(self, inputs: Inputs, mesh: Mesh) -> None:
+        config, workdir, source = self.config, self.workdir, inputs.training.source
+        if config.model.block_size > source.width:
+            raise BsfError(f"model.block_size={config.model.block_size} is more than the data's width, {source.width}.")
+        _check_hosts_agree(flatten(config) | inputs.identity())
+        derived = derive_settings(config, source.width, inputs.training.tokens)
+        workdir.record = hosts.on_first(lambda: workdir.begin(config, derived, inputs.identity(), inputs.checksums()))
+        config.update_from_flattened_dict(workdir.record["derived"])
+        if hosts.on_first(lambda: workdir.is_finished):
+            return self._sum_up(hosts.on_first(lambda: files.read_json(workdir.summary)))
+        trainer = make_trainer(config, source.width, mesh)
+        sizes, settings = trainer.sizes, config.train
+        hosts.on_first(lambda: workdir.check_space(footprint.disk_bytes(config, sizes)))
+        _log.info(
+            f"Training G={sizes.num_blocks}, b={sizes.block_size}, k={sizes.k}, d={sizes.width}: "
+            f"{trainer.steps:,} steps of {settings.batch_size:,} tokens, "
+            f"at a peak rate of {settings.learning_rate:.3g}.\n"
+            f"Mesh of {mesh.local_devices[0].device_kind}: {dict(mesh.shape)}. Kernels: {trainer.kernels}."
+        )
+        self.fit = Fit(trainer, workdir, self.lease, self.resources)
+
+    def stop(self, how: type[Stopped]) -> None:
+        self.fit.save()
+        raise how(f"{self._folder} was {how.state} at step {self.fit.step:,}, and saved. The same command resumes it.")
+
+    def finish(self, inputs: Inputs) -> None:
+        evaluation = self.fit.conclude(inputs.held_out)
+        self._sum_up(export(self.fit.trainer, self.fit.state, inputs, evaluation, self.workdir))
+
+    def _sum_up(self, summary: dict[str, Any]) -> None:
+        examples = [BlockTokens(**example) for example in summary["examples"]]
+        self.outcome = Result(str(self.workdir.export), summary["metrics"], examples)
 
 
-def _announce(trainer: Trainer, inputs: Inputs, order: Order) -> None:
-    sizes, settings, device = trainer.sizes, trainer.config.train, trainer.mesh.devices.flat[0]
-    _log.info(
-        f"Training G={sizes.num_blocks}, b={sizes.block_size}, k={sizes.k}, d={sizes.width}: {trainer.steps:,} steps "
-        f"of {settings.batch_size:,} tokens, at a peak rate of {settings.learning_rate:.3g}.\n"
-        f"Mesh of {device.device_kind}: {dict(trainer.mesh.shape)}. Kernels: {trainer.kernels}."
-    )
-    if trainer.steps > order.steps_per_epoch:
-        passes = trainer.steps / order.steps_per_epoch
-        _log.info(f"The data has {inputs.training.tokens:,} tokens to train on, so the run makes {passes:.2f} passes.")
-
-
-def _finish(trainer: Trainer, inputs: Inputs, run: Workdir, state: TrainState, evaluation: Evaluation | None) -> None:
-    config, model = trainer.config, trainer.config.model
-    dictionary = trainer.dictionary(state.params)
-    arrays = dictionary.frames[...], dictionary.gain, state.normalization, trainer.is_dead(state)
-    frames, gain, normalization, is_dead = multihost_utils.process_allgather(arrays, tiled=True)
-    metrics = {
-        "step": trainer.steps,
-        "tokens": trainer.steps * config.train.batch_size,
-        "active_blocks": model.k,
-        "active_latents": model.k * model.block_size,
-        "dead": float(is_dead.mean()),
-        "dead_after_tokens": config.train.dead_after_tokens,
-        **(evaluation.metrics if evaluation else {}),
-    }
-    site = inputs.training.source.site
-    write_dictionary(
-        run.export, DictionaryRecord(frames, gain, normalization, model.k, site, config.to_dict(), metrics)
-    )
-    examples = _examples(inputs, evaluation) if evaluation else []
-    files.write_json(run.summary, {"metrics": metrics, "examples": [vars(example) for example in examples]})
-
-
-def _examples(inputs: Inputs, evaluation: Evaluation) -> list[BlockTokens]:
-    """Blocks spread evenly over the ranking by how often each is a token's strongest, from the better half."""
-    source, held_out = inputs.evaluation and inputs.evaluation.source, inputs.held_out
-    if not isinstance(source, TextSource) or held_out is None or held_out.token_ids is None:
-        return []
-    leaders, counts = np.unique(evaluation.blocks[:, 0], return_counts=True)
-    ranks = np.unique(np.linspace(0, (len(leaders) - 1) // 2, _EXAMPLE_BLOCKS, dtype=int))
-    token_ids, vocabulary = held_out.token_ids[evaluation.kept], source.windows.vocabulary()
-    chosen = leaders[np.argsort(-counts, kind="stable")[ranks]]
-    return [top_tokens(evaluation.blocks, evaluation.norms, token_ids, vocabulary, block) for block in chosen]
+def _check_hosts_agree(facts: dict[str, Any]) -> None:
+    first, *others = hosts.gather(lambda: facts)
+    for other in others:
+        if changes := files.differences(first, other):
+            raise BsfError("\n".join(["The first host and another differ in their config or data.", *changes]))

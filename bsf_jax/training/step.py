@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
-from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, REPLICATED, check_memory, on_each_shard
+from bsf_jax.mesh import BY_BLOCK, BY_DEVICE, BY_TOKEN, DATA, MODEL, REPLICATED, check_memory, on_each_shard
 from bsf_jax.model import grassmann
 from bsf_jax.model.dictionary import GrassmannianDictionary
 from bsf_jax.training import optimizer, revival, schedules
@@ -51,7 +51,8 @@ class Trainer:
             raise BsfError(f"train.batch_size={batch_size} does not divide among mesh.data={mesh.shape[DATA]} devices.")
         self.config, self.mesh, self.sizes, self.kernels = config, mesh, sizes, kernels
         self.steps = config.train.tokens // batch_size
-        self.batch_sharding = NamedSharding(mesh, BY_TOKEN)
+        # Each device is sent its own rows, so each host reads only those. The step then spreads them along `model`.
+        self.batch_sharding = NamedSharding(mesh, BY_TOKEN if batch_size % mesh.size else BY_DEVICE)
         self._dead_after_steps = -(-config.train.dead_after_tokens // batch_size)
         self._structure = nnx.graphdef(nnx.eval_shape(self._new_dictionary))
 
@@ -92,8 +93,16 @@ class Trainer:
         counts = jnp.zeros(self.sizes.num_blocks, jnp.int32)
         return TrainState(jnp.int32(0), normalization, params, moments, counts, counts)
 
+    def _prepare(
+        self, normalization: Normalization, batch: Float[Array, "B d"]
+    ) -> tuple[Float[Array, "B d"], Bool[Array, " B"]]:
+        """A masked token becomes zeros, which have no code, no error and no gradient."""
+        raw = jax.lax.with_sharding_constraint(batch, NamedSharding(self.mesh, BY_TOKEN)).astype(jnp.float32)
+        kept = normalization.keeps(raw)
+        return jnp.where(kept[:, None], normalization.apply(raw), 0), kept
+
     def _step(self, state: TrainState, batch: Float[Array, "B d"]) -> tuple[TrainState, StepSums]:
-        x, kept = _prepare(state.normalization, batch)
+        x, kept = self._prepare(state.normalization, batch)
         growth = schedules.growth(state.step, self.config.train.growth_share * self.steps, self.sizes.k)
 
         def loss(params: dict[str, Array]) -> tuple[Array, Array]:
@@ -120,14 +129,14 @@ class Trainer:
         return {"frames": frames, "log_gain": log_gain}, {"frames": frame_moments, "log_gain": gain_moments}
 
     def _revive(self, state: TrainState, batch: Float[Array, "B d"]) -> TrainState:
-        x, _ = _prepare(state.normalization, batch)
+        x, _ = self._prepare(state.normalization, batch)
         residuals = x - self.dictionary(state.params)(x).reconstruction
         had_its_chance = state.step - state.revived_at >= self._dead_after_steps
         by_block = NamedSharding(self.mesh, BY_BLOCK)
         return revival.revive(state, self.is_dead(state) & had_its_chance, residuals, self._key(state.step), by_block)
 
     def _score(self, state: TrainState, batch: Float[Array, "B d"]) -> Scores:
-        x, kept = _prepare(state.normalization, batch)
+        x, kept = self._prepare(state.normalization, batch)
         reconstruction, blocks, energies = self.dictionary(state.params)(x)
         return Scores(kept, ((reconstruction - x) ** 2).sum(-1), (x**2).sum(-1), x.sum(0)[None], blocks, energies**0.5)
 
@@ -141,16 +150,9 @@ class Trainer:
 def make_trainer(config: ConfigDict, width: int, mesh: Mesh, absent: Hardware | None = None) -> Trainer:
     """Chooses the kernels and checks them on the mesh's devices, or takes them on trust for `absent` hardware."""
     sizes = Sizes(config.model.num_blocks, config.model.block_size, width, config.model.k)
-    kernels = choose(config.kernels, absent or Hardware.of(mesh.devices.flat[0]), sizes)
+    kernels = choose(config.kernels, absent or Hardware.of(mesh.local_devices[0]), sizes)
     if not absent:
-        check_memory(mesh, sizes.num_blocks * sizes.block_size * width)
+        check_memory(mesh, sizes.floats)
         share = sizes.num_blocks // mesh.shape[MODEL]
         kernels = verified(kernels, config.kernels, sizes._replace(num_blocks=share, k=min(sizes.k, share)))
     return Trainer(config, sizes, mesh, kernels)
-
-
-def _prepare(normalization: Normalization, batch: Float[Array, "B d"]) -> tuple[Float[Array, "B d"], Bool[Array, " B"]]:
-    """A masked token becomes zeros, which have no code, no error and no gradient."""
-    raw = batch.astype(jnp.float32)
-    kept = normalization.keeps(raw)
-    return jnp.where(kept[:, None], normalization.apply(raw), 0), kept

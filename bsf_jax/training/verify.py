@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from bsf_jax.errors import BsfError
+from bsf_jax import hosts
+from bsf_jax.errors import BsfError, cause_of
 from bsf_jax.kernels.choice import OPERATIONS, Kernels, Sizes
 from bsf_jax.model import grassmann
 from bsf_jax.training.optimizer import BlockMoments, step_frames
@@ -24,7 +25,12 @@ _TOLERANCE = {"select": 0, "energy": 2e-2, "decode": 2e-2, "update": 1e-4}  # th
 def verified(kernels: Kernels, requests: Mapping[str, str], sizes: Sizes, tokens: int = 256) -> Kernels:
     """A kernel that fails gives way to its reference if it was "auto", and stops the run if it was named."""
     for operation in OPERATIONS:
-        if getattr(kernels, operation) == "pallas" and (failure := _failure(operation, kernels, sizes, tokens)):
+        if getattr(kernels, operation) != "pallas":
+            continue
+        # All hosts must run the same program, so a failure on one counts for all.
+        if failure := next(
+            filter(None, hosts.gather(functools.partial(_failure, operation, kernels, sizes, tokens))), None
+        ):
             message = f"The Pallas kernel for kernels.{operation} failed its check on this device: {failure}"
             if requests[operation] != "auto":
                 raise BsfError(message)
@@ -43,7 +49,7 @@ def _failure(operation: str, kernels: Kernels, sizes: Sizes, tokens: int) -> str
     try:
         found = jax.device_get(jax.jit(functools.partial(run, kernels))(*inputs))
     except Exception as error:  # lowering, compiling and launching each fail in their own way
-        return f"{type(error).__name__}: {str(error)[:300]}"
+        return cause_of(error)
     for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(jax.device_get(expected)), strict=True):
         difference = np.abs(ours - theirs).max()
         if not difference <= _TOLERANCE[operation] * np.abs(theirs).max():

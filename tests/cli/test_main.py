@@ -4,19 +4,15 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from bsf_jax.cli import main as cli
-from tests.helpers import small_settings
-
-BSF = str(Path(sys.executable).parent / "bsf")
+from tests.commands import BSF, train_flags
 
 
 def train_arguments(data, workdir, **overrides):
-    flags = [f"--config.{key}={value}" for key, value in small_settings(data, **overrides).items()]
-    return ["train", f"--workdir={workdir}", *flags]
+    return ["train", *train_flags(data, workdir, **overrides)]
 
 
 @pytest.fixture
@@ -48,19 +44,20 @@ def test_harvest_then_train(run, tiny_gpt2, text_file, tmp_path):
         (["--config.model.kk=3"], "Did you mean model.k?"),
         (["--config.model.k", "33"], "model.k=33 is more than"),
         (["--config.model.k"], "needs a value"),
-        (["--config=nope"], "neither a file nor one of base, demo, gpt2"),
+        (["--config=nope"], "neither a file nor one of base, d2048"),
         (["stray.npy"], "Unexpected argument stray.npy"),
         (["--config.data.path=missing.npy"], "missing.npy does not exist"),
         (["--config.mesh.model=8"], "needs 8 devices"),
         (["--config.mesh.data=4", "--config.train.batch_size=126"], "does not divide"),
         (["--config.model.block_size=49"], "width, 48"),
         (["--config.train.batch_size=9000", "--config.train.tokens=9000"], "fewer than train.batch_size"),
-        (["--workdir=gs://bucket/run"], "is a URL"),
+        (["--workdir=s3://bucket/run"], "neither a local path nor a gs:// URL"),
+        (["--config.data.width=50"], "the data has width 48"),
     ],
 )
 def test_bad_input_gets_one_line(run, planted_file, tmp_path, extra, message):
     code, out, err = run(*train_arguments(planted_file, tmp_path), *extra)
-    assert (code, out, len(err.splitlines())) == (1, "", 1)
+    assert (code, out, len(err.splitlines())) == (2, "", 1)
     assert message in err
 
 

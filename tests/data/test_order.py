@@ -20,9 +20,9 @@ def token_ids(order, lengths, step, rows=slice(None)):
     return ranges(edges[buffer.chunks], edges[buffer.chunks + 1])[buffer.picks[step - order.first_step(index)]]
 
 
-@given(**SHAPES)
-def test_an_epoch_repeats_no_token_and_drops_less_than_a_batch(lengths, seed, batch_size, buffer_tokens):
-    order = Order(lengths, seed, batch_size, buffer_tokens)
+@given(**SHAPES, run_tokens=st.integers(1, 200))
+def test_an_epoch_repeats_no_token_and_drops_less_than_a_batch(lengths, seed, batch_size, buffer_tokens, run_tokens):
+    order = Order(lengths, seed, batch_size, buffer_tokens, run_tokens)
     for epoch in range(2):
         steps = range(epoch * order.steps_per_epoch, (epoch + 1) * order.steps_per_epoch)
         seen = np.concatenate([token_ids(order, lengths, step) for step in steps])
@@ -31,12 +31,10 @@ def test_an_epoch_repeats_no_token_and_drops_less_than_a_batch(lengths, seed, ba
 
 @given(**SHAPES, hosts=st.integers(1, 4), step=st.integers(0, 500))
 def test_a_batch_is_the_same_for_any_number_of_hosts(lengths, seed, batch_size, buffer_tokens, hosts, step):
-    shares = [slice(rows[0], rows[-1] + 1) for rows in np.array_split(range(batch_size), hosts) if len(rows)]
-    parts = [token_ids(Order(lengths, seed, batch_size, buffer_tokens), lengths, step, rows) for rows in shares]
-    assert (
-        np.concatenate(parts).tolist()
-        == token_ids(Order(lengths, seed, batch_size, buffer_tokens), lengths, step).tolist()
-    )
+    whole = token_ids(Order(lengths, seed, batch_size, buffer_tokens), lengths, step)
+    for rows in filter(len, np.array_split(np.random.default_rng(seed).permutation(batch_size), hosts)):
+        part = token_ids(Order(lengths, seed, batch_size, buffer_tokens), lengths, step, rows)
+        assert part.tolist() == whole[rows].tolist()
 
 
 def test_a_host_reads_only_its_share():

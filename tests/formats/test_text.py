@@ -74,6 +74,6 @@ def test_bad_files_are_named(tmp_path, name, content, message):
 
 
 def test_missing_files_and_urls_are_refused(tmp_path):
-    for pattern, message in [(tmp_path / "no*.txt", "does not exist"), (tmp_path, "holds no"), ("gs://a/b", "URL")]:
+    for pattern, message in [(tmp_path / "no*.txt", "does not exist"), (tmp_path, "holds no"), ("s3://a/b", "URL")]:
         with pytest.raises(BsfError, match=message):
             read(pattern)

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -6,13 +5,10 @@ import pytest
 
 from bsf_jax.analysis import load_dictionary
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import files
+from bsf_jax.jobs.lease import claim
 from bsf_jax.training import train
+from tests.commands import logged, saved_steps
 from tests.helpers import planted_data, small_config
-
-
-def logged(workdir):
-    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +61,7 @@ def test_a_run_resumes_exactly_and_logs_each_step_once(finished, interrupted, pl
     assert [(line["step"], line.get("fvu")) for line in logged(interrupted)] == [
         (line["step"], line.get("fvu")) for line in logged(finished[0])
     ]
-    assert sorted(path.name for path in (interrupted / "checkpoints").iterdir() if path.name.isdigit()) == ["30", "40"]
+    assert saved_steps(interrupted) == [30, 40]
 
 
 def test_a_run_stopped_just_before_its_export_still_exports(finished, planted_file, tmp_path):
@@ -97,15 +93,46 @@ def test_changes_in_a_used_workdir_are_shown_and_refused(interrupted, planted_fi
     np.save(tmp_path / "other.npy", planted_data(8192, seed=1)[0])
     with pytest.raises(BsfError, match="data checksum: was"):
         train(small_config(tmp_path / "other.npy"), interrupted)
-    with files.claim(interrupted, "run.json", ()), pytest.raises(BsfError, match="Another job"):
+    with claim(interrupted, "run.json", ()), pytest.raises(BsfError, match="Another job"):
         train(small_config(planted_file), interrupted)
 
 
-def test_a_damaged_checkpoint_is_named(interrupted, planted_file):
-    for path in (interrupted / "checkpoints/30").rglob("manifest.ocdbt"):
+def empty_manifests(checkpoint):
+    for path in checkpoint.rglob("manifest.ocdbt"):
         path.write_bytes(b"")
-    with pytest.raises(BsfError, match="checkpoints/30 cannot be read"):
+
+
+def flip_a_bit(checkpoint):
+    largest = max(checkpoint.rglob("d/*"), key=lambda path: path.stat().st_size)
+    np.memmap(largest, np.uint8)[largest.stat().st_size // 3] ^= 1
+
+
+@pytest.mark.parametrize("damage", [empty_manifests, flip_a_bit])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished, planted_file, tmp_path, caplog, damage):
+    workdir = shutil.copytree(finished[0], tmp_path / "run", ignore=shutil.ignore_patterns("export"))
+    damage(workdir / "checkpoints/40")
+    assert train(small_config(planted_file), workdir).metrics == finished[1].metrics
+    assert "checkpoints/40 is damaged" in caplog.text and "Going back to step 30" in caplog.text
+
+
+def test_with_no_sound_checkpoint_nothing_is_deleted(interrupted, planted_file):
+    empty_manifests(interrupted / "checkpoints/30")
+    with pytest.raises(BsfError, match="checkpoints/30 is damaged"):
         train(small_config(planted_file), interrupted)
+    assert saved_steps(interrupted) == [30]
+
+
+def test_weights_and_biases_gets_the_metrics_only_when_asked(finished, planted_file, tmp_path, monkeypatch):
+    import wandb
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    result = train(small_config(planted_file, log__wandb_project="me/mine"), tmp_path)
+    wandb.teardown()
+    (record,) = tmp_path.glob("wandb/offline-*/*.wandb")
+    assert str(result.metrics["eval_fvu"]).encode() in record.read_bytes()
+    assert not (finished[0] / "wandb").exists()
 
 
 def test_the_checkpoint_format_is_as_documented(finished):
@@ -113,7 +140,7 @@ def test_the_checkpoint_format_is_as_documented(finished):
 
     names = ocp.load_checkpointables(finished[0] / "checkpoints/40")["state"]
     assert set(names) == {
-        *("step", "idle_steps", "revived_at", "params-frames", "params-log_gain"),
+        *("checksum", "step", "idle_steps", "revived_at", "params-frames", "params-log_gain"),
         *(f"normalization-{name}" for name in ("mean", "scale", "max_norm")),
         *(f"moments-{name}-{moment}" for name in ("frames", "log_gain") for moment in ("momentum", "power")),
     }
@@ -122,9 +149,9 @@ def test_the_checkpoint_format_is_as_documented(finished):
 def test_tensorboard_holds_the_same_metrics(finished):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    events = EventAccumulator(str(finished[0] / "tensorboard"), {"tensors": 0}).Reload().Tensors("fvu")
+    events = EventAccumulator(str(finished[0] / "tensorboard"), {"scalars": 0}).Reload().Scalars("fvu")
     expected = {line["step"]: pytest.approx(line["fvu"]) for line in logged(finished[0]) if "fvu" in line}
-    assert {event.step: event.tensor_proto.float_val[0] for event in events} == expected
+    assert {event.step: event.value for event in events} == expected
 
 
 def test_what_is_masked_has_no_effect_anywhere(tmp_path):

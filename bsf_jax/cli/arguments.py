@@ -1,0 +1,58 @@
+"""What several commands share: a config with its overrides, counts, and plain tables."""
+
+import argparse
+from collections.abc import Callable, Sequence
+
+from bsf_jax.config import parse_count, shipped_configs
+from bsf_jax.errors import BsfError
+
+PREFIX = "--config."
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    names = ", ".join(shipped_configs())
+    explanation = f"a Python file, or one of {names}. {PREFIX}a.b=VALUE then overrides a field."
+    parser.add_argument("--config", default="base", help=explanation)
+
+
+def overrides_in(extras: list[str]) -> dict[str, str]:
+    overrides, words = {}, iter(extras)
+    for word in words:
+        if not word.startswith(PREFIX):
+            raise BsfError(f"Unexpected argument {word}. Write fields as {PREFIX}model.k=8, and put globs in quotes.")
+        key, has_value, value = word.removeprefix(PREFIX).partition("=")
+        overrides[key] = value if has_value else next(words, "--")
+        if not has_value and overrides[key].startswith("--"):
+            raise BsfError(f"{word} needs a value.")
+    return overrides
+
+
+def refuse(extras: list[str]) -> None:
+    if extras:
+        raise BsfError(f"Unexpected arguments: {' '.join(extras)}")
+
+
+def count_from(least: int, most: int = 2**20) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not least <= parse_count(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most:,}")
+        return parse_count(text)
+
+    return count
+
+
+def pair(text: str) -> tuple[str, str]:
+    key, has_value, value = text.partition("=")
+    if not has_value:
+        raise argparse.ArgumentTypeError(f"{text} is not of the form NAME=VALUE")
+    return key, value
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [header, *([" ".join(cell.split()) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def cell(value: object, style: str) -> str:
+    return "" if value is None else format(value, style)

@@ -1,0 +1,56 @@
+"""`bsf plan`."""
+
+import argparse
+import datetime
+from typing import Any
+
+from bsf_jax.cli.arguments import add_config, count_from, overrides_in, table
+from bsf_jax.config import load_config
+
+
+def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+    parser = commands.add_parser(
+        "plan", help="say what a config needs of some hardware, without using any", allow_abbrev=False
+    )
+    add_config(parser)
+    parser.add_argument(
+        "--hardware",
+        required=True,
+        help="a100-40, a100-80, h100, h200, b200, v4, v5e, v5p, v6e, or cpu for this machine",
+    )
+    parser.add_argument("--devices", type=count_from(1), help="by default, the fewest that fit")
+    return [parser]
+
+
+def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    config = load_config(arguments.config, overrides_in(extras))
+
+    from bsf_jax.training.plan import plan
+
+    return plan(config, arguments.hardware, arguments.devices)
+
+
+def describe(result: dict[str, Any]) -> str:
+    def size(name: str) -> str:
+        return f"{result[name] / 1e9:,.2f} GB"
+
+    def mesh(shape: dict[str, int] | None) -> str:
+        return f"data={shape['data']}, model={shape['model']}" if shape else "none"
+
+    verdict = "fits" if result["fits"] else "does NOT fit"
+    rows = [
+        ("Dictionary", "G={num_blocks:,}, b={block_size}, k={k}, d={width:,}".format(**result["sizes"])),
+        ("Steps", f"{result['steps']:,} of {result['batch_size']:,} tokens"),
+        ("Kernels", result["kernels"]),
+        ("Mesh", mesh(result["mesh"])),
+        ("Memory on each device", f"{size('device_bytes')}: {verdict} in the {size('usable_bytes')} that JAX may use"),
+        ("  of which the step", size("step_bytes")),
+        ("Smallest mesh that fits", mesh(result["smallest_mesh"])),
+        ("Memory for data, over all hosts", size("host_bytes")),
+        ("Disk for the workdir", size("workdir_bytes")),
+        ("Disk for a store of these tokens", size("store_bytes")),
+        ("Floating-point operations", f"{result['operations']:.2e}"),
+    ]
+    if result["least_seconds"] is not None:
+        rows.append(("Time at the devices' peak rate", str(datetime.timedelta(seconds=round(result["least_seconds"])))))
+    return table(("Hardware", result["hardware"]), rows)

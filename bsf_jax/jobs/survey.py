@@ -1,0 +1,59 @@
+"""Finds the runs in a folder, and says how each stands."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from bsf_jax.errors import BsfError
+from bsf_jax.formats import files, paths
+from bsf_jax.jobs import sweep
+from bsf_jax.jobs.status import CANCEL, STATUS, Status, observe_all
+from bsf_jax.jobs.workdir import RECORD, Workdir
+
+_DEEPEST = 3
+
+
+def survey(folder: Path) -> dict[Path, Status]:
+    """The folder may be a run, a harvest, a sweep, or a folder of those."""
+    if not folder.exists():
+        raise BsfError(f"{folder} does not exist. A job that still waits in a queue has not made it yet.")
+    runs = list(_find_runs(folder, _DEEPEST))
+    if not runs:
+        raise BsfError(f"{folder} holds no run, harvest or sweep.")
+    return {run: _completed(run, status) for run, status in zip(runs, observe_all(runs), strict=True)}
+
+
+def sweep_results(folder: Path) -> list[dict[str, Any]]:
+    """A row for each run of a sweep."""
+    rows, swept = [], sweep.read_sweep(folder)
+    for run, status in survey(folder).items():
+        model = sweep.config_of(run).model
+        metrics = files.read_json(Workdir(run).summary)["metrics"] if status.state == "finished" else {}
+        sparsity = {"active_blocks": model.k, "active_latents": model.k * model.block_size}
+        outcome = {"eval_fvu": metrics.get("eval_fvu"), "dead": metrics.get("dead"), "cause": status.cause}
+        rows.append({"run": run.name, "state": status.state, "settings": swept[run.name], **sparsity, **outcome})
+    return rows
+
+
+def _find_runs(folder: Path, depth: int) -> Iterator[Path]:
+    names = paths.names_in(folder)
+    if sweep.MANIFEST in names:
+        yield from (folder / name for name in sweep.read_sweep(folder))
+    elif STATUS in names or RECORD in names:
+        yield folder
+    elif depth:
+        for name in names:
+            if not name.startswith(".") and (folder / name).is_dir():
+                yield from _find_runs(folder / name, depth - 1)
+
+
+def _completed(run: Path, status: Status) -> Status:
+    """A run that has exported is finished, whatever became of its last job."""
+    workdir = Workdir(run)
+    if workdir.is_finished:
+        metrics = files.read_json(workdir.summary)["metrics"]
+        return Status("finished", metrics["step"], metrics["step"], fvu=metrics.get("eval_fvu", status.fvu))
+    if status.state == "pending" and (run.parent / sweep.MANIFEST).exists() and (run.parent / CANCEL).exists():
+        return dataclasses.replace(status, state="cancelled")
+    return status

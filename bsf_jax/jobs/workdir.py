@@ -1,0 +1,76 @@
+"""What a workdir remembers of its run, so that it never resumes as a different one."""
+
+import functools
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from bsf_jax.config import FIELDS, flatten
+from bsf_jax.errors import BsfError
+from bsf_jax.formats import dictionary, files, paths
+
+FORMAT_VERSION = 1
+RECORD = "run.json"
+OUTPUTS = ("checkpoints", "export", "summary.json", "metrics.jsonl", "tensorboard")
+
+
+class Workdir:
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.checkpoints = folder / "checkpoints"
+        self.export = folder / "export"
+        self.summary = folder / "summary.json"
+        has_record = (folder / RECORD).exists()
+        self.record = files.read_versioned(folder / RECORD, FORMAT_VERSION) if has_record else {}
+
+    @property
+    def is_finished(self) -> bool:
+        return self.summary.exists() and (self.export / dictionary.HEADER).exists()
+
+    @property
+    def id(self) -> str:
+        return self.record["id"]
+
+    @property
+    def checksums(self) -> dict[str, int]:
+        return self.record.get("checksums", {})
+
+    def check_config(self, config: ConfigDict) -> None:
+        self._refuse_changes(
+            "config", {key: value for key, value in flatten(config).items() if not FIELDS[key].may_change}
+        )
+
+    def begin(
+        self, config: ConfigDict, derived: Mapping[str, Any], data: Mapping[str, Any], checksums: Mapping[str, int]
+    ) -> dict[str, Any]:
+        """Writes the record, and returns it. The settings derived at the first start hold even if the rules change."""
+        self._refuse_changes("data", data)
+        first = self.record if self._is_used else {"id": uuid.uuid4().hex[:16], "derived": derived}
+        record = {"format_version": FORMAT_VERSION, "id": first["id"], "derived": first["derived"]}
+        record |= {"config": flatten(config), "data": data, "checksums": checksums}
+        files.write_json(self.folder / RECORD, record)
+        return record
+
+    def check_space(self, needed: int) -> None:
+        if not paths.is_remote(self.folder):
+            taken = sum(path.stat().st_size for path in self.checkpoints.rglob("*"))
+            paths.check_space(self.folder, needed - taken, "The run")
+
+    @functools.cached_property
+    def _is_used(self) -> bool:
+        """A start that failed before it saved anything does not bind the next."""
+        has_saved = (self.export / dictionary.HEADER).exists() or any(
+            map(str.isdigit, paths.names_in(self.checkpoints))
+        )
+        return bool(self.record) and has_saved
+
+    def _refuse_changes(self, part: str, now: Mapping[str, Any]) -> None:
+        if not self._is_used:
+            return
+        before = {key: value for key, value in self.record[part].items() if key not in FIELDS or key in now}
+        if changes := files.differences(before, now):
+            advice = f"{self.folder} holds a run with different {part}. Undo the change, or choose a new workdir."
+            raise BsfError("\n".join([advice, *changes]))

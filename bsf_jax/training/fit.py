@@ -1,0 +1,87 @@
+"""One dictionary in training: its state, and all that happens to it at a step."""
+
+import contextlib
+import logging
+
+import jax
+from jaxtyping import Array
+
+from bsf_jax import hosts
+from bsf_jax.data.held_out import HeldOut
+from bsf_jax.formats.normalization import Normalization
+from bsf_jax.jobs.lease import Lease
+from bsf_jax.jobs.workdir import Workdir
+from bsf_jax.training.checkpoints import Checkpoints
+from bsf_jax.training.evaluate import Evaluation, evaluate
+from bsf_jax.training.metrics import MetricsLog
+from bsf_jax.training.mirror import open_mirror
+from bsf_jax.training.progress import Progress, diverged
+from bsf_jax.training.step import Trainer
+
+_log = logging.getLogger(__name__)
+_MAX_FRAME_ERROR = 1e-4
+
+
+class Fit:
+    """Opens at the newest checkpoint. With none, `step` is 0, and `start` gives it a state."""
+
+    def __init__(self, trainer: Trainer, workdir: Workdir, lease: Lease, stack: contextlib.ExitStack):
+        self.trainer, self._lease, config = trainer, lease, trainer.config
+        self._checkpoints = stack.enter_context(Checkpoints(workdir.checkpoints, config.checkpoint.keep, workdir.id))
+        self.step = 0
+        self.evaluation: Evaluation | None = None
+        if (restored := self._checkpoints.restore(trainer.abstract_state())) is not None:
+            self.state, self.step = restored, int(restored.step)
+            _log.info(f"Resuming {workdir.folder} from step {self.step:,}.")
+        self._saved_step = self.step
+        self._metrics: MetricsLog | None = None
+
+        def open_log() -> None:
+            mirror = open_mirror(config, workdir, stack)
+            self._metrics = stack.enter_context(MetricsLog(workdir.folder, self.step, mirror))
+
+        hosts.on_first(open_log)
+        steps = range(self.step, trainer.steps)
+        self._progress = stack.enter_context(Progress(workdir.folder.name, self._metrics, lease, config, steps))
+
+    def start(self, normalization: Normalization) -> None:
+        self.state = self.trainer.initial_state(normalization)
+
+    def advance(self, batch: Array, held_out: HeldOut | None) -> None:
+        trainer, config = self.trainer, self.trainer.config
+        self.state, sums = trainer.step(self.state, batch)
+        self.step += 1
+        self._progress.add(self.step, sums)
+        if trainer.may_revive(self.step) and float(sums.dead_share) > 0:
+            self.state = trainer.revive(self.state, batch)
+        is_last = self.step == trainer.steps
+        if held_out and (is_last or self.step % config.eval.every_steps == 0):
+            self._check_sound()
+            self.evaluation = evaluate(trainer, self.state, held_out.activations)
+            self._progress.write(self.step, self.evaluation.metrics)
+        if is_last or self.step % config.checkpoint.every_steps == 0:
+            self.save()
+        self._lease.check_held()
+        self._checkpoints.raise_if_failed()
+
+    def save(self) -> None:
+        if self.step > self._saved_step:
+            self._check_sound()
+            self._lease.check_held()
+            if self._metrics:
+                self._metrics.publish()  # first, so that no checkpoint is ahead of the metrics
+            self._checkpoints.save(self.step, self.state)
+            self._saved_step = self.step
+
+    def conclude(self, held_out: HeldOut | None) -> Evaluation | None:
+        """The final evaluation, once the last checkpoint is safe."""
+        self._checkpoints.wait()
+        return self.evaluation or (evaluate(self.trainer, self.state, held_out.activations) if held_out else None)
+
+    def _check_sound(self) -> None:
+        self._progress.catch_up()
+        is_finite, frame_error = jax.device_get(self.trainer.health(self.state))
+        if not is_finite:
+            raise diverged(self.step, "the weights or their gradients hold NaN or inf")
+        if frame_error > _MAX_FRAME_ERROR:
+            raise diverged(self.step, f"the frames are {frame_error:.1e} from orthonormal")

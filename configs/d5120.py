@@ -1,0 +1,19 @@
+"""131,072 latents for a model of width 5120. Add `data.path`."""
+
+from ml_collections import ConfigDict
+
+from bsf_jax.config import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.data.width = 5120
+    config.model.num_blocks = 32768
+    config.model.block_size = 4
+    config.model.k = 32
+    config.train.tokens = 1_000_000_000
+    config.train.batch_size = 4096
+    config.eval.tokens = 262_144
+    config.checkpoint.every_steps = 5000
+    config.log.every_steps = 100
+    return config

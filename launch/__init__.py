@@ -1,0 +1,1 @@
+"""The templates that `bsf launch` fills in, and a Dockerfile."""

@@ -1,0 +1,108 @@
+"""Jobs of several real processes, on loopback."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import time
+
+import numpy as np
+import pytest
+
+from bsf_jax.analysis import load_dictionary
+from bsf_jax.formats.store import Store
+from bsf_jax.jobs.status import observe
+from bsf_jax.training import train
+from tests import faults
+from tests.commands import ANY_MESH, bsf, is_gone, logged, on, saved_steps, start, train_flags, wait_until
+from tests.helpers import small_config
+
+ENDLESS = {"train__tokens": 1e9, "train__dead_after_tokens": 1e4, "checkpoint__every_steps": 10**6, **ANY_MESH}
+
+
+def assert_same_training(found, expected):
+    np.testing.assert_allclose(load_dictionary(found).frames, load_dictionary(expected).frames, atol=1e-4)
+    lines = [[(line["step"], line["fvu"]) for line in logged(run) if "fvu" in line] for run in (found, expected)]
+    np.testing.assert_allclose(*lines, rtol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def alone(planted_file, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("alone")
+    train(small_config(planted_file), workdir)
+    return workdir
+
+
+def test_two_and_four_hosts_train_as_one_does_and_resume_each_other(alone, planted_file, tmp_path):
+    """The FVU of every line is compared, so a batch that was repeated or skipped would show."""
+    run = tmp_path / "run"
+    done = bsf(*on(4, "--json"), *train_flags(planted_file, run, mesh__data=2, mesh__model=2))
+    assert json.loads(done.stdout)["metrics"]["step"] == 40
+    assert_same_training(run, alone)
+
+    shutil.rmtree(run / "export")
+    for path in (run / "checkpoints/40").rglob("*process_3/d/*"):  # what one host alone wrote
+        path.write_bytes(b"")
+    for path in (run / "checkpoints/40").rglob("*process_0/d/*"):
+        path.unlink()
+    done = bsf(*on(2), *train_flags(planted_file, run, **ANY_MESH))
+    assert "Going back to step 30" in done.stderr
+    assert_same_training(run, alone)
+
+
+def test_a_signal_to_any_one_host_saves_and_stops_all(planted_file, tmp_path):
+    launcher = start(*on(2), *train_flags(planted_file, tmp_path, **ENDLESS))
+    wait_until(lambda: logged(tmp_path))
+    hosts = launcher.children()
+    listening = [each.laddr.ip for host in hosts for each in host.net_connections() if each.status == "LISTEN"]
+    assert listening and all(address.endswith("127.0.0.1") for address in listening)
+    next(host for host in hosts if host.environ()["BSF_PROCESS_ID"] == "1").terminate()
+    _, errors = launcher.communicate(timeout=60)
+    (step,) = saved_steps(tmp_path)
+    assert (launcher.returncode, errors.count(f"was stopped at step {step:,}")) == (75, 1)
+    assert (observe(tmp_path).state, observe(tmp_path).step) == ("stopped", step)
+    assert all(map(is_gone, hosts))
+
+
+def test_restarts_are_bounded_and_nothing_outlives_the_launcher(planted_file, tmp_path):
+    launcher, seen = start(*on(2, "--restarts=1"), *train_flags(planted_file, tmp_path, **ENDLESS)), []
+    for _ in range(2):
+        seen.extend(wait_until(lambda: len(new := [c for c in launcher.children() if c not in seen]) == 2 and new))
+        seen[-1].kill()
+    assert "No restart is left" in launcher.communicate(timeout=60)[1]
+    assert launcher.returncode == 1
+
+    launcher = start(*on(2), *train_flags(planted_file, tmp_path, **ENDLESS))
+    seen.extend(wait_until(lambda: len(launcher.children()) == 2 and launcher.children()))
+    launcher.kill()
+    wait_until(lambda: all(map(is_gone, seen)), seconds=20)
+    launcher.communicate()
+
+
+def test_with_no_launcher_the_others_exit_soon_after_a_kill(planted_file, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = os.environ | {"BSF_COORDINATOR": f"127.0.0.1:{probe.getsockname()[1]}", "BSF_PROCESSES": "2"}
+    flags = train_flags(planted_file, tmp_path, **ENDLESS)
+    first, second = (start("train", *flags, env=job | {"BSF_PROCESS_ID": str(i)}) for i in range(2))
+    wait_until(lambda: logged(tmp_path))
+    second.kill()
+    killed_at = time.monotonic()
+    first.communicate(timeout=60)
+    print(f"It exited {time.monotonic() - killed_at:.0f} s later.")
+    assert first.returncode not in (0, 2, 3, 75) and second.wait() == -signal.SIGKILL
+    assert observe(tmp_path).state in ("failed", "dead")
+
+
+def test_a_damaged_shard_that_one_host_meets_ends_the_job_with_its_name(store, tmp_path):
+    copy = Store(shutil.copytree(store.folder, tmp_path / "store"))
+    np.memmap(copy.shard_path(0), np.uint8)[-1000] ^= 1
+    done = bsf(*on(2), *train_flags(copy.folder, tmp_path / "run", train__tokens=1e5, **ANY_MESH), code=2)
+    assert "shard-000000.safetensors is damaged" in done.stderr and "Traceback" not in done.stderr
+    assert "shard-000000.safetensors is damaged" in observe(tmp_path / "run").cause
+
+
+def test_kills_lose_nothing(tiny_gpt2, texts, tmp_path):
+    text = tmp_path / "text.jsonl"
+    text.write_text("".join(json.dumps({"text": f"{i} {text}"}) + "\n" for i in range(5) for text in texts))
+    assert faults.inject(tmp_path, tiny_gpt2[0], [text], tokens=50_000, kills=3).total() >= 2

@@ -1,0 +1,128 @@
+"""What each scheduler is handed. The scripts are run by bash, with programs that record their arguments."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from bsf_jax.cli import main as cli
+from tests.commands import wait_until
+
+AWKWARD = 'it\'s a "b" $(touch x) `c` $$ \\ {{ d }} # é😀\nEND\n; *'
+TRAIN = ["--workdir=gs://bucket/My Run", f"--config.data.path={AWKWARD}"]
+RECORDER = """#!{python}
+import json, os, sys
+given = sys.stdin.read() if "{name}" in ("sbatch", "kubectl") else ""
+with open({log!r}, "a") as log:
+    log.write(json.dumps([sys.argv, given, dict(os.environ)]) + "\\n")
+sys.exit(int(os.environ.get("EXIT_CODE", 0)))
+"""
+
+
+@pytest.fixture
+def calls(tmp_path, monkeypatch):
+    """Returns the arguments, input and environment of each call to a recorded program."""
+    log = tmp_path / "calls.jsonl"
+    log.touch()
+    for name in ("sbatch", "gcloud", "kubectl", "scontrol", "bsf"):
+        (tmp_path / name).write_text(RECORDER.format(python=sys.executable, log=str(log), name=name))
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "srun").write_text('#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\nSLURM_PROCID=1 exec "$@"')
+    (tmp_path / "srun").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    return lambda: [json.loads(line) for line in log.read_text().splitlines()]
+
+
+@pytest.fixture
+def launch(capfd, monkeypatch):
+    monkeypatch.setattr(cli, "_prepare_process", lambda: None)
+    return lambda *arguments: (cli.main(["launch", *arguments]), *capfd.readouterr())
+
+
+@pytest.mark.parametrize("launcher", ["slurm --nodes=2", "tpu --tpu=t", "jobset --image=i"])
+def test_a_dry_run_prints_exactly_what_is_submitted(calls, launch, launcher):
+    script = launch(*launcher.split(), "--dry-run", "--", *TRAIN)[1]
+    assert calls() == []
+    subprocess.run(["bash", "-c", script], check=True)
+    assert launch(*launcher.split(), "--", *TRAIN)[0] == 0
+    printed, submitted = calls()
+    assert printed[:2] == submitted[:2]
+
+
+@pytest.mark.parametrize(("code", "restarts", "requeues"), [(0, 0, 0), (2, 0, 0), (3, 0, 0), (75, 0, 1), (75, 100, 0)])
+def test_slurm_keeps_values_and_requeues_only_after_a_stop(calls, launch, code, restarts, requeues):
+    launch("slurm", "--bsf=bsf", "--gpus-per-node=8", "--time=1:00:00", "--", *TRAIN)
+    arguments, script, _ = calls()[0]
+    assert {"--gpus-per-node=8", "--cpus-per-task=32", "--signal=TERM@120", "--requeue"} <= set(arguments)
+    slurm = {"JOB_NUM_NODES": 1, "JOB_ID": 7, "NTASKS": 2, "RESTART_COUNT": restarts}
+    env = os.environ | {f"SLURM_{name}": str(value) for name, value in slurm.items()} | {"EXIT_CODE": str(code)}
+    assert subprocess.run(["bash", "-c", script], env=env).returncode == code
+    (started, _, variables), *rest = calls()[1:]
+    assert started[1:] == ["train", *TRAIN]
+    assert (variables["BSF_COORDINATOR"], variables["BSF_PROCESS_ID"]) == ("127.0.0.1:20007", "1")
+    assert [call[0][1:] for call in rest] == [["requeue", "7"]] * requeues
+
+
+def test_a_tpu_worker_gets_the_values(calls, launch):
+    launch("tpu", "--tpu=pod", "--zone=us-east5-b", "--", *TRAIN)
+    *arguments, command = calls()[0][0]
+    assert arguments[1:] == ["compute", "tpus", "tpu-vm", "ssh", "pod", "--zone=us-east5-b", "--worker=all"]
+    subprocess.run(["bash", "-c", command.removeprefix("--command=")], check=True)
+    started, _, variables = wait_until(lambda: calls()[1:])[0]
+    assert (started[1:], variables["BSF_DETECT_CLUSTER"]) == (["train", *TRAIN], "1")
+
+
+def test_the_jobset_fits_its_schema_and_keeps_values(calls, launch):
+    from kubeflow_trainer_api.models import JobsetV1alpha2JobSet
+
+    options = "--image=a/b:1 --hosts=4 --tpus-per-host=4 --node-selector=a/b=1 --volume=data=/data --secret=no"
+    launch("jobset", *options.split(), "--service-account=123", "--", *TRAIN)
+    manifest = yaml.safe_load(calls()[0][1])
+    assert JobsetV1alpha2JobSet.from_dict(manifest).to_dict() == manifest  # it would drop a field that it does not know
+    pod = manifest["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
+    arguments = pod["containers"][0]["args"]
+    assert not any("$" in argument.replace("$$", "") for argument in arguments)  # Kubernetes expands $(NAME)
+    assert [argument.replace("$$", "$") for argument in arguments] == ["bsf", "train", *TRAIN]
+    assert re.fullmatch("bsf-my-run-[0-9a-f]{6}", manifest["metadata"]["name"])
+
+
+def test_a_sweep_is_an_array_on_every_scheduler(calls, launch, tmp_path):
+    sweep = "--", "sweep", f"--workdir={tmp_path}/sweep", "--config.data.path=x.npy", "--over=model.k=1,2,3"
+    launch("slurm", "--dry-run", *sweep)
+    assert not (tmp_path / "sweep").exists()
+    launch("slurm", *sweep)
+    launch("tpu", "--tpu=a", "--tpu=b", *sweep)
+    launch("jobset", "--image=i", f"--volume=v={tmp_path}", *sweep)
+    slurm, first_tpu, second_tpu, jobsets = calls()
+    assert "--array=0-2" in slurm[0]
+    assert [re.findall(r"--task (k=\d)", call[0][-1]) for call in (first_tpu, second_tpu)] == [["k=1", "k=3"], ["k=2"]]
+    assert len({manifest["metadata"]["name"] for manifest in yaml.safe_load_all(jobsets[1])}) == 3
+
+
+def test_a_config_file_travels_as_flags(calls, launch, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from bsf_jax.config import load_config\nget_config = lambda: load_config('base', {'model.k': 3})"
+    )
+    script = launch("local", "--dry-run", "--", "--config=mine.py", "--workdir=w", "--config.data.path=x")[1]
+    assert "train --workdir=w --config.data.path=x --config.model.k=3 &" in script
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("slurm -- --workdir=w --config.model.kk=1", "Did you mean model.k"),
+        ("slurm --gpus-per-node=8 --processes-per-node=2 -- --workdir=w --config.data.path=x", "one for each"),
+        ("tpu --tpu=t -- --workdir=w --config.data.path=x", "own disk"),
+        ("jobset --image=i -- --workdir=/w --config.data.path=x", "lost with its pod"),
+    ],
+)
+def test_bad_jobs_are_refused_before_they_are_submitted(calls, launch, arguments, message):
+    code, _, errors = launch(*arguments.split())
+    assert (code, calls()) == (2, [])
+    assert message in errors

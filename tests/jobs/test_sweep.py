@@ -1,0 +1,98 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from bsf_jax.analysis import load_dictionary
+from bsf_jax.errors import BsfError
+from bsf_jax.jobs import sweep
+from bsf_jax.training import train, train_together
+from tests.commands import ANY_MESH, bsf, logged, on, start, train_flags, wait_until
+from tests.helpers import small_config
+
+DATA = {"data.path": "x.npy"}
+
+
+@pytest.fixture
+def streaming(tiny_gpt2, text_file):
+    return {"data__text": text_file, "data__model": tiny_gpt2[0], "data__layer": 1, "data__context_length": 32}
+
+
+def test_grids_and_lists_expand_into_named_runs(tmp_path):
+    path = tmp_path / "mine.py"
+    path.write_text(
+        "from bsf_jax.config import default_config as get_config\n"
+        "get_sweep = lambda: [{'model.k': range(1, 3), 'train.tokens': 1e6}, {'model.k': 4, 'data.path': '../A b/*'}]"
+    )
+    members = sweep.expand(str(path), {"eval.path": "y"} | {"data.text": ""}, {"data.path": ["x"], "seed": ["0", 0, 1]})
+    assert list(members)[:2] == [
+        "seed=0-data.path=x-k=1-train.tokens=1000000",
+        "seed=1-data.path=x-k=1-train.tokens=1000000",
+    ]
+    assert len(members) == 6
+    assert {member.config.eval.path for member in members.values()} == {"y"}
+    names = list(sweep.expand("base", {}, {"data.path": ["../A b/*", "../a b/*"]}))
+    assert len(names) == 2 and not any(set(name) & set("/ *") for name in names)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "over", "message"),
+    [
+        ({}, {}, "nothing to sweep"),
+        ({}, {"model.kk": [1]}, "Did you mean model.k"),
+        ({}, {"model.k": []}, "no values"),
+        ({"model.k": 2}, {"model.k": [1]}, "is swept"),
+        ({"model.num_blocks": 8}, {"model.k": [8, 9]}, "model.k=9 is more than"),
+        ({}, {"seed": range(10**4), "model.k": range(10**4)}, "the limit is 10,000"),
+    ],
+)
+def test_a_bad_sweep_is_refused_whole(overrides, over, message):
+    with pytest.raises(BsfError, match=message):
+        sweep.expand("base", DATA | overrides, over)
+
+
+def test_only_runs_on_the_same_stream_share_a_task(tmp_path):
+    over = {"seed": [0, 1], "model.k": [1, 2, 3]}
+    streamed, stored = (sweep.expand("gpt2", data, over) for data in ({"data.text": "a.txt"}, DATA))
+    assert [len(group) for group in sweep.unfinished_groups(tmp_path, streamed, 4)] == [4, 2, 4, 2]
+    assert [len(group) for group in sweep.unfinished_groups(tmp_path, stored, 4)] == [1] * 12
+
+
+def test_runs_trained_together_equal_runs_trained_alone(streaming, tmp_path):
+    """One is fresh, one resumes part-way, and one diverges."""
+    configs = {
+        tmp_path / "fresh": small_config("", **streaming, model__k=3),
+        tmp_path / "diverging": small_config("", **streaming, train__learning_rate=1e12),
+        tmp_path / "resumed": small_config("", **streaming, model__block_size=3),
+    }
+    alone = {name: train(configs[tmp_path / name], tmp_path / f"{name}-alone") for name in ("fresh", "resumed")}
+    shutil.copytree(tmp_path / "resumed-alone", tmp_path / "resumed", ignore=shutil.ignore_patterns("export", "40"))
+    assert "diverged" in str(train_together(configs)[1])
+    for name, result in alone.items():
+        np.testing.assert_array_equal(load_dictionary(tmp_path / name).frames, load_dictionary(result.export).frames)
+    with pytest.raises(BsfError, match="seed: was 0, now 1"):
+        train_together({tmp_path / str(seed): small_config("", **streaming, seed=seed) for seed in (0, 1)})
+
+
+def test_a_sweep_on_two_hosts_goes_on_past_a_failure_and_skips_what_is_finished(streaming, tmp_path):
+    flags = [*train_flags("", tmp_path, **streaming, **ANY_MESH), "--over=train.learning_rate=1e12,0.02,0.04"]
+    result = json.loads(bsf(*on(2), "sweep", *flags, "--json", code=2).stdout)
+    assert [row["state"] for row in result["runs"]] == ["failed", "finished", "finished"]
+    with (tmp_path / "results.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert "diverged" in rows[0]["cause"]
+    assert float(rows[1]["eval_fvu"]) == load_dictionary(tmp_path / "learning_rate=0.02").metrics["eval_fvu"]
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+    assert bsf("sweep", *flags, "--dry-run").stdout == "learning_rate=1000000000000.0\n"
+    assert "model.k: was 2, now 3" in bsf("sweep", *flags, "--config.model.k=3", code=2).stderr
+
+
+def test_a_cancelled_sweep_starts_no_more_runs(planted_file, tmp_path):
+    flags = [*train_flags(planted_file, tmp_path, train__tokens=1e9, checkpoint__every_steps=1e6), "--over=seed=0,1"]
+    job = start("sweep", *flags)
+    wait_until(lambda: logged(tmp_path / "seed=0"))
+    bsf("cancel", tmp_path)
+    assert job.communicate(timeout=60)[0].count("cancelled") == 2
+    assert job.returncode == 3 and not logged(tmp_path / "seed=1")
