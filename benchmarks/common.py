@@ -89,3 +89,9 @@ def median_seconds(run, inputs=(None,), budget=3.0, at_least=3):
         run(next(inputs))
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def in_turns(timers, rounds=3):
+    """Each timer's best result. They take turns, so that a slow spell of a shared machine falls on none alone."""
+    results = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
+    return {name: min(result[name] for result in results) for name in timers}

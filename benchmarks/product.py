@@ -1,5 +1,6 @@
 """The interfaces that users call: `bsf train`, harvest, sweeps and `Dictionary.encode`."""
 
+import functools
 import json
 import multiprocessing
 import os
@@ -12,12 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import step
-from benchmarks.common import HEADLINE, Prepared, Shape, median_seconds, sample_batches
+from benchmarks.common import HEADLINE, Prepared, Shape, in_turns, median_seconds, sample_batches
 from bsf_jax.analysis import Dictionary, load_dictionary
 
 BSF = Path(sys.executable).with_name("bsf")
 SMALL = Shape(1024, 768, 1024, 4, 16)
-MODEL, LAYER, HARVEST_TOKENS = "openai-community/gpt2", 6, 32768
+MODEL, LAYER, HARVEST_TOKENS = "openai-community/gpt2", 6, 16384
 # A child's peak counts its parent's memory at the fork, so a small process stands between.
 _WATCHER = """
 import resource, subprocess, sys
@@ -88,19 +89,22 @@ def harvest(arguments):
     from bsf_jax.data.stream import Stream
 
     model = lm.load(MODEL)
-    for tokens in (HARVEST_TOKENS // 4, HARVEST_TOKENS):
-        stream = Stream(model, LAYER, arguments.text, tokens, CONTEXT_LENGTH)
+    stream = Stream(model, LAYER, arguments.text, HARVEST_TOKENS, CONTEXT_LENGTH)
+
+    def harvest_once(_):
         with tempfile.TemporaryDirectory() as out:
-            start = time.perf_counter()
             harvest(stream, out)
-            ours = tokens / (time.perf_counter() - start)
+
     # It gets the same windows, padded to the full context, as SAELens and sparsify run them.
-    real_share = tokens / (CONTEXT_LENGTH * (len(stream.layout.window_edges) - 1))
-    residual, rng = load_truncated(MODEL, LAYER), np.random.default_rng(0)
-    speeds = [
-        n * CONTEXT_LENGTH / median_seconds(residual, [rng.integers(0, 50000, (n, CONTEXT_LENGTH))]) for n in (4, 8, 32)
-    ]
-    theirs = real_share * max(speeds)
+    residual, windows = load_truncated(MODEL, LAYER), len(stream.layout.window_edges) - 1
+
+    def forward_passes(n):
+        token_ids = np.random.default_rng(0).integers(0, 50000, (n, CONTEXT_LENGTH))
+        return median_seconds(residual, [token_ids], 1, 1) * windows / n
+
+    timers = {n: functools.partial(forward_passes, n) for n in (4, 8, 32)}
+    seconds = in_turns(timers | {"ours": functools.partial(median_seconds, harvest_once, budget=0, at_least=1)}, 2)
+    ours, theirs = HARVEST_TOKENS / seconds.pop("ours"), HARVEST_TOKENS / min(seconds.values())
     yield {"ours (tokens/s)": ours, "transformers (tokens/s)": theirs, "ours / transformers": ours / theirs}
 
 
@@ -136,13 +140,15 @@ def encode(arguments):
         sizes = {"d_in": shape.d, "d_sae": shape.G * shape.b, "block_size": shape.b, "k": shape.k}
         sae = TopKBSF(TopKBSFConfig(**sizes, rescale_acts_by_decoder_norm=False))
         x = sample_batches(arguments.data, shape, 1)
+        runs = {
+            "ours": (ours.encode, x),
+            "matmul": (functools.partial(np.matmul, frames.reshape(-1, shape.d)), [x[0].T]),
+        }
+        for size in {min(512, shape.B), shape.B}:
+            pieces = torch.from_numpy(x[0]).split(size)
+            runs[size] = lambda pieces, sae=sae: [sae.encode(rows).shape for rows in pieces], [pieces]
         with torch.inference_mode():
-            pieces = [torch.from_numpy(x[0]).split(size) for size in {min(512, shape.B), shape.B}]
-            theirs = min(
-                median_seconds(lambda rows, sae=sae: [sae.encode(row).shape for row in rows], [rows], 1)
-                for rows in pieces
-            )
-        seconds = median_seconds(ours.encode, x, 1)
-        floor = median_seconds(lambda x, frames=frames: frames.reshape(-1, x.shape[1]) @ x.T, x, 1)
-        times = {"ours (ms)": seconds * 1e3, "saelens (ms)": theirs * 1e3, "matmul (ms)": floor * 1e3}
-        yield {"shape": str(shape), **times, "saelens / ours": theirs / seconds}
+            seconds = in_turns({name: functools.partial(median_seconds, *run, 0.3, 1) for name, run in runs.items()})
+        seconds = {"ours": seconds.pop("ours"), "matmul": seconds.pop("matmul"), "saelens": min(seconds.values())}
+        times = {f"{name} (ms)": value * 1e3 for name, value in seconds.items()}
+        yield {"shape": str(shape), **times, "saelens / ours": seconds["saelens"] / seconds["ours"]}

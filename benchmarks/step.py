@@ -3,13 +3,14 @@
 import functools
 import gc
 import importlib.util
+import operator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import jax_steps
-from benchmarks.common import HEADLINE, Shape, median_seconds, sample_batches
+from benchmarks.common import HEADLINE, Shape, in_turns, median_seconds, sample_batches
 
 SHAPES = [
     HEADLINE,
@@ -59,12 +60,18 @@ def usable_dtypes(framework):
 
 
 def measure(shape, data, only=None):
-    batches, seconds = sample_batches(data, shape), {}
-    for name, build, on_device in contenders(shape):
-        if only is None or name.split("/")[0] in only:
-            seconds[name] = median_seconds(build(), list(map(on_device, batches)))
-            print(f"  {shape}: {name}: {seconds[name] * 1e3:.1f} ms", flush=True)
-            gc.collect()
+    batches = sample_batches(data, shape)
+    is_small = shape.G * shape.b * shape.d < 2**23  # so that all contenders fit in memory at once
+    build_once = functools.cache(operator.call) if is_small else operator.call
+
+    def time(name, build, on_device):
+        gc.collect()
+        seconds = median_seconds(build_once(build), list(map(on_device, batches)), budget=0.5 if is_small else 3)
+        print(f"  {shape}: {name}: {seconds * 1e3:.1f} ms", flush=True)
+        return seconds
+
+    wanted = [each for each in contenders(shape) if only is None or each[0].split("/")[0] in only]
+    seconds = in_turns({each[0]: functools.partial(time, *each) for each in wanted}, rounds=3 if is_small else 1)
     fastest = {}
     for name, value in seconds.items():
         fastest[name.split("/")[0]] = min(value, fastest.get(name.split("/")[0], value))

@@ -11,6 +11,7 @@ fi
 
 folder=$SLURM_TEST_FOLDER
 ip link set lo up
+ip address add 127.0.0.2/8 dev lo # with 127.0.0.1 alone, getaddrinfo takes IPv4 to be off
 hostname localhost
 mkdir "$folder/state" "$folder/spool"
 export SLURM_CONF=$folder/slurm.conf

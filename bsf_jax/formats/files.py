@@ -14,7 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.paths import bucket_client, is_remote
+from bsf_jax.formats.paths import bucket_client, is_remote, upload
 
 
 @contextlib.contextmanager
@@ -23,7 +23,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     if is_remote(path):
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder, path.name)
-            bucket_client().put_file(str(Path(folder, path.name)), str(path))  # an object appears when it is whole
+            upload(Path(folder, path.name), path)
         return
     partial = path.with_name(f".{path.name}.partial")
     try:

@@ -56,6 +56,16 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
+def upload(source: Path, path: Path) -> None:
+    """The object appears only when it is whole."""
+    try:
+        bucket_client().put_file(str(source), str(path))
+    except FileNotFoundError as error:
+        raise OSError(f"Cannot write {path}: its bucket does not exist.") from error
+    except Exception as error:
+        raise OSError(f"Cannot write {path}: {cause_of(error)}") from error
+
+
 def read_range(path: Path, start: int, stop: int) -> bytes:
     """One request, for these bytes alone."""
     if is_remote(path):

@@ -1,6 +1,8 @@
 """Orbax checkpoints of the training state, written in the background."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,9 +38,10 @@ class Checkpoints:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         self.wait()
-        self._checkpointer.close()
+        with self._writing():
+            self._checkpointer.close()
 
     def restore(self, like: TrainState) -> TrainState | None:
         """The newest state that is sound, with the shapes and shardings of `like`, whatever mesh saved it."""
@@ -62,11 +65,9 @@ class Checkpoints:
         """Returns once the state is copied off the devices."""
         self.wait()
         arrays = _named_arrays(state)
-        try:
-            tree = {"state": arrays | {"checksum": _checksum(arrays)}}
+        tree = {"state": arrays | {"checksum": _checksum(arrays)}}
+        with self._writing():
             self._saving = self._checkpointer.save_checkpointables_async(step, tree, force=True)
-        except (OSError, ValueError) as error:
-            raise self._failed(error) from error
 
     def raise_if_failed(self) -> None:
         if self._saving and not self._checkpointer.is_saving_in_progress():
@@ -74,18 +75,18 @@ class Checkpoints:
 
     def wait(self) -> None:
         saving, self._saving = self._saving, None
-        try:
-            if saving:
+        if saving:
+            with self._writing():
                 saving.result()
-        except (OSError, ValueError) as error:  # TensorStore raises ValueError for a full disk
-            raise self._failed(error) from error
 
-    def _failed(self, error: Exception) -> OSError:
-        cause = "the disk is full" if "No space left" in str(error) else cause_of(error)
-        return OSError(
-            f"Cannot write a checkpoint to {self._folder}: {cause}. "
-            "The earlier ones are whole, and the same command resumes."
-        )
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore raises ValueError for a full disk
+            cause = "the disk is full" if "No space left" in str(error) else cause_of(error)
+            advice = "The earlier ones are whole, and the same command resumes."
+            raise OSError(f"Cannot write a checkpoint to {self._folder}: {cause}. {advice}") from error
 
     def _load(self, step: int, like: TrainState) -> TrainState:
         wanted, found = _named_arrays(like), {}

@@ -68,7 +68,7 @@ class MetricsLog:
     def publish(self) -> None:
         if self._local != self._workdir:
             for name in self._names:
-                paths.bucket_client().put_file(str(self._local / name), str(self._workdir / name))
+                paths.upload(self._local / name, self._workdir / name)
         self._published_at = time.monotonic()
 
     def _add_event(self, metrics: Mapping[str, float]) -> None:

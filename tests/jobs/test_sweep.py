@@ -26,10 +26,10 @@ def test_grids_and_lists_expand_into_named_runs(tmp_path):
         "from bsf_jax.config import default_config as get_config\n"
         "get_sweep = lambda: [{'model.k': range(1, 3), 'train.tokens': 1e6}, {'model.k': 4, 'data.path': '../A b/*'}]"
     )
-    members = sweep.expand(str(path), {"eval.path": "y"} | {"data.text": ""}, {"data.path": ["x"], "seed": ["0", 0, 1]})
+    members = sweep.expand(str(path), {"eval.path": "y"}, {"data.path": ["x"], "seed": ["0", 0, 1]})
     assert list(members)[:2] == [
-        "seed=0-data.path=x-k=1-train.tokens=1000000",
-        "seed=1-data.path=x-k=1-train.tokens=1000000",
+        "data.path=x-k=1-seed=0-train.tokens=1000000",
+        "data.path=x-k=1-seed=1-train.tokens=1000000",
     ]
     assert len(members) == 6
     assert {member.config.eval.path for member in members.values()} == {"y"}
@@ -94,5 +94,5 @@ def test_a_cancelled_sweep_starts_no_more_runs(planted_file, tmp_path):
     job = start("sweep", *flags)
     wait_until(lambda: logged(tmp_path / "seed=0"))
     bsf("cancel", tmp_path)
-    assert job.communicate(timeout=60)[0].count("cancelled") == 2
+    assert job.communicate(timeout=60)[0].count(" cancelled ") == 2
     assert job.returncode == 3 and not logged(tmp_path / "seed=1")

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import absent
 from benchmarks.common import LARGE, Shape
+from bsf_jax.training.plan import plan
 
 needs_cuda_compiler = pytest.mark.skipif(
     importlib.util.find_spec("jax_cuda13_plugin") is None or jax.__version_info__ < (0, 12),
@@ -26,12 +27,15 @@ def test_the_step_lowers_for_tpu(kind):
     ("shape", "data", "model"),
     [(LARGE, 1, 1), (LARGE, 2, 4), (Shape(1000, 896, 5000, 3, 7), 1, 2), (Shape(512, 2304, 8192, 8, 16), 1, 1)],
 )
-def test_the_step_compiles_for_h100_without_spills(monkeypatch, capfd, shape, data, model):
+def test_the_step_compiles_for_h100_without_spills_and_as_planned(monkeypatch, capfd, shape, data, model):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    program = absent.compile_for_h100(shape, data, model).as_text()
+    compiled = absent.compile_for_h100(shape, data, model)
+    program = compiled.as_text()
     spills = re.findall(r"(\d+) bytes spill stores", "".join(capfd.readouterr()))
     assert program.count('"mosaic_gpu_v2"') >= 7  # energy, two selections, two projections, combine, accumulate, update
     assert set(spills) == {"0"}
+    planned = plan(shape.config(**{"data.width": shape.d, "mesh.data": data, "mesh.model": model}), "h100")
+    assert planned["step_bytes"] == pytest.approx(absent.bytes_per_device(compiled), rel=0.2)
 
 
 @needs_cuda_compiler

@@ -1,0 +1,47 @@
+import pytest
+
+from benchmarks import absent
+from benchmarks.common import HEADLINE, Shape
+from benchmarks.jax_steps import trainer_for
+from bsf_jax.cli.plan import describe
+from bsf_jax.config import load_config
+from bsf_jax.errors import BsfError
+from bsf_jax.training import train
+from bsf_jax.training.plan import plan
+from tests.helpers import small_config
+
+
+@pytest.mark.parametrize("shape", [HEADLINE, Shape(2048, 640, 512, 3, 64)])
+def test_memory_is_within_a_fifth_of_the_compiled_program(shape):
+    compiled = absent.bytes_per_device(absent.trace(trainer_for(shape)).lower().compile())
+    assert plan(shape.config(**{"data.width": shape.d}), "cpu")["step_bytes"] == pytest.approx(compiled, rel=0.2)
+
+
+def test_the_disk_figures_are_what_a_store_and_a_run_take(store, tmp_path):
+    config = small_config(store.folder, model__num_blocks=8192, checkpoint__every_steps=1000)
+    train(config, tmp_path)
+    planned = plan(config, "cpu")
+    assert planned["workdir_bytes"] == pytest.approx(sum(path.stat().st_size for path in tmp_path.rglob("*")), rel=0.1)
+    shards = sum(path.stat().st_size for path in store.folder.glob("shard*"))
+    assert planned["store_bytes"] / config.train.tokens == pytest.approx(shards / store.contents.tokens, rel=0.02)
+
+
+def test_the_smallest_mesh_fits_and_half_of_it_does_not():
+    config = load_config("d5120", {"model.num_blocks": 2**18})
+    planned = plan(config, "v5e")
+    assert planned["fits"] and planned["mesh"] == planned["smallest_mesh"]
+    assert "does NOT fit" in describe(plan(config, "v5e", planned["mesh"]["model"] // 2))
+
+
+def test_a_streamed_model_counts(tiny_gpt2):
+    planned = [
+        plan(load_config("base", {"data.model": tiny_gpt2[0], "data.layer": 2} | text), "H100")["device_bytes"]
+        for text in ({}, {"data.text": "a.txt"})
+    ]
+    assert planned[1] - planned[0] == pytest.approx(4 * tiny_gpt2[1].num_parameters(), rel=0.05)
+
+
+@pytest.mark.parametrize(("name", "hardware", "message"), [("base", "h100", "width"), ("d2048", "h1", "not one of")])
+def test_what_is_missing_is_named(name, hardware, message):
+    with pytest.raises(BsfError, match=message):
+        plan(load_config(name), hardware)
