@@ -21,13 +21,14 @@ def operations_per_token(sizes: Sizes, kernels: Kernels) -> int:
 
 
 def step_bytes(sizes: Sizes, batch_size: int, kernels: Kernels, data: int, model: int) -> int:
-    """On each device: the state, and the hungriest phase. The factors are read off programs compiled for H100 and CPU."""
+    """On each device: the state, and the hungriest phase. The factors come from compiling for H100 and CPU."""
     tokens, latents = batch_size // data, sizes.num_blocks * sizes.block_size // model
     frames, batch = 4 * latents * sizes.width, 4 * tokens * sizes.width
     codes = 4 * kernels.selection_tokens(tokens, latents) * latents
     selecting = frames / 2 + 1.25 * codes / sizes.block_size + (0 if kernels.energy == "pallas" else codes)
     if kernels.decode == "dense":
-        selecting = frames / 2 + 2.75 * codes - batch
-    copies = 1 if kernels.update == "pallas" else 3 if kernels.platform == "cpu" and sizes.block_size > 1 else 2
+        comparisons = tokens * sizes.k * sizes.num_blocks / model if kernels.platform == "cpu" else 0  # not fused there
+        selecting = max(frames / 2 + 2.75 * codes - batch, codes + comparisons)
+    copies = 1 if kernels.update == "pallas" else 3 if kernels.platform == "cpu" and 1 < sizes.block_size <= 8 else 2
     workspace = 0 if kernels.platform == "cpu" else _WORKSPACE_BYTES
     return round(2 * frames + max(selecting, copies * frames) + 3 * batch + workspace)

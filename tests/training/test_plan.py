@@ -36,7 +36,7 @@ def test_the_smallest_mesh_fits_and_half_of_it_does_not():
 def test_a_streamed_model_counts(tiny_gpt2):
     planned = [
         plan(load_config("base", {"data.model": tiny_gpt2[0], "data.layer": 2} | text), "H100")["device_bytes"]
-        for text in ({}, {"data.text": "a.txt"})
+        for text in ({}, {"data.text": "a.txt", "data.context_length": 32})
     ]
     assert planned[1] - planned[0] == pytest.approx(4 * tiny_gpt2[1].num_parameters(), rel=0.05)
 
