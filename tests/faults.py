@@ -6,6 +6,7 @@ Usage: python -m tests.faults --kills 50 --model MODEL --text FILES...
 import argparse
 import collections
 import contextlib
+import os
 import random
 import subprocess
 import tempfile
@@ -16,7 +17,7 @@ import psutil
 
 from tests.commands import ANY_MESH, BSF, is_gone, on, saved_steps, train_flags, wait_until
 
-STEPS = 400
+EXPORTED = ("export/dictionary.safetensors", "export/dictionary.json", "summary.json")
 MOMENTS = ["save", "harvest", "export", "training", "save", "any", "save", "harvest", "export", "training"]
 
 
@@ -62,8 +63,26 @@ def appears(folder, pattern):
     return lambda: files_in(folder, pattern) - before
 
 
+@contextlib.contextmanager
+def held_export(run, stage):
+    """An export takes milliseconds. A pipe in the place of one of its temporary files holds it there."""
+    path = run / EXPORTED[stage]
+    pipe = path.with_name(f".{path.name}.partial")
+    pipe.parent.mkdir(parents=True, exist_ok=True)
+    pipe.unlink(missing_ok=True)
+    os.mkfifo(pipe)
+    if stage:
+        yield appears(run, EXPORTED[stage - 1])
+    else:
+        with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader:
+            yield lambda: reader.read(1)
+    pipe.unlink(missing_ok=True)
+    pipe.write_bytes(b"cut short")
+
+
 def inject(folder, model, text, tokens, kills, seed=0):
     """Returns how many kills were found to have landed where. Fails if any file differs in the end."""
+    steps = 40 + 16 * kills
     rng, landed = random.Random(seed), collections.Counter()
     wanted = collections.Counter(MOMENTS[i % len(MOMENTS)] for i in range(kills))
 
@@ -72,7 +91,7 @@ def inject(folder, model, text, tokens, kills, seed=0):
         return Job(["harvest", *flags, "--text", *map(str, text)], rng)
 
     def train(store, name):
-        sizes = {"train__tokens": 128 * STEPS, "model__num_blocks": 256, "checkpoint__every_steps": 8}
+        sizes = {"train__tokens": 128 * steps, "model__num_blocks": 512, "checkpoint__every_steps": 8}
         return Job(train_flags(folder / store, folder / name, **sizes, **ANY_MESH), rng)
 
     harvest("whole-store").finish()
@@ -91,13 +110,13 @@ def inject(folder, model, text, tokens, kills, seed=0):
         condition, delay = appears(run, triggers[moment][0]), triggers[moment][1]
         if job.kill_when(*((lambda: True, 8) if moment == "any" else (condition, delay))):
             landed["in a save" if files_in(run, "checkpoints/*tmp*") else "in start-up or training"] += 1
-    for _ in range(wanted["export"]):
-        if job.kill_when(appears(run, "export/.*.partial")):
-            is_late = (run / "summary.json").exists()
-            landed["just after an export" if is_late else "in an export"] += 1
+    for turn in range(wanted["export"]):
+        with held_export(run, turn % len(EXPORTED)) as is_held:
+            if job.kill_when(is_held):
+                landed["after an export" if (run / "summary.json").exists() else "in an export"] += 1
     job.finish()
 
-    assert saved_steps(run)[-1] == STEPS
+    assert saved_steps(run)[-1] == steps
     shards = sorted(path.name for path in (folder / "whole-store").glob("*.safetensors"))
     pairs = [(store / name, folder / "whole-store" / name) for name in shards]
     pairs += [(run / name, folder / "whole" / name) for name in ("export/dictionary.safetensors", "summary.json")]

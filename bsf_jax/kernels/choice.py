@@ -139,7 +139,8 @@ def _obstacle(operation: str, hardware: Hardware, sizes: Sizes, dtype: str) -> s
         needs |= {"a Hopper GPU": is_hopper, "bfloat16": dtype == "bfloat16", "blocks of at most 8": size <= 8}
     if operation == "update":
         needs["a width of at most 8192 that divides by 128"] = width <= 8192 and width % LANES == 0
-        needs["blocks of at most 16, of which two fit in shared memory"] = (
-            size <= 16 and 8 * size * width <= _SHARED_MEMORY_BYTES
+        # The factorisation is spelt out, and for blocks of 16 it takes minutes to compile.
+        needs["blocks of at most 8, of which two fit in shared memory"] = (
+            size <= 8 and 8 * size * width <= _SHARED_MEMORY_BYTES
         )
     return next((need for need, is_met in needs.items() if not is_met), None)

@@ -4,7 +4,7 @@ from ml_collections import ConfigDict
 
 from bsf_jax.kernels.choice import Kernels, Sizes
 
-_WORKSPACE_BYTES = 12e6  # for the matmul and sorting libraries
+_WORKSPACE_BYTES = 8e6  # for the matmul and sorting libraries
 
 
 def disk_bytes(config: ConfigDict, sizes: Sizes) -> int:

@@ -39,6 +39,7 @@ class Progress:
             total=steps.stop * config.train.batch_size,
             unit="tok",
             unit_scale=True,
+            delay=1e-3,  # so it is not drawn before the first step, over what start-up has to say
             smoothing=0.01,  # a stream delivers its batches in bursts
             mininterval=0.2 if sys.stderr.isatty() else 10,
         )

@@ -105,4 +105,5 @@ def test_a_damaged_shard_that_one_host_meets_ends_the_job_with_its_name(store, t
 def test_kills_lose_nothing(tiny_gpt2, texts, tmp_path):
     text = tmp_path / "text.jsonl"
     text.write_text("".join(json.dumps({"text": f"{i} {text}"}) + "\n" for i in range(5) for text in texts))
-    assert faults.inject(tmp_path, tiny_gpt2[0], [text], tokens=50_000, kills=3).total() >= 2
+    landed = faults.inject(tmp_path, tiny_gpt2[0], [text], tokens=50_000, kills=3)
+    assert landed["in an export"] == 1 and landed.total() >= 2

@@ -96,11 +96,14 @@ def test_a_sweep_is_an_array_on_every_scheduler(calls, launch, tmp_path):
     sweep = "--", "sweep", f"--workdir={tmp_path}/sweep", "--config.data.path=x.npy", "--over=model.k=1,2,3"
     launch("slurm", "--dry-run", *sweep)
     assert not (tmp_path / "sweep").exists()
-    launch("slurm", *sweep)
+    launch("slurm", "--bsf=bsf", *sweep)
     launch("tpu", "--tpu=a", "--tpu=b", *sweep)
     launch("jobset", "--image=i", f"--volume=v={tmp_path}", *sweep)
     slurm, first_tpu, second_tpu, jobsets = calls()
     assert "--array=0-2" in slurm[0]
+    task = {"SLURM_JOB_ID": "7", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2", "EXIT_CODE": "75"}
+    subprocess.run(["bash", "-c", slurm[1]], env=os.environ | task)
+    assert [call[0][-1] for call in calls()[4:]] == ["k=3", "7_2"]
     assert [re.findall(r"--task (k=\d)", call[0][-1]) for call in (first_tpu, second_tpu)] == [["k=1", "k=3"], ["k=2"]]
     assert len({manifest["metadata"]["name"] for manifest in yaml.safe_load_all(jobsets[1])}) == 3
 
