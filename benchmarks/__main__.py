@@ -10,6 +10,7 @@ import jax
 
 from benchmarks import accelerator, product, quality, step
 from benchmarks.common import Shape
+from bsf_jax.training.allocator import keep_freed_memory
 
 SUITES = {
     "step": step.run,
@@ -56,6 +57,7 @@ def main():
         needed = "text" if suite in ("harvest", "sweep") else "data" if suite in CPU_SUITES else None
         if needed and not getattr(arguments, needed):
             parser.error(f"{suite} needs --{needed}")
+    keep_freed_memory()  # as training on CPU does; the peers get it too
     versions = f"Python {platform.python_version()}, jax {jax.__version__}"
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {versions}")
     for suite in arguments.suites:

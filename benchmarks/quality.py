@@ -12,8 +12,8 @@ from bsf_jax.training import train
 
 TOKENS = 1_000_000
 SIZES = {"G": 1024, "b": 4, "k": 16}
-SAELENS_SETTINGS = ["2048:3e-3", "2048:1e-2", "2048:3e-2", "512:1e-3", "512:3e-3", "512:1e-2"]
-BUDGETS = [round(TOKENS * share) for share in (0.125, 0.18, 0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0)]
+SAELENS_SETTINGS = ["2048:5e-3", "2048:1e-2", "2048:2e-2"]
+BUDGETS = [round(TOKENS * share) for share in (0.25, 0.5, 0.6, 0.7, 0.85, 1.0, 1.4, 2.0)]
 
 
 def ours(data, tokens):

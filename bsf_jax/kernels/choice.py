@@ -23,7 +23,7 @@ OLDEST_JAX_FOR_GPU = (0, 11, 2)
 _SHARED_MEMORY_BYTES = 220 * 1024
 # The G/k at which gathers overtake four more matmuls: measured on CPU, and taken from the roofline for H100.
 _SPARSE_FROM = {"cpu": 16, "gpu": 256}
-_ROUNDED_FROM_FLOATS = 2**22  # in a smaller dictionary, bfloat16 saves a CPU less than a tenth of the step
+_ROUNDED_FROM_FLOATS = 2**22  # a smaller dictionary gains too little to give up float32 for
 _CPU_FACTS = Path("/proc/cpuinfo")
 
 

@@ -16,6 +16,7 @@ from bsf_jax.mesh import BY_BLOCK, BY_DEVICE, BY_TOKEN, DATA, MODEL, REPLICATED,
 from bsf_jax.model import grassmann
 from bsf_jax.model.dictionary import GrassmannianDictionary
 from bsf_jax.training import optimizer, revival, schedules
+from bsf_jax.training.allocator import keep_freed_memory
 from bsf_jax.training.state import TrainState, state_shardings
 from bsf_jax.training.verify import verified
 
@@ -153,6 +154,8 @@ def make_trainer(config: ConfigDict, width: int, mesh: Mesh, absent: Hardware | 
     kernels = choose(config.kernels, absent or Hardware.of(mesh.local_devices[0]), sizes)
     if not absent:
         check_memory(mesh, sizes.floats)
+        if kernels.platform == "cpu":
+            keep_freed_memory()
         share = sizes.num_blocks // mesh.shape[MODEL]
         kernels = verified(kernels, config.kernels, sizes._replace(num_blocks=share, k=min(sizes.k, share)))
     return Trainer(config, sizes, mesh, kernels)
