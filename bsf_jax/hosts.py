@@ -29,10 +29,13 @@ def join() -> None:
     if "BSF_COORDINATOR" in os.environ:
         address = os.environ["BSF_COORDINATOR"]
         is_local = address.startswith(f"{_LOOPBACK}:")
+        count, index = (os.environ.get(name, "") for name in ("BSF_PROCESSES", "BSF_PROCESS_ID"))
+        if not (":" in address and count.isdigit() and index.isdigit() and int(index) < int(count)):
+            raise BsfError("BSF_COORDINATOR must be address:port, with BSF_PROCESS_ID from 0 to BSF_PROCESSES - 1.")
         jax.distributed.initialize(
             address,
-            int(os.environ["BSF_PROCESSES"]),
-            int(os.environ["BSF_PROCESS_ID"]),
+            int(count),
+            int(index),
             cluster_detection_method="deactivate",
             coordinator_bind_address=address if is_local else None,
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,

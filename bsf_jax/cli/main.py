@@ -27,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(module=module, prog=command.prog, parser=parser)
     arguments, extras = parser.parse_known_args(argv)
     _prepare_process()
-    if arguments.module in (harvest, train, sweep) and {"BSF_COORDINATOR", "BSF_DETECT_CLUSTER"} & os.environ.keys():
+    does_the_work = arguments.module in (harvest, train) or getattr(arguments, "task", None)
+    if does_the_work and {"BSF_COORDINATOR", "BSF_DETECT_CLUSTER"} & os.environ.keys():
         _run_as_host(arguments, extras)
     exit_code, message = _run(arguments, extras)
     if message:
@@ -54,7 +55,10 @@ def _run_as_host(arguments: argparse.Namespace, extras: list[str]) -> None:
 
     from bsf_jax import hosts
 
-    hosts.join()
+    try:
+        hosts.join()
+    except BsfError as error:
+        arguments.parser.exit(BAD_INPUT, f"{arguments.prog}: error: {error}\n")
     try:
         hosts.leave(*_run(arguments, extras))
     except jax.errors.JaxRuntimeError as error:  # as when another host has gone
