@@ -74,7 +74,7 @@ def held_export(run, stage):
     if stage:
         yield appears(run, EXPORTED[stage - 1])
     else:
-        with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader:
+        with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader:
             yield lambda: reader.read(1)
     pipe.unlink(missing_ok=True)
     pipe.write_bytes(b"cut short")
