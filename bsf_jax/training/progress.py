@@ -1,6 +1,7 @@
 """Follows a run: sums the steps' statistics, stops on a loss that is not finite, and reports."""
 
 import collections
+import functools
 import math
 import sys
 import time
@@ -33,13 +34,14 @@ class Progress:
         self._unlogged: list[StepSums] = []
         self._logged_at = time.perf_counter()
         self._recent: collections.deque[tuple[int, float]] = collections.deque(maxlen=100)
-        self._bar = tqdm(
+        self._bar: Any = None
+        self._open_bar = functools.partial(
+            tqdm,
             desc=f"Training {name}",
             initial=steps.start * config.train.batch_size,
             total=steps.stop * config.train.batch_size,
             unit="tok",
             unit_scale=True,
-            delay=1e-3,  # so it is not drawn before the first step, over what start-up has to say
             smoothing=0.01,  # a stream delivers its batches in bursts
             mininterval=0.2 if sys.stderr.isatty() else 10,
         )
@@ -48,10 +50,13 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()
 
     def add(self, step: int, sums: StepSums) -> None:
         """`step` counts the steps that are done, this one included."""
+        if self._bar is None:  # not before, or start-up's messages would be written over it
+            self._bar = self._open_bar()
         self._pending.append((step, sums))
         self.catch_up(STEPS_IN_FLIGHT)
 
