@@ -1,6 +1,7 @@
 """Through a real Slurm: `make test-slurm`."""
 
 import os
+import signal
 import subprocess
 
 import pytest
@@ -31,6 +32,17 @@ def test_a_sweep_runs_as_an_array(planted_file, tmp_path):
     wait_until(lambda: not queue(), seconds=240, pause=1)
     table = (tmp_path / "it's a sweep/results.csv").read_text()
     assert (table.count("finished"), table.count("failed")) == (2, 1)
+
+
+def test_a_stopped_task_requeues_itself_and_not_its_array(planted_file, tmp_path):
+    flags = train_flags(planted_file, tmp_path, train__tokens=1e9, checkpoint__every_steps=10**8)
+    bsf("launch", "slurm", "--", "sweep", *flags, "--over=seed=0,1")
+    first, last = tmp_path / "seed=0", tmp_path / "seed=1"
+    wait_until(lambda: logged(first) and logged(last), pause=1)
+    before = observe(first), observe(last)
+    os.kill(before[1].pid, signal.SIGTERM)
+    wait_until(lambda: observe(last).job != before[1].job, pause=1)
+    assert saved_steps(last) and (observe(first).state, observe(first).job) == ("running", before[0].job)
 
 
 def test_a_job_saves_and_requeues_before_its_time_limit_and_scancel_ends_it(planted_file, tmp_path):
