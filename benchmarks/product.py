@@ -68,7 +68,7 @@ def memory(arguments):
     peak = bsf_train(arguments.data, HEADLINE, 80)[1]
     yield {"run": "bsf train, 80 steps", "peak (GB)": peak / 1e9, "share of saelens": peak / theirs}
     few_blocks = HEADLINE._replace(G=32, k=2)  # so that ten times the tokens is soon done
-    for steps in (128, 1280):
+    for steps in (128, 1280, 3200):
         peak = bsf_train(arguments.data, few_blocks, steps)[1]
         yield {"run": f"bsf train, G=32, k=2, {steps * HEADLINE.B:,} tokens", "peak (GB)": peak / 1e9}
 

@@ -16,7 +16,7 @@ def read(*patterns):
     ("name", "content"),
     [
         ("a.jsonl", CLEAN.encode()),
-        ("a.JSONL.GZ", gzip.compress(CLEAN.encode())),
+        ("a.JSONL.GZ", gzip.compress(CLEAN.encode(), mtime=0)),
         ("a.jsonl", CLEAN.encode("utf-8-sig")),
         ("a.jsonl", CLEAN.replace("}\n", "}\r\n").encode()),
         ("a.ndjson", ("\n" + CLEAN.replace("}\n", "}\n  \n")).encode()),
@@ -57,7 +57,7 @@ def test_files_are_read_in_turn_whatever_the_order_given(tmp_path):
     ("name", "content", "message"),
     [
         ("a.jsonl", CLEAN.encode()[:-9], "line 2 is not JSON"),
-        ("a.jsonl.gz", gzip.compress(CLEAN.encode())[:-12], "truncated"),
+        ("a.jsonl.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-12], "truncated"),
         ("a.jsonl.gz", CLEAN.encode(), "damaged"),
         ("a.jsonl", b'{"body": "x"}', r"no field 'text'.*\['body'\]"),
         ("a.jsonl", b'{"text": 3}', "must be a string"),
