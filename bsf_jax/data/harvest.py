@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from bsf_jax import hosts
 from bsf_jax.data.stream import Stream
-from bsf_jax.errors import BsfError, Cancelled
+from bsf_jax.errors import Cancelled
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.store import HEADER, OUTPUTS, Store, bytes_per_token
 from bsf_jax.jobs.lease import Lease, claim
@@ -36,10 +36,9 @@ def harvest(stream: Stream, out: paths.PathLike, shard_tokens: int | None = None
 
 
 def _check_same(stream: Stream, folder: Path) -> None:
-    if (folder / HEADER).exists() and (
-        changes := files.differences(Store(folder).contents.flat(), stream.contents.flat())
-    ):
-        raise BsfError("\n".join([f"{folder} holds another harvest. Choose a new folder.", *changes]))
+    if (folder / HEADER).exists():
+        advice = f"{folder} holds another harvest. Choose a new folder."
+        files.refuse_changes(Store(folder).contents.flat(), stream.contents.flat(), advice)
 
 
 def _prepare(stream: Stream, folder: Path, shard_tokens: int) -> list[int]:

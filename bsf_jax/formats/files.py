@@ -82,7 +82,9 @@ def read_tensors(path: Path, *names: str) -> dict[str, np.ndarray]:
         raise BsfError(f"{path} has no tensor {error}.") from None
 
 
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """An indented line for each key whose value has changed."""
+def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], headline: str) -> None:
+    """Raises the headline, with an indented line for each key whose value has changed, if any has."""
     changed = sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key))
-    return [f"  {key}: was {before.get(key)!r}, now {now.get(key)!r}" for key in changed]
+    if changed:
+        lines = [f"  {key}: was {before.get(key)!r}, now {now.get(key)!r}" for key in changed]
+        raise BsfError("\n".join([headline, *lines]))

@@ -9,7 +9,6 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bsf_jax.config import FIELDS, flatten
-from bsf_jax.errors import BsfError
 from bsf_jax.formats import dictionary, files, paths
 
 FORMAT_VERSION = 1
@@ -71,6 +70,5 @@ class Workdir:
         if not self._is_used:
             return
         before = {key: value for key, value in self.record[part].items() if key not in FIELDS or key in now}
-        if changes := files.differences(before, now):
-            advice = f"{self.folder} holds a run with different {part}. Undo the change, or choose a new workdir."
-            raise BsfError("\n".join([advice, *changes]))
+        advice = f"{self.folder} holds a run with different {part}. Undo the change, or choose a new workdir."
+        files.refuse_changes(before, now, advice)

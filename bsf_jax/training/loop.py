@@ -92,8 +92,8 @@ def _each(runs: Sequence[Run], action: Callable[[Run], None]) -> list[Run]:
 
 def _check_same_batches(runs: Sequence[Run]) -> None:
     for run in runs[1:]:
-        if changes := files.differences(batch_settings(runs[0].config), batch_settings(run.config)):
-            raise BsfError("\n".join(["Runs that train together must read the same batches.", *changes]))
+        advice = "Runs that train together must read the same batches."
+        files.refuse_changes(batch_settings(runs[0].config), batch_settings(run.config), advice)
 
 
 def _statistics(data: Iterator[Array], config: ConfigDict) -> tuple[Normalization, Iterator[Array]]:

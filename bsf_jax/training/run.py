@@ -95,5 +95,4 @@ class Run:
 def _check_hosts_agree(facts: dict[str, Any]) -> None:
     first, *others = hosts.gather(lambda: facts)
     for other in others:
-        if changes := files.differences(first, other):
-            raise BsfError("\n".join(["The first host and another differ in their config or data.", *changes]))
+        files.refuse_changes(first, other, "The first host and another differ in their config or data.")
