@@ -88,10 +88,10 @@ def harvest(arguments):
     from benchmarks.capture import CONTEXT_LENGTH, load_truncated
     from bsf_jax import lm
     from bsf_jax.data.harvest import harvest
-    from bsf_jax.data.stream import Stream
+    from bsf_jax.data.stream import TextStream
 
     model = lm.load(MODEL)
-    stream = Stream(model, LAYER, arguments.text, HARVEST_TOKENS, CONTEXT_LENGTH)
+    stream = TextStream(model, LAYER, arguments.text, HARVEST_TOKENS, CONTEXT_LENGTH)
 
     def harvest_once(_):
         with tempfile.TemporaryDirectory() as out:

@@ -28,20 +28,25 @@ FIELDS = {
     "seed": Field(0, "Seeds the initial frames, the order of the data and revival.", most=2**32 - 1),
     # What the data holds is compared when a run resumes, so its files may move.
     "data.path": Field(
-        "", "A store, or `.npy` files of shape [N, d]: paths, folders or globs, split by commas.", may_change=True
+        "", "A store, or files of activations: paths, folders or globs, split by commas.", may_change=True
     ),
     "data.text": Field(
         "", "Text to stream through `data.model`, in place of `data.path`. Given the same way.", may_change=True
     ),
+    "data.images": Field("", "Images to stream through a vision model, likewise.", may_change=True),
     "data.width": Field(
         0, "If not 0, data of another width is refused, and `bsf plan` needs no data.", may_change=True
     ),
-    "data.text_field": Field("text", "The field of a JSON Lines record that holds its text."),
+    "data.text_field": Field("text", "The field or column that holds the text, or the conversation."),
     "data.model": Field("", "The model to stream from: a name on the Hugging Face Hub, or a folder."),
     "data.revision": Field("", "The model's branch, tag or commit. Empty means its main branch.", may_change=True),
     "data.layer": Field(-1, "Stream the residual leaving this block, counted from zero. -1 means not set.", least=-1),
     "data.context_length": Field(128, "Positions in a streamed window, BOS included.", least=2),
     "data.dtype": Field("float32", "The type of the streamed model's matmuls.", choices=("float32", "bfloat16")),
+    "data.backend": Field(
+        "auto", "What runs the model. `auto` is JAX where it can.", choices=("auto", "jax", "torch"), may_change=True
+    ),
+    "data.trust_remote_code": Field(False, "Run the code in the model's repository, if it needs any.", may_change=True),
     "data.shuffle_tokens": Field(
         0,
         "Tokens that are mixed together. Up to three such buffers are in memory. 0 follows `data.read_tokens`.",
@@ -157,10 +162,10 @@ def checked(config: ConfigDict) -> ConfigDict:
     """A copy of a config that is fit to train with. The checks that need the data or the devices come later."""
     config = from_settings(flatten(config))
     data, model = config.data, config.model
-    if bool(data.path) == bool(data.text):
-        raise BsfError("Set one of data.path, for a store or .npy files, and data.text, to stream from a model.")
-    if data.text and (not data.model or data.layer < 0):
-        raise BsfError("Streaming data.text needs data.model, and a data.layer of 0 or more.")
+    if sum(map(bool, (data.path, data.text, data.images))) != 1:
+        raise BsfError("Set one of data.path, for saved activations, and data.text or data.images, for a stream.")
+    if not data.path and (not data.model or data.layer < 0):
+        raise BsfError("A stream needs data.model, and a data.layer of 0 or more.")
     if model.k > model.num_blocks:
         raise BsfError(f"model.k={model.k} is more than model.num_blocks={model.num_blocks}.")
     if model.adaptive:

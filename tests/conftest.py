@@ -82,9 +82,9 @@ def tiny_gpt2(save_gpt2):
 @pytest.fixture(scope="session")
 def stream(tiny_gpt2, text_file):
     from bsf_jax import lm
-    from bsf_jax.data.stream import Stream
+    from bsf_jax.data.stream import TextStream
 
-    return Stream(lm.load(tiny_gpt2[0]), layer=1, text=[text_file], max_tokens=10**6, context_length=32)
+    return TextStream(lm.load(tiny_gpt2[0]), layer=1, text=[text_file], max_tokens=10**6, context_length=32)
 
 
 @pytest.fixture(scope="session")

@@ -32,15 +32,20 @@ def float64_forward(frames, gain, x, k):
 
 
 def hf_residual(model, token_ids, layer):
-    """What leaves a block of a transformers GPT-2. Its last `hidden_states` entry has the final norm applied."""
+    """What leaves a block of a transformers model. Its last `hidden_states` entry has the final norm applied."""
     import torch
 
     outputs = []
-    hook = model.transformer.h[layer].register_forward_hook(lambda _m, _i, output: outputs.append(output))
+    blocks = next(child for child in model.base_model.children() if isinstance(child, torch.nn.ModuleList))
+    hook = blocks[layer].register_forward_hook(lambda _m, _i, output: outputs.append(output))
     with torch.no_grad():
         model(torch.as_tensor(np.asarray(token_ids)).long())
     hook.remove()
     return (outputs[0][0] if isinstance(outputs[0], tuple) else outputs[0]).numpy()
+
+
+def worst_token_error(found, expected):
+    return (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
 
 
 def relative_error(found, expected):

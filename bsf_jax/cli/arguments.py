@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Sequence
 
-from bsf_jax.config import parse_count, shipped_configs
+from bsf_jax.config import FIELDS, parse_count, shipped_configs
 from bsf_jax.errors import BsfError
 
 PREFIX = "--config."
@@ -13,6 +13,18 @@ def add_config(parser: argparse.ArgumentParser) -> None:
     names = ", ".join(shipped_configs())
     explanation = f"a Python file, or one of {names}. {PREFIX}a.b=VALUE then overrides a field."
     parser.add_argument("--config", default="base", help=explanation)
+
+
+def add_fields(parser: argparse.ArgumentParser, *names: str) -> None:
+    """Fields of the config's `data` section, as flags."""
+    for name in names:
+        field, flag = FIELDS[f"data.{name}"], f"--{name.replace('_', '-')}"
+        if field.default is False:
+            parser.add_argument(flag, action="store_true", help=field.doc)
+        else:
+            explanation = f"{field.doc} Default: {field.default}." if field.default else field.doc
+            kind, choices = type(field.default), field.choices or None
+            parser.add_argument(flag, default=field.default, type=kind, choices=choices, help=explanation)
 
 
 def overrides_in(extras: list[str]) -> dict[str, str]:

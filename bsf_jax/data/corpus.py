@@ -3,16 +3,18 @@
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jinja2
 import numpy as np
 from jaxtyping import Int
 from tqdm import tqdm
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.text import Document
+from bsf_jax.formats.text import Document, Messages
 from bsf_jax.formats.windows import Layout, edges_of
+from bsf_jax.lm.repository import Repository
 
 _CHARACTERS_PER_CALL = 2**20
 
@@ -43,29 +45,48 @@ def tokenize(documents: Iterator[Document], tokenizer: Any, max_tokens: int, con
                 break
     if remaining == max_tokens:
         raise BsfError("The text is empty: no file holds a document.")
+    return lay_out(pieces, hashes, context_length)
+
+
+def lay_out(documents: Sequence[Int[np.ndarray, " tokens"]], hashes: Sequence[bytes], context_length: int) -> Corpus:
     document_hashes = np.frombuffer(b"".join(hashes), "<u8")
-    lengths = np.array([len(piece) for piece in pieces])
+    lengths = np.array([len(document) for document in documents])
     order = np.argsort(document_hashes, kind="stable")
     order = order[lengths[order] > 0]
     layout = Layout(order, document_hashes[order], edges_of(lengths[order]), context_length)
-    return Corpus(np.concatenate([pieces[i] for i in order]), layout)
+    return Corpus(np.concatenate([documents[i] for i in order]), layout)
+
+
+def render_chat(repository: Repository, messages: Messages) -> str:
+    """Without an opening BOS, since every window gets one."""
+    tokenizer = repository.tokenizer
+    if not tokenizer.chat_template:
+        raise BsfError(f"It is a conversation, and {repository.name} has no chat template.")
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False).removeprefix(tokenizer.bos_token or "")
+    except jinja2.TemplateError as error:
+        raise BsfError(f"The chat template of {repository.name} refuses it: {error}") from None
+
+
+def encode(tokenizer: Any, texts: list[str], is_chat: bool = False, **options: Any) -> Any:
+    """Text that spells out "<|endoftext|>" gets those characters, not an attention sink in its middle."""
+    plain = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+    return tokenizer(texts, split_special_tokens=not is_chat, **plain, **options)
 
 
 def _encode(documents: Iterator[Document], tokenizer: Any) -> Iterator[tuple[str, list[int]]]:
-    while texts := _next_texts(documents):
-        # A document that spells out "<|endoftext|>" gets those characters, not an attention sink in its middle.
-        encoded = tokenizer(
-            texts, add_special_tokens=False, split_special_tokens=True, return_attention_mask=False, verbose=False
-        )
-        yield from zip(texts, encoded["input_ids"], strict=True)
+    while some := _next_documents(documents):
+        for is_chat, group in itertools.groupby(some, lambda document: document.is_chat):
+            texts = [document.text for document in group]
+            yield from zip(texts, encode(tokenizer, texts, is_chat)["input_ids"], strict=True)
 
 
-def _next_texts(documents: Iterator[Document]) -> list[str]:
+def _next_documents(documents: Iterator[Document]) -> list[Document]:
     """Enough text to keep the tokenizer's threads busy."""
-    texts, characters = [], 0
+    some, characters = [], 0
     for document in itertools.islice(documents, 4096):
-        texts.append(document.text)
+        some.append(document)
         characters += len(document.text)
         if characters >= _CHARACTERS_PER_CALL:
             break
-    return texts
+    return some

@@ -1,13 +1,13 @@
-"""Users' own activations: `.npy` files of shape [N, d], read as one long array."""
+"""Users' own activations: files of shape [N, d], read as one long array."""
 
 import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from bsf_jax.errors import BsfError
+from bsf_jax.formats.array_files import is_array_file, open_rows
 from bsf_jax.formats.paths import PathLike, find_files, is_remote
 from bsf_jax.formats.windows import edges_of
 
@@ -20,14 +20,14 @@ class Arrays:
 
     def __init__(self, patterns: Sequence[PathLike]):
         for pattern in filter(is_remote, patterns):
-            raise BsfError(f"{pattern} is not a store. Only stores are read from a bucket: mount or copy .npy files.")
-        self.paths = find_files(patterns, _is_npy, ".npy files, and is not a store")
-        shapes, dtypes = zip(*((array.shape, array.dtype) for array in map(_open, self.paths)), strict=True)
+            raise BsfError(f"{pattern} is not a store. Only stores are read from a bucket: mount or copy other files.")
+        self.paths = find_files(patterns, is_array_file, ".npy, .safetensors or .arrow files, and is not a store")
+        shapes, dtypes = zip(*((array.shape, array.dtype) for array in map(open_rows, self.paths)), strict=True)
         self.width: int = shapes[0][1]
         for path, shape in zip(self.paths, shapes, strict=True):
             if shape[1] != self.width:
                 raise BsfError(f"{path} has width {shape[1]}, and {self.paths[0]} has width {self.width}.")
-        self.dtype = np.dtype(np.float16 if all(dtype.itemsize == 2 for dtype in dtypes) else np.float32)
+        self.dtype = np.dtype(dtypes[0].type if len(set(dtypes)) == 1 and dtypes[0].itemsize == 2 else np.float32)
         self.file_edges = edges_of(np.array([shape[0] for shape in shapes]))
         starts = [
             np.arange(start, start + shape[0], CHUNK_ROWS)
@@ -41,7 +41,7 @@ class Arrays:
         places, owners = edges_of(stops - starts), np.searchsorted(self.file_edges, starts, side="right") - 1
         rows = np.empty((places[-1], self.width), self.dtype)
         for owner in np.unique(owners):
-            array, first = _open(self.paths[owner]), self.file_edges[owner]
+            array, first = open_rows(self.paths[owner]), self.file_edges[owner]
             for i in np.flatnonzero(owners == owner):
                 rows[places[i] : places[i + 1]] = array[starts[i] - first : stops[i] - first]
         return rows
@@ -53,27 +53,9 @@ class Arrays:
         for start in range(0, self.file_edges[file + 1] - self.file_edges[file], step):
             # Mapped afresh, so that the pages already read do not pile up in this process.
             with np.errstate(over="ignore"):
-                rows = np.ascontiguousarray(_open(path)[start : start + step], self.dtype)
+                rows = np.ascontiguousarray(open_rows(path)[start : start + step], self.dtype)
             finite = np.isfinite(rows).all(axis=1)
             if not finite.all():
                 raise BsfError(f"{path} has NaN or inf in row {start + finite.argmin()}.")
-            checksum = zlib.crc32(rows.data, checksum)
+            checksum = zlib.crc32(rows.view(np.uint8).data, checksum)
             yield len(rows), checksum
-
-
-def _is_npy(path: Path) -> bool:
-    return path.suffix.lower() == ".npy"
-
-
-def _open(path: Path) -> Float[np.ndarray, "N d"]:
-    if not _is_npy(path):
-        raise BsfError(f"{path} is neither a .npy file nor the folder of a store.")
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
-        raise BsfError(f"{path} is truncated, or is not an array of numbers: {error}") from None
-    if array.ndim != 2 or not array.size:
-        raise BsfError(f"{path} has shape {array.shape}. Activations must have shape [tokens, width].")
-    if array.dtype.kind != "f":
-        raise BsfError(f"{path} holds {array.dtype}. Activations must be float16, float32 or float64.")
-    return array

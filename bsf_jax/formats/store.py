@@ -74,7 +74,7 @@ class Store:
     def write_index(self, layout: Layout, documents: Iterable[Document], vocabulary: list[str]) -> None:
         """Writes what surrounds the shards. The index goes last, and so vouches for the rest."""
         with files.replacing(self.folder / _DOCUMENTS) as partial, gzip.open(partial, "wt", compresslevel=1) as lines:
-            lines.writelines(json.dumps(vars(document)) + "\n" for document in documents)
+            lines.writelines(json.dumps(vars(document), default=str) + "\n" for document in documents)
         files.write_json(self.folder / _VOCABULARY, vocabulary)
         files.write_tensors(self.folder / _INDEX, {name: getattr(layout, name) for name in _LAYOUT_ARRAYS})
 

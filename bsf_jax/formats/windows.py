@@ -24,6 +24,9 @@ class Layout:
         starts = np.repeat(self.document_edges[:-1], counts) + stride * ranges(np.zeros_like(counts), counts)
         return np.append(starts, self.document_edges[-1])
 
+    def lengths_of(self, windows: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        return self.window_edges[windows + 1] - self.window_edges[windows]
+
     def clean_cuts(self) -> Int[np.ndarray, " cuts"]:
         """The windows before which the rows can be cut, with no document or copy of one on both sides."""
         differs = self.document_hashes[1:] != self.document_hashes[:-1]

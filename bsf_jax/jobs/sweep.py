@@ -63,7 +63,7 @@ def unfinished_groups(folder: Path, members: Mapping[str, Member], together: int
         workdir = Workdir(folder / name)
         workdir.check_config(member.config)
         if not (workdir.is_finished or status.is_alive):
-            key = tuple(batch_settings(member.config).items()) if member.config.data.text else name
+            key = name if member.config.data.path else tuple(batch_settings(member.config).items())
             groups.setdefault(key, []).append(name)
     return [names[first : first + together] for names in groups.values() for first in range(0, len(names), together)]
 

@@ -1,80 +1,127 @@
-"""A language model on this host's devices."""
+"""What every back end offers, and the checks that they share."""
 
-import functools
-import os
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import ArrayLike, Bool, Float, Int
 
 from bsf_jax.errors import BsfError
-from bsf_jax.lm import decoder, gpt2
 from bsf_jax.lm.repository import Repository
 
-_FAMILIES = {"gpt2": gpt2}
+Mask = Bool[ArrayLike, "n T"] | None  # false for padding, on either side
 
 
-class LanguageModel:
-    """Every local device holds the layers that were asked for, and takes a share of the sequences."""
+class Edit(NamedTuple):
+    """`function(residual [n, T, d], token_ids [n, T])` returns what leaves `layer` in the residual's place."""
 
-    def __init__(self, repository: Repository, dtype: str):
+    layer: int
+    function: Callable[[np.ndarray, np.ndarray], ArrayLike]
+
+
+class Tokens(NamedTuple):
+    ids: Int[np.ndarray, "n T"]
+    mask: Bool[np.ndarray, "n T"]
+
+    @property
+    def positions(self) -> Int[np.ndarray, "n T"]:
+        """Counted from a sequence's first token, whatever padding comes before it. Padding gets -1."""
+        return np.where(self.mask, self.mask.cumsum(1) - 1, -1).astype(np.int32)
+
+
+class LanguageModel(abc.ABC):
+    backend: str
+
+    def __init__(self, repository: Repository, dtype: str, config: Any):
+        """`config` is that of the stack of blocks, which in a multimodal model is a part of the whole."""
         if dtype not in ("float32", "bfloat16"):
             raise BsfError(f"The model's dtype must be float32 or bfloat16, not {dtype!r}.")
-        model_type = repository.config.model_type
-        if model_type not in _FAMILIES:
-            raise BsfError(f"{repository.name} is a {model_type} model. Supported families: {', '.join(_FAMILIES)}.")
-        self.repository = repository
-        self.dtype = dtype
-        self._family = _FAMILIES[model_type]
-        self.architecture: decoder.Architecture = self._family.architecture(repository.config)
-        self._mesh = Mesh(np.array(jax.local_devices()), ("sequences",))
-        self._layers: dict[int, decoder.Layer] = {}
+        self.repository, self.dtype, self.config = repository, dtype, config
+        if not hasattr(config, "hidden_size") or not hasattr(config, "num_hidden_layers"):
+            raise BsfError(f"{repository.name} is no stack of blocks on one residual stream.")
+        self.width: int = config.hidden_size
+        self.num_layers: int = config.num_hidden_layers
+        self.vocabulary_size: int = getattr(config, "vocab_size", 0)
 
     def check_site(self, layer: int, context_length: int) -> None:
-        name, architecture = self.repository.name, self.architecture
-        if not 0 <= layer < architecture.num_layers:
-            raise BsfError(f"Layer {layer} is out of range: {name} has layers 0 to {architecture.num_layers - 1}.")
-        if context_length > architecture.max_positions:
-            raise BsfError(f"A context of {context_length} is too long: {name} takes {architecture.max_positions}.")
+        name, longest = self.repository.name, getattr(self.config, "max_position_embeddings", None) or math.inf
+        if not 0 <= layer < self.num_layers:
+            raise BsfError(f"Layer {layer} is out of range: {name} has layers 0 to {self.num_layers - 1}.")
+        if context_length > longest:
+            raise BsfError(f"A context of {context_length} is too long: {name} takes {longest}.")
 
-    def cost(self, layer: int) -> tuple[int, int]:
-        """Up to this layer: the bytes of the weights on each device, and the matmuls' operations for each token."""
-        sizes = self.architecture
-        weights = (layer + 1) * sizes.width * (4 * sizes.width + 2 * sizes.mlp_width)
-        embeddings = (sizes.vocabulary_size + sizes.max_positions) * sizes.width
-        return (weights + embeddings) * jnp.dtype(self.dtype).itemsize, 2 * weights
+    def residual(self, token_ids: Int[ArrayLike, "n T"], layer: int, mask: Mask = None) -> Float[Any, "n T d"]:
+        """The residual stream leaving block `layer`, counted from zero, before any final norm."""
+        return self.residuals(token_ids, [layer], mask)[0]
 
-    def residual(self, token_ids: Int[ArrayLike, "n T"], layer: int) -> Float[Array, "n T d"]:
-        """The residual stream leaving block `layer`, counted from zero, before any final norm. Pad on the right."""
-        ids = self._checked(np.asarray(token_ids))
-        self.check_site(layer, ids.shape[1])
-        padded = np.pad(ids, ((0, -len(ids) % self._mesh.size), (0, 0)))
-        sharded = jax.device_put(padded, NamedSharding(self._mesh, PartitionSpec("sequences")))
-        residual = decoder.embed(self._embedding, sharded)
-        for index, scale in enumerate(self.architecture.attention_scales[: layer + 1]):
-            if index not in self._layers:
-                self._layers[index] = self._family.layer(self._load, index)
-            residual = decoder.apply_layer(self._layers[index], residual, self.architecture, scale)
-        return residual if len(padded) == len(ids) else residual[: len(ids)]
+    def residuals(self, token_ids: Int[ArrayLike, "n T"], layers: Sequence[int], mask: Mask = None) -> list[Any]:
+        """Those of several layers, from one pass."""
+        return self._residuals(self._checked(token_ids, mask, layers), layers)
 
-    def _checked(self, ids: np.ndarray) -> Int[np.ndarray, "n T"]:
+    def logits(
+        self, token_ids: Int[ArrayLike, "n T"], mask: Mask = None, replace: tuple[int, ArrayLike] | None = None
+    ) -> Float[Any, "n T vocabulary"]:
+        """`replace` is a layer, and the residual that leaves it in place of the model's own."""
+        tokens = self._checked(token_ids, mask, [replace[0] if replace else 0])
+        if replace and np.shape(replace[1]) != (*tokens.ids.shape, self.width):
+            raise BsfError(
+                f"The residual must have shape {(*tokens.ids.shape, self.width)}, not {np.shape(replace[1])}."
+            )
+        return self._logits(tokens, replace and (replace[0], np.asarray(replace[1], np.float32)))
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        tokens: int,
+        edit: Edit | None = None,
+        temperature: float = 0,
+        seed: int = 0,
+    ) -> list[list[int]]:
+        """Up to `tokens` more for each prompt, ending before EOS. `edit` sees the prompts, and then each new token."""
+        if tokens < 1 or temperature < 0 or not len(prompts) or not all(map(len, prompts)):
+            raise BsfError(
+                "Generation needs prompts that are not empty, a token or more, and a temperature of 0 or more."
+            )
+        longest = max(map(len, prompts))
+        self.check_site(edit.layer if edit else 0, longest + tokens)
+        ids = [np.pad(np.asarray(prompt), (longest - len(prompt), 0)) for prompt in prompts]
+        mask = np.array([np.arange(longest) >= longest - len(prompt) for prompt in prompts])
+        continued = self._generate(self._checked(np.array(ids), mask, [0]), tokens, edit, temperature, seed)
+        has_ended = np.isin(continued, self.end_tokens).cumsum(1) > 0
+        return [row[~ended].tolist() for row, ended in zip(continued, has_ended, strict=True)]
+
+    @property
+    def end_tokens(self) -> list[int]:
+        ids = getattr(self.config, "eos_token_id", None)
+        return [] if ids is None else np.atleast_1d(ids).tolist()
+
+    @abc.abstractmethod
+    def cost(self, layer: int, devices: int) -> tuple[int, int]:
+        """Up to this layer: the bytes of the weights on each of a host's devices, and the operations for each token."""
+
+    @abc.abstractmethod
+    def _residuals(self, tokens: Tokens, layers: Sequence[int]) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def _logits(self, tokens: Tokens, replace: tuple[int, np.ndarray] | None) -> Any: ...
+
+    @abc.abstractmethod
+    def _generate(
+        self, prompts: Tokens, tokens: int, edit: Edit | None, temperature: float, seed: int
+    ) -> np.ndarray: ...
+
+    def _checked(self, token_ids: ArrayLike, mask: Mask, layers: Sequence[int]) -> Tokens:
+        ids = np.asarray(token_ids)
+        if not self.vocabulary_size:
+            raise BsfError(f"{self.repository.name} does not read text.")
         if ids.ndim != 2 or not ids.size or not np.issubdtype(ids.dtype, np.integer):
             raise BsfError(f"Token ids must be integers of shape [sequences, positions], not {ids.dtype} {ids.shape}.")
-        if ids.min() < 0 or ids.max() >= self.architecture.vocabulary_size:  # JAX would clamp them in silence
-            raise BsfError(f"Token ids must lie between 0 and {self.architecture.vocabulary_size - 1}.")
-        return ids.astype(np.int32)
-
-    @functools.cached_property
-    def _embedding(self) -> decoder.Embedding:
-        return self._family.embedding(self._load)
-
-    def _load(self, name: str) -> Array:
-        weight = self.repository.tensor(name).astype(jnp.dtype(self.dtype), copy=False)
-        return jax.device_put(weight, NamedSharding(self._mesh, PartitionSpec()))
-
-
-def load(name: str | os.PathLike[str], revision: str | None = None, dtype: str = "float32") -> LanguageModel:
-    """Opens a Hugging Face model by its name on the Hub or its local folder. `dtype` is that of its matmuls."""
-    return LanguageModel(Repository(os.fspath(name), revision), dtype)
+        if ids.min() < 0 or ids.max() >= self.vocabulary_size:  # JAX would clamp them in silence
+            raise BsfError(f"Token ids must lie between 0 and {self.vocabulary_size - 1}.")
+        if mask is not None and np.shape(mask) != ids.shape:
+            raise BsfError(f"The mask has shape {np.shape(mask)}, and the token ids have {ids.shape}.")
+        for layer in layers:
+            self.check_site(layer, ids.shape[1])
+        return Tokens(ids.astype(np.int32), np.ones(ids.shape, bool) if mask is None else np.asarray(mask, bool))

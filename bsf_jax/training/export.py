@@ -7,13 +7,13 @@ import numpy as np
 
 from bsf_jax import hosts
 from bsf_jax.analysis import BlockTokens, top_tokens
+from bsf_jax.data.inputs import Inputs
 from bsf_jax.data.sources import TextSource
 from bsf_jax.formats import files
 from bsf_jax.formats.dictionary import DictionaryRecord, write_dictionary
 from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.mesh import blocks_to_host
 from bsf_jax.training.evaluate import Evaluation
-from bsf_jax.training.inputs import Inputs
 from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import Trainer
 

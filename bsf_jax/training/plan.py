@@ -1,5 +1,7 @@
 """What a config needs of named hardware. Nothing is allocated or compiled, and no weights are downloaded."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +9,7 @@ import psutil
 from ml_collections import ConfigDict
 
 from bsf_jax.config import checked, flatten, from_settings, split_paths
+from bsf_jax.data.inputs import open_model
 from bsf_jax.data.pipeline import BATCHES_AHEAD
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
@@ -21,6 +24,7 @@ _GIB = 2**30
 _GPU_SHARE = 0.75  # of its memory, which JAX takes by default
 _MARGIN = 1.2  # the estimate may be this far out
 _MOST_DEVICES = 2**14
+_DEVICES_OF_A_HOST = 4  # as on a TPU. A GPU node often has 8, and so needs less.
 
 
 class Device(NamedTuple):
@@ -44,13 +48,12 @@ DEVICES = {
 
 class _Data(NamedTuple):
     width: int
-    model_bytes: int = 0  # of a streamed language model, on each device
-    model_operations: int = 0  # for each token
+    model_cost: Callable[[int], tuple[int, int]] = lambda _: (0, 0)  # of a streamed model, given a host's devices
 
 
 def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[str, Any]:
     """For `devices`, or else for the config's mesh, or else for the smallest mesh that fits."""
-    has_data = config.data.path or config.data.text
+    has_data = config.data.path or config.data.text or config.data.images
     config = checked(from_settings(flatten(config) | ({} if has_data else {"data.path": "none"})))
     device, data = _device(hardware), _inspect(config, bool(has_data))
     config.update_from_flattened_dict(derive_settings(config, data.width, config.train.tokens))
@@ -59,7 +62,8 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
 
     def device_bytes(shape: tuple[int, int]) -> int:
         waiting = (BATCHES_AHEAD + 1) * 2 * batch_size * data.width // (shape[0] * shape[1])
-        return footprint.step_bytes(sizes, batch_size, kernels, *shape) + waiting + data.model_bytes
+        model_bytes = data.model_cost(min(shape[0] * shape[1], _DEVICES_OF_A_HOST))[0]
+        return footprint.step_bytes(sizes, batch_size, kernels, *shape) + waiting + model_bytes
 
     def fits(shape: tuple[int, int]) -> bool:
         return batch_size % shape[0] == 0 and _MARGIN * device_bytes(shape) <= device.usable_bytes
@@ -73,7 +77,7 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
     else:
         shape = smallest or (1, 1)
     steps = config.train.tokens // batch_size
-    operations = steps * batch_size * (footprint.operations_per_token(sizes, kernels) + data.model_operations)
+    operations = steps * batch_size * (footprint.operations_per_token(sizes, kernels) + data.model_cost(1)[1])
     return {
         "hardware": hardware.lower(),
         "sizes": sizes._asdict(),
@@ -109,15 +113,13 @@ def _inspect(config: ConfigDict, has_data: bool) -> _Data:
         first = to_path(split_paths(data.path)[0])
         is_store = (first / store.HEADER).exists()
         return _Data(store.Store(first).contents.width if is_store else Arrays(split_paths(data.path)).width)
-    if not data.text and data.width:
+    is_stream = data.text or data.images
+    if not is_stream and data.width:
         return _Data(data.width)
     if not data.model:
         raise BsfError("A plan needs the data's width. Set data.path, data.model or data.width.")
-
-    from bsf_jax import lm
-
-    model = lm.load(data.model, data.revision or None, data.dtype)
-    if not data.text:
-        return _Data(model.architecture.width)
+    model = open_model(data)
+    if not is_stream:
+        return _Data(model.width)
     model.check_site(data.layer, data.context_length)
-    return _Data(model.architecture.width, *model.cost(data.layer))
+    return _Data(model.width, functools.cache(functools.partial(model.cost, data.layer)))

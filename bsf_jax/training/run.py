@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from bsf_jax import hosts
 from bsf_jax.analysis import BlockTokens
 from bsf_jax.config import checked, flatten
+from bsf_jax.data.inputs import Inputs
 from bsf_jax.errors import BsfError, Stopped
 from bsf_jax.formats import files, paths
 from bsf_jax.jobs.lease import claim
@@ -20,7 +21,6 @@ from bsf_jax.training import footprint
 from bsf_jax.training.defaults import derive_settings
 from bsf_jax.training.export import export
 from bsf_jax.training.fit import Fit
-from bsf_jax.training.inputs import Inputs
 from bsf_jax.training.step import make_trainer
 
 _log = logging.getLogger(__name__)

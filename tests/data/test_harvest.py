@@ -6,7 +6,7 @@ import pytest
 from bsf_jax import lm
 from bsf_jax.data.harvest import harvest
 from bsf_jax.data.sources import open_source
-from bsf_jax.data.stream import Stream
+from bsf_jax.data.stream import TextStream
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.store import Store
 from tests.helpers import hf_residual
@@ -35,25 +35,25 @@ def test_ids_lead_back_to_the_documents(store, texts):
 
 
 def test_the_token_count_is_exact(tiny_gpt2, text_file, tmp_path):
-    store = harvest(Stream(lm.load(tiny_gpt2[0]), 0, [text_file], 777, 32), tmp_path)
+    store = harvest(TextStream(lm.load(tiny_gpt2[0]), 0, [text_file], 777, 32), tmp_path)
     assert store.read(all_windows(store)).shape == (777, 32)
 
 
 def test_a_special_token_in_the_text_stays_text(tiny_gpt2, tmp_path):
     (tmp_path / "a.txt").write_text("abc <|endoftext|> def")
-    assert 0 not in Stream(lm.load(tiny_gpt2[0]), 0, [tmp_path], 100, 32).read(np.array([0]), "token_ids")
+    assert 0 not in TextStream(lm.load(tiny_gpt2[0]), 0, [tmp_path], 100, 32).read(np.array([0]), "token_ids")
 
 
 def test_large_activations_do_not_overflow(save_gpt2, text_file, tmp_path):
     folder, _ = save_gpt2(lambda model: model.transformer.h[0].mlp.c_proj.bias.fill_(3e6))
-    store = harvest(Stream(lm.load(folder), 0, [text_file], 100, 32), tmp_path)
+    store = harvest(TextStream(lm.load(folder), 0, [text_file], 100, 32), tmp_path)
     np.testing.assert_allclose(store.read(all_windows(store)).astype(np.float32), 3e6, rtol=2**-8)
 
 
 def test_nan_from_the_model_is_not_stored(save_gpt2, text_file, tmp_path):
     folder, _ = save_gpt2(lambda model: model.transformer.h[0].mlp.c_proj.bias.fill_(np.nan))
     with pytest.raises(BsfError, match="NaN"):
-        harvest(Stream(lm.load(folder), 0, [text_file], 100, 32), tmp_path)
+        harvest(TextStream(lm.load(folder), 0, [text_file], 100, 32), tmp_path)
     assert not list(tmp_path.glob("shard*"))
 
 
@@ -77,7 +77,7 @@ def test_a_flipped_bit_is_noticed(store, tmp_path):
 
 
 def test_other_contents_are_never_overwritten(tiny_gpt2, text_file, store, tmp_path):
-    other = Stream(lm.load(tiny_gpt2[0]), 2, [text_file], 10**6, 32)
+    other = TextStream(lm.load(tiny_gpt2[0]), 2, [text_file], 10**6, 32)
     with pytest.raises(BsfError, match="layer: was 1, now 2"):
         harvest(other, store.folder)
     (tmp_path / "vocabulary.json").write_text("mine")
@@ -88,4 +88,4 @@ def test_other_contents_are_never_overwritten(tiny_gpt2, text_file, store, tmp_p
 def test_empty_text_is_refused(tiny_gpt2, tmp_path):
     (tmp_path / "a.txt").write_text(" \n\n")
     with pytest.raises(BsfError, match="text is empty"):
-        Stream(lm.load(tiny_gpt2[0]), 0, [tmp_path], 100, 32)
+        TextStream(lm.load(tiny_gpt2[0]), 0, [tmp_path], 100, 32)

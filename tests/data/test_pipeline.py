@@ -6,7 +6,7 @@ from bsf_jax.data.held_out import check_separate, hold_out, read_held_out
 from bsf_jax.data.order import Order
 from bsf_jax.data.pipeline import batches
 from bsf_jax.data.sources import TextSource, open_source, whole
-from bsf_jax.data.stream import Stream
+from bsf_jax.data.stream import TextStream
 from bsf_jax.errors import BsfError
 from bsf_jax.mesh import BY_TOKEN, make_mesh
 
@@ -43,7 +43,7 @@ def test_copies_of_a_document_stay_on_one_side(tiny_gpt2, texts, tmp_path):
 
     for i in range(40):
         (tmp_path / f"{i}.txt").write_text(texts[i % 4])
-    stream = Stream(lm.load(tiny_gpt2[0]), 0, [tmp_path], 10**6, 32)
+    stream = TextStream(lm.load(tiny_gpt2[0]), 0, [tmp_path], 10**6, 32)
     _, evaluation = hold_out(TextSource(stream), 1)
     rows = np.arange(stream.contents.tokens - evaluation.tokens, stream.contents.tokens)
     assert len(np.unique(stream.layout.documents_at(rows))) == 10

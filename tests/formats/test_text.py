@@ -64,7 +64,6 @@ def test_files_are_read_in_turn_whatever_the_order_given(tmp_path):
         ("a.json", b'[{"text": "x"}]', "not a JSON object"),
         ("a.txt", "caf\u00e9".encode("cp1252"), "not UTF-8"),
         ("a.txt", "cafe".encode("utf-16-le"), "UTF-16"),
-        ("a.csv", b"text\nx", "is a table"),
     ],
 )
 def test_bad_files_are_named(tmp_path, name, content, message):

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -6,19 +5,9 @@ import pytest
 
 from bsf_jax import lm
 from bsf_jax.errors import BsfError
-from tests.helpers import hf_residual
+from tests.helpers import hf_residual, worst_token_error
 
 TOKENS = np.random.default_rng(0).integers(0, 300, (3, 21))
-
-
-def worst_token_error(found, expected):
-    return (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
-
-
-@pytest.mark.parametrize("layer", [0, 1, 2])
-def test_residual_matches_transformers(tiny_gpt2, layer):
-    folder, reference = tiny_gpt2
-    assert worst_token_error(lm.load(folder).residual(TOKENS, layer), hf_residual(reference, TOKENS, layer)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -33,13 +22,17 @@ def test_config_options_match_transformers(save_gpt2, options):
     assert worst_token_error(lm.load(folder).residual(TOKENS, 2), hf_residual(reference, TOKENS, 2)) < 1e-5
 
 
-def test_real_gpt2_matches_transformers():
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "EleutherAI/pythia-70m-deduped", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+)
+def test_real_models_match_transformers(name):
     import transformers
 
-    name = "openai-community/gpt2"
-    model, reference = lm.load(name), transformers.GPT2LMHeadModel.from_pretrained(name).eval()
-    tokens = [model.repository.tokenizer("<|endoftext|>March follows February, and April follows March.")["input_ids"]]
-    for layer in (6, 11):
+    model = lm.load(name, backend="jax")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32").eval()
+    text = model.repository.tokenizer("March follows February, and April follows March.")["input_ids"]
+    tokens = [[model.repository.opening_token, *text]]
+    for layer in (model.num_layers // 2, model.num_layers - 1):
         assert worst_token_error(model.residual(tokens, layer), hf_residual(reference, tokens, layer)) < 1e-4
 
 
@@ -73,17 +66,6 @@ def test_local_revision_follows_the_weights(save_gpt2, tiny_gpt2):
 def test_bad_requests_are_refused(tiny_gpt2, tokens, layer, message):
     with pytest.raises(BsfError, match=message):
         lm.load(tiny_gpt2[0]).residual(tokens, layer)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [({"model_type": "bert"}, "Supported families"), ({"activation_function": "mish"}, "mish")],
-)
-def test_unimplemented_configs_are_refused(tiny_gpt2, tmp_path, change, message):
-    config = json.loads((tiny_gpt2[0] / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | change))
-    with pytest.raises(BsfError, match=message):
-        lm.load(tmp_path)
 
 
 def test_truncated_weights_are_refused(tiny_gpt2, tmp_path):

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
@@ -11,6 +11,10 @@ from bsf_jax.config import split_paths
 from bsf_jax.data.held_out import HeldOut, check_separate, hold_out, read_held_out
 from bsf_jax.data.sources import ArraySource, Source, Split, TextSource, open_source, whole
 from bsf_jax.errors import BsfError
+
+if TYPE_CHECKING:
+    from bsf_jax.data.stream import Stream
+    from bsf_jax.lm import LanguageModel
 
 _DOCUMENT_SLACK = 2**14  # whole documents are held out, so they may take more than eval.tokens
 
@@ -43,7 +47,7 @@ class Inputs:
 
 
 def open_inputs(config: ConfigDict, known_checksums: Mapping[str, int]) -> Inputs:
-    source = _stream(config) if config.data.text else open_source(split_paths(config.data.path), known_checksums)
+    source = open_source(split_paths(config.data.path), known_checksums) if config.data.path else _stream(config)
     _check_site(config, source)
     if not config.eval.tokens:
         return Inputs(whole(source), None, 0)
@@ -54,16 +58,27 @@ def open_inputs(config: ConfigDict, known_checksums: Mapping[str, int]) -> Input
     return Inputs(*hold_out(source, config.eval.tokens), config.eval.tokens)
 
 
-def _stream(config: ConfigDict) -> Source:
+def open_model(data: ConfigDict) -> "LanguageModel":
     # transformers takes seconds to import, which runs from disk need not wait for.
     from bsf_jax import lm
-    from bsf_jax.data.stream import Stream
 
+    return lm.load(data.model, data.revision or None, data.dtype, data.backend, data.trust_remote_code)
+
+
+def open_stream(data: ConfigDict, inputs: Sequence[str], tokens: int) -> "Stream":
+    """`data` is that section of a config, and `inputs` are its text or its images."""
+    from bsf_jax.data.images import ImageStream
+    from bsf_jax.data.stream import TextStream
+
+    if data.images:
+        return ImageStream(open_model(data), data.layer, inputs, tokens)
+    return TextStream(open_model(data), data.layer, inputs, tokens, data.context_length, data.text_field)
+
+
+def _stream(config: ConfigDict) -> Source:
     data = config.data
     held_out = config.eval.tokens + _DOCUMENT_SLACK if config.eval.tokens and not config.eval.path else 0
-    model = lm.load(data.model, data.revision or None, data.dtype)
-    tokens = config.train.tokens + held_out
-    return TextSource(Stream(model, data.layer, split_paths(data.text), tokens, data.context_length, data.text_field))
+    return TextSource(open_stream(data, split_paths(data.text or data.images), config.train.tokens + held_out))
 
 
 def _check_site(config: ConfigDict, source: Source) -> None:

@@ -1,0 +1,71 @@
+"""A vision model's patches as a stream. An image is a document of one window, and a patch's place is its token id."""
+
+import hashlib
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+from PIL import Image, ImageOps
+from tqdm import tqdm
+
+from bsf_jax.data.corpus import lay_out
+from bsf_jax.data.stream import Piece, Stream, check_count
+from bsf_jax.errors import BsfError
+from bsf_jax.formats.paths import PathLike, find_files
+from bsf_jax.formats.text import Document
+from bsf_jax.lm import LanguageModel
+
+_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+_IMAGES_PER_PASS = 16
+
+
+class ImageStream(Stream):
+    def __init__(self, model: LanguageModel, layer: int, images: Sequence[PathLike], max_tokens: int):
+        check_count(max_tokens)
+        model.check_site(layer, 1)
+        patch = getattr(model.config, "patch_size", None)
+        if not isinstance(patch, int) or not hasattr(model, "image_residuals"):
+            raise BsfError(f"{model.repository.name} is no vision transformer with square patches.")
+        self._model: Any = model
+        found = find_files(images, lambda path: path.suffix.lower() in _SUFFIXES, "images")
+        # Folders are often sorted by class, and a short harvest should sample them all.
+        found.sort(key=lambda path: hashlib.sha256(bytes(Path(*path.parts[-2:]))).digest())
+        self._shape = self._pixels(found[0]).shape
+        self._grid = self._shape[1] // patch, self._shape[2] // patch
+        patches = np.arange(self._grid[0] * self._grid[1], dtype=np.int32)
+        self._files = found[: -(-max_tokens // len(patches))]
+        checked = tqdm(self._files, desc="Checking the images", unit="image", delay=2, leave=False)
+        hashes = [hashlib.sha256(_open(path).tobytes()).digest()[:8] for path in checked]
+        corpus = lay_out([patches] * len(hashes), hashes, len(patches) + 1)
+        super().__init__(model, layer, corpus, hashlib.sha256(corpus.layout.document_hashes.data).hexdigest()[:16])
+
+    def documents(self) -> Iterator[Document]:
+        return (Document("", str(path), {"domain": path.parent.name}) for path in self._files)
+
+    def vocabulary(self) -> list[str]:
+        return [f"({row},{column})" for row, column in np.ndindex(self._grid)]
+
+    def _run(self, windows: Int[np.ndarray, " n"], layers: Sequence[int]) -> Iterator[Piece]:
+        patches = self.layout.context_length - 1
+        for first in range(0, len(windows), _IMAGES_PER_PASS):
+            paths = [self._files[i] for i in self.layout.document_ids[windows[first : first + _IMAGES_PER_PASS]]]
+            pixels = list(map(self._pixels, paths))
+            for path, image in zip(paths, pixels, strict=True):
+                if image.shape != self._shape:
+                    raise BsfError(f"The model's processor makes {image.shape} of {path}, and {self._shape} of others.")
+            residuals = self._model.image_residuals(np.stack(pixels), layers)
+            rows = first * patches + np.arange(len(paths) * patches)
+            yield rows, [residual[:, -patches:].reshape(len(rows), -1) for residual in residuals]
+
+    def _pixels(self, path: Path) -> Float[np.ndarray, "3 H W"]:
+        return np.asarray(self._model.repository.image_processor(_open(path))["pixel_values"][0], np.float32)
+
+
+def _open(path: Path) -> Image.Image:
+    try:
+        return ImageOps.exif_transpose(Image.open(io.BytesIO(path.read_bytes()))).convert("RGB")
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise BsfError(f"{path} is damaged, or is no image: {error}") from None

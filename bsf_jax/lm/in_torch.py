@@ -1,0 +1,146 @@
+"""Any other Hugging Face model, through PyTorch: hooks on its blocks read and replace the residual stream."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from jaxtyping import Float
+
+from bsf_jax.errors import BsfError, cause_of
+from bsf_jax.lm.model import Edit, LanguageModel, Tokens
+from bsf_jax.lm.repository import Repository
+
+
+class _FarEnough(Exception):
+    """Ends a forward pass once the last layer that is wanted has run."""
+
+
+class TorchModel(LanguageModel):
+    """All its weights are loaded, over this host's GPUs if it has any."""
+
+    backend = "torch"
+
+    def __init__(self, repository: Repository, dtype: str):
+        super().__init__(repository, dtype, repository.config.get_text_config())
+
+    def cost(self, layer: int, devices: int) -> tuple[int, int]:
+        with torch.device("meta"):
+            model = self._auto_class.from_config(self.repository.config, trust_remote_code=self.repository.is_trusted)
+        used = sum(weight.numel() for block in self._blocks_of(model)[: layer + 1] for weight in block.parameters())
+        return model.num_parameters() * getattr(torch, self.dtype).itemsize // devices, 2 * used
+
+    def image_residuals(self, pixels: Float[np.ndarray, "n 3 H W"], layers: Sequence[int]) -> list[np.ndarray]:
+        """[n, T, d] for each layer. The patches come last, after any class and register tokens."""
+        inputs = {"pixel_values": torch.from_numpy(pixels).to(self._model.device, self._model.dtype)}
+        return self._capture(inputs, layers)
+
+    def _residuals(self, tokens: Tokens, layers: Sequence[int]) -> list[Any]:
+        return self._capture(self._inputs(tokens), layers)
+
+    def _logits(self, tokens: Tokens, replace: tuple[int, np.ndarray] | None) -> Any:
+        self._check_predicts()
+        with self._hooked({replace[0]: lambda _: replace[1]} if replace else {}):
+            return self._model(**self._inputs(tokens)).logits.float().cpu().numpy()
+
+    def _generate(self, prompts: Tokens, tokens: int, edit: Edit | None, temperature: float, seed: int) -> np.ndarray:
+        self._check_predicts()
+        model, seen = self._model, []
+        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
+        # The model's own would bring its penalties and its sampling with it.
+        model.generation_config = transformers.GenerationConfig(
+            max_new_tokens=tokens, eos_token_id=self.end_tokens or None, pad_token_id=0, **sampling
+        )
+        hooks = {edit.layer: lambda residual: edit.function(residual, seen[-1].cpu().numpy())} if edit else {}
+        watcher = model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        with watcher, self._hooked(hooks), torch.random.fork_rng():
+            torch.manual_seed(seed)
+            ids, mask = (torch.from_numpy(array).long().to(model.device) for array in prompts)
+            return model.generate(input_ids=ids, attention_mask=mask)[:, ids.shape[1] :].cpu().numpy()
+
+    def _capture(self, inputs: dict[str, Any], layers: Sequence[int]) -> list[np.ndarray]:
+        found = {}
+
+        def keep(layer: int, residual: np.ndarray) -> None:
+            found[layer] = residual
+            if layer == max(layers):
+                raise _FarEnough
+
+        with self._hooked({layer: functools.partial(keep, layer) for layer in layers}), contextlib.suppress(_FarEnough):
+            self._model(**inputs)
+        return [found[layer] for layer in layers]
+
+    def _inputs(self, tokens: Tokens) -> dict[str, Any]:
+        inputs = {"input_ids": tokens.ids, "attention_mask": tokens.mask}
+        # Only left padding needs positions. Otherwise the model's own are right, even where they do not start at 0.
+        if not tokens.mask[:, 0].all() and "position_ids" in inspect.signature(self._model.forward).parameters:
+            inputs["position_ids"] = np.maximum(tokens.positions, 0)
+        return {name: torch.from_numpy(array).long().to(self._model.device) for name, array in inputs.items()}
+
+    @contextlib.contextmanager
+    def _hooked(self, functions: dict[int, Callable[[np.ndarray], Any]]) -> Iterator[None]:
+        """Each function gets what leaves its layer, and may return something to take its place."""
+
+        def hook(function: Callable[[np.ndarray], Any], block: Any, inputs: Any, output: Any) -> Any:
+            residual = output if isinstance(output, torch.Tensor) else output[0]
+            if residual.ndim != 3 or residual.shape[2] != self.width:
+                raise BsfError(f"The blocks of {self.repository.name} give {tuple(residual.shape)}, not [n, T, d].")
+            if (changed := function(residual.to("cpu", torch.float32, copy=True).numpy())) is None:
+                return None
+            changed = torch.tensor(np.asarray(changed)).to(residual)
+            return changed if residual is output else (changed, *output[1:])
+
+        with contextlib.ExitStack() as hooks, torch.inference_mode():
+            for layer, function in functions.items():
+                block = self._blocks_of(self._model)[layer]
+                hooks.enter_context(block.register_forward_hook(functools.partial(hook, function)))
+            yield
+
+    def _blocks_of(self, model: Any) -> Any:
+        """The first list of as many modules as there are layers. A vision tower's list may be as long."""
+        stack = model.get_decoder() if self._predicts else model
+        for module in stack.modules():
+            if isinstance(module, torch.nn.ModuleList) and len(module) == self.num_layers:
+                return module
+        raise BsfError(f"{self.repository.name} has no list of {self.num_layers} blocks.")
+
+    def _check_predicts(self) -> None:
+        if not self._predicts:
+            raise BsfError(f"{self.repository.name} does not predict the next token.")
+
+    @property
+    def _predicts(self) -> bool:
+        return self._auto_class is not transformers.AutoModel
+
+    @functools.cached_property
+    def _auto_class(self) -> Any:
+        config = self.repository.config
+        if not any(map(str(config.architectures).__contains__, ("CausalLM", "LMHead", "ConditionalGeneration"))):
+            return transformers.AutoModel
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModel if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        options = {"device_map": "auto"} if torch.cuda.is_available() else {}
+        if getattr(self.config, "attn_logit_softcapping", None):  # the default attention leaves the cap out
+            options["attn_implementation"] = "eager"
+        try:
+            model, report = self._auto_class.from_pretrained(
+                self.repository.with_weights(),
+                dtype=getattr(torch, self.dtype),
+                use_safetensors=True,
+                trust_remote_code=self.repository.is_trusted,
+                output_loading_info=True,
+                **options,
+            )
+        except (OSError, ValueError, ImportError) as error:
+            raise BsfError(f"Cannot load {self.repository.name}: {cause_of(error)}") from error
+        if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):  # they would be random
+            raise BsfError(f"The weights of {self.repository.name} have no tensor {missing[0]}.")
+        return (model.get_encoder() if self.repository.config.is_encoder_decoder else model).eval()
