@@ -15,6 +15,7 @@ from bsf_jax.training.allocator import keep_freed_memory
 SUITES = {
     "step": step.run,
     "quality": quality.run,
+    "sae": quality.sae,
     "loop": product.loop,
     "startup": product.startup,
     "memory": product.memory,

@@ -12,20 +12,23 @@ from bsf_jax.training import train
 
 TOKENS = 1_000_000
 SIZES = {"G": 1024, "b": 4, "k": 16}
+SAE_SIZES = {"G": 4096, "b": 1, "k": 64}
+SAE_SETTINGS = ["1024:2e-3", "1024:4e-3", "1024:8e-3"]
 SAELENS_SETTINGS = ["2048:5e-3", "2048:1e-2", "2048:2e-2"]
 BUDGETS = [round(TOKENS * share) for share in (0.25, 0.5, 0.6, 0.7, 0.85, 1.0, 1.4, 2.0)]
 
 
-def ours(data, tokens):
+def ours(data, tokens, kind="grassmannian"):
     """A whole run with default settings. Its time includes compiling, reading, checkpoints, evaluation and export."""
-    sizes = {"model.num_blocks": SIZES["G"], "model.block_size": SIZES["b"], "model.k": SIZES["k"]}
+    shape = SAE_SIZES if kind == "sae" else SIZES
+    sizes = {"model.kind": kind, "model.num_blocks": shape["G"], "model.block_size": shape["b"], "model.k": shape["k"]}
     config = load_config("base", {"data.path": data, "train.tokens": tokens, **sizes})
     with tempfile.TemporaryDirectory() as workdir:
         start = time.perf_counter()
         metrics = train(config, workdir).metrics
         seconds = time.perf_counter() - start
     return {
-        "run": "ours, defaults",
+        "run": f"ours, {kind}, defaults",
         "tokens": tokens,
         "fvu": metrics["eval_fvu"],
         "unused": metrics["eval_unused"],
@@ -33,7 +36,7 @@ def ours(data, tokens):
     }
 
 
-def saelens(prepared, setting):
+def saelens(prepared, setting, is_sae=False):
     """Only the time inside its trainer's steps counts."""
     import torch
 
@@ -42,9 +45,8 @@ def saelens(prepared, setting):
 
     batch_size, rate = int(setting.split(":")[0]), float(setting.split(":")[1])
     steps, seconds = TOKENS // batch_size, 0.0
-    trainer = saelens_trainer(
-        Shape(batch_size, prepared.source.width, **SIZES), usable_dtypes("torch")[-1], steps, rate
-    )
+    shape = Shape(batch_size, prepared.source.width, **SAE_SIZES if is_sae else SIZES)
+    trainer = saelens_trainer(shape, usable_dtypes("torch")[-1], steps, rate, is_sae)
     for batch in map(on_device, prepared.batches(batch_size, steps)):
         start = time.perf_counter()
         trainer.step(batch).loss.item()
@@ -79,3 +81,11 @@ def run(arguments):
                 if not is_reached and row["fvu"] <= best["fvu"]:
                     is_reached, row["times sooner"] = True, best["seconds"] / row["seconds"]
                 yield label | row
+
+
+def sae(arguments):
+    """Our TopK SAE against SAELens's `topk`."""
+    yield ours(arguments.data, TOKENS, "sae")
+    prepared = Prepared(arguments.data)
+    for setting in arguments.saelens_settings or SAE_SETTINGS:
+        yield saelens(prepared, setting, is_sae=True)

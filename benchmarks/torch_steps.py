@@ -19,10 +19,11 @@ def _waiting(step):
     return run
 
 
-def saelens_trainer(shape, dtype, steps=10_000, learning_rate=1e-2):
-    """SAELens's own trainer and `topk_bsf`, with 5% warm-up, cosine decay, and its loss for dead blocks."""
+def saelens_trainer(shape, dtype, steps=10_000, learning_rate=1e-2, is_sae=False):
+    """SAELens's own trainer and `topk_bsf` or `topk`, with 5% warm-up, cosine decay, and its loss for dead blocks."""
     from sae_lens.config import SAETrainerConfig
     from sae_lens.saes.topk_bsf import TopKTrainingBSF, TopKTrainingBSFConfig
+    from sae_lens.saes.topk_sae import TopKTrainingSAE, TopKTrainingSAEConfig
     from sae_lens.training.sae_trainer import SAETrainer
 
     torch.manual_seed(0)
@@ -38,6 +39,9 @@ def saelens_trainer(shape, dtype, steps=10_000, learning_rate=1e-2):
         autocast=dtype == "bfloat16",
         device=DEVICE,
     )
+    if is_sae:
+        sae = TopKTrainingSAE(TopKTrainingSAEConfig(d_in=shape.d, d_sae=shape.G, k=shape.k, device=DEVICE))
+        return SAETrainer(config, sae, iter(()))
     return SAETrainer(config, TopKTrainingBSF(TopKTrainingBSFConfig(**sizes, device=DEVICE)), iter(()))
 
 

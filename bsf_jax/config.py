@@ -56,10 +56,17 @@ FIELDS = {
         0, "Consecutive tokens that are read in one piece. 0 follows where the data lies.", most=2**26
     ),
     "data.max_norm_ratio": Field(2.5, "Tokens whose norm is over this many times the median are masked.", least=1),
+    "model.kind": Field(
+        "grassmannian",
+        "A BSF whose frames also encode, one with a free encoder, one with thresholds too, or a TopK SAE.",
+        choices=("grassmannian", "vanilla", "group_lasso", "sae"),
+    ),
     "model.num_blocks": Field(4096, "G, the number of blocks.", least=1, most=2**24),
     "model.block_size": Field(4, "b, the dimensions of a block.", least=1, most=64),
-    "model.k": Field(16, "The blocks that are active for a token.", least=1, most=4096),
-    "model.gain": Field("per_block", "Which gains are learnt.", choices=("per_block", "shared", "none")),
+    "model.k": Field(16, "The blocks that are active for a token; for `group_lasso`, on average.", least=1, most=4096),
+    "model.gain": Field(
+        "per_block", "Which of a Grassmannian's gains are learnt.", choices=("per_block", "shared", "none")
+    ),
     "model.adaptive": Field(False, "Reserved for blocks that find their own size. Only false is accepted."),
     "train.tokens": Field(
         10_000_000, "Tokens to train on, rounded down to whole batches. Shorter data is repeated.", least=1
@@ -67,7 +74,12 @@ FIELDS = {
     "train.batch_size": Field(0, "Tokens in a step, over all devices. 0 follows the run's length.", most=2**20),
     "train.learning_rate": Field(0.0, "The peak rate. 0 follows d, the batch size and the run's length."),
     "train.growth_share": Field(
-        0.4, "The share of the run over which blocks grow from one row to b. 0 turns growth off.", most=0.9
+        0.4, "The share of the run over which a BSF's blocks grow from one row to b. 0 turns growth off.", most=0.9
+    ),
+    "train.noise": Field(
+        0.0,
+        "Denoising: Gaussian noise of this size, against the data's 1, goes on the input and not the target.",
+        most=10,
     ),
     "train.dead_after_tokens": Field(
         0, "A block not selected for this long is dead. 0 follows G, k and the run's length."
@@ -84,6 +96,9 @@ FIELDS = {
         1000, "Steps between checkpoints. There is always one at the end.", least=1, may_change=True
     ),
     "checkpoint.keep": Field(2, "How many of the newest checkpoints are kept.", least=1, may_change=True),
+    "checkpoint.snapshots": Field(
+        0, "Dictionaries to export on the way, each after twice the steps of the one before.", most=20, may_change=True
+    ),
     "log.every_steps": Field(20, "Steps that each line of metrics sums over.", least=1, may_change=True),
     "log.wandb_project": Field(
         "", "Mirror the config and metrics to this Weights & Biases `project` or `entity/project`.", may_change=True
@@ -168,6 +183,9 @@ def checked(config: ConfigDict) -> ConfigDict:
         raise BsfError("A stream needs data.model, and a data.layer of 0 or more.")
     if model.k > model.num_blocks:
         raise BsfError(f"model.k={model.k} is more than model.num_blocks={model.num_blocks}.")
+    if model.kind == "sae" and model.block_size != 1:
+        latents = f"model.num_blocks={model.num_blocks * model.block_size} and model.k={model.k * model.block_size}"
+        raise BsfError(f"An SAE has model.block_size=1. For as many latents as this BSF, also set {latents}.")
     if model.adaptive:
         raise BsfError("model.adaptive=true is not supported: every block has model.block_size dimensions.")
     if config.train.tokens < config.train.batch_size:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.bucket import Bucket
-from tests.helpers import planted_data
+from tests.helpers import planted_data, small_config
 
 jax.config.update("jax_num_cpu_devices", 4)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -32,6 +32,15 @@ def bucket(tmp_path_factory):
         fsspec.config.conf["gcs"] = {"token": "anon"}  # it read the environment on import
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def run(capfd, monkeypatch):
+    """`bsf`, in this process. Returns its exit code, its output and its errors."""
+    from bsf_jax.cli import main as cli
+
+    monkeypatch.setattr(cli, "_prepare_process", lambda: None)
+    return lambda *arguments: (cli.main([str(argument) for argument in arguments]), *capfd.readouterr())
 
 
 @pytest.fixture(scope="session")
@@ -99,3 +108,13 @@ def planted_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("planted") / "x.npy"
     np.save(path, planted_data(tokens=8192)[0])
     return path
+
+
+@pytest.fixture(scope="session")
+def trained(store, tmp_path_factory):
+    """The workdir of a finished run on the store."""
+    from bsf_jax.training import train
+
+    settings = {"train__tokens": 128 * 200, "checkpoint__every_steps": 100, "checkpoint__snapshots": 3, "model__k": 4}
+    train(small_config(store.folder, **settings), workdir := tmp_path_factory.mktemp("trained"))
+    return workdir

@@ -7,6 +7,31 @@ def random_frames(rng, num_blocks, size, width):
     return np.linalg.qr(rng.standard_normal((num_blocks, width, size)))[0].swapaxes(1, 2).astype(np.float32)
 
 
+def random_dictionary(kind="grassmannian", num_blocks=20, size=3, width=12, k=4):
+    from bsf_jax.analysis import Dictionary
+    from bsf_jax.formats.normalization import Normalization
+    from bsf_jax.formats.site import Site
+    from bsf_jax.kinds import KINDS
+
+    rng, traits = np.random.default_rng(0), KINDS[kind]
+    frames = random_frames(rng, num_blocks, 1 if traits.is_rectified else size, width)
+    terms = {"frames": frames, "gain": rng.uniform(0.5, 2, num_blocks).astype("f"), "k": k}
+    if not traits.is_tied:
+        terms["encoder"] = frames + 0.1 * rng.standard_normal(frames.shape, "f")
+        terms |= {"bias": 0.2 * rng.standard_normal(frames.shape[:2], "f"), "gain": np.ones(num_blocks, "f")}
+    if traits.is_thresholded:
+        terms |= {"threshold": (frames.shape[1] * rng.uniform(0, 1, num_blocks)).astype("f"), "k": None}
+    normalization = Normalization(rng.standard_normal(width, np.float32), np.float32(0.3), np.float32(50))
+    site = Site("some/model", "abc", 6, 128)
+    return Dictionary(normalization=normalization, site=site, config={"seed": 0}, metrics={}, kind=kind, **terms)
+
+
+def as_dense(codes, num_blocks):
+    dense = np.zeros((len(codes.blocks), num_blocks + 1, codes.coordinates.shape[2]))
+    dense[np.arange(len(dense))[:, None], codes.blocks] = codes.coordinates
+    return dense[:, :-1]
+
+
 def planted_data(tokens, num_blocks=16, size=2, width=48, active=2, seed=0):
     """Sums of points from a few planted subspaces, off centre and at an odd scale. Returns them and the frames."""
     rng = np.random.default_rng(seed)

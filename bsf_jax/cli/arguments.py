@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from bsf_jax.config import FIELDS, parse_count, shipped_configs
 from bsf_jax.errors import BsfError
@@ -25,6 +26,26 @@ def add_fields(parser: argparse.ArgumentParser, *names: str) -> None:
             explanation = f"{field.doc} Default: {field.default}." if field.default else field.doc
             kind, choices = type(field.default), field.choices or None
             parser.add_argument(flag, default=field.default, type=kind, choices=choices, help=explanation)
+
+
+def add_request(parser: argparse.ArgumentParser) -> None:
+    """The activations to apply a dictionary to."""
+    inputs = parser.add_mutually_exclusive_group()
+    inputs.add_argument("--data", nargs="+", default=[], help="a store or files; by default, the data of its own run")
+    inputs.add_argument("--text", nargs="+", default=[], help="text to run through the dictionary's model")
+    add_fields(parser, "text_field")
+    add_model(parser)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default="", help="the dictionary's model, if it has moved")
+    add_fields(parser, "backend", "trust_remote_code")
+
+
+def request_in(arguments: argparse.Namespace) -> Any:
+    from bsf_jax.evaluation.inputs import Request
+
+    return Request(**{name: value for name, value in vars(arguments).items() if name in Request.__annotations__})
 
 
 def overrides_in(extras: list[str]) -> dict[str, str]:
@@ -51,6 +72,12 @@ def count_from(least: int, most: int = 2**20) -> Callable[[str], int]:
         return parse_count(text)
 
     return count
+
+
+def share(text: str) -> float:
+    if not 0 < float(text) < 1:
+        raise argparse.ArgumentTypeError("must lie between 0 and 1")
+    return float(text)
 
 
 def pair(text: str) -> tuple[str, str]:

@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from bsf_jax.cli import harvest, sweep, train
+from bsf_jax.cli import encode, harvest, sweep, train
 from bsf_jax.cli.arguments import PREFIX, count_from, overrides_in, pair, refuse
 from bsf_jax.config import FIELDS, checked, flatten, load_config, shipped_configs
 from bsf_jax.errors import BsfError
@@ -17,9 +17,9 @@ _ON_CLUSTER = "bsf"
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
-    launchers = commands.add_parser("launch", help="run train, harvest or sweep on several hosts").add_subparsers(
-        required=True, dest="launcher", metavar="LAUNCHER"
-    )
+    launchers = commands.add_parser(
+        "launch", help="run train, harvest, encode or sweep on several hosts"
+    ).add_subparsers(required=True, dest="launcher", metavar="LAUNCHER")
     parsers = [add(launchers) for add in (_add_local, _add_slurm, _add_tpu, _add_jobset)]
     for parser in parsers[1:]:
         parser.add_argument("--name", type=_dns_label, help="the job's name; by default it follows the workdir")
@@ -28,7 +28,7 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     for parser in parsers:
         parser.add_argument("--dry-run", action="store_true", help="print what would run, and change nothing")
         parser.add_argument(
-            "job", nargs="+", metavar="ARGUMENT", help="after --: those of train, or `harvest ...`, or `sweep ...`"
+            "job", nargs="+", metavar="ARGUMENT", help="after --: those of train, or another whole command"
         )
     return parsers
 
@@ -90,11 +90,11 @@ def _add_jobset(launchers: Any) -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     refuse(extras)
-    words = arguments.job if arguments.job[0] in ("train", "harvest", "sweep") else ["train", *arguments.job]
+    words = arguments.job if arguments.job[0] in ("train", "harvest", "encode", "sweep") else ["train", *arguments.job]
     inner, inner_extras = arguments.parser.parse_known_args(words)
     arguments.json |= inner.json
     arguments.dry_run = inner.dry_run = arguments.dry_run or getattr(inner, "dry_run", False)
-    folder = inner.out if inner.module is harvest else inner.workdir
+    folder = inner.out if inner.module in (harvest, encode) else inner.workdir
     if arguments.launcher in ("tpu", "jobset"):
         _check_outlives_hosts(folder, arguments)
     commands = _commands(words, inner, inner_extras)

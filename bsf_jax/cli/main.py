@@ -10,11 +10,11 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from bsf_jax.cli import cancel, harvest, launch, plan, status, sweep, train
+from bsf_jax.cli import cancel, encode, evaluate, exchange, harvest, launch, plan, status, sweep, train
 from bsf_jax.errors import BAD_INPUT, BsfError, Stopped, cause_of
 from bsf_jax.jobs.local import end_with_launcher
 
-_COMMANDS = (harvest, train, sweep, launch, status, cancel, plan)
+_COMMANDS = (harvest, train, sweep, launch, status, cancel, plan, exchange, evaluate, encode)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(module=module, prog=command.prog, parser=parser)
     arguments, extras = parser.parse_known_args(argv)
     _prepare_process()
-    does_the_work = arguments.module in (harvest, train) or getattr(arguments, "task", None)
+    does_the_work = arguments.module in (harvest, train, encode) or getattr(arguments, "task", None)
     if does_the_work and {"BSF_COORDINATOR", "BSF_DETECT_CLUSTER"} & os.environ.keys():
         _run_as_host(arguments, extras)
     exit_code, message = _run(arguments, extras)

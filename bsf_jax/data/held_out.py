@@ -35,17 +35,19 @@ def check_separate(training: Source, evaluation: Source) -> None:
     """Refuses evaluation data of another kind than the training data, or that overlaps it."""
     if evaluation.width != training.width:
         raise BsfError(f"eval.path has width {evaluation.width}, and the training data has width {training.width}.")
-    sites = [source.site for source in (evaluation, training) if source.site]
-    if len({(site.revision, site.layer) for site in sites}) > 1:
+    if evaluation.site and training.site and not evaluation.site.matches(training.site):
         raise BsfError(f"eval.path comes from {evaluation.site}, and the training data from {training.site}.")
     if shared := len(np.intersect1d(training.part_hashes, evaluation.part_hashes)):
         raise BsfError(f"eval.path shares {shared} of its documents or files with the training data.")
 
 
-def read_held_out(split: Split, tokens: int) -> HeldOut:
-    """At most `tokens` rows from all over the split. They are the same for every seed, so that runs compare."""
+def sample_chunks(split: Split, tokens: int) -> Int[np.ndarray, " n"]:
+    """Just enough for `tokens`, from all over the split. They are the same for every seed, so that runs compare."""
     order = np.random.default_rng(0).permutation(split.stop - split.start)
-    count = np.searchsorted(np.cumsum(split.chunk_lengths[order]), tokens) + 1
-    chunks, source = split.start + order[:count], split.source
+    return split.start + order[: np.searchsorted(np.cumsum(split.chunk_lengths[order]), tokens) + 1]
+
+
+def read_held_out(split: Split, tokens: int) -> HeldOut:
+    chunks, source = sample_chunks(split, tokens), split.source
     token_ids = source.windows.read(chunks, "token_ids")[:tokens] if isinstance(source, TextSource) else None
     return HeldOut(source.read(chunks)[:tokens], token_ids)

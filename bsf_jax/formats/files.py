@@ -71,15 +71,20 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
 
 
 def read_tensors(path: Path, *names: str) -> dict[str, np.ndarray]:
+    """Those named, or else all."""
     if not path.exists():
         raise BsfError(f"{path} is missing.")
     try:
         tensors = safetensors.numpy.load(read_bytes(path)) if is_remote(path) else safetensors.numpy.load_file(path)
-        return {name: tensors[name] for name in names}
+        return {name: tensors[name] for name in names or tensors}
     except safetensors.SafetensorError as error:
         raise BsfError(f"{path} is truncated or damaged: {error}") from None
     except KeyError as error:
         raise BsfError(f"{path} has no tensor {error}.") from None
+
+
+def read_floats(path: Path) -> dict[str, np.ndarray]:
+    return {name: tensor.astype(np.float32, copy=False) for name, tensor in read_tensors(path).items()}
 
 
 def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], headline: str) -> None:

@@ -34,6 +34,10 @@ def to_path(path: PathLike) -> Path:
     return _in_bucket(path)
 
 
+def absolute(path: Path) -> str:
+    return str(path if is_remote(path) else path.resolve())
+
+
 def bucket_client() -> Any:
     return fsspec.filesystem("gcs")
 

@@ -11,3 +11,15 @@ class Site:
     revision: str
     layer: int
     context_length: int
+
+    def matches(self, other: "Site") -> bool:
+        """An imported dictionary may know only its model's name, or not even that."""
+        if self.revision and other.revision:
+            return (self.revision, self.layer) == (other.revision, other.layer)
+        names = {site.model.rstrip("/").rpartition("/")[2].lower() for site in (self, other) if site.model}
+        return len(names) < 2 and self.layer == other.layer
+
+    def describe(self) -> str:
+        return f"layer {self.layer} of {self.model or 'an unnamed model'}" + f" at {self.revision}" * bool(
+            self.revision
+        )

@@ -21,9 +21,9 @@ from bsf_jax.formats.windows import Layout, edges_of
 FORMAT_VERSION = 1
 HEADER = "store.json"
 _INDEX = "index.safetensors"
-_DOCUMENTS = "documents.jsonl.gz"
-_VOCABULARY = "vocabulary.json"
-OUTPUTS = (_INDEX, _DOCUMENTS, _VOCABULARY, "shard-*.safetensors")
+DOCUMENTS = "documents.jsonl.gz"
+VOCABULARY = "vocabulary.json"
+OUTPUTS = (_INDEX, DOCUMENTS, VOCABULARY, "shard-*.safetensors")
 _LAYOUT_ARRAYS = ("document_ids", "document_hashes", "document_edges")
 _REQUESTS_AT_ONCE = 16
 
@@ -45,6 +45,18 @@ class Contents:
 
 def bytes_per_token(width: int) -> int:
     return width * DTYPE.itemsize + 4 * len(ID_ARRAYS)
+
+
+def write_texts(folder: Path, documents: Iterable[Document], vocabulary: list[str]) -> None:
+    with files.replacing(folder / DOCUMENTS) as partial, gzip.open(partial, "wt", compresslevel=1) as lines:
+        lines.writelines(json.dumps(vars(document), default=str) + "\n" for document in documents)
+    files.write_json(folder / VOCABULARY, vocabulary)
+
+
+def read_stored_documents(folder: Path) -> Iterator[Document]:
+    """In the order of their ids."""
+    with (folder / DOCUMENTS).open("rb") as raw, gzip.open(raw, "rt") as lines:
+        yield from (Document(**json.loads(line)) for line in lines)
 
 
 class Store:
@@ -73,9 +85,7 @@ class Store:
 
     def write_index(self, layout: Layout, documents: Iterable[Document], vocabulary: list[str]) -> None:
         """Writes what surrounds the shards. The index goes last, and so vouches for the rest."""
-        with files.replacing(self.folder / _DOCUMENTS) as partial, gzip.open(partial, "wt", compresslevel=1) as lines:
-            lines.writelines(json.dumps(vars(document), default=str) + "\n" for document in documents)
-        files.write_json(self.folder / _VOCABULARY, vocabulary)
+        write_texts(self.folder, documents, vocabulary)
         files.write_tensors(self.folder / _INDEX, {name: getattr(layout, name) for name in _LAYOUT_ARRAYS})
 
     @functools.cached_property
@@ -84,13 +94,11 @@ class Store:
         return Layout(**arrays, context_length=self.contents.site.context_length)
 
     def documents(self) -> Iterator[Document]:
-        """The documents in the order of their ids."""
-        with (self.folder / _DOCUMENTS).open("rb") as raw, gzip.open(raw, "rt") as lines:
-            yield from (Document(**json.loads(line)) for line in lines)
+        return read_stored_documents(self.folder)
 
     def vocabulary(self) -> list[str]:
         """The text of each token id."""
-        return files.read_json(self.folder / _VOCABULARY)
+        return files.read_json(self.folder / VOCABULARY)
 
     @property
     def num_shards(self) -> int:

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.util
 import itertools
-import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -40,8 +39,8 @@ def find_text_files(patterns: Sequence[PathLike]) -> list[Path | str]:
     def is_text(path: Path) -> bool:
         return records.suffix_of(path) in records.SUFFIXES + _PLAIN and path.name not in _ABOUT_A_DATASET
 
-    names = [name for name in map(os.fspath, patterns) if name.startswith(DATASET)]
-    files = find_files([path for path in patterns if os.fspath(path) not in names], is_text, "text or tables")
+    names = [name for name in patterns if isinstance(name, str) and name.startswith(DATASET)]
+    files = find_files([path for path in patterns if path not in names], is_text, "text or tables")
     for path in files:
         if records.suffix_of(path) in _SPREADSHEETS:
             raise BsfError(f"{path} is a spreadsheet. Save it as CSV.")

@@ -13,7 +13,7 @@ from bsf_jax.formats import dictionary, files, paths
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
-OUTPUTS = ("checkpoints", "export", "summary.json", "metrics.jsonl", "tensorboard")
+OUTPUTS = ("checkpoints", "export", "snapshots", "summary.json", "metrics.jsonl", "tensorboard")
 
 
 class Workdir:
@@ -21,6 +21,7 @@ class Workdir:
         self.folder = folder
         self.checkpoints = folder / "checkpoints"
         self.export = folder / "export"
+        self.snapshots = folder / "snapshots"
         self.summary = folder / "summary.json"
         has_record = (folder / RECORD).exists()
         self.record = files.read_versioned(folder / RECORD, FORMAT_VERSION) if has_record else {}
@@ -36,6 +37,15 @@ class Workdir:
     @property
     def checksums(self) -> dict[str, int]:
         return self.record.get("checksums", {})
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """What the training data held."""
+        return {key[5:]: value for key, value in self.record["data"].items() if key.startswith("data ")}
+
+    @property
+    def saved_steps(self) -> list[int]:
+        return sorted(map(int, filter(str.isdigit, paths.names_in(self.checkpoints))))
 
     def check_config(self, config: ConfigDict) -> None:
         self._refuse_changes(
@@ -61,14 +71,22 @@ class Workdir:
     @functools.cached_property
     def _is_used(self) -> bool:
         """A start that failed before it saved anything does not bind the next."""
-        has_saved = (self.export / dictionary.HEADER).exists() or any(
-            map(str.isdigit, paths.names_in(self.checkpoints))
-        )
-        return bool(self.record) and has_saved
+        return bool(self.record) and ((self.export / dictionary.HEADER).exists() or bool(self.saved_steps))
 
     def _refuse_changes(self, part: str, now: Mapping[str, Any]) -> None:
         if not self._is_used:
             return
         before = {key: value for key, value in self.record[part].items() if key not in FIELDS or key in now}
+        if part == "config":  # a field that the run's release lacked had its default
+            before = {key: FIELDS[key].default for key in now} | before
         advice = f"{self.folder} holds a run with different {part}. Undo the change, or choose a new workdir."
         files.refuse_changes(before, now, advice)
+
+
+def workdir_around(name: str) -> str | None:
+    """The workdir that `name` is, or whose export it is."""
+    if name.startswith("hf://"):
+        return None
+    path = paths.to_path(name)
+    folder = path.parent if path.name == "export" else path
+    return paths.absolute(folder) if (folder / RECORD).exists() else None

@@ -43,10 +43,12 @@ class Sizes(NamedTuple):
     block_size: int
     width: int
     k: int
+    is_tied: bool = True
 
     @property
     def floats(self) -> int:
-        return self.num_blocks * self.block_size * self.width
+        """In the frames, and in the encoder if there is one."""
+        return self.num_blocks * self.block_size * self.width * (1 if self.is_tied else 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,21 +69,25 @@ class Kernels:
     def top_k(self, energies: Array, k: int) -> Array:
         return (self.pallas("top_k", "top_k") if self.select == "pallas" else top_k_reference.top_k)(energies, k)
 
-    def encoder(self, frames: Array, gains: Array) -> Callable[[Array], Array]:
+    def encoder(
+        self, rows: Array, gains: Array, bias: Array | None = None, is_rectified: bool = False
+    ) -> Callable[[Array], Array]:
         """A function from tokens to energies."""
         if self.energy == "pallas":
-            packed = self._back_end("energy").pack(frames, gains, self.dtype)
+            packed = self._back_end("energy").pack(rows, gains, self.dtype)
             return functools.partial(self.pallas("energy", "energies"), packed)
+        shift: dict[str, Any] = {"bias": bias, "is_rectified": is_rectified}
         if self.energy == "bfloat16":
-            return functools.partial(energy_cpu.energies, energy_cpu.pack(frames, gains))
-        return functools.partial(energy_reference.energies, energy_reference.pack(frames, gains, self.dtype))
+            return functools.partial(energy_cpu.energies, energy_cpu.pack(rows, gains), **shift)
+        return functools.partial(energy_reference.energies, energy_reference.pack(rows, gains, self.dtype), **shift)
 
     def reconstruct(self, frames: Array, gain: Array, blocks: Array, x: Array) -> Array:
-        if self.decode == "dense":
-            return dense.reconstruct(self.dtype, frames, gain, blocks, x)
-        names = sparse.SparseOps._fields
-        ops = [self.pallas("reconstruct", name) if self.decode == "pallas" else getattr(xla, name) for name in names]
-        return sparse.reconstruct(sparse.SparseOps(*ops), jnp.dtype(self.dtype), frames, gain, blocks, x)
+        return self._decoder("reconstruct")(frames, gain, blocks, x)
+
+    def reconstruct_untied(
+        self, encoder: Array, bias: Array, frames: Array, blocks: Array, gates: Array, x: Array
+    ) -> Array:
+        return self._decoder("reconstruct_untied")(encoder, bias, frames, blocks, gates, x)
 
     def selection_tokens(self, tokens: int, latents: int) -> int:
         """How many tokens to select for at a time. On CPU, their codes should stay in the cache."""
@@ -92,6 +98,13 @@ class Kernels:
     def pallas(self, operation: str, name: str) -> Callable[..., Any]:
         kernel = getattr(self._back_end(operation), name)
         return functools.partial(kernel, interpret=self.interpret) if self.interpret else kernel
+
+    def _decoder(self, function: str) -> Callable[..., Array]:
+        if self.decode == "dense":
+            return functools.partial(getattr(dense, function), self.dtype)
+        names = sparse.SparseOps._fields
+        ops = [self.pallas("reconstruct", name) if self.decode == "pallas" else getattr(xla, name) for name in names]
+        return functools.partial(getattr(sparse, function), sparse.SparseOps(*ops), jnp.dtype(self.dtype))
 
     def _back_end(self, operation: str) -> Any:
         # Imported on use: Pallas is slow to import, and old releases lack what the GPU kernels need.
@@ -137,6 +150,7 @@ def _obstacle(operation: str, hardware: Hardware, sizes: Sizes, dtype: str) -> s
     }
     if operation == "energy":
         needs |= {"a Hopper GPU": is_hopper, "bfloat16": dtype == "bfloat16", "blocks of at most 8": size <= 8}
+        needs["a Grassmannian dictionary"] = sizes.is_tied
     if operation == "update":
         needs["a width of at most 8192 that divides by 128"] = width <= 8192 and width % LANES == 0
         # The factorisation is spelt out, and for blocks of 16 it takes minutes to compile.

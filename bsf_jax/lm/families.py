@@ -88,7 +88,7 @@ def _gpt2_layer(tensor: Tensors, config: Any, index: int) -> Layer:
         Affine(tensor(f"h.{index}.{part}.weight"), tensor(f"h.{index}.{part}.bias"))
         for part in ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
     )
-    return Layer(norm, *_unfused(fused, groups=1), *rest)
+    return Layer(*[norm, *_unfused(fused, groups=1), *rest])
 
 
 def _neox(config: Any) -> Architecture:
@@ -123,11 +123,11 @@ def _neox_layer(tensor: Tensors, config: Any, index: int) -> Layer:
 def _unfused(fused: Affine, groups: int) -> list[Affine]:
     """The outputs lie in groups, each a query, a key and a value."""
 
-    def third(array: Any, index: int) -> np.ndarray | None:
+    def third(array: Any, index: int) -> Any:
         inputs = np.shape(array)[:-1]
         return None if array is None else array.reshape(*inputs, groups, 3, -1)[..., index, :].reshape(*inputs, -1)
 
-    return [fused._make(third(array, index) for array in fused) for index in range(3)]
+    return [Affine(*(third(array, index) for array in fused)) for index in range(3)]
 
 
 def _llama(config: Any) -> Architecture:
@@ -174,14 +174,22 @@ def _llama_layer(tensor: Tensors, config: Any, index: int) -> Layer:
     family = config.model_type
     attention_bias = family not in ("mistral", "qwen2") and config.attention_bias
     is_gemma, norms_heads = family.startswith("gemma"), family in ("qwen3", "gemma3_text")
+    mlp_bias = family == "llama" and config.mlp_bias
+    query, key, value = (part(f"self_attn.{name}_proj", attention_bias or family == "qwen2") for name in "qkv")
     return Layer(
-        part("input_layernorm"),
-        *(part(f"self_attn.{name}_proj", attention_bias or family == "qwen2") for name in "qkv"),
-        part("self_attn.o_proj", attention_bias),
-        part("pre_feedforward_layernorm" if is_gemma else "post_attention_layernorm"),
-        *(part(f"mlp.{name}_proj", family == "llama" and config.mlp_bias) for name in ("up", "down", "gate")),
-        *(part(f"self_attn.{name}_norm") if norms_heads else None for name in "qk"),  # type: ignore[arg-type]
-        *(part(f"post_{name}_layernorm") if is_gemma else None for name in ("attention", "feedforward")),  # type: ignore[arg-type]
+        attention_norm=part("input_layernorm"),
+        query=query,
+        key=key,
+        value=value,
+        attention_out=part("self_attn.o_proj", attention_bias),
+        mlp_norm=part("pre_feedforward_layernorm" if is_gemma else "post_attention_layernorm"),
+        mlp_in=part("mlp.up_proj", mlp_bias),
+        mlp_out=part("mlp.down_proj", mlp_bias),
+        mlp_gate=part("mlp.gate_proj", mlp_bias),
+        query_norm=part("self_attn.q_norm") if norms_heads else None,
+        key_norm=part("self_attn.k_norm") if norms_heads else None,
+        attention_out_norm=part("post_attention_layernorm") if is_gemma else None,
+        mlp_out_norm=part("post_feedforward_layernorm") if is_gemma else None,
     )
 
 

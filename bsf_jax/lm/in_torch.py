@@ -49,7 +49,7 @@ class TorchModel(LanguageModel):
 
     def _generate(self, prompts: Tokens, tokens: int, edit: Edit | None, temperature: float, seed: int) -> np.ndarray:
         self._check_predicts()
-        model, seen = self._model, []
+        model, seen = self._model, list[Any]()
         sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
         # The model's own would bring its penalties and its sampling with it.
         model.generation_config = transformers.GenerationConfig(
@@ -102,18 +102,18 @@ class TorchModel(LanguageModel):
 
     def _blocks_of(self, model: Any) -> Any:
         """The first list of as many modules as there are layers. A vision tower's list may be as long."""
-        stack = model.get_decoder() if self._predicts else model
+        stack = model.get_decoder() if self.predicts else model
         for module in stack.modules():
             if isinstance(module, torch.nn.ModuleList) and len(module) == self.num_layers:
                 return module
         raise BsfError(f"{self.repository.name} has no list of {self.num_layers} blocks.")
 
     def _check_predicts(self) -> None:
-        if not self._predicts:
+        if not self.predicts:
             raise BsfError(f"{self.repository.name} does not predict the next token.")
 
     @property
-    def _predicts(self) -> bool:
+    def predicts(self) -> bool:
         return self._auto_class is not transformers.AutoModel
 
     @functools.cached_property

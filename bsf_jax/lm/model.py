@@ -93,6 +93,11 @@ class LanguageModel(abc.ABC):
         return [row[~ended].tolist() for row, ended in zip(continued, has_ended, strict=True)]
 
     @property
+    def predicts(self) -> bool:
+        """Whether it gives logits for the next token."""
+        return True
+
+    @property
     def end_tokens(self) -> list[int]:
         ids = getattr(self.config, "eos_token_id", None)
         return [] if ids is None else np.atleast_1d(ids).tolist()

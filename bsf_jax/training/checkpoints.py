@@ -48,7 +48,7 @@ class Checkpoints:
         faults: dict[int, str] = {}
         for step in hosts.on_first(lambda: [checkpoint.step for checkpoint in self._checkpointer.checkpoints])[::-1]:
             try:
-                state = self._load(step, like)
+                state = load_state(self._folder / str(step), like)
             except BsfError as error:
                 faults[step] = f"The checkpoint {self._folder / str(step)} is damaged ({error})."
                 continue
@@ -88,25 +88,28 @@ class Checkpoints:
             advice = "The earlier ones are whole, and the same command resumes."
             raise OSError(f"Cannot write a checkpoint to {self._folder}: {cause}. {advice}") from error
 
-    def _load(self, step: int, like: TrainState) -> TrainState:
-        wanted, found = _named_arrays(like), {}
-        # Each host reads with no barrier of Orbax's, at which the others would wait for ever if it failed.
-        alone = ocp.Context()
-        alone.multiprocessing.active_processes = {jax.process_index()}
-        alone.multiprocessing.primary_host = jax.process_index()
 
-        def read() -> None:
-            tree = {"state": wanted | {"checksum": wanted["step"].update(dtype=jnp.uint32)}}
-            try:
-                with alone:
-                    found.update(ocp.load_checkpointables(self._folder / str(step), tree)["state"])
-            except Exception as error:  # Orbax and TensorStore raise many kinds, some of them bare
-                raise BsfError(cause_of(error)) from error
+def load_state(folder: Path, like: TrainState) -> TrainState:
+    wanted, found = _named_arrays(like), {}
+    # Each host reads with no barrier of Orbax's, at which the others would wait for ever if it failed.
+    alone = ocp.Context()
+    alone.multiprocessing.active_processes = {jax.process_index()}
+    alone.multiprocessing.primary_host = jax.process_index()
 
-        hosts.gather(read)
-        if int(found.pop("checksum")) != int(_checksum(found)):
-            raise BsfError("it fails its checksum")
-        return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
+    def read() -> None:
+        tree = {"state": wanted | {"checksum": wanted["step"].update(dtype=jnp.uint32)}}
+        try:
+            with alone:
+                found.update(
+                    ocp.load_checkpointables(folder if paths.is_remote(folder) else folder.resolve(), tree)["state"]
+                )
+        except Exception as error:  # Orbax and TensorStore raise many kinds, some of them bare
+            raise BsfError(cause_of(error)) from error
+
+    hosts.gather(read)
+    if int(found.pop("checksum")) != int(_checksum(found)):
+        raise BsfError("it fails its checksum")
+    return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
 
 def _named_arrays(state: TrainState) -> dict[str, Any]:

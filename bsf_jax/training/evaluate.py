@@ -15,7 +15,7 @@ from bsf_jax.training.step import Trainer
 class Evaluation:
     metrics: dict[str, float]
     kept: Bool[np.ndarray, " tokens"]
-    blocks: Int[np.ndarray, "N k"]  # of the tokens that were kept
+    blocks: Int[np.ndarray, "N k"]  # of the tokens that were kept; -1 in a slot that is not active
     norms: Float[np.ndarray, "N k"]
 
 
@@ -37,7 +37,8 @@ def evaluate(trainer: Trainer, state: TrainState, activations: Float[np.ndarray,
         raise BsfError(f"There is no FVU to give: the {count} held-out tokens that pass the mask do not vary.")
     metrics = {
         "eval_fvu": float(errors.sum(dtype=np.float64) / variance),
-        "eval_unused": 1 - len(np.unique(blocks[kept])) / trainer.config.model.num_blocks,
+        "eval_unused": 1 - len(np.unique(blocks[blocks >= 0])) / trainer.config.model.num_blocks,
+        "eval_active_blocks": float((blocks >= 0).sum() / count),
         "eval_masked": 1 - count / len(activations),
         "eval_tokens": len(activations),
     }

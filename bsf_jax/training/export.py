@@ -1,5 +1,6 @@
-"""What a run leaves when it finishes: the dictionary, and a summary."""
+"""Dictionaries from a run: on its way, from its checkpoints, and when it finishes, with a summary."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,15 +8,20 @@ import numpy as np
 
 from bsf_jax import hosts
 from bsf_jax.analysis import BlockTokens, top_tokens
+from bsf_jax.config import from_settings
 from bsf_jax.data.inputs import Inputs
 from bsf_jax.data.sources import TextSource
+from bsf_jax.errors import BsfError
 from bsf_jax.formats import files
 from bsf_jax.formats.dictionary import DictionaryRecord, write_dictionary
+from bsf_jax.formats.site import Site
 from bsf_jax.jobs.workdir import Workdir
-from bsf_jax.mesh import blocks_to_host
+from bsf_jax.kernels.choice import Kernels
+from bsf_jax.mesh import blocks_to_host, make_mesh
+from bsf_jax.training.checkpoints import load_state
 from bsf_jax.training.evaluate import Evaluation
 from bsf_jax.training.state import TrainState
-from bsf_jax.training.step import Trainer
+from bsf_jax.training.step import Trainer, sizes_of
 
 _EXAMPLE_BLOCKS = 8
 
@@ -24,11 +30,8 @@ def export(
     trainer: Trainer, state: TrainState, inputs: Inputs, evaluation: Evaluation | None, workdir: Workdir
 ) -> dict[str, Any]:
     """Returns the summary. It is written last, and so marks the run as finished."""
-    config, model, dictionary = trainer.config, trainer.config.model, trainer.dictionary(state.params)
-    frames, gain, is_dead = (
-        blocks_to_host(array, trainer.mesh)
-        for array in (dictionary.frames[...], dictionary.gain, trainer.is_dead(state))
-    )
+    config, model = trainer.config, trainer.config.model
+    is_dead = blocks_to_host(trainer.is_dead(state), trainer.mesh)
     metrics = {
         "step": trainer.steps,
         "tokens": trainer.steps * config.train.batch_size,
@@ -38,8 +41,7 @@ def export(
         "dead_after_tokens": config.train.dead_after_tokens,
         **(evaluation.metrics if evaluation else {}),
     }
-    normalization, site = jax.device_get(state.normalization), inputs.training.source.site
-    record = DictionaryRecord(frames, gain, normalization, model.k, site, config.to_dict(), metrics)
+    record = record_of(trainer, state, workdir, metrics)
 
     def write() -> dict[str, Any]:
         write_dictionary(workdir.export, record)
@@ -51,12 +53,56 @@ def export(
     return hosts.on_first(write)
 
 
+def snapshot(trainer: Trainer, state: TrainState, workdir: Workdir) -> None:
+    record = record_of(trainer, state, workdir)
+    hosts.on_first(lambda: write_dictionary(workdir.snapshots / str(record.metrics["step"]), record))
+
+
+def read_checkpoint(workdir: Workdir, step: int | None = None) -> DictionaryRecord:
+    """The dictionary in a checkpoint, by default the newest. It only reads, so the run may be going on."""
+    steps = workdir.saved_steps
+    if not steps or step not in (None, *steps):
+        raise BsfError(f"{workdir.folder} has no checkpoint{f' of step {step}' * (step is not None)}. It has {steps}.")
+    config = from_settings(workdir.record["config"] | workdir.record["derived"])
+    sizes = sizes_of(config, workdir.data["width"])
+    trainer = Trainer(config, sizes, make_mesh(sizes.num_blocks, 1, 1), Kernels())
+    folder = workdir.checkpoints / str(steps[-1] if step is None else step)
+    try:
+        return record_of(trainer, load_state(folder, trainer.abstract_state()), workdir)
+    except BsfError as error:
+        raise BsfError(f"The checkpoint {folder} is damaged ({error}).") from None
+
+
+def record_of(
+    trainer: Trainer, state: TrainState, workdir: Workdir, metrics: dict[str, Any] | None = None
+) -> DictionaryRecord:
+    config, data, normalization = trainer.config, workdir.data, jax.device_get(state.normalization)
+    on_mesh = trainer.dictionary(state.params).terms()
+    offset = jax.device_get(on_mesh.pop("offset", None))
+    terms: dict[str, Any] = {name: blocks_to_host(array, trainer.mesh) for name, array in on_mesh.items()}
+    if offset is not None:  # it moves into the mean, and the bias makes up for that
+        normalization = normalization._replace(mean=normalization.undo(offset))
+        terms |= {"bias": terms["bias"] + terms["encoder"] @ offset, "gain": np.ones(len(terms["bias"]), np.float32)}
+    return DictionaryRecord(
+        normalization=normalization,
+        k=None if trainer.kind.is_thresholded else config.model.k,
+        site=Site(*(data[field.name] for field in dataclasses.fields(Site))) if "layer" in data else None,
+        config=config.to_dict(),
+        metrics=metrics or {"step": int(state.step), "tokens": int(state.step) * config.train.batch_size},
+        kind=config.model.kind,
+        data=data,
+        **terms,
+    )
+
+
 def _examples(inputs: Inputs, evaluation: Evaluation) -> list[BlockTokens]:
     """Blocks spread evenly over the ranking by how often each is a token's strongest, from the better half."""
     source, held_out = inputs.evaluation and inputs.evaluation.source, inputs.held_out
     if not isinstance(source, TextSource) or held_out is None or held_out.token_ids is None:
         return []
-    leaders, counts = np.unique(evaluation.blocks[:, 0], return_counts=True)
+    leaders, counts = np.unique(evaluation.blocks[evaluation.blocks[:, 0] >= 0, 0], return_counts=True)
+    if not len(leaders):
+        return []
     ranks = np.unique(np.linspace(0, (len(leaders) - 1) // 2, _EXAMPLE_BLOCKS, dtype=int))
     token_ids, vocabulary = held_out.token_ids[evaluation.kept], source.windows.vocabulary()
     chosen = leaders[np.argsort(-counts, kind="stable")[ranks]]

@@ -13,6 +13,7 @@ from bsf_jax.jobs.lease import Lease
 from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.training.checkpoints import Checkpoints
 from bsf_jax.training.evaluate import Evaluation, evaluate
+from bsf_jax.training.export import snapshot
 from bsf_jax.training.metrics import MetricsLog
 from bsf_jax.training.mirror import open_mirror
 from bsf_jax.training.progress import Progress, diverged
@@ -26,7 +27,7 @@ class Fit:
     """Opens at the newest checkpoint. With none, `step` is 0, and `start` gives it a state."""
 
     def __init__(self, trainer: Trainer, workdir: Workdir, lease: Lease, stack: contextlib.ExitStack):
-        self.trainer, self._lease, config = trainer, lease, trainer.config
+        self.trainer, self._workdir, self._lease, config = trainer, workdir, lease, trainer.config
         self._checkpoints = stack.enter_context(Checkpoints(workdir.checkpoints, config.checkpoint.keep, workdir.id))
         self.step = 0
         self.evaluation: Evaluation | None = None
@@ -59,6 +60,8 @@ class Fit:
             self._check_sound()
             self.evaluation = evaluate(trainer, self.state, held_out.activations)
             self._progress.write(self.step, self.evaluation.metrics)
+        if self.step in (trainer.steps >> halvings for halvings in range(1, config.checkpoint.snapshots + 1)):
+            snapshot(trainer, self.state, self._workdir)
         if is_last or self.step % config.checkpoint.every_steps == 0:
             self.save()
         self._lease.check_held()

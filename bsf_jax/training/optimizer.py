@@ -60,8 +60,8 @@ def step_frames(
     return optax.apply_updates(frames, updates), moments
 
 
-def step_gains(
-    log_gain: Float[Array, " G"], gradient: Float[Array, " G"], moments: BlockMoments, rate: Array
-) -> tuple[Float[Array, " G"], BlockMoments]:
+def step_freely(
+    values: Float[Array, "G ..."], gradient: Float[Array, "G ..."], moments: BlockMoments, rate: Array
+) -> tuple[Float[Array, "G ..."], BlockMoments]:
     direction, moments = scale_by_block_adam().update(gradient, moments)
-    return log_gain - rate * direction, moments
+    return values - rate * direction, moments

@@ -15,10 +15,11 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
 from bsf_jax.formats.arrays import Arrays
 from bsf_jax.formats.paths import to_path
-from bsf_jax.kernels.choice import Hardware, Sizes, choose
+from bsf_jax.kernels.choice import Hardware, choose
 from bsf_jax.mesh import mesh_shape
 from bsf_jax.training import footprint
 from bsf_jax.training.defaults import derive_settings
+from bsf_jax.training.step import sizes_of
 
 _GIB = 2**30
 _GPU_SHARE = 0.75  # of its memory, which JAX takes by default
@@ -57,7 +58,7 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
     config = checked(from_settings(flatten(config) | ({} if has_data else {"data.path": "none"})))
     device, data = _device(hardware), _inspect(config, bool(has_data))
     config.update_from_flattened_dict(derive_settings(config, data.width, config.train.tokens))
-    sizes = Sizes(config.model.num_blocks, config.model.block_size, data.width, config.model.k)
+    sizes = sizes_of(config, data.width)
     kernels, batch_size = choose(config.kernels, device.hardware, sizes), config.train.batch_size
 
     def device_bytes(shape: tuple[int, int]) -> int:

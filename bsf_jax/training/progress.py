@@ -85,6 +85,7 @@ class Progress:
         metrics = {
             "fvu": total.error / total.variance if total.variance else 0.0,
             "dead": float(self._unlogged[-1].dead_share),
+            "active_blocks": total.active / max(1, total.kept),
             "masked": 1 - total.kept / tokens,
             "learning_rate": float(self._unlogged[-1].learning_rate),
             "tokens_per_second": tokens / (now - self._logged_at),

@@ -18,7 +18,7 @@ def revive(
     by_block: jax.NamedSharding,
 ) -> TrainState:
     """Each chosen block comes to span the residuals of b tokens, drawn in proportion to their squared error."""
-    frames, log_gain = state.params["frames"], state.params["log_gain"]
+    frames = state.params["frames"]
     token_key, noise_key = jax.random.split(key)
     errors = (residuals**2).sum(-1)
     tokens = jax.random.choice(token_key, len(residuals), frames.shape[:2], p=errors)
@@ -31,9 +31,23 @@ def revive(
     def restart(old: Array, new: Array | float = 0) -> Array:
         return jnp.where(jnp.expand_dims(chosen, range(1, old.ndim)), new, old)
 
-    return state._replace(
-        # The largest gain, so that the block wins some tokens and can learn.
-        params={"frames": restart(frames, grassmann.span(rows)), "log_gain": restart(log_gain, log_gain.max())},
-        moments=jax.tree.map(restart, state.moments),
-        revived_at=restart(state.revived_at, state.step),
-    )
+    spans = grassmann.span(rows)
+    params, moments = dict(state.params), dict(state.moments)
+    for name in params.keys() - {"offset"}:
+        params[name] = restart(params[name], _eager(name, params[name], spans))
+        moments[name] = jax.tree.map(restart, moments[name])
+    return state._replace(params=params, moments=moments, revived_at=restart(state.revived_at, state.step))
+
+
+def _eager(name: str, old: Array, spans: Float[Array, "G b d"]) -> Array | float:
+    """A parameter's value at which the block wins some tokens, and so can learn."""
+    match name:
+        case "frames":
+            return spans
+        case "encoder":
+            return spans * jnp.sqrt((old**2).sum(-1).mean())
+        case "log_gain":
+            return old.max()
+        case "log_threshold":
+            return old.mean()
+    return 0

@@ -72,7 +72,7 @@ class Run:
         sizes, settings = trainer.sizes, config.train
         hosts.on_first(lambda: workdir.check_space(footprint.disk_bytes(config, sizes)))
         _log.info(
-            f"Training G={sizes.num_blocks}, b={sizes.block_size}, k={sizes.k}, d={sizes.width}: "
+            f"Training {config.model.kind}, G={sizes.num_blocks}, b={sizes.block_size}, k={sizes.k}, d={sizes.width}: "
             f"{trainer.steps:,} steps of {settings.batch_size:,} tokens, "
             f"at a peak rate of {settings.learning_rate:.3g}.\n"
             f"Mesh of {mesh.local_devices[0].device_kind}: {dict(mesh.shape)}. Kernels: {trainer.kernels}."

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from bsf_jax.model.dictionary import Growth
+from bsf_jax.model.selection import Growth
 
 _WARM_UP_SHARE = 0.05
 

@@ -1,5 +1,6 @@
 """All that a run carries from one step to the next. The data's position is the step."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,14 +14,17 @@ from bsf_jax.training.optimizer import BlockMoments
 class TrainState(NamedTuple):
     step: Int[Array, ""]  # how many are done
     normalization: Normalization
-    params: dict[str, Array]  # the dictionary's `frames` and `log_gain`
+    params: dict[str, Array]  # the dictionary's, by name
     moments: dict[str, BlockMoments]  # of each of those
     idle_steps: Int[Array, " G"]  # since the block was last selected
     revived_at: Int[Array, " G"]  # the step of the block's last restart, or 0
 
 
-def state_shardings(mesh: jax.sharding.Mesh) -> Any:
+def param_specs(names: Iterable[str]) -> dict[str, jax.sharding.PartitionSpec]:
+    return {name: REPLICATED if name == "offset" else BY_BLOCK for name in names}
+
+
+def state_shardings(mesh: jax.sharding.Mesh, params: Iterable[str]) -> Any:
     """A prefix of the state's tree."""
-    replicated, by_block = (jax.NamedSharding(mesh, spec) for spec in (REPLICATED, BY_BLOCK))
-    specs: list[Any] = [replicated, replicated, by_block, by_block, by_block, by_block]
-    return TrainState(*specs)
+    specs: list[Any] = [REPLICATED, REPLICATED, param_specs(params), param_specs(params), BY_BLOCK, BY_BLOCK]
+    return jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), TrainState(*specs))

@@ -12,15 +12,20 @@ from ml_collections import ConfigDict
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
+from bsf_jax.kinds import KINDS
 from bsf_jax.mesh import BY_BLOCK, BY_DEVICE, BY_TOKEN, DATA, MODEL, REPLICATED, check_memory, on_each_shard
 from bsf_jax.model import grassmann
-from bsf_jax.model.dictionary import GrassmannianDictionary
-from bsf_jax.training import optimizer, revival, schedules
+from bsf_jax.model.dictionary import GrassmannianDictionary, Output
+from bsf_jax.model.selection import least_energy
+from bsf_jax.model.untied import UntiedDictionary
+from bsf_jax.training import optimizer, revival, schedules, thresholds
 from bsf_jax.training.allocator import keep_freed_memory
-from bsf_jax.training.state import TrainState, state_shardings
+from bsf_jax.training.state import TrainState, param_specs, state_shardings
 from bsf_jax.training.verify import verified
 
-_GAIN_RATE_SHARE = 0.05  # of the angle through which a step turns a frame
+# For parameters that are single numbers: their rates, as shares of the angle through which a step turns a frame.
+_RATE_SHARES = {"log_gain": 0.05, "log_threshold": 0.02, "bias": 0.2, "offset": 0.02}
+_ENCODER_RATE_SHARE = 0.3  # of the frames' rate
 _REVIVAL_ENDS_AT = 0.8  # of the run: a later restart would have no time to settle
 
 
@@ -30,6 +35,7 @@ class StepSums(NamedTuple):
     error: Any
     variance: Any  # about the training mean
     kept: Any
+    active: Any
     dead_share: Any
     learning_rate: Any
 
@@ -39,7 +45,7 @@ class Scores(NamedTuple):
     errors: Float[Array, " B"]
     squares: Float[Array, " B"]
     total: Float[Array, "1 d"]
-    blocks: Int[Array, "B k"]
+    blocks: Int[Array, "B k"]  # -1 in a slot that is not active
     norms: Float[Array, "B k"]
 
 
@@ -55,16 +61,17 @@ class Trainer:
         # Each device is sent its own rows, so each host reads only those. The step then spreads them along `model`.
         self.batch_sharding = NamedSharding(mesh, BY_TOKEN if batch_size % mesh.size else BY_DEVICE)
         self._dead_after_steps = -(-config.train.dead_after_tokens // batch_size)
-        self._structure = nnx.graphdef(nnx.eval_shape(self._new_dictionary))
+        self.kind = KINDS[config.model.kind]
+        self._structure, params = nnx.split(nnx.eval_shape(self._new_dictionary))
 
-        state, replicated = state_shardings(mesh), NamedSharding(mesh, REPLICATED)
+        state, replicated = state_shardings(mesh, list(params)), NamedSharding(mesh, REPLICATED)
         self.initial_state = jax.jit(self._initial_state, out_shardings=state)
         self.step = jax.jit(self._step, out_shardings=(state, replicated), donate_argnums=0)
         self.revive = jax.jit(self._revive, out_shardings=state, donate_argnums=0)
         self.score = jax.jit(self._score, out_shardings=replicated)
         self.health = jax.jit(self._health, out_shardings=replicated)
 
-    def dictionary(self, params: dict[str, Array]) -> GrassmannianDictionary:
+    def dictionary(self, params: dict[str, Array]) -> GrassmannianDictionary | UntiedDictionary:
         return nnx.merge(self._structure, params)
 
     def abstract_state(self) -> TrainState:
@@ -83,10 +90,11 @@ class Trainer:
     def _key(self, step: Array | int) -> Array:
         return jax.random.fold_in(jax.random.key(self.config.seed), step)
 
-    def _new_dictionary(self) -> GrassmannianDictionary:
-        return GrassmannianDictionary(
-            self.sizes, self.config.model.gain, self.mesh, self.kernels, rngs=nnx.Rngs(self._key(0))
-        )
+    def _new_dictionary(self) -> GrassmannianDictionary | UntiedDictionary:
+        rngs = nnx.Rngs(self._key(0))
+        if self.kind.is_tied:
+            return GrassmannianDictionary(self.sizes, self.config.model.gain, self.mesh, self.kernels, rngs=rngs)
+        return UntiedDictionary(self.sizes, self.kind, self.mesh, self.kernels, rngs=rngs)
 
     def _initial_state(self, normalization: Normalization) -> TrainState:
         params = nnx.to_pure_dict(nnx.state(self._new_dictionary()))
@@ -97,60 +105,87 @@ class Trainer:
     def _prepare(
         self, normalization: Normalization, batch: Float[Array, "B d"]
     ) -> tuple[Float[Array, "B d"], Bool[Array, " B"]]:
-        """A masked token becomes zeros, which have no code, no error and no gradient."""
+        """A masked token becomes zeros, so that nothing computed from it can overflow."""
         raw = jax.lax.with_sharding_constraint(batch, NamedSharding(self.mesh, BY_TOKEN)).astype(jnp.float32)
         kept = normalization.keeps(raw)
         return jnp.where(kept[:, None], normalization.apply(raw), 0), kept
 
     def _step(self, state: TrainState, batch: Float[Array, "B d"]) -> tuple[TrainState, StepSums]:
         x, kept = self._prepare(state.normalization, batch)
-        growth = schedules.growth(state.step, self.config.train.growth_share * self.steps, self.sizes.k)
+        growing_steps = 0 if self.kind.is_rectified else self.config.train.growth_share * self.steps
+        growth = schedules.growth(state.step, growing_steps, self.sizes.k)
 
-        def loss(params: dict[str, Array]) -> tuple[Array, Array]:
-            output = self.dictionary(params)(x, growth)
-            return ((output.reconstruction - x) ** 2).sum(), output.blocks
+        seen = x
+        if noise := self.config.train.noise:
+            seen += noise * jax.random.normal(jax.random.fold_in(self._key(state.step), 1), x.shape)
 
-        (error, blocks), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
-        rate = self.config.train.learning_rate * schedules.rate_share(state.step, self.steps)
-        update = on_each_shard(self._update, self.mesh, (BY_BLOCK, BY_BLOCK, BY_BLOCK, REPLICATED), BY_BLOCK)
-        params, moments = update(state.params, gradients, state.moments, rate)
-        uses = jnp.zeros_like(state.idle_steps).at[blocks].add(kept[:, None].astype(jnp.int32))
+        def loss(params: dict[str, Array]) -> tuple[Array, Output]:
+            output = self.dictionary(params)(seen, growth)
+            return (_residuals(x, kept, output) ** 2).sum(), output
+
+        (error, output), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
+        is_active, params = self._is_active(output, kept), dict(state.params)
+        if self.kind.is_thresholded:
+            gradients["log_threshold"] = thresholds.at_equal_sparsity(gradients["log_threshold"], output, kept)
+            params["log_threshold"] += thresholds.level_change(is_active.sum(), growth.active * kept.sum())
+        rate, specs = (
+            self.config.train.learning_rate * schedules.rate_share(state.step, self.steps),
+            param_specs(params),
+        )
+        update = on_each_shard(self._update, self.mesh, (specs, specs, specs, REPLICATED), (specs, specs))
+        params, moments = update(params, gradients, state.moments, rate)
+        uses = jnp.zeros_like(state.idle_steps).at[output.blocks].add(is_active.astype(jnp.int32))
         idle_steps = jnp.where(uses > 0, 0, state.idle_steps + 1)
         state = state._replace(step=state.step + 1, params=params, moments=moments, idle_steps=idle_steps)
-        return state, StepSums(error, (x**2).sum(), kept.sum(), self.is_dead(state).mean(), rate)
+        return state, StepSums(error, (x**2).sum(), kept.sum(), is_active.sum(), self.is_dead(state).mean(), rate)
 
     def _update(self, params: Any, gradients: Any, moments: Any, rate: Array) -> tuple[Any, Any]:
-        gain_rate = rate * self.sizes.width**0.5 * _GAIN_RATE_SHARE
-        frames, frame_moments = optimizer.step_frames(
-            self.kernels, params["frames"], gradients["frames"], moments["frames"], rate
-        )
-        log_gain, gain_moments = optimizer.step_gains(
-            params["log_gain"], gradients["log_gain"], moments["log_gain"], gain_rate
-        )
-        return {"frames": frames, "log_gain": log_gain}, {"frames": frame_moments, "log_gain": gain_moments}
+        def step(name: str) -> tuple[Array, Any]:
+            arguments = params[name], gradients[name], moments[name]
+            if name == "frames":
+                return optimizer.step_frames(self.kernels, *arguments, rate)
+            if name == "encoder":
+                return optimizer.step_freely(*arguments, rate * _ENCODER_RATE_SHARE)
+            return optimizer.step_freely(*arguments, rate * self.sizes.width**0.5 * _RATE_SHARES[name])
+
+        stepped = {name: step(name) for name in params}
+        return {name: new[0] for name, new in stepped.items()}, {name: new[1] for name, new in stepped.items()}
 
     def _revive(self, state: TrainState, batch: Float[Array, "B d"]) -> TrainState:
-        x, _ = self._prepare(state.normalization, batch)
-        residuals = x - self.dictionary(state.params)(x).reconstruction
+        x, kept = self._prepare(state.normalization, batch)
+        residuals = _residuals(x, kept, self.dictionary(state.params)(x))
         had_its_chance = state.step - state.revived_at >= self._dead_after_steps
         by_block = NamedSharding(self.mesh, BY_BLOCK)
         return revival.revive(state, self.is_dead(state) & had_its_chance, residuals, self._key(state.step), by_block)
 
     def _score(self, state: TrainState, batch: Float[Array, "B d"]) -> Scores:
         x, kept = self._prepare(state.normalization, batch)
-        reconstruction, blocks, energies = self.dictionary(state.params)(x)
-        return Scores(kept, ((reconstruction - x) ** 2).sum(-1), (x**2).sum(-1), x.sum(0)[None], blocks, energies**0.5)
+        output = self.dictionary(state.params)(x)
+        errors, blocks = _residuals(x, kept, output) ** 2, jnp.where(self._is_active(output, kept), output.blocks, -1)
+        return Scores(kept, errors.sum(-1), (x**2).sum(-1), x.sum(0)[None], blocks, output.energies**0.5)
+
+    def _is_active(self, output: Output, kept: Bool[Array, " B"]) -> Bool[Array, "B k"]:
+        return (output.energies > least_energy(self.kind)) & kept[:, None]
 
     def _health(self, state: TrainState) -> tuple[Bool[Array, ""], Float[Array, ""]]:
         """Whether every number is finite, and how far the frames are from orthonormal."""
-        arrays = jax.tree.leaves((state, self.dictionary(state.params).gain))
+        arrays = jax.tree.leaves((state, self.dictionary(state.params).terms()))
         is_finite = jnp.array([jnp.isfinite(array).all() for array in arrays]).all()
         return is_finite, grassmann.orthonormality_error(state.params["frames"])
 
 
+def _residuals(x: Float[Array, "B d"], kept: Bool[Array, " B"], output: Output) -> Float[Array, "B d"]:
+    return (x - output.reconstruction) * kept[:, None]
+
+
+def sizes_of(config: ConfigDict, width: int) -> Sizes:
+    model = config.model
+    return Sizes(model.num_blocks, model.block_size, width, model.k, KINDS[model.kind].is_tied)
+
+
 def make_trainer(config: ConfigDict, width: int, mesh: Mesh, absent: Hardware | None = None) -> Trainer:
     """Chooses the kernels and checks them on the mesh's devices, or takes them on trust for `absent` hardware."""
-    sizes = Sizes(config.model.num_blocks, config.model.block_size, width, config.model.k)
+    sizes = sizes_of(config, width)
     kernels = choose(config.kernels, absent or Hardware.of(mesh.local_devices[0]), sizes)
     if not absent:
         check_memory(mesh, sizes.floats)

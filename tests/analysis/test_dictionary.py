@@ -9,24 +9,15 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bsf_jax.analysis import Codes, Dictionary, load_dictionary, top_tokens
+from bsf_jax.analysis import Codes, load_dictionary, top_tokens
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import write_dictionary
-from bsf_jax.formats.normalization import Normalization
-from bsf_jax.formats.site import Site
-from tests.helpers import float64_forward, random_frames
-
-
-def make(num_blocks=20, size=3, width=12, k=4):
-    rng = np.random.default_rng(0)
-    frames, gain = random_frames(rng, num_blocks, size, width), rng.uniform(0.5, 2, num_blocks).astype(np.float32)
-    normalization = Normalization(rng.standard_normal(width, np.float32), np.float32(0.3), np.float32(50))
-    return Dictionary(frames, gain, normalization, k, Site("some/model", "abc", 6, 128), {"seed": 0}, {})
+from tests.helpers import float64_forward, random_dictionary
 
 
 @given(st.integers(1, 90), st.integers(1, 5), st.integers(0, 40), st.data())
 def test_encode_and_decode_follow_the_equations(num_blocks, size, tokens, data):
-    dictionary = make(num_blocks, size, k=data.draw(st.integers(1, num_blocks)))
+    dictionary = random_dictionary("grassmannian", num_blocks, size, k=data.draw(st.integers(1, num_blocks)))
     mean, scale, _ = dictionary.normalization
     x = 4 * np.random.default_rng(1).standard_normal((tokens, 12))
     blocks, coordinates, reconstruction = float64_forward(
@@ -39,12 +30,15 @@ def test_encode_and_decode_follow_the_equations(num_blocks, size, tokens, data):
 
 
 def test_ties_go_to_the_lower_id():
-    dictionary = make()
+    dictionary = random_dictionary()
     assert dictionary.encode(dictionary.normalization.mean[None]).blocks.tolist() == [[0, 1, 2, 3]]
 
 
 def test_memory_is_bounded():
-    dictionary, x = make(2048, 4, 16, 2), np.random.default_rng(0).standard_normal((30000, 16), np.float32)
+    dictionary, x = (
+        random_dictionary("grassmannian", 2048, 4, 16, 2),
+        np.random.default_rng(0).standard_normal((30000, 16), np.float32),
+    )
     tracemalloc.start()
     dictionary.decode(dictionary.encode(x))
     peak = tracemalloc.get_traced_memory()[1]
@@ -53,7 +47,7 @@ def test_memory_is_bounded():
 
 
 def test_the_export_has_the_documented_format(tmp_path):
-    write_dictionary(tmp_path, original := make())
+    write_dictionary(tmp_path, original := random_dictionary())
     tensors = safetensors.numpy.load_file(tmp_path / "dictionary.safetensors")
     assert {name: value.shape for name, value in tensors.items()} == {
         "frames": (20, 3, 12),
@@ -65,7 +59,7 @@ def test_the_export_has_the_documented_format(tmp_path):
     np.testing.assert_array_equal(tensors["frames"], original.frames)
     assert json.loads((tmp_path / "dictionary.json").read_text()) == {
         **{"format_version": 1, "kind": "grassmannian", "k": 4, "max_norm": 50.0, "config": {"seed": 0}, "metrics": {}},
-        **{"model": "some/model", "revision": "abc", "layer": 6, "context_length": 128},
+        **{"model": "some/model", "revision": "abc", "layer": 6, "context_length": 128, "data": {}},
     }
     loaded = load_dictionary(tmp_path)
     assert loaded.site == original.site
@@ -73,7 +67,7 @@ def test_the_export_has_the_documented_format(tmp_path):
 
 
 def test_analysis_imports_no_framework(tmp_path):
-    write_dictionary(tmp_path, make())
+    write_dictionary(tmp_path, random_dictionary())
     program = (
         "import sys; from bsf_jax.analysis import load_dictionary; d = load_dictionary(sys.argv[1]);"
         "d.decode(d.encode([[1.0] * 12])); print({'jax', 'torch', 'grain', 'transformers'} & set(sys.modules))"
@@ -86,7 +80,7 @@ def test_analysis_imports_no_framework(tmp_path):
     [({"kind": "relu"}, "kind 'relu'"), ({"format_version": 2}, "version 2"), ({"k": 21}, "k=21")],
 )
 def test_unknown_exports_are_refused(tmp_path, change, message):
-    write_dictionary(tmp_path, make())
+    write_dictionary(tmp_path, random_dictionary())
     header = tmp_path / "dictionary.json"
     header.write_text(json.dumps(json.loads(header.read_text()) | change))
     with pytest.raises(BsfError, match=message):
@@ -96,14 +90,14 @@ def test_unknown_exports_are_refused(tmp_path, change, message):
 def test_missing_and_truncated_exports_are_refused(tmp_path):
     with pytest.raises(BsfError, match=r"no dictionary\.json"):
         load_dictionary(tmp_path)
-    write_dictionary(tmp_path, make())
+    write_dictionary(tmp_path, random_dictionary())
     (tmp_path / "dictionary.safetensors").write_bytes(b"\0" * 100)
     with pytest.raises(BsfError, match="truncated"):
         load_dictionary(tmp_path)
 
 
 def test_nan_is_never_exported(tmp_path):
-    dictionary = make()
+    dictionary = random_dictionary()
     dictionary.gain[3] = np.nan
     with pytest.raises(BsfError, match="NaN or inf in its gain"):
         write_dictionary(tmp_path, dictionary)
@@ -111,13 +105,13 @@ def test_nan_is_never_exported(tmp_path):
 
 
 def test_bad_arguments_are_refused():
-    dictionary = make()
+    dictionary = random_dictionary()
     with pytest.raises(BsfError, match=r"\[N, 12\], not \(3, 11\)"):
         dictionary.encode(np.ones((3, 11)))
     with pytest.raises(BsfError, match="Row 1 has NaN"):
         dictionary.encode(np.array([[1], [np.inf]]) * np.ones(12))
     with pytest.raises(BsfError, match="between 0 and 19"):
-        dictionary.decode(Codes(np.array([[-1]]), np.ones((1, 1, 3))))
+        dictionary.decode(Codes(np.array([[-2]]), np.ones((1, 1, 3))))
 
 
 def test_top_tokens_are_distinct_and_strongest_first():

@@ -7,18 +7,11 @@ import time
 
 import pytest
 
-from bsf_jax.cli import main as cli
 from tests.commands import BSF, train_flags
 
 
 def train_arguments(data, workdir, **overrides):
     return ["train", *train_flags(data, workdir, **overrides)]
-
-
-@pytest.fixture
-def run(capfd, monkeypatch):
-    monkeypatch.setattr(cli, "_prepare_process", lambda: None)
-    return lambda *arguments: (cli.main([str(argument) for argument in arguments]), *capfd.readouterr())
 
 
 def test_help_imports_nothing_heavy():

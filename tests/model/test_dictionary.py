@@ -7,7 +7,8 @@ from flax import nnx
 from bsf_jax.kernels.choice import Kernels, Sizes
 from bsf_jax.mesh import make_mesh
 from bsf_jax.model import grassmann
-from bsf_jax.model.dictionary import GrassmannianDictionary, Growth
+from bsf_jax.model.dictionary import GrassmannianDictionary
+from bsf_jax.model.selection import Growth
 from tests.helpers import float64_forward, random_frames, relative_error
 from tests.kernels.back_ends import GPU, TPU, pallas
 

@@ -21,3 +21,17 @@ def reconstruct(
     is_chosen = (blocks[:, :, None] == jnp.arange(len(frames))).any(1)
     codes = project_all(frames, x) * jnp.where(is_chosen, gain, 0)[..., None]
     return matmul(codes.reshape(len(x), -1), frames.reshape(-1, x.shape[1]), dtype)
+
+
+def reconstruct_untied(
+    dtype: Any,
+    encoder: Float[Array, "G b d"],
+    bias: Float[Array, "G b"],
+    frames: Float[Array, "G b d"],
+    blocks: Int[Array, "B k"],
+    gates: Float[Array, "B k"],
+    x: Float[Array, "B d"],
+) -> Float[Array, "B d"]:
+    by_block = jnp.where(blocks[:, :, None] == jnp.arange(len(frames)), gates[..., None], 0).sum(1)
+    codes = (project_all(encoder.astype(dtype), x) + bias) * by_block[..., None]
+    return matmul(codes.reshape(len(x), -1), frames.reshape(-1, x.shape[1]), dtype)

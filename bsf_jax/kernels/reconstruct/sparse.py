@@ -52,3 +52,38 @@ def _backward(ops: SparseOps, dtype: Any, saved: Any, cotangent: Array) -> tuple
 
 
 reconstruct.defvjp(_forward, _backward)
+
+
+def reconstruct_untied(
+    ops: SparseOps,
+    dtype: Any,
+    encoder: Float[Array, "G b d"],
+    bias: Float[Array, "G b"],
+    frames: Float[Array, "G b d"],
+    blocks: Int[Array, "B k"],
+    gates: Float[Array, "B k"],
+    x: Float[Array, "B d"],
+) -> Float[Array, "B d"]:
+    codes = _project(ops, dtype, encoder, blocks, x) + bias.at[blocks].get(mode="fill", fill_value=0)
+    return _combine(ops, dtype, frames, blocks, codes * gates[..., None])
+
+
+def _bilinear(name: str, transpose: str) -> Callable[..., Array]:
+    """`project` and `combine` are each other's transposes, and `accumulate` gives the gradient of their rows."""
+
+    def forward(ops: SparseOps, dtype: Any, rows: Array, blocks: Array, operand: Array) -> tuple[Array, Any]:
+        rows = rows.astype(dtype)
+        return getattr(ops, name)(rows, blocks, operand), (rows, blocks, operand)
+
+    def backward(ops: SparseOps, dtype: Any, saved: Any, cotangent: Array) -> tuple[Array, None, Array]:
+        rows, blocks, operand = saved
+        codes, vectors = (cotangent, operand) if name == "project" else (operand, cotangent)
+        of_rows = ops.accumulate(len(rows), blocks, [(codes, vectors.astype(dtype))])
+        return of_rows, None, getattr(ops, transpose)(rows, blocks, cotangent)
+
+    function = jax.custom_vjp(lambda *arguments: forward(*arguments)[0], nondiff_argnums=(0, 1))
+    function.defvjp(forward, backward)
+    return function
+
+
+_project, _combine = _bilinear("project", "combine"), _bilinear("combine", "project")

@@ -1,0 +1,89 @@
+"""`bsf export` and `bsf import`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from bsf_jax.cli.arguments import count_from, refuse
+from bsf_jax.errors import BsfError
+
+
+def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+    export = commands.add_parser("export", help="write a dictionary or a checkpoint in our format, or in SAELens's")
+    export.add_argument("source", metavar="DIR", help="a workdir or a dictionary")
+    export.add_argument("--format", choices=("bsf", "saelens"), default="bsf")
+    export.add_argument("--step", type=count_from(1, 2**31), help="a checkpoint; by default the export, or the newest")
+    export.set_defaults(read=_read_ours)
+
+    bring = commands.add_parser("import", help="read a dictionary of SAELens, Gemma Scope, sparsify or the paper")
+    bring.add_argument("source", help="a folder, a state dict, or OWNER/REPOSITORY/FOLDER on the Hugging Face Hub")
+    bring.add_argument("--model", help="the model that it reads, if its files do not say")
+    bring.add_argument("--layer", type=count_from(0), help="the block whose output it reads, likewise")
+    bring.add_argument("--centred", action="store_true", help="it was trained with center_writing_weights")
+    paper = bring.add_argument_group("for the paper's state dicts")
+    paper.add_argument("--k", type=count_from(1), help="its l0")
+    paper.add_argument("--block-size", type=count_from(1), help="its group_size")
+    scaling = paper.add_mutually_exclusive_group()
+    scaling.add_argument("--data", nargs="+", help="raw activations, from which to take its mean and scale")
+    scaling.add_argument("--raw", action="store_true", help="its activations were neither centred nor scaled")
+    bring.set_defaults(read=_read_theirs, format="bsf")
+    for parser in (export, bring):
+        parser.add_argument("--out", required=True, help="the folder to write")
+    return [export, bring]
+
+
+def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    refuse(extras)
+
+    from bsf_jax.analysis.dictionary import as_dictionary
+    from bsf_jax.formats import dictionary, paths
+    from bsf_jax.formats.peers import saelens
+
+    out, is_ours = paths.to_path(arguments.out), arguments.format == "bsf"
+    if (taken := out / (dictionary.HEADER if is_ours else saelens.CONFIG)).exists():
+        raise BsfError(f"{taken} would be overwritten. Choose another folder.")
+    record = arguments.read(arguments)
+    (dictionary.write_dictionary if is_ours else saelens.write)(out, record)
+    return {"path": str(out), "format": arguments.format, "dictionary": repr(as_dictionary(record))}
+
+
+def describe(result: dict[str, Any]) -> str:
+    return f"Wrote {result['dictionary']} to {result['path']}."
+
+
+def _read_ours(arguments: argparse.Namespace) -> Any:
+    from bsf_jax.formats.hub import locate
+    from bsf_jax.formats.peers import read_any
+    from bsf_jax.jobs.workdir import Workdir
+
+    folder, step = locate(arguments.source), arguments.step
+    if folder.parent.name == "checkpoints" and folder.name.isdigit():
+        folder, step = folder.parent.parent, int(folder.name)
+    workdir = Workdir(folder)
+    if step is None and (workdir.is_finished or not workdir.record):
+        return read_any(folder)
+
+    from bsf_jax.training.export import read_checkpoint
+
+    return read_checkpoint(workdir, step)
+
+
+def _read_theirs(arguments: argparse.Namespace) -> Any:
+    from bsf_jax.formats.hub import locate
+    from bsf_jax.formats.peers import Hints, read_any
+    from bsf_jax.formats.peers.common import UNCHANGED
+
+    path: Path = locate(arguments.source)
+    normalization, model, layer = UNCHANGED if arguments.raw else None, arguments.model, arguments.layer
+    if arguments.data:
+        from bsf_jax.data.sources import open_source, whole
+        from bsf_jax.evaluation.inputs import fit_to
+
+        source = open_source(arguments.data)
+        normalization = fit_to(whole(source))
+        if source.site and layer is None:
+            model, layer = model or source.site.model, source.site.layer
+    record = read_any(path, Hints(model, layer, arguments.centred, arguments.k, arguments.block_size, normalization))
+    if model and not record.site:
+        raise BsfError(f"{path} does not say which layer it reads. Give --layer too.")
+    return record

@@ -1,0 +1,1 @@
+"""Uses of a trained dictionary that need a mesh or a language model."""

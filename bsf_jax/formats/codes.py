@@ -1,0 +1,96 @@
+"""The sparse codes that `bsf encode` writes. `docs/formats.md` describes the files."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from bsf_jax.errors import BsfError
+from bsf_jax.formats import files, paths, store
+from bsf_jax.formats.text import Document
+from bsf_jax.formats.windows import edges_of
+
+FORMAT_VERSION = 1
+HEADER = "codes.json"
+DICTIONARY = "dictionary"
+OUTPUTS = (DICTIONARY, store.DOCUMENTS, store.VOCABULARY, "codes-*.safetensors")
+
+
+class Codes(NamedTuple):
+    """Each token's active blocks, strongest first, and its signed coordinates in them. A slot that is empty has -1."""
+
+    blocks: Int[np.ndarray, "N k"]
+    coordinates: Float[np.ndarray, "N k b"]
+
+    @property
+    def norms(self) -> Float[np.ndarray, "N k"]:
+        return np.linalg.norm(self.coordinates, axis=-1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SparseCodes:
+    """A row for each token, and an entry for each block that is active for one, in the order of the rows."""
+
+    counts: Int[np.ndarray, " N"]  # of each row's entries
+    blocks: Int[np.ndarray, " entries"]
+    coordinates: Float[np.ndarray, "entries b"]
+    kept: Bool[np.ndarray, " N"]  # a masked token has a row, and no entries
+    token_ids: Int[np.ndarray, " N"]  # these three are -1 for users' arrays
+    document_ids: Int[np.ndarray, " N"]
+    positions: Int[np.ndarray, " N"]
+
+    @classmethod
+    def pack(cls, codes: Codes, kept: Bool[np.ndarray, " N"], *ids: Int[np.ndarray, " N"]) -> "SparseCodes":
+        """`codes` are those of the tokens that are kept."""
+        is_active, counts = codes.blocks >= 0, np.zeros(len(kept), np.int32)
+        counts[kept] = is_active.sum(1)
+        entries = codes.blocks[is_active].astype(np.int32), codes.coordinates[is_active]
+        return cls(counts, *entries, kept, *(np.asarray(each, np.int32) for each in ids))
+
+    @classmethod
+    def join(cls, parts: Sequence["SparseCodes"]) -> "SparseCodes":
+        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS))
+
+    @functools.cached_property
+    def edges(self) -> Int[np.ndarray, " N+1"]:
+        return edges_of(self.counts)
+
+
+_ARRAYS = [field.name for field in dataclasses.fields(SparseCodes)]
+
+
+class CodesFolder:
+    def __init__(self, folder: Path):
+        if not (folder / HEADER).exists():
+            raise BsfError(f"{folder} has no {HEADER}. `bsf encode` writes one.")
+        self.folder, self.header = folder, files.read_versioned(folder / HEADER, FORMAT_VERSION)
+
+    @classmethod
+    def create(cls, folder: Path, header: dict[str, Any]) -> "CodesFolder":
+        files.write_json(folder / HEADER, {"format_version": FORMAT_VERSION} | header)
+        return cls(folder)
+
+    def write(self, shard: int, codes: SparseCodes) -> None:
+        files.write_tensors(self._path(shard), {name: getattr(codes, name) for name in _ARRAYS})
+
+    def unwritten_shards(self) -> list[int]:
+        present = set(paths.names_in(self.folder))
+        return [shard for shard in range(self.header["shards"]) if self._path(shard).name not in present]
+
+    def shards(self) -> Iterator[SparseCodes]:
+        if unwritten := self.unwritten_shards():
+            raise BsfError(f"{self.folder} lacks {len(unwritten)} shards. Run the same `bsf encode` command again.")
+        return (SparseCodes(**files.read_tensors(self._path(i), *_ARRAYS)) for i in range(self.header["shards"]))
+
+    def documents(self) -> list[Document]:
+        return list(store.read_stored_documents(self.folder)) if self.header["has_text"] else []
+
+    def vocabulary(self) -> list[str]:
+        return files.read_json(self.folder / store.VOCABULARY) if self.header["has_text"] else []
+
+    def _path(self, shard: int) -> Path:
+        return self.folder / f"codes-{shard:06d}.safetensors"

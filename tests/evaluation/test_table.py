@@ -1,0 +1,104 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+from bsf_jax import lm
+from bsf_jax.analysis import load_dictionary
+from bsf_jax.data.harvest import harvest
+from bsf_jax.data.sources import open_source
+from bsf_jax.data.stream import TextStream
+from bsf_jax.errors import BsfError
+from bsf_jax.evaluation.inputs import Request
+from bsf_jax.evaluation.table import evaluate
+from bsf_jax.formats.peers import saelens
+from tests.helpers import random_dictionary
+
+
+def test_it_takes_the_runs_held_out_tokens_at_any_batch_size(run, trained, store):
+    tables = []
+    for flags in (["--batch-size=7"], ["--batch-size=512", "--data", str(store.folder)]):
+        tables.append(json.loads(run("eval", trained, "--refit", "--tokens=512", "--json", *flags)[1]))
+    plain, refitted = tables[0]["dictionaries"]
+    assert tables[0]["held_out"]
+    assert plain["fvu"] == pytest.approx(load_dictionary(trained).metrics["eval_fvu"], rel=0.02)
+    assert refitted["fvu"] < plain["fvu"]
+    for one, other in zip(*(table["dictionaries"] for table in tables), strict=True):
+        assert one.pop("description_parts") == pytest.approx(other.pop("description_parts"), rel=1e-5)
+        assert [one.pop(key) for key in ("name", "kind", "refitted")] == [
+            other.pop(key) for key in ("name", "kind", "refitted")
+        ]
+        assert one == pytest.approx(other, rel=1e-5)
+
+
+@pytest.fixture(scope="module")
+def windows(tiny_gpt2, texts, tmp_path_factory):
+    """A store of whole windows, and the same tokens as SAELens takes them."""
+    import datasets
+
+    folder, model = tmp_path_factory.mktemp("windows"), lm.load(tiny_gpt2[0])
+    (folder / "a.txt").write_text(" ".join(texts))
+    store = harvest(TextStream(model, 1, [folder / "a.txt"], 31 * 8, 32), folder / "store")
+    tokens = np.pad(store.read(np.arange(8), "token_ids").reshape(8, 31), ((0, 0), (1, 0)))
+    return store, datasets.Dataset.from_dict({"input_ids": tokens.tolist()})
+
+
+@pytest.mark.parametrize("kind", ["grassmannian", "jumprelu_sae"])
+def test_it_agrees_with_saelens(kind, tiny_gpt2, windows, trained, tmp_path):
+    import sae_lens
+    from sae_lens import evals
+    from sae_lens.load_model import load_model
+    from sae_lens.training.activation_scaler import ActivationScaler
+
+    (store, tokens), dictionary = windows, load_dictionary(trained)
+    if kind != "grassmannian":
+        dictionary = dataclasses.replace(random_dictionary(kind, width=32), site=dictionary.site)
+    saelens.write(tmp_path, dictionary)
+    sae, model = sae_lens.SAE.load_from_disk(tmp_path), load_model("AutoModelForCausalLM", str(tiny_gpt2[0]), "cpu")
+    sae.cfg.metadata.hook_name = "transformer.h.1"
+    source = sae_lens.ActivationsStore.from_sae(model, sae, tokens, store_batch_size_prompts=8, streaming=False)
+    wanted = dict.fromkeys(
+        ("compute_kl", "compute_ce_loss", "compute_sparsity_metrics", "compute_variance_metrics"), True
+    )
+    config = evals.EvalConfig(n_eval_reconstruction_batches=1, **wanted)
+    groups = evals.run_evals(sae, source, model, ActivationScaler(), config)[0]
+    theirs = {name: value for group in groups.values() for name, value in group.items()}
+    (ours,) = evaluate({"": dictionary}, Request([str(store.folder)]))["dictionaries"]
+    assert ours["fvu"] == pytest.approx(1 - theirs["explained_variance"], rel=2e-3)  # a store rounds to bfloat16
+    assert ours["active_latents"] == pytest.approx(theirs["l0"], rel=5e-3)
+    assert ours["clean_loss"] == pytest.approx(theirs["ce_loss_without_sae"], rel=1e-5)
+    assert ours["clean_loss"] + ours["loss_rise"] == pytest.approx(theirs["ce_loss_with_sae"], rel=1e-5)
+    assert ours["recovered"] == pytest.approx(theirs["ce_loss_score"], rel=1e-3)
+    assert ours["kl"] == pytest.approx(theirs["kl_div_with_sae"], rel=1e-4)
+
+
+def test_a_cache_that_saelens_wrote(tiny_gpt2, windows, tmp_path):
+    import sae_lens
+
+    store, tokens = windows
+    config = sae_lens.CacheActivationsRunnerConfig(
+        dataset_path="",
+        buffer_size_gb=2e-5,
+        model_name=str(tiny_gpt2[0]),
+        model_class_name="AutoModelForCausalLM",
+        hook_name="transformer.h.1",
+        **{"model_batch_size": 4, "d_in": 32, "training_tokens": 256, "context_size": 32, "shuffle": False},
+        new_cached_activations_path=str(tmp_path),
+    )
+    sae_lens.CacheActivationsRunner(config, tokens).run()
+    rows = open_source([tmp_path]).read(np.arange(2)).reshape(8, 32, 32)
+    assert not rows[:, 0].any()
+    np.testing.assert_allclose(rows[:, 1:].reshape(-1, 32), store.read(np.arange(8)).astype("f"), rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change", [{"layer": 2}, {"revision": "other"}, {"revision": "", "model": "other/model"}, None]
+)
+def test_other_activations_are_refused(trained, store, change):
+    dictionary = load_dictionary(trained)
+    other = dataclasses.replace(dictionary, site=dataclasses.replace(dictionary.site, **change or {}))
+    with pytest.raises(BsfError, match="second reads layer" if change else "second has width 12"):
+        evaluate(
+            {"first": dictionary, "second": other if change else random_dictionary()}, Request([str(store.folder)])
+        )

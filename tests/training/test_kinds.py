@@ -1,0 +1,94 @@
+"""The dictionaries with an encoder of their own, and what all kinds share."""
+
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from bsf_jax.analysis import load_dictionary
+from bsf_jax.errors import BsfError
+from bsf_jax.evaluation.table import evaluate
+from bsf_jax.kernels.choice import Kernels, Sizes
+from bsf_jax.kinds import KINDS
+from bsf_jax.mesh import make_mesh
+from bsf_jax.model.untied import UntiedDictionary
+from bsf_jax.training import train
+from tests.helpers import relative_error, small_config
+
+SHAPES = {
+    "vanilla": {"model__kind": "vanilla"},
+    "group_lasso": {"model__kind": "group_lasso"},
+    "sae": {"model__kind": "sae", "model__block_size": 1, "model__num_blocks": 128, "model__k": 4},
+}
+
+
+@pytest.mark.parametrize(("decode", "mesh"), [("dense", (1, 1)), ("sparse", (2, 2))])
+@pytest.mark.parametrize("kind", SHAPES)
+def test_gradients_match_plain_autodiff(kind, decode, mesh):
+    rng, sizes = np.random.default_rng(0), Sizes(12, 1 if kind == "sae" else 3, 10, 8)
+    module = UntiedDictionary(sizes, KINDS[kind], make_mesh(12, *mesh), Kernels(decode=decode), rngs=nnx.Rngs(0))
+    structure, state = nnx.split(module)
+    params = {
+        name: np.asarray(value) + 0.2 * rng.standard_normal(value.shape, "f")
+        for name, value in nnx.to_pure_dict(state).items()
+    }
+    x = rng.standard_normal((8, 10), np.float32)
+
+    def plain(params):
+        codes = jnp.einsum("gbd,nd->ngb", params["encoder"], x) + params["bias"]
+        norms = jax.lax.stop_gradient(jnp.linalg.norm(codes, axis=-1) if kind != "sae" else codes[..., 0])
+        gates = 1.0 * ((norms >= jnp.sort(norms)[:, -8:-7]) & (norms > 0))
+        if kind == "group_lasso":
+            soft = jax.nn.sigmoid((jnp.log(norms) - params["log_threshold"]) / 0.05)
+            gates = (soft > 0.5) + soft - jax.lax.stop_gradient(soft)
+        return jnp.einsum("ng,ngb,gbd->nd", gates, codes, params["frames"]) + params["offset"]
+
+    found, expected = (
+        jax.jit(jax.grad(lambda params, forward=forward: ((forward(params) - x) ** 2).sum()))(params)
+        for forward in (lambda params: nnx.merge(structure, params)(x).reconstruction, plain)
+    )
+    assert all(relative_error(found[name], expected[name]) < 1e-4 for name in params)
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+def test_each_learns_and_exports_what_it_reports(kind, planted_file, tmp_path):
+    config = small_config(planted_file, train__tokens=128 * 600, checkpoint__every_steps=300, **SHAPES[kind])
+    metrics = train(config, tmp_path).metrics
+    (row,) = evaluate({kind: load_dictionary(tmp_path)}, tokens=512)["dictionaries"]
+    assert row["fvu"] == pytest.approx(metrics["eval_fvu"], rel=1e-3)
+    assert row["fvu"] < 0.15
+    assert row["active_blocks"] == pytest.approx(config.model.k, rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["group_lasso", "sae"])
+def test_meshes_and_resuming_give_the_same_training(kind, planted_file, tmp_path):
+    settings = SHAPES[kind] | {"train__noise": 0.1, "train__tokens": 128 * 20}
+    train(small_config(planted_file, **settings), tmp_path / "one")
+    shutil.copytree(tmp_path / "one", tmp_path / "four", ignore=shutil.ignore_patterns("20", "export"))
+    train(small_config(planted_file, mesh__data=2, mesh__model=2, **settings), tmp_path / "four")
+    one, four = (load_dictionary(tmp_path / name).tensors for name in ("one", "four"))
+    assert all(relative_error(four[name], one[name]) < 1e-3 for name in one)
+
+
+def test_denoising_shrinks_the_gain_as_a_wiener_filter_does(tmp_path):
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).standard_normal((8192, 2)))
+    settings = {"model__num_blocks": 1, "model__k": 1, "train__tokens": 128 * 400, "data__max_norm_ratio": 9}
+    train(small_config(tmp_path / "x.npy", train__noise=0.5, **settings), tmp_path / "run")
+    assert load_dictionary(tmp_path / "run").gain[0] == pytest.approx(1 / (1 + 0.5**2), rel=0.02)
+
+
+def test_checkpoints_and_snapshots_export_alike(run, trained, tmp_path):
+    assert sorted(int(path.name) for path in (trained / "snapshots").iterdir()) == [25, 50, 100]
+    for step, expected in ((100, trained / "snapshots" / "100"), (200, trained)):
+        assert run("export", str(trained), f"--step={step}", f"--out={tmp_path / str(step)}")[0] == 0
+        found = load_dictionary(tmp_path / str(step))
+        assert (found.digest, found.site) == (load_dictionary(expected).digest, load_dictionary(expected).site)
+    assert run("export", str(trained), "--step=7", f"--out={tmp_path / '7'}")[0] == 2
+
+
+def test_an_sae_with_blocks_is_refused(planted_file, tmp_path):
+    with pytest.raises(BsfError, match=r"num_blocks=64 and model\.k=4"):
+        train(small_config(planted_file, model__kind="sae"), tmp_path)
