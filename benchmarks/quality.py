@@ -13,7 +13,7 @@ from bsf_jax.training import train
 TOKENS = 1_000_000
 SIZES = {"G": 1024, "b": 4, "k": 16}
 SAE_SIZES = {"G": 4096, "b": 1, "k": 64}
-SAE_SETTINGS = ["1024:2e-3", "1024:4e-3", "1024:8e-3"]
+SAE_SETTINGS = ["1024:2e-3", "1024:4e-3"]
 SAELENS_SETTINGS = ["2048:5e-3", "2048:1e-2", "2048:2e-2"]
 BUDGETS = [round(TOKENS * share) for share in (0.25, 0.5, 0.6, 0.7, 0.85, 1.0, 1.4, 2.0)]
 

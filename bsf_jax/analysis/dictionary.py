@@ -82,7 +82,7 @@ class Dictionary(DictionaryRecord):
         """frames = stretches @ subspaces, so `code @ stretch` is a block's contribution in orthonormal coordinates."""
         return self._polar[0]
 
-    @property
+    @functools.cached_property
     def sizes(self) -> Int[np.ndarray, " G"]:
         """Each block's dimensions: its rows that are not zeros."""
         return self.frames.any(-1).sum(1)

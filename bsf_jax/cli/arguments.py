@@ -1,6 +1,7 @@
 """What several commands share: a config with its overrides, counts, and plain tables."""
 
 import argparse
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -77,6 +78,12 @@ def count_from(least: int, most: int = 2**20) -> Callable[[str], int]:
 def share(text: str) -> float:
     if not 0 < float(text) < 1:
         raise argparse.ArgumentTypeError("must lie between 0 and 1")
+    return float(text)
+
+
+def finite(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise ValueError(text)
     return float(text)
 
 

@@ -8,13 +8,42 @@ import os
 import signal
 import sys
 import traceback
+import types
 from collections.abc import Sequence
 
-from bsf_jax.cli import cancel, encode, evaluate, exchange, harvest, launch, plan, status, sweep, train
+from bsf_jax.cli import (
+    cancel,
+    cluster,
+    describe,
+    encode,
+    evaluate,
+    exchange,
+    harvest,
+    launch,
+    manifolds,
+    plan,
+    report,
+    status,
+    steer,
+    sweep,
+    train,
+)
 from bsf_jax.errors import BAD_INPUT, BsfError, Stopped, cause_of
 from bsf_jax.jobs.local import end_with_launcher
 
-_COMMANDS = (harvest, train, sweep, launch, status, cancel, plan, exchange, evaluate, encode)
+_COMMANDS: tuple[types.ModuleType, ...] = (
+    harvest,
+    train,
+    sweep,
+    launch,
+    status,
+    cancel,
+    plan,
+    exchange,
+    evaluate,
+    encode,
+)
+_COMMANDS += (manifolds, describe, cluster, steer, report)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from bsf_jax.lm import LanguageModel
 
 _STATISTICS_TOKENS = 16384
-_USUAL_CONTEXT = 128
+USUAL_CONTEXT = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _section(site: Site | None, request: Request) -> "ConfigDict":
         "revision": site.revision if is_commit else "",
         "layer": site.layer,
     }
-    settings |= {"context_length": site.context_length or _USUAL_CONTEXT, "text_field": request.text_field}
+    settings |= {"context_length": site.context_length or USUAL_CONTEXT, "text_field": request.text_field}
     settings |= {"backend": request.backend, "trust_remote_code": request.trust_remote_code}
     return from_settings({f"data.{name}": value for name, value in settings.items()}).data
 

@@ -50,8 +50,9 @@ class UntiedDictionary(nnx.Module):
             gates -= edge_slope(energies) * (mine_log - jax.lax.stop_gradient(mine_log))
         else:
             mine = jnp.where(jnp.arange(self.slots) < growth.active, mine, len(frames))
-        order = jnp.argsort(mine)
-        mine, gates = (jnp.take_along_axis(a, order, axis=1) for a in (mine, gates))
+        if self.kernels.decode == "pallas":  # it stops at a row's first empty slot
+            order = jnp.argsort(mine)
+            mine, gates = (jnp.take_along_axis(a, order, axis=1) for a in (mine, gates))
         return Output(self.kernels.reconstruct_untied(encoder, bias, frames, mine, gates, x)[None], blocks, energies)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import paths
+from bsf_jax.formats.codes import DICTIONARY
 from bsf_jax.formats.dictionary import HEADER, DictionaryRecord, read_dictionary
 from bsf_jax.formats.peers import gemma_scope, paper, saelens, sparsify
 from bsf_jax.formats.peers.common import Hints, centring
@@ -24,8 +25,9 @@ def read_any(path: Path, hints: Hints = Hints()) -> DictionaryRecord:  # noqa: B
     if not path.exists():
         raise BsfError(f"{path} does not exist.")
     folder, names = (path.parent, [path.name]) if path.is_file() else (path, paths.names_in(path))
-    if "export" in names and (folder / "export" / HEADER).exists():
-        folder, names = folder / "export", [HEADER]
+    for inner in ("export", DICTIONARY):  # of a workdir, and of codes
+        if inner in names and (folder / inner / HEADER).exists():
+            folder, names = folder / inner, [HEADER]
     weights = next((name for name in _READERS if name in names), None)
     try:
         if weights and HEADER not in names:

@@ -33,7 +33,8 @@ def combine(
             total += code[:, None] * directions.at[row].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return total, None
 
-    fused = largest_tile(k * size, _FUSED_ROWS)
+    # At least two groups: XLA would unroll a loop of one, and repeat its gathers in everything that reads the sum.
+    fused = largest_tile(k * size, min(_FUSED_ROWS, max(1, k * size // 2)))
     groups = tuple(a.reshape(tokens, -1, fused).transpose(1, 2, 0) for a in (rows, codes))
     return jax.lax.scan(add, jnp.zeros((tokens, width)), groups)[0]
 

@@ -1,0 +1,131 @@
+"""Encoded text: a dictionary's codes beside the tokens that they stand for, indexed by block."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+from jaxtyping import Bool, Float, Int
+
+from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
+from bsf_jax.errors import BsfError
+from bsf_jax.formats import store
+from bsf_jax.formats.codes import DICTIONARY, CodesFolder, SparseCodes
+from bsf_jax.formats.paths import PathLike, to_path
+from bsf_jax.formats.text import Document
+from bsf_jax.formats.windows import edges_of
+
+Residuals = Callable[[Int[np.ndarray, " n"]], Float[np.ndarray, "n d"]]
+
+
+class Firing(NamedTuple):
+    """Where one block is active. Coordinates are those of its contribution, in its orthonormal basis."""
+
+    rows: Int[np.ndarray, " n"]  # rising
+    coordinates: Float[np.ndarray, "n b"]
+
+    @property
+    def norms(self) -> Float[np.ndarray, " n"]:
+        return np.sqrt(np.einsum("nb,nb->n", self.coordinates, self.coordinates))
+
+    def at(self, rows: Int[np.ndarray, " m"]) -> Float[np.ndarray, "m b"]:
+        """Zeros where it is not active."""
+        if not len(self.rows):
+            return np.zeros((len(rows), self.coordinates.shape[1]), np.float32)
+        places = np.searchsorted(self.rows, rows).clip(max=len(self.rows) - 1)
+        return self.coordinates[places] * (self.rows[places] == rows)[:, None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Encoded:
+    dictionary: Dictionary
+    codes: SparseCodes
+    documents: Sequence[Document]
+    vocabulary: Sequence[str]
+    residuals: Residuals | None = None  # the raw activations of some rows, if they can be had
+    run: Path | None = None  # the workdir that trained the dictionary
+    groups: Int[np.ndarray, " documents"] | None = None  # of documents that a split keeps together; by default, copies
+    samples: int = 200  # of `residuals`, that are worth taking for one mean
+
+    def __repr__(self) -> str:
+        return f"Encoded({self.num_tokens:,} tokens of {len(self.documents):,} documents, by {self.dictionary})"
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.codes.kept)
+
+    @property
+    def num_blocks(self) -> int:
+        return len(self.dictionary.frames)
+
+    @functools.cached_property
+    def uses(self) -> Int[np.ndarray, " G"]:
+        return np.diff(self._by_block.indptr)
+
+    def firing(self, block: int) -> Firing:
+        if not 0 <= block < self.num_blocks:
+            raise BsfError(f"There is no block {block}: they run from 0 to {self.num_blocks - 1}.")
+        span = slice(*self._by_block.indptr[block : block + 2])
+        coordinates = self.codes.coordinates.take(self._by_block.data[span], axis=0)
+        return Firing(self._by_block.indices[span], coordinates @ self.dictionary.stretches[block])
+
+    def in_first_half(self, seed: int = 0) -> Bool[np.ndarray, " N"]:
+        """Splits the rows by document, at random."""
+        groups, seen = self.groups, dict[str, int]()
+        if groups is None:
+            groups = np.array([seen.setdefault(each.text or each.origin, len(seen)) for each in self.documents])
+        return (np.random.default_rng(seed).permutation(groups.max() + 1) % 2 == 0)[groups][self.codes.document_ids]
+
+    def tokens(self, rows: Int[np.ndarray, " n"] | slice) -> list[str]:
+        return self._spellings[self.codes.token_ids[rows]].tolist()
+
+    @functools.cached_property
+    def text(self) -> tuple[str, Int[np.ndarray, " N+1"]]:
+        """All the tokens, joined, and the characters at which each begins. A line end opens each document."""
+        pieces, is_first = self._spellings[self.codes.token_ids], np.diff(self.codes.document_ids, prepend=-1) != 0
+        pieces[is_first] = "\n" + pieces[is_first]
+        return "".join(pieces), edges_of(np.fromiter(map(len, pieces), int, len(pieces)))
+
+    @functools.cached_property
+    def _spellings(self) -> np.ndarray:
+        return np.array(self.vocabulary, object)
+
+    @functools.cached_property
+    def _by_block(self) -> "scipy.sparse.csc_array":
+        """Its values are the entries' places in `codes`."""
+        codes, kind = self.codes, np.int32 if len(self.codes.blocks) < 2**31 else np.int64
+        places = np.arange(len(codes.blocks), dtype=kind), codes.blocks, codes.edges.astype(kind)
+        return scipy.sparse.csr_array(places, (self.num_tokens, self.num_blocks)).tocsc()
+
+
+def load_codes(path: PathLike) -> Encoded:
+    """Opens what `bsf encode` wrote. Raw activations come from the store that was encoded, if it is still there."""
+    folder = CodesFolder(to_path(path))
+    if not folder.header["has_text"]:
+        raise BsfError(f"{path} holds the codes of bare activations. Analyses need tokens: encode a store, or text.")
+    codes, run = SparseCodes.join(list(folder.shards())), folder.header["run"]
+    dictionary, documents = load_dictionary(folder.folder / DICTIONARY), folder.documents()
+    return Encoded(dictionary, codes, documents, folder.vocabulary(), _stored(folder), to_path(run) if run else None)
+
+
+def _stored(folder: CodesFolder) -> Residuals | None:
+    if not (path := folder.header["store"]) or not (to_path(path) / store.HEADER).exists():
+        return None
+    stored = store.Store(path)
+    if stored.contents.flat() != folder.header["data"]:
+        return None
+
+    def read(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
+        edges = stored.layout.window_edges
+        windows = np.searchsorted(edges, rows, side="right") - 1
+        return np.array(
+            [
+                stored.read(np.array([w]))[row - edges[w]].astype(np.float32)
+                for w, row in zip(windows, rows, strict=True)
+            ]
+        )
+
+    return read

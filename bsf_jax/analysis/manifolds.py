@@ -1,0 +1,193 @@
+"""Known manifolds: the block that keeps a family's natural order.
+
+A set of points keeps the order as far as its squared distances correlate with those of an even ring or line. The block
+is chosen on half of the documents and scored on the rest. A word tends to lie at the same place in both halves, so the
+null makes the same search, for each of many shuffled orders.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import scipy
+from jaxtyping import Bool, Float, Int
+
+from bsf_jax.analysis.encoded import Encoded
+from bsf_jax.analysis.families import FEWEST_MEMBERS, Family, Occurrences, find_family
+from bsf_jax.errors import BsfError
+from bsf_jax.formats.windows import ranges
+
+_LEAST_FIRING = 0.25  # of the family's tokens; for an SAE's latent, of some member's
+_MOST_CANDIDATES = 512
+
+
+class Unmeasurable(BsfError):
+    """The text or the dictionary has too little of a family."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Manifold:
+    family: Family
+    members: Int[np.ndarray, " m"]  # those that occur in both halves
+    tokens: int
+    blocks: list[int]  # one, or an SAE's best few latents
+    firing: float  # the share of the family's tokens, in the second half, on which any of them is active
+    order: float
+    chance_order: float  # the null's mean
+    p_value: float
+    points: Float[np.ndarray, "m b"]  # each member's mean code direction, in the second half
+    basis: Float[np.ndarray, "b d"]  # orthonormal
+    means: Float[np.ndarray, "m d"] | None  # each member's mean raw activation, if those are at hand
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.family.labels[member] for member in self.members]
+
+    @property
+    def projected_means(self) -> Float[np.ndarray, "m b"] | None:
+        return None if self.means is None else (self.means - self.means.mean(0)) @ self.basis.T
+
+    @property
+    def plane_share(self) -> float | None:
+        """How much of the two directions that best spread the members' means lies in the block."""
+        return None if self.means is None else float(((principal_axes(self.means)[:2] @ self.basis.T) ** 2).sum() / 2)
+
+    def summary(self) -> dict[str, object]:
+        share, projected = self.plane_share, self.projected_means
+        plain = {name: getattr(self, name) for name in ("labels", "tokens", "blocks", "firing", "order")}
+        return {"family": self.family.name, "shape": "ring" if self.family.is_ring else "line", **plain} | {
+            "chance_order": self.chance_order,
+            "p_value": self.p_value,
+            "plane_share": share,
+            "plane_ratio": share and share * self.basis.shape[1] / len(self.basis),
+            "points": self.points.tolist(),
+            "projected_means": None if projected is None else projected.tolist(),
+        }
+
+
+def find_manifold(
+    encoded: Encoded,
+    family: Family,
+    latents: int = 4,
+    block: int | None = None,
+    permutations: int = 4999,
+    seed: int = 0,
+) -> Manifold:
+    """For an SAE, it takes the best `latents` together."""
+    rng = np.random.default_rng(seed)
+    found, members, in_first = _usable(encoded, family, seed)
+    is_sae = encoded.dictionary.frames.shape[1] == 1
+    candidates = _candidates(encoded, found, in_first, is_sae) if block is None else np.array([block])
+    if not len(candidates):
+        raise Unmeasurable(f"No block is active on {_LEAST_FIRING:.0%} of the {family.name}.")
+    codes = np.stack([encoded.firing(each).at(found.rows) for each in candidates])
+    is_active = codes.any(-1)
+    choosing, scoring = (
+        _member_points(codes[:, side], found.members[side], members, is_sae) for side in (in_first, ~in_first)
+    )
+    orders = np.concatenate([members[None], rng.permuted(np.tile(members, (permutations, 1)), axis=1)])
+    ideals, weights = _unit(_centred(family.squared_gaps(orders))), 1 if is_sae else is_active[:, in_first].mean(1)
+    chosen = _choose(_gaps(choosing), ideals, weights, min(latents, len(candidates)) if is_sae else 1)
+    scores = np.einsum("pq,pq->p", _unit(_gaps(scoring)[chosen].sum(1)), ideals)
+    rows = encoded.dictionary.subspaces[candidates[chosen[0]]].reshape(-1, encoded.dictionary.frames.shape[2])
+    return Manifold(
+        *(family, members, len(found.rows), candidates[chosen[0]].tolist()),
+        firing=float(is_active[chosen[0]][:, ~in_first].any(0).mean()),
+        order=float(scores[0]),
+        chance_order=float(scores[1:].mean()),
+        p_value=float((scores >= scores[0] - 1e-9).mean()),
+        points=np.concatenate(scoring[chosen[0]], axis=1),
+        basis=scipy.linalg.orth(rows.T).T if is_sae else rows[rows.any(1)],
+        means=_mean_residuals(encoded, found, members, rng),
+    )
+
+
+def find_manifolds(
+    texts: Callable[[Family], Encoded], families: Sequence[Family], latents: int = 4
+) -> tuple[list[Manifold], list[str]]:
+    """Those that can be measured, and the reason for each family that cannot."""
+    found, reasons = [], []
+    for family in families:
+        try:
+            found.append(find_manifold(texts(family), family, latents))
+        except Unmeasurable as reason:
+            reasons.append(str(reason))
+    return found, reasons
+
+
+def principal_axes(points: Float[np.ndarray, "m d"]) -> Float[np.ndarray, "axes d"]:
+    return np.linalg.svd(points - points.mean(0), full_matrices=False)[2]
+
+
+def _usable(encoded: Encoded, family: Family, seed: int) -> tuple[Occurrences, np.ndarray, Bool[np.ndarray, " n"]]:
+    found = find_family(encoded, family)
+    in_first = encoded.in_first_half(seed)[found.rows]
+    counts = [np.bincount(found.members[side], minlength=len(family.members)) for side in (in_first, ~in_first)]
+    members = np.flatnonzero(np.minimum(*counts) >= 2)
+    if len(members) < FEWEST_MEMBERS:
+        raise Unmeasurable(
+            f"Only {len(members)} of the {family.name} occur twice in each half of the documents, "
+            f"and {FEWEST_MEMBERS} must. Encode more text, or use --templates."
+        )
+    is_used = np.isin(found.members, members)
+    return Occurrences(found.rows[is_used], found.members[is_used]), members, in_first[is_used]
+
+
+def _candidates(encoded: Encoded, found: Occurrences, in_first: np.ndarray, is_sae: bool) -> Int[np.ndarray, " c"]:
+    rows, codes = found.rows[in_first], encoded.codes
+    groups = found.members[in_first] * is_sae
+    hits = np.zeros((groups.max() + 1, encoded.num_blocks))
+    np.add.at(
+        hits, (groups.repeat(codes.counts[rows]), codes.blocks[ranges(codes.edges[rows], codes.edges[rows + 1])]), 1
+    )
+    rates = (hits / np.maximum(np.bincount(groups), 1)[:, None]).max(0)
+    best = np.argsort(-rates, kind="stable")[:_MOST_CANDIDATES]
+    return best[rates[best] >= _LEAST_FIRING]
+
+
+def _member_points(
+    codes: Float[np.ndarray, "c n b"], of: Int[np.ndarray, " n"], members: Int[np.ndarray, " m"], is_sae: bool
+) -> Float[np.ndarray, "c m b"]:
+    """A block's mean direction where it is active. A latent has no direction, so it gives its mean strength."""
+    is_member = (members[:, None] == of).astype(np.float32)
+    if is_sae:
+        return is_member @ codes / is_member.sum(1)[:, None]
+    sums, counts = is_member @ _unit(codes), is_member @ codes.any(-1, keepdims=True)
+    overall = sums.sum(1, keepdims=True) / np.maximum(counts.sum(1, keepdims=True), 1)
+    return np.where(counts > 0, sums / np.maximum(counts, 1), overall)
+
+
+def _gaps(points: Float[np.ndarray, "c m b"]) -> Float[np.ndarray, "c pairs"]:
+    return _centred(np.stack([scipy.spatial.distance.pdist(each, "sqeuclidean") for each in points]))
+
+
+def _choose(
+    gaps: Float[np.ndarray, "c pairs"], ideals: Float[np.ndarray, "p pairs"], weights: np.ndarray | int, count: int
+) -> Int[np.ndarray, "p count"]:
+    """For each order, adds the candidate that helps most. Squared distances add, so no set is ever measured anew."""
+    along, gram, chosen = ideals @ gaps.T, gaps @ gaps.T, np.empty((len(ideals), 0), int)
+    for _ in range(count):
+        cross = gram[chosen].sum(1)
+        own, so_far = (np.take_along_axis(a, chosen, 1).sum(1, keepdims=True) for a in (cross, along))
+        scores = weights * (so_far + along) / np.sqrt(np.maximum(own + 2 * cross + gram.diagonal(), 1e-30))
+        np.put_along_axis(scores, chosen, -np.inf, 1)
+        chosen = np.concatenate([chosen, scores.argmax(1)[:, None]], axis=1)
+    return chosen
+
+
+def _mean_residuals(
+    encoded: Encoded, found: Occurrences, members: np.ndarray, rng: np.random.Generator
+) -> Float[np.ndarray, "m d"] | None:
+    if encoded.residuals is None:
+        return None
+    rows = [rng.permutation(found.rows[found.members == member])[: encoded.samples] for member in members]
+    x = np.split(encoded.residuals(np.concatenate(rows)), np.cumsum(list(map(len, rows)))[:-1])
+    return np.stack([each.mean(0, dtype=np.float64) for each in x])
+
+
+def _centred(x: np.ndarray) -> np.ndarray:
+    return x - x.mean(-1, keepdims=True)
+
+
+def _unit(x: np.ndarray) -> np.ndarray:
+    return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-30)

@@ -1,0 +1,32 @@
+"""`bsf report`."""
+
+import argparse
+from typing import Any
+
+from bsf_jax.cli import studies
+from bsf_jax.cli.arguments import add_model, refuse
+
+
+def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+    parser = commands.add_parser("report", help="write one HTML page in which to explore a dictionary")
+    parser.add_argument("codes", help="a folder from `bsf encode`")
+    parser.add_argument("--out", help="the page; by default, report.html in that folder")
+    parser.add_argument("--baseline", metavar="CODES", help="an SAE's, to put beside it")
+    add_model(parser)
+    return [parser]
+
+
+def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    refuse(extras)
+
+    from bsf_jax.formats.paths import to_path
+    from bsf_jax.report.page import write_report
+
+    out = arguments.out or to_path(arguments.codes) / "report.html"
+    encoded, baseline = (path and studies.open_codes(path, arguments) for path in (arguments.codes, arguments.baseline))
+    write_report(out, encoded, baseline, studies.saved(arguments.codes, studies.DESCRIPTIONS))
+    return {"path": str(out)}
+
+
+def describe(result: dict[str, Any]) -> str:
+    return f"Open {result['path']} in a browser. It quotes the text that was encoded."

@@ -1,0 +1,75 @@
+"""Runs the language model for an analysis: over a few texts, or over windows that were encoded earlier."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from bsf_jax.analysis import Dictionary, Encoded, Family
+from bsf_jax.data.corpus import encode
+from bsf_jax.data.stream import gather, run_windows, vocabulary_of
+from bsf_jax.errors import BsfError
+from bsf_jax.evaluation.encoder import MeshEncoder
+from bsf_jax.evaluation.inputs import USUAL_CONTEXT
+from bsf_jax.formats.codes import SparseCodes
+from bsf_jax.formats.text import Document
+from bsf_jax.formats.windows import Layout, edges_of, ranges
+from bsf_jax.lm import LanguageModel
+
+_ENCODED_AT_ONCE = 2**15
+
+
+def encode_documents(dictionary: Dictionary, model: LanguageModel, documents: Sequence[Document]) -> Encoded:
+    """In memory and in order, in windows of the context that the dictionary was trained on."""
+    tokenizer = model.repository.tokenizer
+    pieces = [encode(tokenizer, [each.text], each.is_chat)["input_ids"][0] for each in documents]
+    ids, token_ids = np.arange(len(pieces)), np.concatenate(pieces).astype(np.int32)
+    layout = Layout(ids, ids.astype(np.uint64), edges_of(np.array(list(map(len, pieces)))), _context(dictionary))
+    x, rows = _residuals(dictionary, model, token_ids, np.diff(layout.window_edges)), np.arange(len(token_ids))
+    encoder, parts = MeshEncoder(dictionary, 1024), []
+    for some in np.split(rows, range(_ENCODED_AT_ONCE, len(rows), _ENCODED_AT_ONCE)):
+        kept, where = dictionary.keeps(x[some]), (layout.documents_at(some), layout.positions_at(some))
+        parts.append(SparseCodes.pack(encoder(x[some[kept]]), kept, token_ids[some], *where))
+    return Encoded(
+        dictionary,
+        SparseCodes.join(parts),
+        documents,
+        vocabulary_of(tokenizer),
+        lambda rows: x[rows].astype(np.float32),
+    )
+
+
+def encode_templates(dictionary: Dictionary, model: LanguageModel, family: Family) -> Encoded:
+    """Each member in each template. The halves of a split then have no template in common."""
+    words = [word for spellings in family.members for word in spellings[:3]]
+    sentences = [Document(template.replace("{}", word), "", {}) for template in family.templates for word in words]
+    return dataclasses.replace(
+        encode_documents(dictionary, model, sentences), groups=np.arange(len(sentences)) // len(words)
+    )
+
+
+def with_residuals(encoded: Encoded, load_model: Callable[[], LanguageModel]) -> Encoded:
+    """Where no store has the raw activations, the model computes them again."""
+    if encoded.residuals:
+        return encoded
+    model = functools.cache(load_model)
+
+    def residuals(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
+        lengths = encoded.codes.positions[rows]
+        token_ids = encoded.codes.token_ids[ranges(rows + 1 - lengths, rows + 1)]
+        return _residuals(encoded.dictionary, model(), token_ids, lengths)[lengths.cumsum() - 1].astype(np.float32)
+
+    return dataclasses.replace(encoded, residuals=residuals, samples=16)
+
+
+def _residuals(dictionary: Dictionary, model: LanguageModel, token_ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    if not dictionary.site or model.width != dictionary.frames.shape[2]:
+        raise BsfError(f"{dictionary} does not read {model.repository.name}, whose width is {model.width}.")
+    layers, longest = [dictionary.site.layer], max(_context(dictionary), int(lengths.max()) + 1)
+    return gather(model, run_windows(model, token_ids, lengths, layers, longest), len(token_ids), layers)[0]
+
+
+def _context(dictionary: Dictionary) -> int:
+    return (dictionary.site and dictionary.site.context_length) or USUAL_CONTEXT
