@@ -10,6 +10,10 @@ from bsf_jax.analysis.families import FAMILIES, Family, load_family
 from bsf_jax.analysis.geometry import nearest_blocks
 from bsf_jax.analysis.judge import Judge
 from bsf_jax.analysis.manifolds import find_manifold
+from bsf_jax.analysis.probing.comparison import compare_probes
+from bsf_jax.analysis.probing.latching import measure_tilt
+from bsf_jax.analysis.probing.probe import Probe, load_probe
+from bsf_jax.analysis.probing.sides import LabelledTokens
 from bsf_jax.analysis.tokens import BlockTokens, top_tokens
 from bsf_jax.formats.codes import Codes
 
@@ -22,7 +26,10 @@ __all__ = [
     "Encoded",
     "Family",
     "Judge",
+    "LabelledTokens",
+    "Probe",
     "cluster",
+    "compare_probes",
     "describe_blocks",
     "discover_manifolds",
     "document_domains",
@@ -32,7 +39,9 @@ __all__ = [
     "load_codes",
     "load_dictionary",
     "load_family",
+    "load_probe",
     "map_blocks",
+    "measure_tilt",
     "nearest_blocks",
     "top_tokens",
 ]

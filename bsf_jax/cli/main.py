@@ -22,6 +22,7 @@ from bsf_jax.cli import (
     launch,
     manifolds,
     plan,
+    probe,
     report,
     status,
     steer,
@@ -43,7 +44,7 @@ _COMMANDS: tuple[types.ModuleType, ...] = (
     evaluate,
     encode,
 )
-_COMMANDS += (manifolds, describe, cluster, steer, report)
+_COMMANDS += (manifolds, describe, cluster, steer, probe, report)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

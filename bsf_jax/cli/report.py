@@ -12,6 +12,7 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     parser.add_argument("codes", help="a folder from `bsf encode`")
     parser.add_argument("--out", help="the page; by default, report.html in that folder")
     parser.add_argument("--baseline", metavar="CODES", help="an SAE's, to put beside it")
+    parser.add_argument("--probe", help="a folder from `bsf probe --out`, which gets a page")
     add_model(parser)
     return [parser]
 
@@ -19,12 +20,14 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     refuse(extras)
 
+    from bsf_jax.analysis import load_probe
     from bsf_jax.formats.paths import to_path
     from bsf_jax.report.page import write_report
 
+    probe = load_probe(arguments.probe) if arguments.probe else None
     out = arguments.out or to_path(arguments.codes) / "report.html"
     encoded, baseline = (path and studies.open_codes(path, arguments) for path in (arguments.codes, arguments.baseline))
-    write_report(out, encoded, baseline, studies.saved(arguments.codes, studies.DESCRIPTIONS))
+    write_report(out, encoded, baseline, studies.saved(arguments.codes, studies.DESCRIPTIONS), probe)
     return {"path": str(out)}
 
 

@@ -1,4 +1,4 @@
-"""A stream, a store and users' arrays, behind one interface: rows that are read a chunk at a time."""
+"""A stream, a store, users' arrays and synthetic data, behind one interface: rows that are read a chunk at a time."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from tqdm import tqdm
 
-from bsf_jax import hosts
+from bsf_jax import hosts, synthetic
 from bsf_jax.formats import store
 from bsf_jax.formats.arrays import Arrays
 from bsf_jax.formats.paths import PathLike, to_path
@@ -18,6 +18,8 @@ from bsf_jax.formats.site import Site
 
 if TYPE_CHECKING:
     from bsf_jax.data.stream import Stream
+
+_SYNTHETIC_CHUNK = 1024
 
 
 class Source(Protocol):
@@ -74,6 +76,23 @@ class ArraySource:
         return self.arrays.read(chunks)
 
 
+class SyntheticSource:
+    """Each chunk is drawn from a seed of its own, whenever it is read."""
+
+    def __init__(self, name: str):
+        self._model = synthetic.parse(name)
+        self.width: int = self._model.width
+        self.site: Site | None = None
+        self.chunk_edges = np.append(np.arange(0, self._model.tokens, _SYNTHETIC_CHUNK), self._model.tokens)
+        self.cuts = np.arange(1, len(self.chunk_edges) - 1)
+        self.part_hashes = np.array([zlib.crc32(repr(self._model).encode())], np.uint64)
+        self.identity: dict[str, Any] = {"width": self.width, "checksum": repr(self._model)}
+
+    def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
+        draws = ((np.ptp(self.chunk_edges[i : i + 2]), np.random.default_rng([self._model.seed, 1, i])) for i in chunks)
+        return np.concatenate([self._model.sample(*draw).x for draw in draws])
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
     """The chunks of a source from `start` up to `stop`."""
@@ -96,7 +115,9 @@ def whole(source: Source) -> Split:
 
 
 def open_source(patterns: Sequence[PathLike], known_checksums: Mapping[str, int] | None = None) -> Source:
-    """Opens one store's folder, or any number of `.npy` files, globs and folders."""
+    """Opens one store's folder, or any number of files of activations, globs and folders."""
+    if len(patterns) == 1 and str(patterns[0]).startswith(synthetic.PREFIX):
+        return SyntheticSource(str(patterns[0]))
     if len(patterns) == 1 and (to_path(patterns[0]) / store.HEADER).exists():
         stored = store.Store(patterns[0])
         hosts.on_first(stored.check_complete)

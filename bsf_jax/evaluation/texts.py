@@ -21,33 +21,32 @@ from bsf_jax.lm import LanguageModel
 _ENCODED_AT_ONCE = 2**15
 
 
-def encode_documents(dictionary: Dictionary, model: LanguageModel, documents: Sequence[Document]) -> Encoded:
-    """In memory and in order, in windows of the context that the dictionary was trained on."""
+def encode_documents(
+    dictionary: Dictionary, model: LanguageModel, documents: Sequence[Document]
+) -> tuple[Encoded, Float[np.ndarray, "N d"]]:
+    """In memory and in order, in windows of the context that the dictionary was trained on. Also their activations."""
     tokenizer = model.repository.tokenizer
     pieces = [encode(tokenizer, [each.text], each.is_chat)["input_ids"][0] for each in documents]
     ids, token_ids = np.arange(len(pieces)), np.concatenate(pieces).astype(np.int32)
     layout = Layout(ids, ids.astype(np.uint64), edges_of(np.array(list(map(len, pieces)))), _context(dictionary))
     x, rows = _residuals(dictionary, model, token_ids, np.diff(layout.window_edges)), np.arange(len(token_ids))
-    encoder, parts = MeshEncoder(dictionary, 1024), []
-    for some in np.split(rows, range(_ENCODED_AT_ONCE, len(rows), _ENCODED_AT_ONCE)):
-        kept, where = dictionary.keeps(x[some]), (layout.documents_at(some), layout.positions_at(some))
-        parts.append(SparseCodes.pack(encoder(x[some[kept]]), kept, token_ids[some], *where))
-    return Encoded(
-        dictionary,
-        SparseCodes.join(parts),
-        documents,
-        vocabulary_of(tokenizer),
-        lambda rows: x[rows].astype(np.float32),
-    )
+    codes = encode_rows(dictionary, x, token_ids, layout.documents_at(rows), layout.positions_at(rows))
+    return Encoded(dictionary, codes, documents, vocabulary_of(tokenizer), lambda rows: x[rows].astype(np.float32)), x
+
+
+def encode_rows(dictionary: Dictionary, x: Float[np.ndarray, "N d"], *ids: Int[np.ndarray, " N"]) -> SparseCodes:
+    encoder, kept, parts = MeshEncoder(dictionary, 1024), dictionary.keeps(x), []
+    for rows in (slice(start, start + _ENCODED_AT_ONCE) for start in range(0, len(x), _ENCODED_AT_ONCE)):
+        parts.append(SparseCodes.pack(encoder(x[rows][kept[rows]]), kept[rows], *(each[rows] for each in ids)))
+    return SparseCodes.join(parts)
 
 
 def encode_templates(dictionary: Dictionary, model: LanguageModel, family: Family) -> Encoded:
     """Each member in each template. The halves of a split then have no template in common."""
     words = [word for spellings in family.members for word in spellings[:3]]
     sentences = [Document(template.replace("{}", word), "", {}) for template in family.templates for word in words]
-    return dataclasses.replace(
-        encode_documents(dictionary, model, sentences), groups=np.arange(len(sentences)) // len(words)
-    )
+    encoded, _ = encode_documents(dictionary, model, sentences)
+    return dataclasses.replace(encoded, groups=np.arange(len(sentences)) // len(words))
 
 
 def with_residuals(encoded: Encoded, load_model: Callable[[], LanguageModel]) -> Encoded:

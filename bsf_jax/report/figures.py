@@ -143,6 +143,26 @@ def scores_figure(descriptions: Mapping[str, Any]) -> Figure:
     return figure
 
 
+def probes_figure(task: Mapping[str, Any]) -> Figure:
+    """One of a comparison's `tasks`: each probe at the budget, and the curves over budgets."""
+    figure, (bars, curves) = panels(2, 2, 5, 3.4)
+    names = list(task["auroc"])
+    for place, (name, colour) in enumerate(zip(names, PALETTE, strict=False)):
+        bars.plot(task["intervals"][name], [place] * 2, c=colour, lw=4, alpha=0.4, solid_capstyle="butt")
+        bars.plot(task["auroc"][name], place, "o", c=colour)
+        bars.annotate(f"{task['auroc'][name]:.3f}", (1, place), xycoords=("axes fraction", "data"), va="center", size=8)
+        if points := [(point["units"], point["auroc"]) for point in task["curves"].get(name, [])]:
+            curves.plot(*zip(*points, strict=True), "o-", c=colour, ms=4)
+            curves.set_xticks([units for units, _ in points])
+        else:
+            curves.axhline(task["auroc"][name], c=colour, ls="--", lw=1)
+    bars.set_yticks(range(len(names)), [name.replace("_", " ") for name in names])
+    bars.set(xlabel="AUROC", ylim=(len(names) - 0.5, -0.5))
+    bars.axvline(0.5, c="grey", ls=":", lw=1)
+    curves.set(xlabel="Units", ylabel="AUROC")
+    return figure
+
+
 def _draw_path(
     panel: Axes, points: Float[np.ndarray, "m 2"], labels: Sequence[str], is_ring: bool, is_joined: bool = True
 ) -> None:

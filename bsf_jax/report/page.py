@@ -10,7 +10,7 @@ import jinja2
 import numpy as np
 from tqdm import tqdm
 
-from bsf_jax.analysis import FAMILIES, Encoded, discover_manifolds, domains, nearest_blocks
+from bsf_jax.analysis import FAMILIES, Encoded, Probe, discover_manifolds, domains, nearest_blocks
 from bsf_jax.analysis.manifolds import find_manifolds
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
@@ -27,12 +27,14 @@ def write_report(
     encoded: Encoded,
     baseline: Encoded | None = None,
     descriptions: Mapping[str, Any] | None = None,
-    probe: Mapping[str, Any] | None = None,
+    probe: Probe | None = None,
 ) -> None:
-    """`baseline` is an SAE's codes, to show beside the block's. The last two are what their commands give."""
+    """`baseline` is an SAE's codes, to show beside the block's. `descriptions` are from `describe_blocks`."""
     target, dictionary = paths.to_path(path), encoded.dictionary
     if target.exists() and (target.is_dir() or SIGNATURE.encode() not in paths.read_range(target, 0, 1024)):
         raise BsfError(f"{target} is not a report, and would be overwritten. Choose another name.")
+    if probe and probe.dictionary.digest != dictionary.digest:
+        raise BsfError("The probe was fitted on another dictionary than the one that wrote these codes.")
     paths.make_folder(target.parent)
     labels, labelled_by = _labels(encoded, descriptions)
     neighbours = nearest_blocks(dictionary, domains.NEIGHBOURS)
@@ -63,7 +65,9 @@ def write_report(
     shown = {"index": _packed(index), "chunks": chunks, "labelled_by": labelled_by, "descriptions": descriptions}
     shown |= _gallery(encoded, baseline) | _metrics(encoded, baseline, labels)
     with files.replacing(target) as partial:
-        _template().stream(encoded=encoded, probe=probe, figures=figures, **shown).dump(str(partial), "utf-8")
+        _template().stream(encoded=encoded, probe=probe and probe.comparison, figures=figures, **shown).dump(
+            str(partial), "utf-8"
+        )
 
 
 def _labels(encoded: Encoded, descriptions: Mapping[str, Any] | None) -> tuple[Sequence[str | None], str]:

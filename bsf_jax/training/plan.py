@@ -8,6 +8,7 @@ import jax
 import psutil
 from ml_collections import ConfigDict
 
+from bsf_jax import synthetic
 from bsf_jax.config import checked, flatten, from_settings, split_paths
 from bsf_jax.data.inputs import open_model
 from bsf_jax.data.pipeline import BATCHES_AHEAD
@@ -110,6 +111,8 @@ def _device(name: str) -> Device:
 def _inspect(config: ConfigDict, has_data: bool) -> _Data:
     """Reads only headers."""
     data = config.data
+    if data.path.startswith(synthetic.PREFIX):
+        return _Data(synthetic.parse(data.path).width)
     if has_data and data.path:
         first = to_path(split_paths(data.path)[0])
         is_store = (first / store.HEADER).exists()
