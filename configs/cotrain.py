@@ -13,6 +13,6 @@ def get_config() -> ConfigDict:
 
 def get_sweep() -> list[dict[str, Any]]:
     return [
-        {"model.kind": "grassmannian", "model.num_blocks": 1024, "model.block_size": 4, "model.k": 16},
-        {"model.kind": "sae", "model.num_blocks": 4096, "model.block_size": 1, "model.k": 64},
+        {"model.kind": "grassmannian", "model.num_blocks": 2048, "model.block_size": 4, "model.k": 8},
+        {"model.kind": "sae", "model.num_blocks": 8192, "model.block_size": 1, "model.k": 32},
     ]

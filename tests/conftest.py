@@ -118,3 +118,28 @@ def trained(store, tmp_path_factory):
     settings = {"train__tokens": 128 * 200, "checkpoint__every_steps": 100, "checkpoint__snapshots": 3, "model__k": 4}
     train(small_config(store.folder, **settings), workdir := tmp_path_factory.mktemp("trained"))
     return workdir
+
+
+@pytest.fixture(scope="session")
+def codes(trained, store, tmp_path_factory):
+    from bsf_jax.analysis import load_dictionary
+    from bsf_jax.data.sources import TextSource, whole
+    from bsf_jax.evaluation.encode import encode
+
+    return encode(
+        load_dictionary(trained), whole(TextSource(store)), tmp_path_factory.mktemp("codes"), run=str(trained)
+    ).folder
+
+
+@pytest.fixture(scope="session")
+def latched(tmp_path_factory):
+    from tests.planted_latching import labelled_latching
+
+    return labelled_latching(tmp_path_factory.mktemp("latched"))
+
+
+@pytest.fixture(scope="session")
+def comparison(latched):
+    from bsf_jax.analysis import compare_probes
+
+    return compare_probes(latched[0])

@@ -36,7 +36,7 @@ class Candidate:
         return vars(self) | {"score": self.score, "points": self.points.tolist()}
 
 
-def discover_manifolds(encoded: Encoded, latents: int = 4, level: float = 0.05) -> list[Candidate]:
+def discover_manifolds(encoded: Encoded, latents: int = 4, level: float = 0.01) -> list[Candidate]:
     """Best first. Were every block's words placed at random, any would be found with a chance of at most `level`."""
     words, word_of = np.unique([token.strip().lower() for token in encoded.vocabulary], return_inverse=True)
     groups = np.arange(encoded.num_blocks)[:, None]

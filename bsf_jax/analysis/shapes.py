@@ -7,6 +7,7 @@ from jaxtyping import Float
 
 SHAPES = ("ring", "line", "clusters")
 _DRAWS, _TAIL = 2000, 0.02
+_CAUTION = 1.25  # lengthens the tail, since the draws are bunched only roughly as the directions are
 _EVEN_ENOUGH = 0.35  # places drawn at random give about 0.5, and c clusters of m points give c / m
 
 
@@ -30,7 +31,7 @@ def shape_p_values(directions: Float[np.ndarray, "m b"]) -> Float[np.ndarray, " 
     offset = length * np.sqrt((size - 1) / max(1 - length**2, 1e-2))
     nulls = _null(count, size, round(2 * np.log2(1 + offset)))
     scores, edge = shape_scores(directions), nulls[-round(_TAIL * _DRAWS)]
-    excess = np.maximum(nulls[-round(_TAIL * _DRAWS) :].mean(0) - edge, 1e-6)
+    excess = _CAUTION * np.maximum(nulls[-round(_TAIL * _DRAWS) :].mean(0) - edge, 1e-6)
     beyond = _TAIL * np.exp(-np.clip((scores - edge) / excess, 0, 600))
     return np.where(scores > edge, beyond, (nulls >= scores).mean(0))
 

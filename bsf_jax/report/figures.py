@@ -112,7 +112,8 @@ def domains_figure(
     for (name, clustering), colour in zip(clusterings.items(), PALETTE, strict=False):
         axes[-1].plot(*np.reshape(clustering["over_training"], (-1, 2)).T, marker="o", c=colour, label=_inert(name))
     axes[-1].axhline(1, c="grey", ls=":", label="chance")
-    axes[-1].set(xscale="log", xlabel="Tokens trained on", ylabel="Domain enrichment", ylim=(0, None))
+    axes[-1].set_xscale("log" if any(each["over_training"] for each in clusterings.values()) else "linear")
+    axes[-1].set(xlabel="Tokens trained on", ylabel="Domain enrichment", ylim=(0, None))
     axes[-1].legend(frameon=False, fontsize=8)
     return figure
 

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from bsf_jax.analysis.probing.auroc import auroc
 from bsf_jax.analysis.probing.features import Units
 
 _PRUNED_FROM = 64
+_CLEARLY_WORSE = 0.005  # in AUROC
 _DENSE_PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # on the mean loss, with standardised columns
 
 
@@ -50,16 +52,14 @@ def by_pruning(units: Units, y: Bool[np.ndarray, " N"], budgets: list[int]) -> d
 
 def fit_dense(x: Float[np.ndarray, "N d"], y: Bool[np.ndarray, " N"], validates: Bool[np.ndarray, " N"]) -> Any:
     """On standardised columns. The penalty is relaxed for as long as that helps on the rows that validate."""
-    from sklearn.metrics import roc_auc_score
-
     model, best = _regression(warm_start=True, tol=1e-3, max_iter=200), (-np.inf, _DENSE_PENALTIES[2])
     if 0 < y[validates].sum() < validates.sum() and 0 < y[~validates].sum() < (~validates).sum():
         inner = x[~validates], y[~validates]
         for penalty in _DENSE_PENALTIES:
             _quietly_fitted(model.set_params(C=1 / (penalty * len(inner[1]))), *inner)
-            if (score := roc_auc_score(y[validates], model.decision_function(x)[validates])) < best[0]:
+            if (score := auroc(model.decision_function(x)[validates], y[validates])) < best[0] - _CLEARLY_WORSE:
                 break
-            best = score, penalty
+            best = max(best, (score, penalty))
     return _quietly_fitted(model.set_params(C=1 / (best[1] * len(y))), x, y)
 
 
