@@ -10,7 +10,7 @@ import jax
 
 from benchmarks import accelerator, product, quality, step
 from benchmarks.common import Shape
-from bsf_jax.training.allocator import keep_freed_memory
+from bsf_jax.kernels.allocator import keep_freed_memory
 
 SUITES = {
     "step": step.run,

@@ -67,7 +67,8 @@ FIELDS = {
     "model.gain": Field(
         "per_block", "Which of a Grassmannian's gains are learnt.", choices=("per_block", "shared", "none")
     ),
-    "model.adaptive": Field(False, "Reserved for blocks that find their own size. Only false is accepted."),
+    "model.adaptive": Field(False, "Blocks find their own sizes, of at most `model.block_size`, which is 2 to 8."),
+    "model.total_dimensions": Field(0, "The most that adaptive blocks may have together. 0 takes half of G times b."),
     "train.tokens": Field(
         10_000_000, "Tokens to train on, rounded down to whole batches. Shorter data is repeated.", least=1
     ),
@@ -186,8 +187,10 @@ def checked(config: ConfigDict) -> ConfigDict:
     if model.kind == "sae" and model.block_size != 1:
         latents = f"model.num_blocks={model.num_blocks * model.block_size} and model.k={model.k * model.block_size}"
         raise BsfError(f"An SAE has model.block_size=1. For as many latents as this BSF, also set {latents}.")
-    if model.adaptive:
-        raise BsfError("model.adaptive=true is not supported: every block has model.block_size dimensions.")
+    if model.adaptive and (model.kind != "grassmannian" or not 2 <= model.block_size <= 8):
+        raise BsfError("model.adaptive needs model.kind=grassmannian, and a model.block_size from 2 to 8.")
+    if model.total_dimensions and not (model.adaptive and model.total_dimensions >= model.k):
+        raise BsfError(f"model.total_dimensions needs model.adaptive=true, and must be at least model.k={model.k}.")
     if config.train.tokens < config.train.batch_size:
         raise BsfError(f"train.tokens={config.train.tokens} is less than train.batch_size={config.train.batch_size}.")
     return config

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from bsf_jax.kernels.matmul import matmul
 
@@ -14,8 +14,8 @@ def tangent(frames: Float[Array, "G b d"], moves: Float[Array, "G b d"]) -> Floa
     return moves - _mix(_overlaps(moves, frames), frames)
 
 
-def orthonormalize(rows: Float[Array, "G b d"], ridge: Float[Array, ""] | float = 0.0) -> Float[Array, "G b d"]:
-    """Cholesky QR. It is exact for rows that are far from parallel, as a frame is after a tangent step."""
+def orthonormalize(rows: Float[Array, "G b d"], ridge: Float[Array, ""] | float = 1e-30) -> Float[Array, "G b d"]:
+    """Cholesky QR. It is exact for rows that are far from parallel, as after a tangent step. Zeros stay."""
     return _mix(_inverse_cholesky(_overlaps(rows, rows) + ridge * jnp.eye(rows.shape[1])), rows)
 
 
@@ -27,7 +27,12 @@ def span(rows: Float[Array, "G b d"]) -> Float[Array, "G b d"]:
 
 
 def orthonormality_error(frames: Float[Array, "G b d"]) -> Float[Array, ""]:
-    return jnp.abs(_overlaps(frames, frames) - jnp.eye(frames.shape[1])).max()
+    """Of the rows that are not zeros."""
+    return jnp.abs(_overlaps(frames, frames) - jnp.eye(frames.shape[1]) * frames.any(-1, keepdims=True)).max()
+
+
+def sizes(frames: Float[Array, "G b d"]) -> Int[Array, " G"]:
+    return frames.any(-1).sum(1)
 
 
 def _overlaps(left: Float[Array, "G b d"], right: Float[Array, "G b d"]) -> Float[Array, "G b b"]:

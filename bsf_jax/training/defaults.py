@@ -21,10 +21,15 @@ def derive_settings(config: ConfigDict, width: int, available_tokens: int) -> di
     return {
         "data.read_tokens": read_tokens,
         "data.shuffle_tokens": config.data.shuffle_tokens or min(max(2**17, 256 * read_tokens), 2**26),
+        "model.total_dimensions": config.model.total_dimensions or _total_dimensions(config.model),
         "train.batch_size": batch_size,
         "train.learning_rate": train.learning_rate or _turn_per_step(steps, width) / math.sqrt(width),
         "train.dead_after_tokens": train.dead_after_tokens or min(dead_after_tokens, max(1, steps // 5) * batch_size),
     }
+
+
+def _total_dimensions(model: ConfigDict) -> int:
+    return max(model.k, model.num_blocks * model.block_size // 2) if model.adaptive else 0
 
 
 def _batch_size(tokens: int, available_tokens: int) -> int:

@@ -11,6 +11,7 @@ from bsf_jax.data.held_out import HeldOut
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.jobs.lease import Lease
 from bsf_jax.jobs.workdir import Workdir
+from bsf_jax.training.adaptive.review import Reviewer
 from bsf_jax.training.checkpoints import Checkpoints
 from bsf_jax.training.evaluate import Evaluation, evaluate
 from bsf_jax.training.export import snapshot
@@ -29,6 +30,7 @@ class Fit:
     def __init__(self, trainer: Trainer, workdir: Workdir, lease: Lease, stack: contextlib.ExitStack):
         self.trainer, self._workdir, self._lease, config = trainer, workdir, lease, trainer.config
         self._checkpoints = stack.enter_context(Checkpoints(workdir.checkpoints, config.checkpoint.keep, workdir.id))
+        self._reviewer = Reviewer(trainer) if config.model.adaptive else None
         self.step = 0
         self.evaluation: Evaluation | None = None
         if (restored := self._checkpoints.restore(trainer.abstract_state())) is not None:
@@ -50,9 +52,13 @@ class Fit:
 
     def advance(self, batch: Array, held_out: HeldOut | None) -> None:
         trainer, config = self.trainer, self.trainer.config
-        self.state, sums = trainer.step(self.state, batch)
         self.step += 1
+        self.state, sums = trainer.step(self.state, batch, bool(self._reviewer and self._reviewer.watches(self.step)))
         self._progress.add(self.step, sums)
+        if self._reviewer and self._reviewer.is_due(self.step):
+            self._check_sound()
+            self.state, changes = self._reviewer.review(self.state, batch, self.step)
+            self._progress.write(self.step, changes)
         if trainer.may_revive(self.step) and float(sums.dead_share) > 0:
             self.state = trainer.revive(self.state, batch)
         is_last = self.step == trainer.steps

@@ -8,6 +8,7 @@ from jaxtyping import Array, Int
 
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.mesh import BY_BLOCK, REPLICATED
+from bsf_jax.training.adaptive.evidence import Evidence
 from bsf_jax.training.optimizer import BlockMoments
 
 
@@ -18,6 +19,7 @@ class TrainState(NamedTuple):
     moments: dict[str, BlockMoments]  # of each of those
     idle_steps: Int[Array, " G"]  # since the block was last selected
     revived_at: Int[Array, " G"]  # the step of the block's last restart, or 0
+    evidence: Evidence | None = None  # for the next review of adaptive blocks
 
 
 def param_specs(names: Iterable[str]) -> dict[str, jax.sharding.PartitionSpec]:
@@ -26,5 +28,5 @@ def param_specs(names: Iterable[str]) -> dict[str, jax.sharding.PartitionSpec]:
 
 def state_shardings(mesh: jax.sharding.Mesh, params: Iterable[str]) -> Any:
     """A prefix of the state's tree."""
-    specs: list[Any] = [REPLICATED, REPLICATED, param_specs(params), param_specs(params), BY_BLOCK, BY_BLOCK]
+    specs: list[Any] = [REPLICATED, REPLICATED, param_specs(params), param_specs(params), *[BY_BLOCK] * 3]
     return jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), TrainState(*specs))

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.normalization import Normalization
+from bsf_jax.kernels.allocator import keep_freed_memory
 from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
 from bsf_jax.kinds import KINDS
 from bsf_jax.mesh import BY_BLOCK, BY_DEVICE, BY_TOKEN, DATA, MODEL, REPLICATED, check_memory, on_each_shard
@@ -19,7 +20,7 @@ from bsf_jax.model.dictionary import GrassmannianDictionary, Output
 from bsf_jax.model.selection import least_energy
 from bsf_jax.model.untied import UntiedDictionary
 from bsf_jax.training import optimizer, revival, schedules, thresholds
-from bsf_jax.training.allocator import keep_freed_memory
+from bsf_jax.training.adaptive.evidence import no_evidence, observe
 from bsf_jax.training.state import TrainState, param_specs, state_shardings
 from bsf_jax.training.verify import verified
 
@@ -65,8 +66,9 @@ class Trainer:
         self._structure, params = nnx.split(nnx.eval_shape(self._new_dictionary))
 
         state, replicated = state_shardings(mesh, list(params)), NamedSharding(mesh, REPLICATED)
+        self.state_shardings = state
         self.initial_state = jax.jit(self._initial_state, out_shardings=state)
-        self.step = jax.jit(self._step, out_shardings=(state, replicated), donate_argnums=0)
+        self.step = jax.jit(self._step, out_shardings=(state, replicated), donate_argnums=0, static_argnums=2)
         self.revive = jax.jit(self._revive, out_shardings=state, donate_argnums=0)
         self.score = jax.jit(self._score, out_shardings=replicated)
         self.health = jax.jit(self._health, out_shardings=replicated)
@@ -81,17 +83,28 @@ class Trainer:
 
     def is_dead(self, state: TrainState) -> Bool[Array, " G"]:
         """Revival alone does not make a block live: it has to be selected."""
-        return state.idle_steps >= self._dead_after_steps
+        is_idle = state.idle_steps >= self._dead_after_steps
+        return is_idle & state.params["frames"][:, 0].any(-1) if state.evidence else is_idle
+
+    @property
+    def first_blocks(self) -> int:
+        """An adaptive run starts with this many, of one row each."""
+        return min(self.sizes.num_blocks, max(self.sizes.k, self.config.model.total_dimensions // 2))
 
     def may_revive(self, step: int) -> bool:
         is_due = step % -(-self._dead_after_steps // 2) == 0
-        return self.config.train.revive and is_due and step <= _REVIVAL_ENDS_AT * self.steps
+        return (
+            self.config.train.revive
+            and not self.config.model.adaptive
+            and is_due
+            and step <= _REVIVAL_ENDS_AT * self.steps
+        )
 
-    def _key(self, step: Array | int) -> Array:
+    def key(self, step: Array | int) -> Array:
         return jax.random.fold_in(jax.random.key(self.config.seed), step)
 
     def _new_dictionary(self) -> GrassmannianDictionary | UntiedDictionary:
-        rngs = nnx.Rngs(self._key(0))
+        rngs = nnx.Rngs(self.key(0))
         if self.kind.is_tied:
             return GrassmannianDictionary(self.sizes, self.config.model.gain, self.mesh, self.kernels, rngs=rngs)
         return UntiedDictionary(self.sizes, self.kind, self.mesh, self.kernels, rngs=rngs)
@@ -100,7 +113,12 @@ class Trainer:
         params = nnx.to_pure_dict(nnx.state(self._new_dictionary()))
         moments = jax.tree.map(optimizer.scale_by_block_adam().init, params)
         counts = jnp.zeros(self.sizes.num_blocks, jnp.int32)
-        return TrainState(jnp.int32(0), normalization, params, moments, counts, counts)
+        state = TrainState(jnp.int32(0), normalization, params, moments, counts, counts)
+        if not self.config.model.adaptive:
+            return state
+        is_used = jnp.zeros(self.sizes[:2], bool).at[: self.first_blocks, 0].set(True)
+        frames = params["frames"]
+        return state._replace(params=params | {"frames": frames * is_used[..., None]}, evidence=no_evidence(frames))
 
     def _prepare(
         self, normalization: Normalization, batch: Float[Array, "B d"]
@@ -110,14 +128,18 @@ class Trainer:
         kept = normalization.keeps(raw)
         return jnp.where(kept[:, None], normalization.apply(raw), 0), kept
 
-    def _step(self, state: TrainState, batch: Float[Array, "B d"]) -> tuple[TrainState, StepSums]:
+    def _step(
+        self, state: TrainState, batch: Float[Array, "B d"], watches: bool = False
+    ) -> tuple[TrainState, StepSums]:
         x, kept = self._prepare(state.normalization, batch)
         growing_steps = 0 if self.kind.is_rectified else self.config.train.growth_share * self.steps
         growth = schedules.growth(state.step, growing_steps, self.sizes.k)
 
+        if state.evidence:  # its blocks grow by gaining rows
+            growth = growth._replace(later_rows=1.0)
         seen = x
         if noise := self.config.train.noise:
-            seen += noise * jax.random.normal(jax.random.fold_in(self._key(state.step), 1), x.shape)
+            seen += noise * jax.random.normal(jax.random.fold_in(self.key(state.step), 1), x.shape)
 
         def loss(params: dict[str, Array]) -> tuple[Array, Output]:
             output = self.dictionary(params)(seen, growth)
@@ -125,6 +147,10 @@ class Trainer:
 
         (error, output), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
         is_active, params = self._is_active(output, kept), dict(state.params)
+        if watches and state.evidence:
+            terms, is_added = self.dictionary(params).terms(), is_active & (jnp.arange(self.sizes.k) < growth.active)
+            seen_now = terms["frames"], terms["gain"], output.blocks, is_added, seen, _residuals(x, kept, output)
+            state = state._replace(evidence=observe(self.mesh, state.evidence, *seen_now))
         if self.kind.is_thresholded:
             gradients["log_threshold"] = thresholds.at_equal_sparsity(gradients["log_threshold"], output, kept)
             params["log_threshold"] += thresholds.level_change(is_active.sum(), growth.active * kept.sum())
@@ -152,11 +178,13 @@ class Trainer:
         return {name: new[0] for name, new in stepped.items()}, {name: new[1] for name, new in stepped.items()}
 
     def _revive(self, state: TrainState, batch: Float[Array, "B d"]) -> TrainState:
+        had_its_chance = state.step - state.revived_at >= self._dead_after_steps
+        return self.restarted(state, batch, self.is_dead(state) & had_its_chance)
+
+    def restarted(self, state: TrainState, batch: Float[Array, "B d"], chosen: Bool[Array, " G"]) -> TrainState:
         x, kept = self._prepare(state.normalization, batch)
         residuals = _residuals(x, kept, self.dictionary(state.params)(x))
-        had_its_chance = state.step - state.revived_at >= self._dead_after_steps
-        by_block = NamedSharding(self.mesh, BY_BLOCK)
-        return revival.revive(state, self.is_dead(state) & had_its_chance, residuals, self._key(state.step), by_block)
+        return revival.revive(state, chosen, residuals, self.key(state.step), NamedSharding(self.mesh, BY_BLOCK))
 
     def _score(self, state: TrainState, batch: Float[Array, "B d"]) -> Scores:
         x, kept = self._prepare(state.normalization, batch)

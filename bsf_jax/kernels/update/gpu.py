@@ -46,7 +46,7 @@ def update_frames(
         length = rate_ref[0] * jax.lax.rsqrt(new_power + epsilon)
         for row in range(size):  # Gram-Schmidt, which gives the frame that Cholesky QR does
             moved = outside(frame[row] - length * moves[row], row)
-            frames_ref[block, row] = frame[row] = moved * jax.lax.rsqrt(jnp.sum(moved * moved))
+            frames_ref[block, row] = frame[row] = moved * jax.lax.rsqrt(jnp.sum(moved * moved) + 1e-30)  # zeros stay
 
     new_power = plgpu.kernel(
         body,
