@@ -9,8 +9,12 @@ KERNEL_PYTHON ?= python3.12
 
 demo: $(VENV)/.has-demo
 	$(BIN)/bsf train --config=demo --workdir=runs/demo
+	$(BIN)/bsf encode runs/demo --out=runs/demo/codes
+	$(BIN)/bsf report runs/demo/codes --out=runs/demo/report.html
 
+# The report is tested in the `chromium` on the PATH, or else in Playwright's own.
 test: $(VENV)/.has-demo $(VENV)/.has-test
+	command -v chromium || $(BIN)/playwright install chromium
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: $(VENV)/.has-lint

@@ -8,7 +8,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # so that PyTo
 
 import jax
 
-from benchmarks import accelerator, product, quality, step
+from benchmarks import accelerator, adaptive, latching, product, quality, scale, step
 from benchmarks.common import Shape
 from bsf_jax.kernels.allocator import keep_freed_memory
 
@@ -22,11 +22,18 @@ SUITES = {
     "harvest": product.harvest,
     "encode": product.encode,
     "sweep": product.sweep,
+    "models": product.models,
+    "report": scale.report,
+    "probes": scale.probes,
+    "latching": latching.run,
+    "factors": adaptive.factors,
+    "adaptive": adaptive.real,
     "compiled": accelerator.compiled,
     "plan": accelerator.plan,
     "device": accelerator.device,
 }
 CPU_SUITES = list(SUITES)[:-3]
+SELF_SUFFICIENT = {"models", "report", "probes", "latching", "factors"}
 
 
 def table(rows):
@@ -55,7 +62,9 @@ def main():
     for suite in arguments.suites:
         if suite not in SUITES:
             parser.error(f"there is no suite {suite}")
-        needed = "text" if suite in ("harvest", "sweep") else "data" if suite in CPU_SUITES else None
+        needed = (
+            "text" if suite in ("harvest", "sweep") else "data" if suite in set(CPU_SUITES) - SELF_SUFFICIENT else None
+        )
         if needed and not getattr(arguments, needed):
             parser.error(f"{suite} needs --{needed}")
     keep_freed_memory()  # as training on CPU does; the peers get it too

@@ -3,12 +3,17 @@
 import contextlib
 import itertools
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from jax.sharding import NamedSharding
 
+from bsf_jax.analysis import load_dictionary
 from bsf_jax.config import FIELDS, load_config
 from bsf_jax.data.held_out import hold_out, read_held_out
 from bsf_jax.data.order import Order
@@ -16,6 +21,7 @@ from bsf_jax.data.pipeline import batches
 from bsf_jax.data.sources import open_source
 from bsf_jax.formats.normalization import fit_normalization
 from bsf_jax.mesh import BY_TOKEN, make_mesh
+from bsf_jax.training import train
 
 
 class Shape(NamedTuple):
@@ -78,6 +84,19 @@ def sample_batches(path, shape, count=4):
     if x.shape[1] != shape.d:
         x = x @ rng.standard_normal((x.shape[1], shape.d), np.float32)
     return np.split(x / x.std(), count)
+
+
+def trained(settings):
+    with tempfile.TemporaryDirectory() as workdir:
+        train(load_config("base", {"checkpoint.every_steps": 10**6} | settings), workdir)
+        return load_dictionary(workdir)
+
+
+def run_bsf(*arguments):
+    """What the command prints, and its peak memory."""
+    command = [sys.executable, Path(__file__).with_name("memory.py"), sys.executable, "-m", "bsf_jax", *arguments]
+    printed, _, peak = subprocess.check_output(list(map(str, command)), text=True).rstrip().rpartition("\n")
+    return f"{printed}\n", int(peak)
 
 
 def median_seconds(run, inputs=(None,), budget=3.0, at_least=3):

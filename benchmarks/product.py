@@ -4,8 +4,6 @@ import functools
 import json
 import multiprocessing
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,18 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import step
-from benchmarks.common import HEADLINE, Prepared, Shape, in_turns, median_seconds, sample_batches
+from benchmarks.common import HEADLINE, Prepared, Shape, in_turns, median_seconds, run_bsf, sample_batches
+from benchmarks.memory import peak_bytes
 from bsf_jax.analysis import Dictionary, load_dictionary
 
-BSF = Path(sys.executable).with_name("bsf")
 SMALL = Shape(1024, 768, 1024, 4, 16)
-MODEL, LAYER, HARVEST_TOKENS = "openai-community/gpt2", 6, 16384
-# A child's peak counts its parent's memory at the fork, so a small process stands between.
-_WATCHER = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
+MODEL, LAYER, HARVEST_TOKENS, CONTEXT_LENGTH = "openai-community/gpt2", 6, 16384, 128
 
 
 def bsf_train(data, shape, steps, **overrides):
@@ -32,9 +24,8 @@ def bsf_train(data, shape, steps, **overrides):
     settings = shape.settings() | {"data.path": data, "train.tokens": steps * shape.B} | overrides
     with tempfile.TemporaryDirectory() as workdir:
         flags = [f"--config.{key}={value}" for key, value in settings.items()]
-        command = [sys.executable, "-c", _WATCHER, BSF, "train", "--workdir", workdir, *flags]
         start = time.time()
-        peak = int(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()[-1]) * 1024
+        peak = run_bsf("train", "--workdir", workdir, *flags)[1]
         lines = map(json.loads, (Path(workdir) / "metrics.jsonl").read_text().splitlines())
         return [line | {"time": line["time"] - start} for line in lines if "fvu" in line], peak
 
@@ -79,13 +70,11 @@ def _saelens_peak(batch):
     run = torch_steps.saelens(HEADLINE, step.usable_dtypes("torch")[-1])
     for _ in range(3):
         run(torch_steps.on_device(batch))
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) * 1024
+    return peak_bytes()
 
 
 def harvest(arguments):
     """A whole harvest, compiled already, against transformers' forward pass alone at its best batch size."""
-    from benchmarks.capture import CONTEXT_LENGTH, load_truncated
     from bsf_jax import lm
     from bsf_jax.data.harvest import harvest
     from bsf_jax.data.stream import TextStream
@@ -98,7 +87,10 @@ def harvest(arguments):
             harvest(stream, out)
 
     # It gets the same windows, padded to the full context, as SAELens and sparsify run them.
-    residual, windows = load_truncated(MODEL, LAYER), len(stream.layout.window_edges) - 1
+    residual, windows = (
+        functools.partial(lm.load(MODEL, backend="torch").residual, layer=LAYER),
+        len(stream.layout.window_edges) - 1,
+    )
 
     def forward_passes(n):
         token_ids = np.random.default_rng(0).integers(0, 50000, (n, CONTEXT_LENGTH))
@@ -110,6 +102,23 @@ def harvest(arguments):
     yield {"ours (tokens/s)": ours, "transformers (tokens/s)": theirs, "ours / transformers": ours / theirs}
 
 
+def models(arguments):
+    """Each back end's pass to the middle layer, and its generation, on the same tokens."""
+    from bsf_jax import lm
+
+    tokens = np.random.default_rng(0).integers(3, 40000, (8, 128))
+    for name in (MODEL, "EleutherAI/pythia-70m-deduped", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        timers = {}
+        for model in (lm.load(name, backend=backend) for backend in ("jax", "torch")):
+            passes = {
+                "residual": lambda _, model=model: np.asarray(model.residual(tokens, model.num_layers // 2)),
+                "generate": lambda _, model=model: model.generate(tokens[:1, :16], 16),
+            }
+            for doing, run in passes.items():
+                timers[f"{doing}, {model.backend} (s)"] = functools.partial(median_seconds, run, budget=0, at_least=1)
+        yield {"model": name} | in_turns(timers, 2)
+
+
 def sweep(arguments):
     """Four streamed runs trained together, against the same four as separate commands."""
     data = {"data.text": ",".join(arguments.text), "train.tokens": 65536, "eval.tokens": 4096, "model.num_blocks": 512}
@@ -117,7 +126,7 @@ def sweep(arguments):
 
     def seconds(*command):
         start = time.perf_counter()
-        subprocess.run([BSF, *command, *flags], check=True, capture_output=True)
+        run_bsf(*command, *flags)
         return time.perf_counter() - start
 
     with tempfile.TemporaryDirectory() as folder:

@@ -36,22 +36,29 @@ def ours(data, tokens, kind="grassmannian"):
     }
 
 
-def saelens(prepared, setting, is_sae=False):
-    """Only the time inside its trainer's steps counts."""
-    import torch
-
+def train_saelens(prepared, shape, tokens, rate, is_sae, seed=0):
+    """Its trainer, and the time spent inside its steps."""
     from benchmarks.step import usable_dtypes
     from benchmarks.torch_steps import on_device, saelens_trainer
 
-    batch_size, rate = int(setting.split(":")[0]), float(setting.split(":")[1])
-    steps, seconds = TOKENS // batch_size, 0.0
-    shape = Shape(batch_size, prepared.source.width, **SAE_SIZES if is_sae else SIZES)
-    trainer = saelens_trainer(shape, usable_dtypes("torch")[-1], steps, rate, is_sae)
-    for batch in map(on_device, prepared.batches(batch_size, steps)):
+    steps, seconds = tokens // shape.B, 0.0
+    trainer = saelens_trainer(shape, usable_dtypes("torch")[-1], steps, rate, is_sae, seed)
+    for batch in map(on_device, prepared.batches(shape.B, steps)):
         start = time.perf_counter()
         trainer.step(batch).loss.item()
         trainer.n_training_steps += 1
         seconds += time.perf_counter() - start
+    return trainer, seconds
+
+
+def saelens(prepared, setting, is_sae=False):
+    import torch
+
+    from benchmarks.torch_steps import on_device
+
+    batch_size, rate = int(setting.split(":")[0]), float(setting.split(":")[1])
+    shape = Shape(batch_size, prepared.source.width, **SAE_SIZES if is_sae else SIZES)
+    trainer, seconds = train_saelens(prepared, shape, TOKENS, rate, is_sae)
     x, error, used = prepared.held_out(), 0.0, False
     with torch.no_grad():
         for rows in on_device(x).split(2048):

@@ -19,14 +19,14 @@ def _waiting(step):
     return run
 
 
-def saelens_trainer(shape, dtype, steps=10_000, learning_rate=1e-2, is_sae=False):
+def saelens_trainer(shape, dtype, steps=10_000, learning_rate=1e-2, is_sae=False, seed=0):
     """SAELens's own trainer and `topk_bsf` or `topk`, with 5% warm-up, cosine decay, and its loss for dead blocks."""
     from sae_lens.config import SAETrainerConfig
     from sae_lens.saes.topk_bsf import TopKTrainingBSF, TopKTrainingBSFConfig
     from sae_lens.saes.topk_sae import TopKTrainingSAE, TopKTrainingSAEConfig
     from sae_lens.training.sae_trainer import SAETrainer
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     sizes = {"d_in": shape.d, "d_sae": shape.G * shape.b, "block_size": shape.b, "k": shape.k}
     config = SAETrainerConfig(
         total_training_samples=steps * shape.B,

@@ -65,7 +65,7 @@ def describe_blocks(
     described = [(trial, " ".join(answer.split())) for trial, answer in zip(trials, answers, strict=True) if answer]
     questions = [_CLASSIFY.format(description=text, domains=", ".join(domains)) for _, text in described]
     chosen = [_only_one(answer, domains) for answer in explainer.ask(questions, 16, "Choosing domains")]
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"block": trial.block, "description": text, "domain": domain}
         for (trial, text), domain in zip(described, chosen, strict=True)
     ]

@@ -41,7 +41,7 @@ def document_domains(encoded: Encoded, field: str = "domain") -> list[str | None
     of_row = of_document[encoded.codes.document_ids]
     tokens = np.bincount(of_row, minlength=len(names))
     labels: list[str | None] = [None] * encoded.num_blocks
-    for block in np.flatnonzero(encoded.uses >= _FEWEST_USES) if np.count_nonzero(tokens) > 1 else ():
+    for block in np.flatnonzero(encoded.uses >= _FEWEST_USES).tolist() if np.count_nonzero(tokens) > 1 else ():
         firing = encoded.firing(block)
         totals = np.bincount(of_row[firing.rows], firing.norms, len(names))
         best = (totals / np.maximum(tokens, 1)).argmax()
@@ -64,7 +64,7 @@ def has_enough(labels: Labels) -> bool:
 
 def domain_enrichment(dictionary: Dictionary, labels: Labels, seed: int = 0) -> Enrichment:
     blocks = np.flatnonzero(list(map(bool, labels)))
-    _, of, counts = np.unique([str(labels[block]) for block in blocks], return_inverse=True, return_counts=True)
+    _, of, counts = np.unique(np.array(list(filter(None, labels))), return_inverse=True, return_counts=True)
     if not has_enough(labels):
         raise BsfError(
             f"{len(blocks)} blocks have a domain, among {len(counts)} domains. That is too few: give the documents "
@@ -95,15 +95,19 @@ def cluster(encoded: Encoded, labels: Labels) -> dict[str, Any]:
 
 
 def map_blocks(dictionary: Dictionary, neighbours: Neighbours | None = None, seed: int = 0) -> Float[np.ndarray, "G 2"]:
-    """UMAP of the graph of nearest subspaces."""
-    neighbours, count = neighbours or nearest_blocks(dictionary, NEIGHBOURS), len(dictionary.frames)
-    rows = dictionary.subspaces[:, 0]
-    if count <= 2 * NEIGHBOURS:
-        return np.pad(rows @ principal_axes(rows).T, ((0, 0), (0, 1)))[:, :2]
-
+    """UMAP of the graph of nearest subspaces. Empty blocks get NaN, and are not among `neighbours`."""
+    blocks, places = np.flatnonzero(dictionary.sizes), np.full((len(dictionary.frames), 2), np.nan)
+    rows = dictionary.subspaces[blocks, 0]
+    if len(blocks) <= 2 * NEIGHBOURS:
+        places[blocks] = np.pad(rows @ principal_axes(rows).T, ((0, 0), (0, 1)))[:, :2]
+        return places
+    neighbours = neighbours or nearest_blocks(dictionary, NEIGHBOURS, blocks)
     with warnings.catch_warnings(action="ignore"):  # that it cannot place new points, and that a seed means one thread
         import umap
 
-        graph = np.c_[np.arange(count), neighbours.blocks], np.c_[np.zeros(count), neighbours.distances].astype("f")
-        layout = umap.UMAP(graph[0].shape[1], precomputed_knn=graph, min_dist=0.3, random_state=seed)
-        return layout.fit_transform(rows)
+        nearest = np.searchsorted(blocks, np.column_stack([blocks, neighbours.blocks]))
+        graph = nearest, np.pad(neighbours.distances, ((0, 0), (1, 0))).astype(np.float32)
+        places[blocks] = umap.UMAP(
+            nearest.shape[1], precomputed_knn=graph, min_dist=0.3, random_state=seed
+        ).fit_transform(rows)
+    return places

@@ -115,7 +115,7 @@ def find_family(encoded: Encoded, family: Family) -> Occurrences:
     """The words that lie inside one window, and are not masked."""
     text, edges = encoded.text
     found = [(*match.span(), family.member_of[match[0]]) for match in family.pattern.finditer(text)]
-    starts, stops, members = np.array(found, int).reshape(-1, 3).T
+    starts, stops, members = (np.array([each[i] for each in found], int) for i in range(3))
     firsts, lasts = (np.searchsorted(edges, places, side="right") - 1 for places in (starts, stops - 1))
     is_whole = (encoded.codes.positions[lasts] > lasts - firsts) & encoded.codes.kept[lasts]
     return Occurrences(lasts[is_whole], members[is_whole])

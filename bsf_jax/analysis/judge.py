@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -22,10 +23,10 @@ class Judge:
             raise BsfError(f"The endpoint must be a URL, such as http://127.0.0.1:8000/v1, not {endpoint!r}.")
         self.model, self._endpoint, self._cache, self._concurrency = model, endpoint, cache, concurrency
         # Left unset, these would be taken from the environment, and sent to whatever the endpoint is.
-        hidden = {"OpenAI-Organization": openai.omit, "OpenAI-Project": openai.omit}
+        hidden: Any = {"OpenAI-Organization": openai.omit, "OpenAI-Project": openai.omit}
         self._client = openai.OpenAI(
             base_url=endpoint, api_key=api_key or "none", max_retries=_RETRIES, default_headers=hidden
-        )  # type: ignore[arg-type]
+        )
         lines = cache.read_bytes().split(b"\n") if cache.exists() else []
         self._answers: dict[str, str] = dict(json.loads(line) for line in lines if line.endswith(b'"] '))
 

@@ -81,7 +81,7 @@ def find_manifold(
     if not len(candidates):
         raise Unmeasurable(f"No block is active on {_LEAST_FIRING:.0%} of the {family.name}.")
     codes = np.stack([encoded.firing(each).at(found.rows) for each in candidates])
-    is_active = codes.any(-1)
+    is_active = np.count_nonzero(codes, axis=-1) > 0
     choosing, scoring = (
         _member_points(codes[:, side], found.members[side], members, is_sae) for side in (in_first, ~in_first)
     )

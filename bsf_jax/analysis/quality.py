@@ -44,7 +44,7 @@ class Tally:
         self._uses += np.bincount(blocks, minlength=len(self._uses))
         np.add.at(self._code, blocks, coordinates)
         np.add.at(self._code_outer, blocks, coordinates[:, :, None] * coordinates[:, None])
-        active, total = is_active.sum(1), len(self._uses)
+        active, total = is_active.sum(1), np.count_nonzero(dictionary.sizes)
         self._support_bits += (
             -np.log(total + 1) - scipy.special.betaln(total - active + 1, active + 1)
         ).sum() / math.log(2)

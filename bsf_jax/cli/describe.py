@@ -53,10 +53,9 @@ def describe(result: dict[str, Any]) -> str:
     for name, key in (("Balanced accuracy", "score"), ("With shuffled descriptions", "shuffled")):
         if (score := result.get(key)) and score["accuracy"] is not None:
             deciles = " ".join(cell(value, ".2f") or "-" for value in score["by_decile"])
+            low, high = score["interval"]
             lines.append(
-                "{}: {:.3f} ({:.3f} to {:.3f}). By decile, weakest first: {}".format(
-                    name, score["accuracy"], *score["interval"], deciles
-                )
+                f"{name}: {score['accuracy']:.3f} ({low:.3f} to {high:.3f}). From the weakest decile: {deciles}"
             )
     return "\n".join(
         [*lines, "Unusable answers: " + ", ".join(f"{key} {count}" for key, count in result["unusable"].items())]

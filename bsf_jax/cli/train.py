@@ -41,6 +41,8 @@ def describe(result: dict[str, Any]) -> str:
     lines.append(
         f"Dead blocks: {metrics['dead']:.2%} (not selected in the last {metrics['dead_after_tokens']:,} tokens)"
     )
+    if "sizes" in metrics:
+        lines.append("Blocks of each size: " + ", ".join(f"{n} of {size}" for size, n in enumerate(metrics["sizes"])))
     if result["examples"]:
         lines.append("Some blocks, with the share of held-out tokens that they fire on, and their top tokens:")
     for example in result["examples"]:

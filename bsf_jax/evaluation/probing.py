@@ -78,7 +78,13 @@ def fit_probes(
     of, edges = encoded.codes.document_ids, edges_of(np.array([len(each.labels) for each in aligned]))
     positions = np.arange(len(of)) - (edges[:-1] + [each.first for each in aligned])[of]
     data = LabelledTokens(
-        dictionary, encoded.codes, labels, groups[of], positions, x, sae and (sae, encode_rows(sae, x, of, of, of))
+        dictionary,
+        encoded.codes,
+        labels,
+        groups[of],
+        positions,
+        x,
+        (sae, encode_rows(sae, x, of, of, of)) if sae else None,
     )
     files, of_file = np.unique([answer.origin.rpartition(":")[0] for answer in answers], return_inverse=True)
     subsets = {str(name): of_file[of] == i for i, name in enumerate(files)} if len(files) > 1 else {}
@@ -113,11 +119,11 @@ def _illustrations(probe: Probe, encoded: Encoded, data: LabelledTokens, seed: i
     for block in {block for task in probe.comparison["tasks"].values() for block in task["probe"]["units"]}:
         firing = encoded.firing(block)
         strongest = [row for row in firing.rows[np.argsort(-firing.norms)] if is_shown[row]]
-        rows = list({of[row]: row for row in strongest[:200][::-1]}.values())[::-1][:_SHOWN_EXAMPLES]
+        peaks = list({of[row]: row for row in strongest[:200][::-1]}.values())[::-1][:_SHOWN_EXAMPLES]
         examples[str(block)] = [
             ["".join(before), last]
             for *before, last in (
-                encoded.tokens(slice(row - min(_CONTEXT, data.positions[row]), row + 1)) for row in rows
+                encoded.tokens(slice(row - min(_CONTEXT, data.positions[row]), row + 1)) for row in peaks
             )
         ]
     return {"answers": answers, "examples": examples}

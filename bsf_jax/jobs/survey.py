@@ -30,7 +30,10 @@ def sweep_results(folder: Path) -> list[dict[str, Any]]:
     for run, status in survey(folder).items():
         model = sweep.config_of(run).model
         metrics = files.read_json(Workdir(run).summary)["metrics"] if status.state == "finished" else {}
-        sparsity = {"active_blocks": model.k, "active_latents": model.k * model.block_size}
+        sparsity = {
+            "active_blocks": model.k,
+            "active_latents": metrics.get("active_latents", model.k * model.block_size),
+        }
         outcome = {"eval_fvu": metrics.get("eval_fvu"), "dead": metrics.get("dead"), "cause": status.cause}
         rows.append({"run": run.name, "state": status.state, "settings": swept[run.name], **sparsity, **outcome})
     return rows

@@ -88,7 +88,8 @@ def _gpt2_layer(tensor: Tensors, config: Any, index: int) -> Layer:
         Affine(tensor(f"h.{index}.{part}.weight"), tensor(f"h.{index}.{part}.bias"))
         for part in ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
     )
-    return Layer(*[norm, *_unfused(fused, groups=1), *rest])
+    parts = [norm, *_unfused(fused, groups=1), *rest]
+    return Layer(*parts)
 
 
 def _neox(config: Any) -> Architecture:

@@ -29,16 +29,17 @@ def code_plane(firing: Firing) -> Float[np.ndarray, "n 2"]:
 class BlockPages:
     def __init__(self, encoded: Encoded, neighbours: Neighbours):
         self._encoded, self._neighbours, self._passages = encoded, neighbours, Passages(encoded)
+        self._present = np.flatnonzero(encoded.dictionary.sizes)  # the blocks that have neighbours
         is_detailed = encoded.num_blocks <= _MOST_DETAILED_BLOCKS
         self._examples, self._points = (5, 400) if is_detailed else (2, 60)
 
     def page(self, block: int) -> tuple[list[str], dict[str, Any]]:
         """The tokens by which a search finds it, and its page. Numbers are whole percentages, which pack well."""
         encoded, rng = self._encoded, np.random.default_rng(block)
-        firing, near = encoded.firing(block), self._neighbours
-        page: dict[str, Any] = {"near": [near.blocks[block].tolist(), _percent(near.overlaps[block])], "bands": []}
-        if not len(firing.rows):
-            return [], page
+        if not len((firing := encoded.firing(block)).rows):
+            return [], {"near": [[], []], "bands": []}
+        near = [each[np.searchsorted(self._present, block)] for each in self._neighbours]
+        page: dict[str, Any] = {"near": [near[0].tolist(), _percent(near[1])], "bands": []}
         norms, ranked = firing.norms, self._passages.peaks(firing)[0]
         marks = np.c_[100 * norms / max(norms.max(), 1e-30), 100 * code_plane(firing)].round().astype(int)
         shown = 0

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bsf_jax.analysis import Encoded
+from bsf_jax.analysis import Dictionary, Encoded
 from bsf_jax.analysis.discovery import Candidate
 from bsf_jax.analysis.domains import Labels
 from bsf_jax.analysis.manifolds import Manifold, principal_axes
@@ -77,7 +77,8 @@ def block_figure(encoded: Encoded, block: int, points: int = 2000) -> Figure:
     """A sample of a block's codes, coloured by direction, with its strongest tokens named."""
     firing, (figure, (panel,)) = encoded.firing(block), panels(1, 1, 5, 4.5)
     plane, chosen = code_plane(firing), np.random.default_rng(0).permutation(len(firing.rows))[:points]
-    panel.scatter(*plane[chosen].T, c=np.arctan2(*plane[chosen].T[::-1]), cmap="hsv", vmin=-np.pi, vmax=np.pi, s=6)
+    x, y = plane[chosen].T
+    panel.scatter(x, y, c=np.arctan2(y, x), cmap="hsv", vmin=-np.pi, vmax=np.pi, s=6)
     strongest = np.argsort(-firing.norms)[:200]
     for token, place in list(dict(zip(encoded.tokens(firing.rows[strongest]), plane[strongest], strict=True)).items())[
         :24
@@ -97,7 +98,8 @@ def domains_figure(
         for name, colour in [(None, UNLABELLED), *((name, PALETTE[i % len(PALETTE)]) for i, name in enumerate(names))]:
             is_member = [label == name for label in labels]
             panel.scatter(
-                *places[is_member].T,
+                places[is_member, 0],
+                places[is_member, 1],
                 s=max(1, min(12, 12000 / len(places))),
                 c=colour,
                 lw=0,
@@ -130,6 +132,23 @@ def training_figure(lines: Sequence[Mapping[str, float]]) -> Figure:
         panel.set_title(title, size=9)
         panel.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
     axes[0].legend(frameon=False, fontsize=8)
+    return figure
+
+
+def sizes_figure(dictionary: Dictionary, lines: Sequence[Mapping[str, float]]) -> Figure:
+    """An adaptive dictionary's sizes, and from its run's `metrics.jsonl`, what each review changed."""
+    figure, (sizes, changes, totals) = panels(3, 3, 3.3, 2.5)
+    sizes.bar(*np.unique(dictionary.sizes, return_counts=True), color=PALETTE[0])
+    sizes.set(xlabel="Dimensions; 0 is a free block", ylabel="Blocks", xticks=range(dictionary.frames.shape[1] + 1))
+    reviews = [line for line in lines if "merged" in line]
+    for panel, keys in (
+        (changes, ("merged", "split", "grown", "shrunk", "born", "freed")),
+        (totals, ("dimensions", "blocks")),
+    ):
+        for key, colour in zip(keys, PALETTE, strict=False):
+            panel.plot([line["step"] for line in reviews], [line[key] for line in reviews], c=colour, label=key)
+        panel.set(xlabel="Step", yscale="symlog" if panel is changes else "linear", ylim=(0, None))
+        panel.legend(frameon=False, fontsize=7, ncols=2)
     return figure
 
 
@@ -170,7 +189,9 @@ def _draw_path(
     places = np.linspace(0, 1, len(points), endpoint=not is_ring)
     if is_joined:
         panel.plot(*np.vstack([points, points[: int(is_ring)]]).T, c="#b9bec9", lw=1, zorder=0)
-    panel.scatter(*points.T, c=matplotlib.colormaps["hsv" if is_ring else "viridis"](places), s=36, ec="white")
+    panel.scatter(
+        points[:, 0], points[:, 1], c=matplotlib.colormaps["hsv" if is_ring else "viridis"](places), s=36, ec="white"
+    )
     for label, point in zip(labels, points, strict=True):
         panel.annotate(
             _visible(label), point, (0, 5), textcoords="offset points", ha="center", size=7.5, parse_math=False

@@ -37,7 +37,7 @@ def write_report(
         raise BsfError("The probe was fitted on another dictionary than the one that wrote these codes.")
     paths.make_folder(target.parent)
     labels, labelled_by = _labels(encoded, descriptions)
-    neighbours = nearest_blocks(dictionary, domains.NEIGHBOURS)
+    neighbours = nearest_blocks(dictionary, domains.NEIGHBOURS, np.flatnonzero(dictionary.sizes))
     pages, searched, chunks = BlockPages(encoded, neighbours), list[list[str]](), []
     for first in tqdm(range(0, encoded.num_blocks, _BLOCKS_PER_CHUNK), desc="Writing blocks", delay=5, leave=False):
         tokens, details = zip(
@@ -46,12 +46,11 @@ def write_report(
         searched += tokens
         chunks.append(_packed(details))
     places = domains.map_blocks(dictionary, neighbours)
+    places -= np.nanmin(places, axis=0)
+    places = np.nan_to_num(1000 * places / np.maximum(np.nanmax(places, axis=0), 1e-9), nan=-(10**6))  # out of sight
     names = sorted(set(filter(None, labels)))
     index = {
-        "places": (1000 * (places - places.min(0)) / np.maximum(np.ptp(places, axis=0), 1e-9))
-        .round()
-        .astype(int)
-        .tolist(),
+        "places": places.round().astype(int).tolist(),
         "domains": names,
         "domainOf": [names.index(label) if label else -1 for label in labels],
         "palette": [*figures.PALETTE, figures.UNLABELLED],

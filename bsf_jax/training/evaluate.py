@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from bsf_jax.errors import BsfError
+from bsf_jax.model import grassmann
 from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import Trainer
 
@@ -37,7 +38,8 @@ def evaluate(trainer: Trainer, state: TrainState, activations: Float[np.ndarray,
         raise BsfError(f"There is no FVU to give: the {count} held-out tokens that pass the mask do not vary.")
     metrics = {
         "eval_fvu": float(errors.sum(dtype=np.float64) / variance),
-        "eval_unused": 1 - len(np.unique(blocks[blocks >= 0])) / trainer.config.model.num_blocks,
+        "eval_unused": 1
+        - len(np.unique(blocks[blocks >= 0])) / int((grassmann.sizes(state.params["frames"]) > 0).sum()),
         "eval_active_blocks": float((blocks >= 0).sum() / count),
         "eval_masked": 1 - count / len(activations),
         "eval_tokens": len(activations),

@@ -18,6 +18,7 @@ from bsf_jax.formats.site import Site
 from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.kernels.choice import Kernels
 from bsf_jax.mesh import blocks_to_host, make_mesh
+from bsf_jax.model import grassmann
 from bsf_jax.training.checkpoints import load_state
 from bsf_jax.training.evaluate import Evaluation
 from bsf_jax.training.state import TrainState
@@ -32,15 +33,19 @@ def export(
     """Returns the summary. It is written last, and so marks the run as finished."""
     config, model = trainer.config, trainer.config.model
     is_dead = blocks_to_host(trainer.is_dead(state), trainer.mesh)
-    metrics = {
+    sizes = blocks_to_host(grassmann.sizes(state.params["frames"]), trainer.mesh)
+    metrics: dict[str, Any] = {
         "step": trainer.steps,
         "tokens": trainer.steps * config.train.batch_size,
         "active_blocks": model.k,
         "active_latents": model.k * model.block_size,
-        "dead": float(is_dead.mean()),
+        "dead": float(is_dead[sizes > 0].mean()),
         "dead_after_tokens": config.train.dead_after_tokens,
         **(evaluation.metrics if evaluation else {}),
     }
+    if model.adaptive:
+        used = sizes[evaluation.blocks] if evaluation else sizes[sizes > 0]
+        metrics |= {"active_latents": round(model.k * float(used.mean()), 1), "sizes": np.bincount(sizes).tolist()}
     record = record_of(trainer, state, workdir, metrics)
 
     def write() -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What a review changes. It sees only small arrays, in NumPy."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from bsf_jax.training.adaptive.evidence import Evidence
 
 _PRICE = 2.0  # of a dimension, each time that it is used, in units of the residual's variance in one dimension
-_SCOUT_DISCOUNT = 1.0
+_SCOUT_DISCOUNT = 0.5  # a scout bids the most that it could save, and a row bids what it does
 _MERGE_FROM = 0.7  # the share of a block that lies inside another
 _DISTINCT_FROM = 0.3  # 1 - cosine, at which two merged directions stay two
 _SPLIT_FROM = 0.8  # 1 if every code lies wholly in one of two subspaces, and 0.5 for a circle
@@ -50,7 +50,7 @@ def decide(
         is_busy[[kept, freed]], plan.sizes[[kept, freed]] = True, (len(rows), 0)
         plan.own[kept, : len(rows)], plan.borrowed[place, : len(rows)] = np.split(rows, 2, axis=1)
         plan.targets[place], plan.sources[place], counts["merged"] = kept, freed, counts["merged"] + 1
-    free = np.flatnonzero(sizes == 0)
+    free = np.flatnonzero(sizes == 0).tolist()
     for (block, stays, leaves), new, place in zip(_splits(evidence, sizes, is_busy), free, places, strict=False):
         is_busy[[block, new]], plan.sizes[[block, new]] = True, (len(stays), len(leaves))
         plan.own[block, : len(stays)], plan.borrowed[place, : len(leaves)] = stays, leaves
@@ -90,7 +90,7 @@ def _splits(evidence: Evidence, sizes: np.ndarray, is_busy: np.ndarray) -> Itera
     For a symmetric A, (z.Az)^2 / |z|^2 reaches |Az|^2 only where z is an eigenvector. The identity always does that.
     If a second A nearly does, over all the codes, its eigenspaces are the parts. A quiet tilt is never such a part.
     """
-    largest, found = evidence.spread.shape[1], []
+    largest, found = evidence.spread.shape[1], list[Any]()
     for size in range(2, largest + 1):
         blocks = np.flatnonzero((sizes == size) & ~is_busy & (evidence.uses >= _FEWEST_USES_TO_SPLIT))
         rows, columns = np.triu_indices(size)

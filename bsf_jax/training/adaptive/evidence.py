@@ -49,8 +49,9 @@ def observe(
     residuals: Float[Array, "B d"],
 ) -> Evidence:
     def on_shard(terms: tuple[Array, ...], batch: tuple[Array, ...]) -> Evidence:
-        first = jax.lax.axis_index(MODEL) * len(terms[0]) if mesh.size > 1 else 0
-        sums = _sums(*terms, batch[0] - first, *batch[1:])
+        (frames, gain, scout), (blocks, x, residuals) = terms, batch
+        first = jax.lax.axis_index(MODEL) * len(frames) if mesh.size > 1 else 0
+        sums = _sums(frames, gain, scout, blocks - first, x, residuals)
         return jax.lax.psum(sums, DATA) if mesh.shape[DATA] > 1 else sums
 
     batch = jnp.where(is_active, blocks, -1), x, residuals

@@ -43,10 +43,12 @@ class Reviewer:
         trainer, progress = self._trainer, step / self._trainer.steps
         assert state.evidence
         found = state.evidence._replace(scout=None), *self._survey(state.params["frames"])
-        evidence, *rest = jax.tree.map(lambda array: blocks_to_host(array, trainer.mesh), found)
+        evidence, sizes, others, cosines = jax.tree.map(lambda array: blocks_to_host(array, trainer.mesh), found)
         first, total = trainer.first_blocks, trainer.config.model.total_dimensions
         budget = first + round((total - first) * min(1, progress / max(trainer.config.train.growth_share, 1e-9)))
-        plan, counts = decide(evidence, *rest, budget, progress <= _GROWING_ENDS_AT, progress <= _ADDING_ENDS_AT)
+        plan, counts = decide(
+            evidence, sizes, others, cosines, budget, progress <= _GROWING_ENDS_AT, progress <= _ADDING_ENDS_AT
+        )
         if jax.process_count() > 1:  # hosts with different processors might round differently
             plan = multihost_utils.broadcast_one_to_all(plan)
         return self._apply(state, batch, plan), counts

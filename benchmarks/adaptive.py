@@ -1,0 +1,102 @@
+"""Adaptive blocks against fixed ones and SAELens, with as many dimensions in all. Each row is a mean over seeds."""
+
+import dataclasses
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.common import Prepared, Shape, trained
+from benchmarks.quality import train_saelens
+from bsf_jax import synthetic
+from bsf_jax.analysis import FAMILIES, load_codes, load_dictionary
+from bsf_jax.analysis.families import find_family
+from bsf_jax.analysis.manifolds import principal_axes
+from bsf_jax.analysis.quality import Tally
+from bsf_jax.data.sources import whole
+from bsf_jax.evaluation.encode import encode
+from bsf_jax.evaluation.encoder import MeshEncoder
+from bsf_jax.synthetic.scores import is_recovered, r_squared
+
+SEEDS = 0, 1, 2
+
+
+def ours(data, tokens, total, size, k, is_adaptive=False):
+    shape = {"model.num_blocks": total * (1 + is_adaptive) // size, "model.block_size": size, "model.k": k}
+    settings = shape | {"model.adaptive": is_adaptive, "data.path": data, "train.tokens": tokens}
+    return f"{'adaptive, up to' if is_adaptive else 'fixed'} b={size}, k={k}", lambda seed: trained(
+        settings | {"seed": seed}
+    )
+
+
+def theirs(data, tokens, total, size, k, rate):
+    def train(seed):
+        prepared = Prepared(data)
+        shape = Shape(512, prepared.source.width, total // size, size, k)
+        with tempfile.TemporaryDirectory() as folder:
+            train_saelens(prepared, shape, int(tokens), rate, size == 1, seed)[0].sae.save_inference_model(folder)
+            read = load_dictionary(Path(folder))
+        # It was trained on normalised activations.
+        mean = prepared.normalization.undo(read.normalization.mean)
+        return dataclasses.replace(read, normalization=prepared.normalization._replace(mean=mean))
+
+    return f"SAELens {'topk' if size == 1 else f'topk_bsf b={size}'}, k={k}", train
+
+
+def over_seeds(contenders, measure):
+    for name, train in contenders:
+        rows = []
+        for seed in SEEDS:
+            start, dictionary = time.perf_counter(), train(seed)
+            rows.append({"seconds": time.perf_counter() - start} | measure(dictionary))
+        yield {"dictionary": name} | {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
+
+
+def factors(arguments):
+    for name, tokens, total, largest, sizes in (
+        ("subspaces", 3e5, 288, 6, (3, 6)),
+        ("manifolds", 6e5, 512, 4, (2, 3, 4)),
+    ):
+        model, common = synthetic.parse(data := f"synthetic:{name}"), (f"synthetic:{name}", tokens, total)
+        sample = model.sample(20000, np.random.default_rng(1))
+
+        def measure(dictionary, model=model, sample=sample):
+            fit = r_squared(sample, dictionary.encode(sample.x)).mean()
+            return {"recovered": is_recovered(model.frames, dictionary.subspaces).mean(), "R^2": fit}
+
+        contenders = [ours(*common, largest, 4, True), *(ours(*common, size, 4) for size in sizes)]
+        contenders += [theirs(*common, largest, 4, 1e-2), theirs(*common, 1, round(4 * model.sizes.mean()), 1e-2)]
+        yield from ({"data": data} | row for row in over_seeds(contenders, measure))
+
+
+def real(arguments):
+    prepared, common = Prepared(arguments.data), (arguments.data, 4e5, 2048)
+    held_out = prepared.normalization.undo(prepared.held_out())
+    with tempfile.TemporaryDirectory() as folder:  # any codes will do, to find the months by
+        encode(ours(arguments.data, 1e3, 1, 1, 1)[1](0), whole(prepared.source), folder)
+        encoded = load_codes(folder)
+    found = find_family(encoded, FAMILIES["months"])
+    months = encoded.residuals(found.rows)
+    plane = principal_axes(np.stack([months[found.members == month].mean(0) for month in range(12)]))[:2]
+
+    def measure(dictionary):
+        encoder, tally = MeshEncoder(dictionary), Tally(dictionary)
+        tally.add(held_out, encoder(held_out))
+        blocks, metrics = encoder(months).blocks, tally.metrics()
+        is_month = np.bincount(blocks[blocks >= 0], minlength=len(dictionary.frames)) >= 0.9 * len(months)
+        share = (((dictionary.subspaces @ plane.T) ** 2).sum((1, 2)) / 2 * is_month).max()
+        return {key: metrics[key] for key in ("fvu", "active_latents", "description_bits", "dead")} | {
+            "month plane": share
+        }
+
+    contenders = [ours(*common, 8, 8, True), ours(*common, 8, 8), ours(*common, 4, 16, True), ours(*common, 4, 16)]
+    contenders += [
+        ours(*common, 2, 32),
+        ours(*common, 16, 4),
+        theirs(*common, 8, 8, 5e-3),
+        theirs(*common, 1, 64, 3e-3),
+    ]
+    yield from over_seeds(contenders, measure)
+    # The same G, so that a step has the same shapes.
+    yield from over_seeds([ours(arguments.data, 4e5, 4096, 8, 8)], measure)

@@ -1,0 +1,89 @@
+"""The analyses on made-up codes of a large dictionary. Each runs in a process of its own, for its peak memory."""
+
+import multiprocessing
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.memory import peak_bytes
+from bsf_jax.analysis import FAMILIES, Codes, Dictionary, Encoded, LabelledTokens, compare_probes
+from bsf_jax.formats.codes import SparseCodes
+from bsf_jax.formats.peers.common import UNCHANGED
+from bsf_jax.formats.shard import DTYPE
+from bsf_jax.formats.text import Document
+
+WORDS = 30000
+
+
+def made_up(tokens, num_blocks, size, k, width):
+    """Words follow Zipf's law. Half of a token's blocks follow from its word, and half are random."""
+    rng, rows = np.random.default_rng(0), np.arange(tokens)
+    frames = np.ascontiguousarray(np.linalg.qr(rng.standard_normal((num_blocks, width, size), "f"))[0].mT)
+    dictionary = Dictionary(
+        frames, np.ones(num_blocks, "f"), UNCHANGED._replace(mean=np.zeros(width, "f")), k, None, {}, {}
+    )
+    words = (WORDS ** rng.random(tokens)).astype(int) - 1
+    own = rng.integers(0, num_blocks // k, (WORDS, k // 2), np.int32)[words]
+    blocks = np.c_[own, rng.integers(0, num_blocks // k, (tokens, k // 2), np.int32)] * k + np.arange(k, dtype=np.int32)
+    coordinates = rng.standard_normal((tokens, k, size), "f")
+    coordinates[..., 0] += 3
+    return dictionary, SparseCodes.pack(Codes(blocks, coordinates), rows >= 0, words, rows // 508, 1 + rows % 127)
+
+
+def report(arguments):
+    from playwright.sync_api import sync_playwright
+
+    for tokens, num_blocks in ((300_000, 2048), (3_000_000, 2048), (1_000_000, 32768)):
+        with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+            row = _apart(_report, path := Path(folder, "report.html"), tokens, num_blocks)
+            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+            start = time.perf_counter()
+            page.goto(f"{path.as_uri()}#block={num_blocks - 1}")
+            page.wait_for_selector("#block h3")
+            row |= {"page (MB)": path.stat().st_size / 1e6, "opens at its last block (s)": time.perf_counter() - start}
+        yield {"tokens": tokens, "blocks": num_blocks} | row
+
+
+def probes(arguments):
+    yield {"tokens": 500_000, "blocks": 32768} | _apart(_probes, 500_000, 32768)
+
+
+def _report(path, tokens, num_blocks):
+    from bsf_jax.report.page import write_report
+
+    dictionary, codes = made_up(tokens, num_blocks, 4, 16, 256)
+    letters = np.random.default_rng(0).choice(list("etaoinshrdlu"), (WORDS, 5))
+    vocabulary = [" " + "".join(word) for word in letters]
+    vocabulary[100:112] = [f" {month}" for month in FAMILIES["months"].labels]
+    documents = [Document(str(i), f"a.jsonl:{i}", {"domain": i % 12}) for i in range(codes.document_ids[-1] + 1)]
+    start = time.perf_counter()
+    write_report(path, Encoded(dictionary, codes, documents, vocabulary))
+    return time.perf_counter() - start
+
+
+def _probes(tokens, num_blocks):
+    (dictionary, codes), rng = made_up(tokens, num_blocks, 4, 32, 768), np.random.default_rng(1)
+    x, mixing = (
+        np.empty((tokens, 768), DTYPE),
+        rng.standard_normal((768, 768), "f") / np.arange(1, 769, dtype="f")[:, None],
+    )
+    for start in range(0, tokens, 10000):
+        x[start : start + 10000] = rng.standard_normal((10000, 768), "f") @ mixing
+    is_claim = (codes.token_ids < 10) | (rng.random(tokens) < 0.3)
+    leaning = codes.coordinates[::32, 3] * (codes.token_ids < 10) + x[:, 0].astype("f") + rng.standard_normal(tokens)
+    labels, sae = is_claim * (1 + (leaning > 0.7)), made_up(tokens, num_blocks, 1, 64, 8)
+    start = time.perf_counter()
+    compare_probes(LabelledTokens(dictionary, codes, labels, codes.document_ids, codes.positions, x, sae))
+    return time.perf_counter() - start
+
+
+def _apart(function, *arguments):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_measured, (function, *arguments))
+
+
+def _measured(function, *arguments):
+    return {"seconds": function(*arguments), "peak (GB)": peak_bytes() / 1e9}

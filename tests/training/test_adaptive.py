@@ -1,0 +1,133 @@
+import dataclasses
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bsf_jax import synthetic
+from bsf_jax.analysis import compare_probes, load_dictionary
+from bsf_jax.errors import BsfError
+from bsf_jax.mesh import make_mesh
+from bsf_jax.synthetic.scores import is_recovered, r_squared
+from bsf_jax.training import train
+from bsf_jax.training.adaptive.decisions import decide
+from bsf_jax.training.adaptive.evidence import nearest_others, no_evidence, observe
+from tests.commands import ANY_MESH, bsf, logged, on, train_flags
+from tests.helpers import float64_forward, random_frames, relative_error, small_config
+from tests.planted_latching import check_latching, labelled_latching
+
+DATA = "synthetic:subspaces:factors=12:active=2:width=64"
+ADAPTIVE = {"model__adaptive": True, "model__num_blocks": 24, "model__block_size": 6, "train__batch_size": 256}
+SHORT = ADAPTIVE | {"train__tokens": 256 * 60, "checkpoint__every_steps": 25, "checkpoint__keep": 3}
+
+
+@pytest.fixture(scope="module")
+def short(tmp_path_factory):
+    train(small_config(DATA, **SHORT), workdir := tmp_path_factory.mktemp("short"))
+    return workdir
+
+
+def test_each_planted_subspace_gets_one_block_of_its_size(tmp_path, run):
+    config = small_config(DATA, train__tokens=2e5, checkpoint__every_steps=1000, **ADAPTIVE)
+    metrics, dictionary, model = train(config, tmp_path).metrics, load_dictionary(tmp_path), synthetic.parse(DATA)
+    assert is_recovered(model.frames, dictionary.subspaces).all()
+    assert metrics["sizes"] == [12, 2, 2, 2, 2, 2, 2] and metrics["dead"] == 0
+    assert (dictionary.frames.any(-1) == (np.arange(6) < dictionary.sizes[:, None])).all()
+    assert max(line.get("dimensions", 0) for line in logged(tmp_path)) <= 24 * 6 // 2
+    sample = model.sample(2000, np.random.default_rng(0))
+    assert r_squared(sample, dictionary.encode(sample.x)).min() > 0.85
+
+
+def test_quiet_latched_dimensions_are_kept(tmp_path):
+    data, planted = labelled_latching(tmp_path, model__adaptive=True, model__num_blocks=24)
+    assert (data.dictionary.sizes[planted] == 2).all()
+    check_latching(compare_probes(dataclasses.replace(data, residuals=None)), planted)
+
+
+def test_it_resumes_exactly_in_the_middle_of_gathering_evidence(short, tmp_path):
+    shutil.copytree(short, tmp_path / "run", ignore=shutil.ignore_patterns("50", "60", "export"))
+    train(small_config(DATA, **SHORT), tmp_path / "run")
+    assert load_dictionary(tmp_path / "run").digest == load_dictionary(short).digest
+    reviews = [[line["dimensions"] for line in logged(each) if "merged" in line] for each in (short, tmp_path / "run")]
+    assert reviews[0] == reviews[1] and len(set(reviews[0])) > 2
+
+
+def test_a_mesh_and_two_hosts_decide_alike(short, tmp_path):
+    train(small_config(DATA, mesh__data=2, mesh__model=2, **SHORT), tmp_path / "mesh")
+    bsf(*on(2), *train_flags(DATA, tmp_path / "hosts", **SHORT | ANY_MESH))
+    for other in map(load_dictionary, (tmp_path / "mesh", tmp_path / "hosts")):
+        one = load_dictionary(short)
+        assert relative_error(other.frames.mT @ other.frames, one.frames.mT @ one.frames) < 1e-2
+
+
+def test_saelens_takes_it(short, run, tmp_path):
+    import sae_lens
+    import torch
+
+    dictionary, x = load_dictionary(short), synthetic.parse(DATA).sample(50, np.random.default_rng(0)).x
+    assert run("export", short, "--format=saelens", "--out", tmp_path)[0] == 0
+    theirs = sae_lens.SAE.load_from_disk(tmp_path)(torch.tensor(x)).detach()
+    assert relative_error(theirs, dictionary.decode(dictionary.encode(x))) < 1e-5
+
+
+def decided(frames, x, budget=99, k=1, may_grow=False):
+    """The rows that a review gives, from one batch."""
+    frames, x, gain = frames.astype("f"), x.astype("f"), np.ones(len(frames), "f")
+    blocks, _, reconstruction = float64_forward(frames, gain, x, k)
+    batch = blocks, blocks >= 0, x, (x - reconstruction).astype("f")
+    evidence = jax.device_get(_observe(no_evidence(frames), frames, gain, *batch))
+    nearest = jax.device_get(_nearest(frames))
+    plan, counts = decide(evidence, frames.any(-1).sum(1), *nearest, budget, may_grow, may_grow)
+    rows, is_move = plan.own @ frames, plan.targets < len(frames)
+    rows[plan.targets[is_move]] += (plan.borrowed @ frames[plan.sources])[is_move]
+    return rows, plan, counts
+
+
+_observe = jax.jit(lambda *arguments: observe(make_mesh(1, 1, 1), *arguments))
+_nearest = jax.jit(lambda frames: nearest_others(frames, "float32"))
+
+
+def axes(*blocks):
+    return np.array([np.pad(np.eye(8)[list(block)], ((0, 4 - len(block)), (0, 0))) for block in blocks])
+
+
+def spans(rows):
+    return sorted(np.flatnonzero((block**2).sum(0) > 0.98).tolist() for block in rows)
+
+
+def test_unrelated_features_are_split_and_a_circle_is_not():
+    rng = np.random.default_rng(0)
+    turns, kinds, x = rng.uniform(0, 7, 900), np.arange(900) % 3, np.zeros((900, 8))
+    x[kinds == 0, :1], x[kinds == 1, 1:3] = rng.standard_normal((300, 1)), rng.standard_normal((300, 2))
+    x[kinds == 2, 3:5] = np.c_[np.cos(turns), np.sin(turns)][:300]
+    frames = axes([0, 1, 2], [3, 4], [], [])
+    frames[0, :3] = np.linalg.qr(rng.standard_normal((3, 3)))[0] @ frames[0, :3]
+    assert spans(decided(frames, x)[0]) == [[], [0], [1, 2], [3, 4]]
+
+
+def test_fragments_are_merged_into_their_union():
+    rows, _, counts = decided(
+        axes([0, 1, 2, 3], [1, 2, 3], [5], [6, 7]), np.random.default_rng(0).standard_normal((900, 8))
+    )
+    assert counts["merged"] == 1 and [0, 1, 2, 3] in spans(rows) and [] in spans(rows)
+
+
+@given(st.integers(0, 99), st.integers(4, 16))
+def test_a_review_keeps_to_its_budget_and_to_orthonormal_rows(seed, budget):
+    rng = np.random.default_rng(seed)
+    frames = random_frames(rng, 4, 4, 8) * (np.arange(4) < rng.integers(0, budget // 4 + 1, (4, 1)))[..., None]
+    rows, plan, counts = decided(frames, rng.standard_normal((900, 8)) * rng.uniform(0, 3, 8), budget, may_grow=True)
+    assert counts["dimensions"] == plan.sizes.sum() <= budget
+    is_kept = (np.arange(4) < plan.sizes[:, None]) & (plan.scout[..., 0] == 0) & ~plan.is_born[:, None]
+    np.testing.assert_allclose(rows @ rows.mT, np.eye(4) * is_kept[..., None], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"model__kind": "vanilla"}, {"model__block_size": 9}, {"model__total_dimensions": 1}]
+)
+def test_what_cannot_adapt_is_refused(settings, tmp_path):
+    with pytest.raises(BsfError, match="adaptive"):
+        train(small_config(DATA, **ADAPTIVE | settings), tmp_path)
