@@ -61,7 +61,7 @@ def commands(folder, model, layer, seeds, arguments):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.seed", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.reproduce", description=__doc__)
     parser.add_argument("--text", nargs="+", required=True, help="JSON Lines with a `domain` field")
     parser.add_argument("--labels", type=Path, help="a folder that holds factscore/ and true-false/")
     parser.add_argument("--out", type=Path, required=True)
