@@ -108,6 +108,6 @@ def map_blocks(dictionary: Dictionary, neighbours: Neighbours | None = None, see
         nearest = np.searchsorted(blocks, np.column_stack([blocks, neighbours.blocks]))
         graph = nearest, np.pad(neighbours.distances, ((0, 0), (1, 0))).astype(np.float32)
         places[blocks] = umap.UMAP(
-            nearest.shape[1], precomputed_knn=graph, min_dist=0.3, random_state=seed
+            nearest.shape[1], precomputed_knn=graph, min_dist=0.05, random_state=seed
         ).fit_transform(rows)
     return places

@@ -33,7 +33,10 @@ class Judge:
     def ask(self, questions: Sequence[str], most_tokens: int, doing: str) -> list[str]:
         import openai
 
-        keys = [hashlib.sha256(json.dumps([self.model, most_tokens, each]).encode()).hexdigest() for each in questions]
+        keys = [
+            hashlib.sha256(json.dumps([self._endpoint, self.model, most_tokens, each]).encode()).hexdigest()
+            for each in questions
+        ]
         left = {key: question for key, question in zip(keys, questions, strict=True) if key not in self._answers}
         self._cache.parent.mkdir(parents=True, exist_ok=True)
         with self._cache.open("ab", 0) as cache, concurrent.futures.ThreadPoolExecutor(self._concurrency) as pool:

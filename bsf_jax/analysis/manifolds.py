@@ -17,7 +17,7 @@ from bsf_jax.analysis.families import FEWEST_MEMBERS, Family, Occurrences, find_
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.windows import ranges
 
-_LEAST_FIRING = 0.25  # of the family's tokens; for an SAE's latent, of some member's
+_LEAST_FIRING = 0.25  # of a member's tokens: on average for a block, and at best for an SAE's latent
 _MOST_CANDIDATES = 512
 
 
@@ -135,12 +135,13 @@ def _usable(encoded: Encoded, family: Family, seed: int) -> tuple[Occurrences, n
 
 def _candidates(encoded: Encoded, found: Occurrences, in_first: np.ndarray, is_sae: bool) -> Int[np.ndarray, " c"]:
     rows, codes = found.rows[in_first], encoded.codes
-    groups = found.members[in_first] * is_sae
+    groups = np.unique(found.members[in_first], return_inverse=True)[1]
     hits = np.zeros((groups.max() + 1, encoded.num_blocks))
     np.add.at(
         hits, (groups.repeat(codes.counts[rows]), codes.blocks[ranges(codes.edges[rows], codes.edges[rows + 1])]), 1
     )
-    rates = (hits / np.maximum(np.bincount(groups), 1)[:, None]).max(0)
+    by_member = hits / np.bincount(groups)[:, None]
+    rates = by_member.max(0) if is_sae else by_member.mean(0)
     best = np.argsort(-rates, kind="stable")[:_MOST_CANDIDATES]
     return best[rates[best] >= _LEAST_FIRING]
 

@@ -35,7 +35,9 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     options = arguments.blocks or arguments.count, arguments.per_decile, arguments.domains or DOMAINS, arguments.dry_run
     result = describe_blocks(load_codes(arguments.codes), judges[0], judges[1], *options)
     if not arguments.dry_run:
-        earlier = studies.saved(arguments.codes, studies.DESCRIPTIONS) or {"blocks": []}
+        earlier = studies.saved(arguments.codes, studies.DESCRIPTIONS)
+        if not earlier or earlier["explainer"] != result["explainer"]:  # the other's answers stay in the cache
+            earlier = {"blocks": []}
         blocks = {row["block"]: row for row in earlier["blocks"] + result["blocks"]}
         path = paths.to_path(arguments.codes) / studies.DESCRIPTIONS
         files.write_json(path, earlier | result | {"blocks": list(blocks.values())})

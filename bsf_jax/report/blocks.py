@@ -23,7 +23,7 @@ def code_plane(firing: Firing) -> Float[np.ndarray, "n 2"]:
     weights, directions = norms**2 / (norms**2).sum(), firing.coordinates / norms[:, None]
     directions -= weights @ directions
     plane = directions @ np.linalg.eigh(directions.T @ (directions * weights[:, None]))[1][:, :-3:-1]
-    return plane / max(np.abs(plane).max(), 1e-30)
+    return (plane / max(2.2 * (weights @ plane[:, 0] ** 2) ** 0.5, 1e-30)).clip(-1, 1)
 
 
 class BlockPages:

@@ -22,6 +22,7 @@ PALETTE = (
     *("#b8c236", "#b0284d", "#38316e"),
 )
 UNLABELLED = "#d3d6dc"
+_DRAWN_POINTS = 155
 
 
 class _Shown(Figure):
@@ -192,14 +193,27 @@ def _draw_path(
     panel.scatter(
         points[:, 0], points[:, 1], c=matplotlib.colormaps["hsv" if is_ring else "viridis"](places), s=36, ec="white"
     )
-    for label, point in zip(labels, points, strict=True):
-        panel.annotate(
-            _visible(label), point, (0, 5), textcoords="offset points", ha="center", size=7.5, parse_math=False
-        )
-    panel.margins(0.14)
+    _name_points(panel, points, labels)
+    panel.margins(0.18)
     panel.set_aspect("equal", "datalim")
     panel.set(xticks=[], yticks=[])
     panel.spines[:].set(visible=True, color="#e3e5ea")
+
+
+def _name_points(panel: Axes, points: Float[np.ndarray, "m 2"], labels: Sequence[str]) -> None:
+    """Each name takes the nearest free place around its point. Lengths are in points, for a panel of the usual size."""
+    places = (points - (points.min(0) + points.max(0)) / 2) * _DRAWN_POINTS / max(np.ptp(points, axis=0).max(), 1e-30)
+    steps = np.array([(x, y) for x in range(-48, 49, 8) for y in range(-54, 55, 9) if y or abs(x) > 8])
+    steps, taken = steps[np.argsort(np.hypot(*steps.T) - 0.01 * steps[:, 1])], [(*place, 1.0) for place in places]
+    for label, point, place in zip(map(_visible, labels), points, places, strict=True):
+        half, boxes, spots = 2.3 * len(label) + 1, np.array(taken), place + steps
+        gaps = np.abs(spots[:, None] - boxes[:, :2])
+        is_bad = ((gaps[..., 0] < half + boxes[:, 2]) & (gaps[..., 1] < 8)).any(1)
+        step = steps[(is_bad | (np.abs(spots) > 0.66 * _DRAWN_POINTS - np.array([half, 4])).any(1)).argmin()]
+        taken.append((*(place + step), half))
+        leader = {"arrowstyle": "-", "color": "#c9cdd6", "lw": 0.5, "shrinkA": 0} if np.hypot(*step) > 20 else None
+        style: dict[str, Any] = {"ha": "center", "va": "center", "size": 7.5, "parse_math": False, "in_layout": False}
+        panel.annotate(label, point, tuple(step), textcoords="offset points", arrowprops=leader, **style)
 
 
 def _plane(points: Float[np.ndarray, "m d"]) -> Float[np.ndarray, "m 2"]:

@@ -39,6 +39,13 @@ def test_the_step_compiles_for_h100_without_spills_and_as_planned(monkeypatch, c
 
 
 @needs_cuda_compiler
+@pytest.mark.parametrize("kind", ["group_lasso", "sae"])
+def test_the_other_kinds_compile_for_h100(kind):
+    shape = Shape(1024, 1024, 16384, 1 if kind == "sae" else 4, 16)
+    assert absent.compile_for_h100(shape, 1, 2, **{"model.kind": kind}).as_text().count('"mosaic_gpu_v2"') >= 7
+
+
+@needs_cuda_compiler
 @pytest.mark.parametrize("function", ["step", "revive", "score"])
 def test_no_device_holds_the_dictionary_and_only_activations_cross_the_model_axis(function):
     compiled = absent.compile_for_h100(LARGE, 1, 8, function)

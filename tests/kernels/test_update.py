@@ -26,3 +26,13 @@ def test_the_update_matches_float64_qr(platform, size, width):
     assert relative_error(found, q.mT * np.sign(np.diagonal(r, axis1=1, axis2=2))[..., None]) < 1e-5
     assert relative_error(moments.momentum, momentum) < 1e-5
     assert relative_error(moments.power, power) < 1e-5
+
+
+@pytest.mark.parametrize("platform", ["reference", GPU])
+def test_rows_of_zeros_stay_zeros(platform):
+    rng, is_used = np.random.default_rng(0), (np.arange(3) < np.array([[0], [2]]))[..., None]
+    frames, gradient = random_frames(rng, 2, 3, 128) * is_used, rng.standard_normal((2, 3, 128), np.float32) * is_used
+    kernels = Kernels() if platform == "reference" else pallas(platform, "update")
+    moments = BlockMoments(0 * gradient, np.zeros(2, np.float32))
+    found = np.asarray(jax.jit(lambda *a: step_frames(kernels, *a))(frames, gradient, moments, np.float32(0.01))[0])
+    np.testing.assert_allclose(found @ found.mT, np.eye(3) * is_used, atol=1e-5)

@@ -5,10 +5,12 @@ import pytest
 from flax import nnx
 
 from bsf_jax.kernels.choice import Kernels, Sizes
+from bsf_jax.kinds import KINDS
 from bsf_jax.mesh import make_mesh
 from bsf_jax.model import grassmann
 from bsf_jax.model.dictionary import GrassmannianDictionary
 from bsf_jax.model.selection import Growth
+from bsf_jax.model.untied import UntiedDictionary
 from tests.helpers import float64_forward, random_frames, relative_error
 from tests.kernels.back_ends import GPU, TPU, pallas
 
@@ -73,3 +75,15 @@ def test_span_keeps_the_subspace_of_nearly_parallel_rows(size, width):
     frames = np.asarray(jax.jit(grassmann.span)(rows), np.float64)
     assert np.abs(frames @ frames.mT - np.eye(size)).max() < 1e-5
     assert relative_error(rows @ frames.mT @ frames, rows) < 1e-5
+
+
+@pytest.mark.parametrize("platform", [GPU])
+def test_pallas_kernels_inside_an_untied_dictionary(platform):
+    x, mesh = np.random.default_rng(0).standard_normal((4, 10), np.float32), make_mesh(6, 1, 1)
+    found, expected = (
+        jax.jit(jax.grad(lambda dictionary: ((dictionary(x, Growth(active=2)).reconstruction - x) ** 2).sum()))(
+            UntiedDictionary(Sizes(6, 2, 10, 3), KINDS["vanilla"], mesh, kernels, rngs=nnx.Rngs(0))
+        )
+        for kernels in (pallas(platform, "decode"), Kernels())
+    )
+    assert all(relative_error(*pair) < 1e-5 for pair in zip(*map(jax.tree.leaves, (found, expected)), strict=True))
