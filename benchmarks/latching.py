@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import trained
-from bsf_jax.report.figures import PALETTE, as_png, panels
+from bsf_jax.report.drawing import PALETTE, as_png, panels
 from bsf_jax.synthetic import Latching
 
 EPSILONS, SHARES = (0.025, 0.05, 0.1, 0.2, 0.4), (0.1, 0.3)

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.common import run_bsf
 
 MODELS = {"gpt2": ("openai-community/gpt2", 6, 3), "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", 15, 1)}
-BSF = {"model.num_blocks": 2048, "model.k": 8}
+BSF = {"model.num_blocks": 2048, "model.k": 8, "train.growth_share": 0}
 SAE = {"model.kind": "sae", "model.num_blocks": 8192, "model.block_size": 1, "model.k": 32}
 STATEMENTS = ("animal_class", "element_symb", "facts", "inventors", "sp_en_trans")
 

@@ -88,7 +88,7 @@ def saved(codes: str, name: str) -> Any:
 
 def save_figure(figure: Any, path: str) -> None:
     from bsf_jax.formats import files, paths
-    from bsf_jax.report.figures import as_png
+    from bsf_jax.report.drawing import as_png
 
     paths.make_folder((target := paths.to_path(path)).parent)
     with files.replacing(target) as partial:

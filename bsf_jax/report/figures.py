@@ -1,50 +1,19 @@
 """The report's figures. Each is a Matplotlib `Figure`, which a notebook shows as it is."""
 
-import io
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
 from jaxtyping import Float
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bsf_jax.analysis import Dictionary, Encoded
 from bsf_jax.analysis.discovery import Candidate
 from bsf_jax.analysis.domains import Labels
-from bsf_jax.analysis.manifolds import Manifold, principal_axes
+from bsf_jax.analysis.manifolds import Manifold
 from bsf_jax.report.blocks import code_plane
-
-PALETTE = (
-    *("#4269d0", "#efb118", "#ff725c", "#3ca951", "#a463f2", "#6cc5b0", "#ff8ab7", "#9c6b4e", "#97bbf5", "#1b6a63"),
-    *("#b8c236", "#b0284d", "#38316e"),
-)
-UNLABELLED = "#d3d6dc"
-_DRAWN_POINTS = 155
-
-
-class _Shown(Figure):
-    def _repr_png_(self) -> bytes:
-        return as_png(self)
-
-
-def as_png(figure: Figure) -> bytes:
-    with warnings.catch_warnings(action="ignore"), io.BytesIO() as file:  # tokens may be in scripts that the font lacks
-        figure.savefig(file, format="png", dpi=140)
-        return file.getvalue()
-
-
-def panels(count: int, columns: int, width: float = 3.3, height: float = 3.2) -> tuple[Figure, list[Axes]]:
-    columns = min(columns, count)
-    rows = -(-count // columns)
-    figure = _Shown(figsize=(columns * width, rows * height), layout="constrained")
-    axes = [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
-    for each in axes:
-        each.spines[["top", "right"]].set_visible(False)
-        each.tick_params(labelsize=8)
-    return figure, axes
+from bsf_jax.report.drawing import PALETTE, UNLABELLED, draw_path, inert, panels, principal_plane, turned_like, visible
 
 
 def manifolds_figure(manifolds: Sequence[Manifold]) -> Figure:
@@ -61,7 +30,12 @@ def manifolds_figure(manifolds: Sequence[Manifold]) -> Figure:
         reference = manifold.points if manifold.means is None else manifold.means
         for panel, (title, points) in zip(axes[first : first + columns], views.items(), strict=False):
             assert points is not None
-            _draw_path(panel, _turned_like(_plane(points), _plane(reference)), manifold.labels, manifold.family.is_ring)
+            draw_path(
+                panel,
+                turned_like(principal_plane(points), principal_plane(reference)),
+                manifold.labels,
+                manifold.family.is_ring,
+            )
             panel.set_title(title, size=9, parse_math=False)
     return figure
 
@@ -69,7 +43,7 @@ def manifolds_figure(manifolds: Sequence[Manifold]) -> Figure:
 def candidates_figure(candidates: Sequence[Candidate]) -> Figure:
     figure, axes = panels(len(candidates), 3, 3.6, 3.4)
     for panel, each in zip(axes, candidates, strict=True):
-        _draw_path(panel, each.points, each.labels, each.shape == "ring", is_joined=False)
+        draw_path(panel, each.points, each.labels, each.shape == "ring", is_joined=False)
         panel.set_title(f"Block {each.blocks[0]}: {each.shape}, score {each.score:.1f}", size=9)
     return figure
 
@@ -84,7 +58,7 @@ def block_figure(encoded: Encoded, block: int, points: int = 2000) -> Figure:
     for token, place in list(dict(zip(encoded.tokens(firing.rows[strongest]), plane[strongest], strict=True)).items())[
         :24
     ]:
-        panel.annotate(_visible(token), place, size=8, parse_math=False)
+        panel.annotate(visible(token), place, size=8, parse_math=False)
     panel.set(title=f"Block {block}", xticks=[], yticks=[])
     return figure
 
@@ -104,7 +78,7 @@ def domains_figure(
                 s=max(1, min(12, 12000 / len(places))),
                 c=colour,
                 lw=0,
-                label=name and _inert(name),
+                label=name and inert(name),
             )
         panel.set_title(title, size=9, parse_math=False)
         panel.axis("off")
@@ -113,7 +87,7 @@ def domains_figure(
             *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=7, frameon=False, markerscale=2
         )
     for (name, clustering), colour in zip(clusterings.items(), PALETTE, strict=False):
-        axes[-1].plot(*np.reshape(clustering["over_training"], (-1, 2)).T, marker="o", c=colour, label=_inert(name))
+        axes[-1].plot(*np.reshape(clustering["over_training"], (-1, 2)).T, marker="o", c=colour, label=inert(name))
     axes[-1].axhline(1, c="grey", ls=":", label="chance")
     axes[-1].set_xscale("log" if any(each["over_training"] for each in clusterings.values()) else "linear")
     axes[-1].set(xlabel="Tokens trained on", ylabel="Domain enrichment", ylim=(0, None))
@@ -182,54 +156,3 @@ def probes_figure(task: Mapping[str, Any]) -> Figure:
     bars.axvline(0.5, c="grey", ls=":", lw=1)
     curves.set(xlabel="Units", ylabel="AUROC")
     return figure
-
-
-def _draw_path(
-    panel: Axes, points: Float[np.ndarray, "m 2"], labels: Sequence[str], is_ring: bool, is_joined: bool = True
-) -> None:
-    places = np.linspace(0, 1, len(points), endpoint=not is_ring)
-    if is_joined:
-        panel.plot(*np.vstack([points, points[: int(is_ring)]]).T, c="#b9bec9", lw=1, zorder=0)
-    panel.scatter(
-        points[:, 0], points[:, 1], c=matplotlib.colormaps["hsv" if is_ring else "viridis"](places), s=36, ec="white"
-    )
-    _name_points(panel, points, labels)
-    panel.margins(0.18)
-    panel.set_aspect("equal", "datalim")
-    panel.set(xticks=[], yticks=[])
-    panel.spines[:].set(visible=True, color="#e3e5ea")
-
-
-def _name_points(panel: Axes, points: Float[np.ndarray, "m 2"], labels: Sequence[str]) -> None:
-    """Each name takes the nearest free place around its point. Lengths are in points, for a panel of the usual size."""
-    places = (points - (points.min(0) + points.max(0)) / 2) * _DRAWN_POINTS / max(np.ptp(points, axis=0).max(), 1e-30)
-    steps = np.array([(x, y) for x in range(-48, 49, 8) for y in range(-54, 55, 9) if y or abs(x) > 8])
-    steps, taken = steps[np.argsort(np.hypot(*steps.T) - 0.01 * steps[:, 1])], [(*place, 1.0) for place in places]
-    for label, point, place in zip(map(_visible, labels), points, places, strict=True):
-        half, boxes, spots = 2.3 * len(label) + 1, np.array(taken), place + steps
-        gaps = np.abs(spots[:, None] - boxes[:, :2])
-        is_bad = ((gaps[..., 0] < half + boxes[:, 2]) & (gaps[..., 1] < 8)).any(1)
-        step = steps[(is_bad | (np.abs(spots) > 0.66 * _DRAWN_POINTS - np.array([half, 4])).any(1)).argmin()]
-        taken.append((*(place + step), half))
-        leader = {"arrowstyle": "-", "color": "#c9cdd6", "lw": 0.5, "shrinkA": 0} if np.hypot(*step) > 20 else None
-        style: dict[str, Any] = {"ha": "center", "va": "center", "size": 7.5, "parse_math": False, "in_layout": False}
-        panel.annotate(label, point, tuple(step), textcoords="offset points", arrowprops=leader, **style)
-
-
-def _plane(points: Float[np.ndarray, "m d"]) -> Float[np.ndarray, "m 2"]:
-    return np.pad((points - points.mean(0)) @ principal_axes(points)[:2].T, ((0, 0), (0, 1)))[:, :2]
-
-
-def _turned_like(points: Float[np.ndarray, "m 2"], other: Float[np.ndarray, "m 2"]) -> Float[np.ndarray, "m 2"]:
-    """Turns or mirrors them, which changes no distance, so that panels compare at a glance."""
-    left, _, right = np.linalg.svd(points.T @ other)
-    return points @ left @ right
-
-
-def _visible(token: str) -> str:
-    return token.strip() if token.strip().isprintable() and token.strip() else repr(token)
-
-
-def _inert(text: str) -> str:
-    """A legend would read dollar signs as mathematics, and skip a label that opens with an underscore."""
-    return " " + text.replace("$", r"\$")

@@ -14,7 +14,7 @@ from bsf_jax.analysis import FAMILIES, Encoded, Probe, discover_manifolds, domai
 from bsf_jax.analysis.manifolds import find_manifolds
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
-from bsf_jax.report import figures
+from bsf_jax.report import drawing, figures
 from bsf_jax.report.blocks import BlockPages
 
 _BLOCKS_PER_CHUNK = 64  # a chunk is unpacked only when one of its blocks is opened
@@ -53,7 +53,7 @@ def write_report(
         "places": places.round().astype(int).tolist(),
         "domains": names,
         "domainOf": [names.index(label) if label else -1 for label in labels],
-        "palette": [*figures.PALETTE, figures.UNLABELLED],
+        "palette": [*drawing.PALETTE, drawing.UNLABELLED],
         "uses": encoded.uses.tolist(),
         "tokenCount": encoded.num_tokens,
         "tokens": searched,
@@ -115,7 +115,7 @@ def _template() -> jinja2.Template:
         loader=jinja2.PackageLoader("bsf_jax.report", "assets"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["png"] = lambda figure: (
-        f"data:image/png;base64,{base64.b64encode(figures.as_png(figure)).decode()}"
+        f"data:image/png;base64,{base64.b64encode(drawing.as_png(figure)).decode()}"
     )
     environment.filters["shown"] = lambda value, style: "\N{EN DASH}" if value is None else format(value, style)
     return environment.get_template("page.html")

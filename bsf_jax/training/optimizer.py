@@ -11,6 +11,9 @@ from bsf_jax.kernels.choice import Kernels
 from bsf_jax.model import grassmann
 
 MOMENTUM_DECAY, POWER_DECAY, EPSILON = 0.8, 0.95, 1e-16
+_ENCODER_RATE_SHARE = 0.3  # of the frames' rate
+# For parameters that are single numbers: their rates, as shares of the angle through which a step turns a frame.
+_RATE_SHARES = {"log_gain": 0.05, "log_threshold": 0.02, "bias": 0.2, "offset": 0.02}
 
 
 class BlockMoments(NamedTuple):
@@ -60,8 +63,15 @@ def step_frames(
     return optax.apply_updates(frames, updates), moments
 
 
-def step_freely(
-    values: Float[Array, "G ..."], gradient: Float[Array, "G ..."], moments: BlockMoments, rate: Array
-) -> tuple[Float[Array, "G ..."], BlockMoments]:
-    direction, moments = scale_by_block_adam().update(gradient, moments)
-    return values - rate * direction, moments
+def step_all(
+    kernels: Kernels, params: dict[str, Array], gradients: Any, moments: dict[str, BlockMoments], rate: Array
+) -> tuple[dict[str, Array], dict[str, BlockMoments]]:
+    stepped, moments, angle = {}, dict(moments), rate * params["frames"].shape[2] ** 0.5
+    for name, values in params.items():
+        if name == "frames":
+            stepped[name], moments[name] = step_frames(kernels, values, gradients[name], moments[name], rate)
+        else:
+            direction, moments[name] = scale_by_block_adam().update(gradients[name], moments[name])
+            own_rate = rate * _ENCODER_RATE_SHARE if name == "encoder" else angle * _RATE_SHARES[name]
+            stepped[name] = values - own_rate * direction
+    return stepped, moments

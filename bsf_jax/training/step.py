@@ -1,5 +1,6 @@
 """The compiled functions of a run."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -24,9 +25,6 @@ from bsf_jax.training.adaptive.evidence import no_evidence, observe
 from bsf_jax.training.state import TrainState, param_specs, state_shardings
 from bsf_jax.training.verify import verified
 
-# For parameters that are single numbers: their rates, as shares of the angle through which a step turns a frame.
-_RATE_SHARES = {"log_gain": 0.05, "log_threshold": 0.02, "bias": 0.2, "offset": 0.02}
-_ENCODER_RATE_SHARE = 0.3  # of the frames' rate
 _REVIVAL_ENDS_AT = 0.8  # of the run: a later restart would have no time to settle
 
 
@@ -93,12 +91,8 @@ class Trainer:
 
     def may_revive(self, step: int) -> bool:
         is_due = step % -(-self._dead_after_steps // 2) == 0
-        return (
-            self.config.train.revive
-            and not self.config.model.adaptive
-            and is_due
-            and step <= _REVIVAL_ENDS_AT * self.steps
-        )
+        is_wanted = self.config.train.revive and not self.config.model.adaptive  # whose reviews free and restart blocks
+        return is_wanted and is_due and step <= _REVIVAL_ENDS_AT * self.steps
 
     def key(self, step: Array | int) -> Array:
         return jax.random.fold_in(jax.random.key(self.config.seed), step)
@@ -132,9 +126,8 @@ class Trainer:
         self, state: TrainState, batch: Float[Array, "B d"], watches: bool = False
     ) -> tuple[TrainState, StepSums]:
         x, kept = self._prepare(state.normalization, batch)
-        growing_steps = 0 if self.kind.is_rectified else self.config.train.growth_share * self.steps
-        growth = schedules.growth(state.step, growing_steps, self.sizes.k)
-
+        grows = not (self.kind.is_rectified or self.kind.is_thresholded)  # those two only lose by it
+        growth = schedules.growth(state.step, grows * self.config.train.growth_share * self.steps, self.sizes.k)
         if state.evidence:  # its blocks grow by gaining rows
             growth = growth._replace(later_rows=1.0)
         seen = x
@@ -153,29 +146,15 @@ class Trainer:
             state = state._replace(evidence=observe(self.mesh, state.evidence, *seen_now))
         if self.kind.is_thresholded:
             gradients["log_threshold"] = thresholds.at_equal_sparsity(gradients["log_threshold"], output, kept)
-            params["log_threshold"] += thresholds.level_change(is_active.sum(), growth.active * kept.sum())
-        rate, specs = (
-            self.config.train.learning_rate * schedules.rate_share(state.step, self.steps),
-            param_specs(params),
-        )
-        update = on_each_shard(self._update, self.mesh, (specs, specs, specs, REPLICATED), (specs, specs))
+            params["log_threshold"] += thresholds.level_change(is_active.sum(), self.sizes.k * kept.sum())
+        rate = self.config.train.learning_rate * schedules.rate_share(state.step, self.steps)
+        step_all, specs = functools.partial(optimizer.step_all, self.kernels), param_specs(params)
+        update = on_each_shard(step_all, self.mesh, (specs, specs, specs, REPLICATED), (specs, specs))
         params, moments = update(params, gradients, state.moments, rate)
         uses = jnp.zeros_like(state.idle_steps).at[output.blocks].add(is_active.astype(jnp.int32))
         idle_steps = jnp.where(uses > 0, 0, state.idle_steps + 1)
         state = state._replace(step=state.step + 1, params=params, moments=moments, idle_steps=idle_steps)
         return state, StepSums(error, (x**2).sum(), kept.sum(), is_active.sum(), self.is_dead(state).mean(), rate)
-
-    def _update(self, params: Any, gradients: Any, moments: Any, rate: Array) -> tuple[Any, Any]:
-        def step(name: str) -> tuple[Array, Any]:
-            arguments = params[name], gradients[name], moments[name]
-            if name == "frames":
-                return optimizer.step_frames(self.kernels, *arguments, rate)
-            if name == "encoder":
-                return optimizer.step_freely(*arguments, rate * _ENCODER_RATE_SHARE)
-            return optimizer.step_freely(*arguments, rate * self.sizes.width**0.5 * _RATE_SHARES[name])
-
-        stepped = {name: step(name) for name in params}
-        return {name: new[0] for name, new in stepped.items()}, {name: new[1] for name, new in stepped.items()}
 
     def _revive(self, state: TrainState, batch: Float[Array, "B d"]) -> TrainState:
         had_its_chance = state.step - state.revived_at >= self._dead_after_steps

@@ -1,7 +1,7 @@
 """Holds a thresholded dictionary at its target sparsity.
 
 The gradient only moves thresholds against each other. Their common level follows the number of active blocks directly,
-so the target is met at every stage of a run, with no penalty to tune.
+so the target is met throughout a run, with no penalty to tune.
 """
 
 import jax.numpy as jnp
