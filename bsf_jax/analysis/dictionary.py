@@ -90,7 +90,7 @@ class Dictionary(DictionaryRecord):
     @functools.cached_property
     def _polar(self) -> tuple[np.ndarray, np.ndarray]:
         grams = (self.frames @ self.frames.mT).astype(np.float64)
-        if np.abs(grams - grams.round()).max() < 1e-4 and (grams.round() <= np.eye(grams.shape[1])).all():
+        if np.abs(grams - grams.round()).max() < 1e-4 and (np.abs(grams.round()) <= np.eye(grams.shape[1])).all():
             return grams.round().astype(np.float32), self.frames
         squares, axes = np.linalg.eigh(grams)
         roots = np.sqrt(np.where(squares > 1e-6 * squares[:, -1:], squares, 0))[:, None]

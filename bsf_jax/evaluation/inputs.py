@@ -44,7 +44,11 @@ def open_requested(dictionaries: Mapping[str, Dictionary], request: Request, tok
     elif request.text:
         split = whole(TextSource(open_stream(_section(first.site, request), request.text, tokens or 2**32)))
     else:
-        split = whole(open_inputs(_run_config(first, request), {}).training.source)
+        config = _run_config(first, request)
+        try:
+            split = whole(open_inputs(config, {}).training.source)
+        except BsfError as error:
+            raise BsfError(f"Cannot open the data that it was trained on: {error} Give --data or --text.") from None
     for name, dictionary in dictionaries.items():
         check_fits(name, dictionary, split.source)
     return split

@@ -90,7 +90,7 @@ class Repository:
         return dict.fromkeys(self._opened(_SINGLE).keys(), _SINGLE)
 
     def _open(self, file: str) -> Any:
-        path = self.with_weights(file) / file
+        path = (self.folder if (self.folder / file).exists() else self.with_weights(file)) / file
         try:
             return safetensors.safe_open(path, framework="numpy")
         except safetensors.SafetensorError as error:
