@@ -8,7 +8,7 @@ from bsf_jax.config import load_config
 
 
 def get_config() -> ConfigDict:
-    return load_config("gpt2", {"train.tokens": 1_000_000, "train.growth_share": 0, "checkpoint.snapshots": 6})
+    return load_config("gpt2", {"train.tokens": 1_000_000, "checkpoint.snapshots": 6})
 
 
 def get_sweep() -> list[dict[str, Any]]:
