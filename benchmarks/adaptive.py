@@ -90,7 +90,7 @@ def real(arguments):
             "month plane": share
         }
 
-    contenders = [ours(*common, 8, 8, True), ours(*common, 8, 8), ours(*common, 4, 16, True), ours(*common, 4, 16)]
+    contenders = [ours(*common, 8, 8, True), ours(*common, 8, 8), ours(*common, 4, 16)]
     contenders += [ours(*common, 16, 4), theirs(*common, 8, 8, 5e-3), theirs(*common, 1, 64, 3e-3)]
     yield from over_seeds(contenders, measure)
     # The same G, so that a step has the same shapes.

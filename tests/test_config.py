@@ -44,7 +44,7 @@ def test_overrides_are_read_as_people_write_them():
         ({"model.k": 9, "model.num_blocks": 8}, "model.k=9 is more than"),
         ({"train.learning_rate": "nan"}, "finite"),
         ({"model.gain": "each"}, "one of per_block"),
-        ({"model.adaptive": "true"}, "not supported"),
+        ({"model.total_dimensions": 99}, "needs model.adaptive"),
         ({"data.text": "a.txt"}, "Set one of"),
         ({"data.path": "", "data.text": "a.txt"}, "needs data.model"),
     ],

@@ -2,7 +2,8 @@
 
 import numpy as np
 import scipy
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from bsf_jax.analysis.manifolds import Manifold
 from bsf_jax.errors import BsfError

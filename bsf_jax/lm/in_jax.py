@@ -35,7 +35,8 @@ class JaxModel(LanguageModel):
         sizes = self.architecture
         attention = 2 * (sizes.num_heads + sizes.num_key_heads) * sizes.head_width
         one_layer = sizes.width * (attention + (2 + sizes.is_gated) * sizes.mlp_width)
-        held = ((layer + 1) * one_layer + self.vocabulary_size * sizes.width) // devices + one_layer * (devices > 1)
+        embedded = self.vocabulary_size + (self.config.max_position_embeddings if self._family.positions else 0)
+        held = ((layer + 1) * one_layer + embedded * sizes.width) // devices + one_layer * (devices > 1)
         return held * jnp.dtype(self.dtype).itemsize, 2 * (layer + 1) * one_layer
 
     def _residuals(self, tokens: Tokens, layers: Sequence[int]) -> list[Any]:

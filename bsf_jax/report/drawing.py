@@ -38,7 +38,7 @@ def panels(count: int, columns: int, width: float = 3.3, height: float = 3.2) ->
     figure = _Shown(figsize=(columns * width, rows * height), layout="constrained")
     axes = [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
     for each in axes:
-        each.spines[["top", "right"]].setvisible(False)
+        each.spines[["top", "right"]].set_visible(False)
         each.tick_params(labelsize=8)
     return figure, axes
 

@@ -37,7 +37,7 @@ def test_harvest_then_train(run, tiny_gpt2, text_file, tmp_path):
         (["--config.model.kk=3"], "Did you mean model.k?"),
         (["--config.model.k", "33"], "model.k=33 is more than"),
         (["--config.model.k"], "needs a value"),
-        (["--config=nope"], "neither a file nor one of base, d2048"),
+        (["--config=nope"], "neither a file nor one of base, cotrain"),
         (["stray.npy"], "Unexpected argument stray.npy"),
         (["--config.data.path=missing.npy"], "missing.npy does not exist"),
         (["--config.mesh.model=8"], "needs 8 devices"),

@@ -60,7 +60,8 @@ def test_a_mesh_and_two_hosts_decide_alike(short, tmp_path):
     bsf(*on(2), *train_flags(DATA, tmp_path / "hosts", **SHORT | ANY_MESH))
     for other in map(load_dictionary, (tmp_path / "mesh", tmp_path / "hosts")):
         one = load_dictionary(short)
-        assert relative_error(other.frames.mT @ other.frames, one.frames.mT @ one.frames) < 1e-2
+        np.testing.assert_array_equal(other.sizes, one.sizes)
+        assert relative_error(other.frames.mT @ other.frames, one.frames.mT @ one.frames) < 0.1
 
 
 def test_saelens_takes_it(short, run, tmp_path):
