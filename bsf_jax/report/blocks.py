@@ -20,7 +20,8 @@ def code_plane(firing: Firing) -> Float[np.ndarray, "n 2"]:
     norms = np.maximum(firing.norms, 1e-30)
     if firing.coordinates.shape[1] == 1 or len(norms) < 2:
         return np.c_[firing.coordinates[:, 0] / norms.max(initial=1e-30), np.zeros(len(norms))]
-    weights, directions = norms**2 / (norms**2).sum(), firing.coordinates / norms[:, None]
+    weights, directions = (norms / norms.max()) ** 4, firing.coordinates / norms[:, None]
+    weights /= weights.sum()
     directions -= weights @ directions
     plane = directions @ np.linalg.eigh(directions.T @ (directions * weights[:, None]))[1][:, :-3:-1]
     return (plane / max(2.2 * (weights @ plane[:, 0] ** 2) ** 0.5, 1e-30)).clip(-1, 1)

@@ -53,9 +53,8 @@ def draw_path(
         points[:, 0], points[:, 1], c=matplotlib.colormaps["hsv" if is_ring else "viridis"](places), s=36, ec="white"
     )
     _name_points(panel, points, labels)
-    panel.margins(0.18)
-    panel.set_aspect("equal", "datalim")
-    panel.set(xticks=[], yticks=[])
+    (x, y), reach = (points.min(0) + points.max(0)) / 2, 0.68 * (np.ptp(points, axis=0).max() or 1)
+    panel.set(xlim=(x - reach, x + reach), ylim=(y - reach, y + reach), aspect="equal", xticks=[], yticks=[])
     panel.spines[:].set(visible=True, color="#e3e5ea")
 
 
