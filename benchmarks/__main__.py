@@ -28,6 +28,7 @@ SUITES = {
     "latching": latching.run,
     "factors": adaptive.factors,
     "adaptive": adaptive.real,
+    "adaptive-step": adaptive.step,
     "compiled": accelerator.compiled,
     "plan": accelerator.plan,
     "device": accelerator.device,

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import Prepared, Shape, trained
+from benchmarks import jax_steps
+from benchmarks.common import Prepared, Shape, in_turns, median_seconds, sample_batches, trained
 from benchmarks.quality import train_saelens
 from bsf_jax import synthetic
 from bsf_jax.analysis import FAMILIES, load_codes, load_dictionary
@@ -93,5 +94,13 @@ def real(arguments):
     contenders = [ours(*common, 8, 8, True), ours(*common, 8, 8), ours(*common, 4, 16)]
     contenders += [ours(*common, 16, 4), theirs(*common, 8, 8, 5e-3), theirs(*common, 1, 64, 3e-3)]
     yield from over_seeds(contenders, measure)
-    # The same G, so that a step has the same shapes.
-    yield from over_seeds([ours(arguments.data, 4e5, 4096, 8, 8)], measure)
+
+
+def step(arguments):
+    """An ordinary step and one that gathers evidence, against a step of fixed blocks of the largest size."""
+    for shape in (Shape(1024, 768, 2048, 4, 16), Shape(512, 768, 512, 8, 8)):
+        batches, timers = sample_batches(arguments.data, shape), {}
+        for name, watches in (("fixed", False), ("adaptive", False), ("watching", True)):
+            run = jax_steps.ours(shape, watches, **{"model.adaptive": name != "fixed"})
+            timers[f"{name} (ms)"] = lambda run=run, batches=batches: 1e3 * median_seconds(run, batches, 0.5)
+        yield {"shape": str(shape)} | in_turns(timers)

@@ -17,13 +17,13 @@ def trainer_for(shape, mesh=None, absent=None, **overrides):
     return make_trainer(config, shape.d, mesh or make_mesh(shape.G, 1, 1), absent)
 
 
-def ours(shape, **overrides):
+def ours(shape, watches=False, **overrides):
     trainer = trainer_for(shape, **overrides | {"train.growth_share": 0})  # every slot is in use from the start
     state = trainer.initial_state(Normalization(np.zeros(shape.d, np.float32), np.float32(1), np.float32(1e9)))
 
     def step(x):
         nonlocal state
-        state, _ = jax.block_until_ready(trainer.step(state, x))
+        state, _ = jax.block_until_ready(trainer.step(state, x, watches))
 
     return step
 
