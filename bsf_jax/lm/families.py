@@ -113,12 +113,10 @@ def _neox_layer(tensor: Tensors, config: Any, index: int) -> Layer:
     def part(name: str, has_bias: bool = True) -> Affine:
         return affine(tensor, f"layers.{index}.{name}", has_bias)
 
-    return Layer(
-        part("input_layernorm"),
-        *_unfused(part("attention.query_key_value", config.attention_bias), groups=config.num_attention_heads),
-        part("attention.dense", config.attention_bias),
-        *map(part, ("post_attention_layernorm", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h")),
-    )
+    fused = part("attention.query_key_value", config.attention_bias)
+    query, key, value = _unfused(fused, groups=config.num_attention_heads)
+    mlp = map(part, ("post_attention_layernorm", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"))
+    return Layer(part("input_layernorm"), query, key, value, part("attention.dense", config.attention_bias), *mlp)
 
 
 def _unfused(fused: Affine, groups: int) -> list[Affine]:
