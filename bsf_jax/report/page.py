@@ -84,7 +84,7 @@ def _gallery(encoded: Encoded, baseline: Encoded | None) -> dict[str, Any]:
     candidates = discover_manifolds(encoded)
     beside = {each.family.name: each for each in others}
     return {
-        "known": known,
+        "known": sorted(known, key=lambda each: each.p_value),
         "beside": beside,
         "skipped": skipped,
         "candidates": candidates[:_CANDIDATES],

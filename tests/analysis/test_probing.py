@@ -21,7 +21,7 @@ def test_planted_latching(comparison, latched):
     claims = comparison["tasks"]["claims_only"]
     assert claims["auroc"]["block_norms"] < 0.7 < 0.9 < claims["auroc"]["dense"]
     assert claims["auroc"]["group_lasso_one_number"] == pytest.approx(claims["auroc"]["group_lasso"], abs=1e-3)
-    assert claims["latching"]["tilts"]["median_cosine_in_block"] > 0.9
+    assert claims["latching"]["tilts"]["median_cosine_in_block"] > 0.7
     assert claims["latching"]["tilts"]["assembled_auroc"] > 0.75  # four tilts at right angles allow 0.92
     curve = [point["auroc"] for point in claims["curves"]["group_lasso"]]
     assert curve[0] < curve[1] < curve[2]

@@ -56,7 +56,7 @@ def test_the_gallery_is_up_front_and_leads_to_its_block(page):
     marked = page.locator("#block .passage span")
     assert {text.strip() for text in marked.all_text_contents()} <= set(FAMILIES["months"].labels)
     assert (
-        len({style.split()[3] for style in marked.evaluate_all("spans => spans.map(s => s.style.background + ' ')")})
+        len({style.split()[2] for style in marked.evaluate_all("spans => spans.map(s => s.style.background + ' ')")})
         > 8
     )
     page.locator("#near a").first.click()
