@@ -32,9 +32,10 @@ def _known(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis.manifolds import find_manifolds
 
     families = [load_family(name, arguments.ring) for name in arguments.family or FAMILIES]
-    found, rows, skipped = [], [], []
+    found, rows, skipped, load_model = [], [], [], studies.model_loader(arguments)
     for path in arguments.codes:
-        manifolds, reasons = find_manifolds(studies.family_texts(path, arguments), families, arguments.latents)
+        texts = studies.family_texts(path, arguments.templates, load_model)
+        manifolds, reasons = find_manifolds(texts, families, arguments.latents)
         found += manifolds
         rows += [{"codes": path} | manifold.summary() for manifold in manifolds]
         skipped += [f"{path}: {reason}" for reason in reasons]

@@ -3,8 +3,7 @@
 import argparse
 from typing import Any
 
-from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import add_model, cell, count_from, refuse, table
+from bsf_jax.cli.arguments import add_model, cell, count_from, refuse, request_in, table
 from bsf_jax.errors import BsfError
 
 
@@ -47,9 +46,10 @@ def _fit(arguments: argparse.Namespace) -> dict[str, Any]:
     ):
         raise BsfError(f"--sae must be an SAE of the same activations as {dictionary}, and it is {sae}.")
 
+    from bsf_jax.evaluation.inputs import model_of
     from bsf_jax.evaluation.probing import fit_probes
 
-    model = studies.model_for(dictionary, arguments)
+    model = model_of(dictionary.site, request_in(arguments))
     probe = fit_probes(dictionary, model, labelled, sae, arguments.units, arguments.last_token, arguments.seed)
     if arguments.out:
         probe.save(arguments.out)
@@ -58,17 +58,16 @@ def _fit(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _score(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import load_probe
+    from bsf_jax.evaluation.inputs import model_of
     from bsf_jax.evaluation.probing import score_answers
     from bsf_jax.formats.labels import Answer
 
     if not arguments.score.strip():
         raise BsfError("The text to score is empty.")
-    probe, before = (
-        load_probe(arguments.dictionary),
-        [{"role": "user", "content": arguments.prompt}] * bool(arguments.prompt),
-    )
+    probe = load_probe(arguments.dictionary)
+    before = [{"role": "user", "content": arguments.prompt}] if arguments.prompt else []
     answer = Answer(before, arguments.score, [], "", "The text")
-    return score_answers(probe, studies.model_for(probe.dictionary, arguments), [answer])[0]
+    return score_answers(probe, model_of(probe.dictionary.site, request_in(arguments)), [answer])[0]
 
 
 def describe(result: dict[str, Any]) -> str:

@@ -26,7 +26,9 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
 
     probe = load_probe(arguments.probe) if arguments.probe else None
     out = arguments.out or to_path(arguments.codes) / "report.html"
-    encoded, baseline = (path and studies.open_codes(path, arguments) for path in (arguments.codes, arguments.baseline))
+    load_model = studies.model_loader(arguments)
+    encoded = studies.open_codes(arguments.codes, load_model)
+    baseline = studies.open_codes(arguments.baseline, load_model) if arguments.baseline else None
     write_report(out, encoded, baseline, studies.saved(arguments.codes, studies.DESCRIPTIONS), probe)
     return {"path": str(out)}
 

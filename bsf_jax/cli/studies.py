@@ -1,8 +1,10 @@
 """What the commands that study codes share."""
 
 import argparse
+import functools
 import os
 import urllib.parse
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +48,19 @@ def judge_in(arguments: argparse.Namespace, codes: str, model: str | None = None
     return Judge(arguments.endpoint, model or arguments.judge, cache, os.environ.get(name), arguments.concurrency)
 
 
-def model_for(dictionary: Any, arguments: argparse.Namespace) -> Any:
-    from bsf_jax.evaluation.inputs import model_of
+def model_loader(arguments: argparse.Namespace) -> Callable[[Any], Any]:
+    """A function from a dictionary's site to its model, which is loaded when first needed, and once."""
 
-    return model_of(dictionary.site, request_in(arguments))
+    @functools.cache
+    def load(site: Any) -> Any:
+        from bsf_jax.evaluation.inputs import model_of
+
+        return model_of(site, request_in(arguments))
+
+    return load
 
 
-def open_codes(path: str, arguments: argparse.Namespace) -> Any:
+def open_codes(path: str, load_model: Callable[[Any], Any]) -> Any:
     """With raw activations: from the store, or else from the model."""
     from bsf_jax.analysis import load_codes
 
@@ -61,21 +69,20 @@ def open_codes(path: str, arguments: argparse.Namespace) -> Any:
 
     from bsf_jax.evaluation.texts import with_residuals
 
-    return with_residuals(encoded, lambda: model_for(encoded.dictionary, arguments))
+    return with_residuals(encoded, lambda: load_model(encoded.dictionary.site))
 
 
-def family_texts(path: str, arguments: argparse.Namespace) -> Any:
+def family_texts(path: str, from_templates: bool, load_model: Callable[[Any], Any]) -> Any:
     """A function from a family to the encoded text in which to look for it."""
-    if not arguments.templates:
-        encoded = open_codes(path, arguments)
+    if not from_templates:
+        encoded = open_codes(path, load_model)
         return lambda family: encoded
 
     from bsf_jax.analysis import load_dictionary
     from bsf_jax.evaluation.texts import encode_templates
 
     dictionary = load_dictionary(path)
-    model = model_for(dictionary, arguments)
-    return lambda family: encode_templates(dictionary, model, family)
+    return functools.partial(encode_templates, dictionary, load_model(dictionary.site))
 
 
 def saved(codes: str, name: str) -> Any:

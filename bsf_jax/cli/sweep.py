@@ -120,8 +120,8 @@ def _train(workdir: str, names: list[str]) -> int:
 
 def _report_if_last(folder: Path) -> None:
     """Under a scheduler, nothing else is there when the sweep ends."""
-    from bsf_jax.jobs.survey import survey
+    from bsf_jax.jobs.survey import has_ended
 
     with contextlib.suppress(OSError):  # two tasks may end at once, and write the same files
-        if all(status.state != "pending" and not status.is_alive for status in survey(folder).values()):
+        if has_ended(folder):
             report(str(folder))

@@ -16,6 +16,7 @@ from bsf_jax.data.held_out import sample_chunks
 from bsf_jax.data.sources import Source, TextSource
 from bsf_jax.evaluation.encoder import MeshEncoder
 from bsf_jax.evaluation.inputs import Request, model_of, open_unseen, shared_mask
+from bsf_jax.formats.store import Store
 from bsf_jax.formats.windows import edges_of
 
 _log = logging.getLogger(__name__)
@@ -29,11 +30,11 @@ class _Row:
     encoder: MeshEncoder
     is_refitted: bool
 
-    def encode(self, x: Float[np.ndarray, "N d"]) -> Codes:
-        return self.dictionary.refit(x, self.encoder(x)) if self.is_refitted else self.encoder(x)
+    def fitted(self, x: Float[np.ndarray, "N d"], codes: Codes) -> Codes:
+        return self.dictionary.refit(x, codes) if self.is_refitted else codes
 
     def reconstruct(self, x: Float[np.ndarray, "N d"]) -> Float[np.ndarray, "N d"]:
-        return self.dictionary.decode(self.encode(x))
+        return self.dictionary.decode(self.fitted(x, self.encoder(x)))
 
 
 def evaluate(
@@ -61,8 +62,9 @@ def evaluate(
         x = source.read(group).astype(np.float32)
         with np.errstate(over="ignore"):
             x = x[mask.keeps(x)]
+        codes = {name: encoder(x) for name, encoder in encoders.items()}
         for row, tally in zip(rows, tallies, strict=True):
-            tally.add(x, row.encode(x))
+            tally.add(x, row.fitted(x, codes[row.name]))
     duplicates = functools.cache(duplicate_share)
     table = [
         _about(row) | tally.metrics(distortion) | {"duplicates": duplicates(row.dictionary)}
@@ -86,9 +88,11 @@ def evaluate(
 
 
 def _model_to_splice(source: Source, request: Request) -> Any:
-    model = getattr(getattr(source, "windows", None), "model", None) or (source.site and model_of(source.site, request))
-    if model and model.predicts:
-        return model
+    if isinstance(source, TextSource):
+        windows = source.windows
+        model = model_of(source.site, request) if isinstance(windows, Store) else windows.model
+        if model.predicts:
+            return model
     _log.info("The activations are not from a model that predicts text, so nothing is spliced.")
     return None
 

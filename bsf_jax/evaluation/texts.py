@@ -1,7 +1,6 @@
 """Runs the language model for an analysis: over a few texts, or over windows that were encoded earlier."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -50,15 +49,12 @@ def encode_templates(dictionary: Dictionary, model: LanguageModel, family: Famil
 
 
 def with_residuals(encoded: Encoded, load_model: Callable[[], LanguageModel]) -> Encoded:
-    """Where no store has the raw activations, the model computes them again."""
-    if encoded.residuals:
-        return encoded
-    model = functools.cache(load_model)
+    """For codes whose raw activations no store has: the model computes them again."""
 
     def residuals(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
         lengths = encoded.codes.positions[rows]
         token_ids = encoded.codes.token_ids[ranges(rows + 1 - lengths, rows + 1)]
-        return _residuals(encoded.dictionary, model(), token_ids, lengths)[lengths.cumsum() - 1].astype(np.float32)
+        return _residuals(encoded.dictionary, load_model(), token_ids, lengths)[lengths.cumsum() - 1].astype(np.float32)
 
     return dataclasses.replace(encoded, residuals=residuals, samples=16)
 

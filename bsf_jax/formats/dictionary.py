@@ -19,7 +19,6 @@ from bsf_jax.kinds import KINDS, Kind
 FORMAT_VERSION = 1
 HEADER = "dictionary.json"
 TENSORS = "dictionary.safetensors"
-_SITE_FIELDS = [field.name for field in dataclasses.fields(Site)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,7 +78,7 @@ def write_dictionary(folder: Path, record: DictionaryRecord) -> None:
     max_norm = float(record.normalization.max_norm)
     header = {"format_version": FORMAT_VERSION, "kind": record.kind, "k": record.k}
     header |= {"max_norm": max_norm if np.isfinite(max_norm) else None}
-    header |= {name: getattr(record.site, name, None) for name in _SITE_FIELDS}
+    header |= {field.name: getattr(record.site, field.name, None) for field in dataclasses.fields(Site)}
     files.write_json(
         folder / HEADER, header | {"metrics": record.metrics, "data": record.data, "config": record.config}
     )
@@ -96,7 +95,7 @@ def read_dictionary(folder: Path) -> DictionaryRecord:
     record = DictionaryRecord(
         normalization=Normalization(tensors.pop("mean"), tensors.pop("scale"), max_norm),
         k=header.get("k"),
-        site=Site(*(header[name] for name in _SITE_FIELDS)) if header.get("layer") is not None else None,
+        site=Site.from_header(header) if header.get("layer") is not None else None,
         kind=kind,
         **{name: header.get(name, {}) for name in ("config", "metrics", "data")},
         **tensors,

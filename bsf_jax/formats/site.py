@@ -1,6 +1,8 @@
 """Where activations were taken."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,6 +14,10 @@ class Site:
     layer: int
     context_length: int
 
+    @classmethod
+    def from_header(cls, header: Mapping[str, Any]) -> "Site":
+        return cls(*(header[field.name] for field in dataclasses.fields(cls)))
+
     def matches(self, other: "Site") -> bool:
         """An imported dictionary may know only its model's name, or not even that."""
         if self.revision and other.revision:
@@ -20,6 +26,5 @@ class Site:
         return len(names) < 2 and self.layer == other.layer
 
     def describe(self) -> str:
-        return f"layer {self.layer} of {self.model or 'an unnamed model'}" + f" at {self.revision}" * bool(
-            self.revision
-        )
+        revision = f" at {self.revision}" if self.revision else ""
+        return f"layer {self.layer} of {self.model or 'an unnamed model'}{revision}"

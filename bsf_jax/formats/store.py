@@ -67,7 +67,7 @@ class Store:
         self._opened = functools.lru_cache(maxsize=2**14)(self._open)  # so that a shard's header is read once
         header = files.read_versioned(self.folder / HEADER, FORMAT_VERSION)
         try:
-            site = Site(**{field.name: header[field.name] for field in dataclasses.fields(Site)})
+            site = Site.from_header(header)
             self.contents = Contents(site, *(header[field.name] for field in dataclasses.fields(Contents)[1:]))
             self.windows_per_shard: int = header["windows_per_shard"]
         except KeyError as error:

@@ -8,7 +8,7 @@ from typing import Any
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.jobs import sweep
-from bsf_jax.jobs.status import CANCEL, STATUS, Status, observe_all
+from bsf_jax.jobs.status import CANCEL, STATUS, Status, observe, observe_all
 from bsf_jax.jobs.workdir import RECORD, Workdir
 
 _DEEPEST = 3
@@ -22,6 +22,12 @@ def survey(folder: Path) -> dict[Path, Status]:
     if not runs:
         raise BsfError(f"{folder} holds no run, harvest or sweep.")
     return {run: _completed(run, status) for run, status in zip(runs, observe_all(runs), strict=True)}
+
+
+def has_ended(folder: Path) -> bool:
+    """Whether no run of a sweep is waiting or alive. Later runs start later, so one look usually tells."""
+    statuses = (_completed(run, observe(run)) for run in reversed(list(_find_runs(folder, 0))))
+    return not any(status.state == "pending" or status.is_alive for status in statuses)
 
 
 def sweep_results(folder: Path) -> list[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """Dictionaries from a run: on its way, from its checkpoints, and when it finishes, with a summary."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -91,7 +90,7 @@ def record_of(
     return DictionaryRecord(
         normalization=normalization,
         k=None if trainer.kind.is_thresholded else config.model.k,
-        site=Site(*(data[field.name] for field in dataclasses.fields(Site))) if "layer" in data else None,
+        site=Site.from_header(data) if "layer" in data else None,
         config=config.to_dict(),
         metrics=metrics or {"step": int(state.step), "tokens": int(state.step) * config.train.batch_size},
         kind=config.model.kind,

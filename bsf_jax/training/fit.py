@@ -18,6 +18,7 @@ from bsf_jax.training.export import snapshot
 from bsf_jax.training.metrics import MetricsLog
 from bsf_jax.training.mirror import open_mirror
 from bsf_jax.training.progress import Progress, diverged
+from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import Trainer
 
 _log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class Fit:
             self.state, self.step = restored, int(restored.step)
             _log.info(f"Resuming {workdir.folder} from step {self.step:,}.")
         self._saved_step = self.step
+        self._sound_state: TrainState | None = None
         self._metrics: MetricsLog | None = None
 
         def open_log() -> None:
@@ -67,6 +69,7 @@ class Fit:
             self.evaluation = evaluate(trainer, self.state, held_out.activations)
             self._progress.write(self.step, self.evaluation.metrics)
         if self.step in (trainer.steps >> halvings for halvings in range(1, config.checkpoint.snapshots + 1)):
+            self._check_sound()
             snapshot(trainer, self.state, self._workdir)
         if is_last or self.step % config.checkpoint.every_steps == 0:
             self.save()
@@ -88,9 +91,12 @@ class Fit:
         return self.evaluation or (evaluate(self.trainer, self.state, held_out.activations) if held_out else None)
 
     def _check_sound(self) -> None:
+        if self._sound_state is self.state:
+            return
         self._progress.catch_up()
         is_finite, frame_error = jax.device_get(self.trainer.health(self.state))
         if not is_finite:
             raise diverged(self.step, "the weights or their gradients hold NaN or inf")
         if frame_error > _MAX_FRAME_ERROR:
             raise diverged(self.step, f"the frames are {frame_error:.1e} from orthonormal")
+        self._sound_state = self.state

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from bsf_jax.training import train
-from tests.commands import ANY_MESH, bsf, on, start, train_flags, wait_until
+from tests.commands import ANY_MESH, bsf, logged, on, start, train_flags, wait_until
 from tests.helpers import small_config
 
 
@@ -32,9 +32,11 @@ def test_two_hosts_harvest_train_stop_and_resume_in_a_bucket(bucket, tiny_gpt2, 
     assert "Resuming" in resumed.stderr
 
     local = train(small_config(store.folder, **settings), tmp_path / "local")
-    assert json.loads(resumed.stdout)["metrics"]["eval_fvu"] == pytest.approx(local.metrics["eval_fvu"], rel=1e-2)
-    steps = [json.loads(line)["step"] for line in bucket.objects["run/metrics.jsonl"][0].splitlines()]
-    assert steps == [*range(5, 601, 5), 600]
+    lines = list(map(json.loads, bucket.objects["run/metrics.jsonl"][0].splitlines()))
+    assert [line["step"] for line in lines] == [*range(5, 601, 5), 600]
+    # Two hosts round otherwise than one. That is invisible at first, and then grows into the spread between seeds.
+    assert lines[0]["fvu"] == pytest.approx(logged(tmp_path / "local")[0]["fvu"], rel=1e-3)
+    assert json.loads(resumed.stdout)["metrics"]["eval_fvu"] == pytest.approx(local.metrics["eval_fvu"], rel=0.1)
     assert len({name.split("/")[2] for name in bucket.objects if name.startswith("run/checkpoints/")} - {""}) == 2
     reads = [length for name, length in bucket.downloads if "shard" in name]
     assert sum(reads) / len(reads) > 512 * 32 * 2  # a window is 31 rows
