@@ -37,10 +37,8 @@ def signal_to_noise(dictionary, model):
 def run(arguments):
     rows = []
     for q, epsilon in itertools.product(SHARES, EPSILONS):
-        model, data = (
-            Latching(epsilon, q),
-            {"data.path": f"synthetic:latching:epsilon={epsilon}:q={q}", "train.tokens": 5e5},
-        )
+        model = Latching(epsilon, q)
+        data = {"data.path": f"synthetic:latching:epsilon={epsilon}:q={q}", "train.tokens": 5e5}
         measured = {name: signal_to_noise(trained(data | each), model) for name, each in DICTIONARIES.items()}
         rows.append(
             {"q": q, "epsilon": epsilon, "e rho": epsilon * model.rho, "q e^2 rho": q * epsilon**2 * model.rho}

@@ -87,10 +87,8 @@ def harvest(arguments):
             harvest(stream, out)
 
     # It gets the same windows, padded to the full context, as SAELens and sparsify run them.
-    residual, windows = (
-        functools.partial(lm.load(MODEL, backend="torch").residual, layer=LAYER),
-        len(stream.layout.window_edges) - 1,
-    )
+    residual = functools.partial(lm.load(MODEL, backend="torch").residual, layer=LAYER)
+    windows = len(stream.layout.window_edges) - 1
 
     def forward_passes(n):
         token_ids = np.random.default_rng(0).integers(0, 50000, (n, CONTEXT_LENGTH))

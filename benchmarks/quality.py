@@ -65,7 +65,8 @@ def saelens(prepared, setting, is_sae=False):
             codes = trainer.sae.encode(rows)
             error += (trainer.sae.decode(codes) - rows).square().sum().item()
             used = used | codes.any(0)
-    fvu, unused = error / ((x - x.mean(0)) ** 2).sum(dtype=np.float64), 1 - used.float().mean().item()
+    fvu = error / ((x - x.mean(0)) ** 2).sum(dtype=np.float64)
+    unused = 1 - used.float().mean().item()
     return {
         "run": f"saelens, B={batch_size}, rate {rate}",
         "tokens": TOKENS,

@@ -66,10 +66,8 @@ def _report(path, tokens, num_blocks):
 
 def _probes(tokens, num_blocks):
     (dictionary, codes), rng = made_up(tokens, num_blocks, 4, 32, 768), np.random.default_rng(1)
-    x, mixing = (
-        np.empty((tokens, 768), DTYPE),
-        rng.standard_normal((768, 768), "f") / np.arange(1, 769, dtype="f")[:, None],
-    )
+    x = np.empty((tokens, 768), DTYPE)
+    mixing = rng.standard_normal((768, 768), "f") / np.arange(1, 769, dtype="f")[:, None]
     for start in range(0, tokens, 10000):
         x[start : start + 10000] = rng.standard_normal((10000, 768), "f") @ mixing
     is_claim = (codes.token_ids < 10) | (rng.random(tokens) < 0.3)

@@ -108,10 +108,8 @@ def _trials(encoded: Encoded, blocks: int | Sequence[int], per_decile: int, seed
         ranks = np.unique([*range(_DECILES // 2), *np.linspace(0, len(shown) - 1, _DECILES + 1).astype(int)[:-1]])
         groups = [rng.permutation(decile)[:per_decile] for decile in np.array_split(tested[::-1], _DECILES)]
         groups.append(rng.permutation(silent)[: _DECILES * per_decile])
-        examples, tests = (
-            [passages.text(each, firing) for each in shown[ranks]],
-            map(passages.text, np.concatenate(groups)),
-        )
+        examples = [passages.text(each, firing) for each in shown[ranks]]
+        tests = map(passages.text, np.concatenate(groups))
         trials.append(_Trial(block, examples, list(tests), [i for i, group in enumerate(groups) for _ in group]))
         if len(trials) == blocks:
             break

@@ -57,7 +57,8 @@ class Dictionary(DictionaryRecord):
             raise BsfError(f"There are {len(x)} activations, and codes for {len(blocks)}.")
         fitted = np.empty_like(coordinates)
         for rows, frames in self._active_frames(blocks):
-            gram, along = frames @ frames.mT, frames @ self.normalization.apply(x[rows].astype(np.float32))[..., None]
+            gram = frames @ frames.mT
+            along = frames @ self.normalization.apply(x[rows].astype(np.float32))[..., None]
             squares = np.einsum("nii->ni", gram)
             squares += np.where(squares > 0, _RIDGE * squares, 1)
             fitted[rows] = np.linalg.solve(gram, along).reshape(fitted[rows].shape)

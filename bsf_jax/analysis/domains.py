@@ -70,10 +70,8 @@ def domain_enrichment(dictionary: Dictionary, labels: Labels, seed: int = 0) -> 
             f"{len(blocks)} blocks have a domain, among {len(counts)} domains. That is too few: give the documents "
             "a `domain` field, or describe more blocks with `bsf describe`."
         )
-    nearest, rng = (
-        np.searchsorted(blocks, nearest_blocks(dictionary, NEIGHBOURS, blocks).blocks),
-        np.random.default_rng(seed),
-    )
+    nearest = np.searchsorted(blocks, nearest_blocks(dictionary, NEIGHBOURS, blocks).blocks)
+    rng = np.random.default_rng(seed)
     chance = float((counts * (counts - 1)).sum() / (len(blocks) * (len(blocks) - 1)))
     orders = (rng.permutation(of) if shuffle else of for shuffle in range(1 + _SHUFFLES))
     found, *nulls = (float((each[nearest] == each[:, None]).mean()) for each in orders)

@@ -14,7 +14,8 @@ class Passages:
     def __init__(self, encoded: Encoded):
         self._encoded = encoded
         is_first = (encoded.codes.positions - 1) % PASSAGE_TOKENS == 0
-        self.edges, self._of_row = np.append(np.flatnonzero(is_first), len(is_first)), is_first.cumsum() - 1
+        self.edges = np.append(np.flatnonzero(is_first), len(is_first))
+        self._of_row = is_first.cumsum() - 1
 
     def peaks(self, firing: Firing) -> tuple[Int[np.ndarray, " n"], Float[np.ndarray, " n"]]:
         """The passages in which the block is active, strongest first, and its largest norm in each."""

@@ -28,7 +28,8 @@ class Tally:
         self._x, self._squares, self._support_bits = np.zeros(width), 0.0, 0.0
         self._residual, self._residual_outer = np.zeros(width), np.zeros((width, width))
         self._uses = np.zeros(num_blocks)
-        self._code, self._code_outer = np.zeros((num_blocks, size)), np.zeros((num_blocks, size, size))
+        self._code = np.zeros((num_blocks, size))
+        self._code_outer = np.zeros((num_blocks, size, size))
 
     def add(self, x: Float[np.ndarray, "N d"], codes: Codes) -> None:
         """`x` is raw, and holds only tokens that pass the mask."""

@@ -15,7 +15,8 @@ def shape_scores(points: Float[np.ndarray, "... m b"]) -> Float[np.ndarray, "...
     """For each of `SHAPES`, from 0 to 1."""
     scores, spreads, _ = np.linalg.svd(points - points.mean(-2, keepdims=True), full_matrices=False)
     shares = spreads**2 / np.maximum((spreads**2).sum(-1, keepdims=True), 1e-30)
-    radii, angles = np.hypot(scores[..., 0], scores[..., 1]), np.sort(np.arctan2(scores[..., 1], scores[..., 0]))
+    radii = np.hypot(scores[..., 0], scores[..., 1])
+    angles = np.sort(np.arctan2(scores[..., 1], scores[..., 0]))
     turns = np.diff(angles, append=angles[..., :1] + 2 * np.pi)
     is_round = np.minimum(1, 2 * spreads[..., 1] / np.maximum(spreads[..., 0], 1e-30))
     ring = shares[..., :2].sum(-1) * (1 - radii.std(-1) / radii.mean(-1)).clip(0) * _filled(turns) * is_round

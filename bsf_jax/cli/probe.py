@@ -38,7 +38,8 @@ def _fit(arguments: argparse.Namespace) -> dict[str, Any]:
 
     if arguments.out:
         check_free(arguments.out)
-    labelled, dictionary = read_labels(arguments.labels, arguments.group_by), load_dictionary(arguments.dictionary)
+    labelled = read_labels(arguments.labels, arguments.group_by)
+    dictionary = load_dictionary(arguments.dictionary)
     sae = load_dictionary(arguments.sae) if arguments.sae else None
     if sae and (
         sae.frames.shape[1:] != (1, dictionary.frames.shape[2])

@@ -26,7 +26,8 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     from bsf_jax.analysis import find_manifold, load_family
     from bsf_jax.evaluation.steering import measure_steering, steer
 
-    family, load_model = load_family(arguments.family, arguments.ring), studies.model_loader(arguments)
+    family = load_family(arguments.family, arguments.ring)
+    load_model = studies.model_loader(arguments)
     encoded = studies.family_texts(arguments.codes, arguments.templates, load_model)(family)
     model = load_model(encoded.dictionary.site)
     manifold = find_manifold(encoded, family, arguments.latents, arguments.block)

@@ -51,7 +51,8 @@ def prepare(arguments: argparse.Namespace, extras: list[str]) -> list[list[str]]
     from bsf_jax.jobs import sweep
 
     over = {key: [value.strip() for value in values.split(",") if value.strip()] for key, values in arguments.over}
-    members, folder = sweep.expand(arguments.config, overrides_in(extras), over), to_path(arguments.workdir)
+    members = sweep.expand(arguments.config, overrides_in(extras), over)
+    folder = to_path(arguments.workdir)
     groups = sweep.unfinished_groups(folder, members, arguments.together)
     if not arguments.dry_run:
         sweep.write_sweep(folder, members)

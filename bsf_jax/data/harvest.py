@@ -54,7 +54,8 @@ def _prepare(streams: Mapping[Path, Stream], shard_tokens: int) -> list[list[int
     """Writes all but the shards, and returns those that each store still lacks."""
     _check_same(streams)
     (folder, stream), *_ = streams.items()
-    size, new = bytes_per_token(stream.contents.width), [path for path in streams if not (path / HEADER).exists()]
+    size = bytes_per_token(stream.contents.width)
+    new = [path for path in streams if not (path / HEADER).exists()]
     paths.check_space(folder, len(new) * stream.contents.tokens * size, "The harvest")
     for path in new:
         Store.create(path, streams[path].contents, max(1, shard_tokens // stream.layout.context_length))

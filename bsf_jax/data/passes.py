@@ -23,7 +23,8 @@ def forward_passes(
     token_ids: Int[np.ndarray, " N"], lengths: Int[np.ndarray, " n"], bos: int, context_length: int, most: int = 2**14
 ) -> Iterator[Pass]:
     """Groups windows of like length, so that short ones cost little padding. A device gets at `most` so many tokens."""
-    edges, tokens_per_device = edges_of(lengths), min(most, 1024) if jax.default_backend() == "cpu" else most
+    edges = edges_of(lengths)
+    tokens_per_device = min(most, 1024) if jax.default_backend() == "cpu" else most
     powers_of_two = 2 ** np.ceil(np.log2(lengths + 1)).astype(int)
     padded_lengths = np.minimum(np.maximum(powers_of_two, _SHORTEST_PADDED_WINDOW), context_length)
     for length in np.unique(padded_lengths):

@@ -36,7 +36,9 @@ def encode(
     hosts.gather(lambda: _check_same(folder, identity))
     with claim(folder, HEADER, OUTPUTS) as lease:
         left = hosts.on_first(lambda: _prepare(folder, identity, dictionary, source, run))
-        codes, encoder, mask = CodesFolder(folder), MeshEncoder(dictionary), shared_mask([dictionary], split)
+        codes = CodesFolder(folder)
+        encoder = MeshEncoder(dictionary)
+        mask = shared_mask([dictionary], split)
 
         def write(shard: int) -> None:
             packed = _encode_chunks(encoder, mask, source, np.arange(cuts[shard], cuts[shard + 1]))

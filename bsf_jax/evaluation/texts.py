@@ -28,7 +28,8 @@ def encode_documents(
     pieces = [encode(tokenizer, [each.text], each.is_chat)["input_ids"][0] for each in documents]
     ids, token_ids = np.arange(len(pieces)), np.concatenate(pieces).astype(np.int32)
     layout = Layout(ids, ids.astype(np.uint64), edges_of(np.array(list(map(len, pieces)))), _context(dictionary))
-    x, rows = _residuals(dictionary, model, token_ids, np.diff(layout.window_edges)), np.arange(len(token_ids))
+    x = _residuals(dictionary, model, token_ids, np.diff(layout.window_edges))
+    rows = np.arange(len(token_ids))
     codes = encode_rows(dictionary, x, token_ids, layout.documents_at(rows), layout.positions_at(rows))
     return Encoded(dictionary, codes, documents, vocabulary_of(tokenizer), lambda rows: x[rows].astype(np.float32)), x
 

@@ -38,7 +38,8 @@ class Arrays:
     def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
         """The rows of some chunks, in the order given."""
         starts, stops = self.chunk_edges[chunks], self.chunk_edges[chunks + 1]
-        places, owners = edges_of(stops - starts), np.searchsorted(self.file_edges, starts, side="right") - 1
+        places = edges_of(stops - starts)
+        owners = np.searchsorted(self.file_edges, starts, side="right") - 1
         rows = np.empty((places[-1], self.width), self.dtype)
         for owner in np.unique(owners):
             array, first = open_rows(self.paths[owner]), self.file_edges[owner]

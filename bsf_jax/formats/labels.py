@@ -46,10 +46,8 @@ class Labelled:
 
 def read_labels(patterns: Sequence[PathLike], group_by: str | None = None) -> Labelled:
     """Without `group_by`, a group is a topic, or a source, or else a prompt or a statement."""
-    labelled, paths = (
-        Labelled(),
-        find_files(patterns, lambda path: records.suffix_of(path) in records.SUFFIXES, "labels"),
-    )
+    labelled = Labelled()
+    paths = find_files(patterns, lambda path: records.suffix_of(path) in records.SUFFIXES, "labels")
     repeated = collections.Counter(path.name for path in paths)
     for path in paths:
         name, groups_found = path.name if repeated[path.name] == 1 else str(path), 0

@@ -24,7 +24,10 @@ def work_through(
         for lease in leases:
             lease.report(**progress)
 
-    mine, total, remaining, started = hosts.my_share(left), int(tokens.sum()), int(tokens[left].sum()), time.monotonic()
+    mine = hosts.my_share(left)
+    total = int(tokens.sum())
+    remaining = int(tokens[left].sum())
+    started = time.monotonic()
     report(step=len(tokens) - len(left) * bool(mine), steps=len(tokens))
     with tqdm(total=total, initial=total - remaining, desc=doing, unit="tok", unit_scale=True) as bar:
         for done, shard in enumerate(mine, start=1):

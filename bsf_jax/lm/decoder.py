@@ -112,7 +112,8 @@ def apply_layer(
     replicated: jax.NamedSharding,
 ) -> tuple[Float[Array, "n T d"], Cache | None]:
     """Compiled once, and run for every layer. Only now are the layer's weights whole on a device. Padding is at -1."""
-    layer, norm = jax.lax.with_sharding_constraint(layer, replicated), functools.partial(_norm, architecture)
+    layer = jax.lax.with_sharding_constraint(layer, replicated)
+    norm = functools.partial(_norm, architecture)
     attended, cache = _attend(layer, norm(layer.attention_norm, residual), positions, cache, architecture, attention)
     attended = residual + norm(layer.attention_out_norm, _linear(layer.attention_out, attended))
     x = norm(layer.mlp_norm, residual if architecture.is_parallel else attended)

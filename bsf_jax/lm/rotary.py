@@ -58,7 +58,8 @@ def rotary_from(parameters: Mapping[str, Any], turned_width: int) -> Rotary:
 
 def rotate(x: Float[Array, "n heads T width"], positions: Int[Array, "n T"], rotary: Rotary) -> Array:
     """Plane i pairs column i with the one that is as many further on as there are planes. Later columns stay."""
-    planes, angles = len(rotary.frequencies), positions[:, None, :, None] * jnp.array(rotary.frequencies)
+    planes = len(rotary.frequencies)
+    angles = positions[:, None, :, None] * jnp.array(rotary.frequencies)
     cos, sin = rotary.amplitude * jnp.cos(angles), rotary.amplitude * jnp.sin(angles)
     first, second, rest = jnp.split(x, [planes, 2 * planes], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

@@ -78,7 +78,8 @@ def _labels(encoded: Encoded, descriptions: Mapping[str, Any] | None) -> tuple[S
 
 
 def _gallery(encoded: Encoded, baseline: Encoded | None) -> dict[str, Any]:
-    families, size = list(FAMILIES.values()), max(2, encoded.dictionary.frames.shape[1] if baseline else 4)
+    families = list(FAMILIES.values())
+    size = max(2, encoded.dictionary.frames.shape[1] if baseline else 4)
     known, skipped = find_manifolds(lambda _: encoded, families)
     others = find_manifolds(lambda _: baseline, [each.family for each in known], size)[0] if baseline else []
     candidates = discover_manifolds(encoded)

@@ -97,7 +97,8 @@ class Manifolds(_Factors):
         return np.array([_moments(shape)[2] for shape in self._shapes])
 
     def _points(self, factors: Int[np.ndarray, " n"], rng: np.random.Generator) -> Float[np.ndarray, "n size"]:
-        points, uniform = np.zeros((len(factors), self.frames.shape[1])), rng.random((len(factors), 2))
+        points = np.zeros((len(factors), self.frames.shape[1]))
+        uniform = rng.random((len(factors), 2))
         for shape in np.unique(self._shapes[factors]):
             is_it, (centre, spread, size) = self._shapes[factors] == shape, _moments(shape)
             points[is_it, :size] = (_shape(shape, *uniform[is_it].T) - centre) / spread

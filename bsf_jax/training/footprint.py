@@ -10,7 +10,8 @@ _WORKSPACE_BYTES = 8e6  # for the matmul and sorting libraries
 def disk_bytes(config: ConfigDict, sizes: Sizes) -> int:
     """At the most. A checkpoint holds frames and momentum, and the oldest goes only once the newest is whole."""
     saves = -(-(config.train.tokens // config.train.batch_size) // config.checkpoint.every_steps)
-    while_saving, at_the_end = min(saves, config.checkpoint.keep + 1), min(saves, config.checkpoint.keep)
+    while_saving = min(saves, config.checkpoint.keep + 1)
+    at_the_end = min(saves, config.checkpoint.keep)
     return 4 * sizes.floats * max(2 * while_saving, 2 * at_the_end + 1) + 4 * sizes.floats * config.checkpoint.snapshots
 
 

@@ -141,7 +141,8 @@ class Trainer:
         (error, output), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
         is_active, params = self._is_active(output, kept), dict(state.params)
         if watches and state.evidence:
-            terms, is_added = self.dictionary(params).terms(), is_active & (jnp.arange(self.sizes.k) < growth.active)
+            terms = self.dictionary(params).terms()
+            is_added = is_active & (jnp.arange(self.sizes.k) < growth.active)
             seen_now = terms["frames"], terms["gain"], output.blocks, is_added, seen, _residuals(x, kept, output)
             state = state._replace(evidence=observe(self.mesh, state.evidence, *seen_now))
         if self.kind.is_thresholded:
@@ -168,7 +169,8 @@ class Trainer:
     def _score(self, state: TrainState, batch: Float[Array, "B d"]) -> Scores:
         x, kept = self._prepare(state.normalization, batch)
         output = self.dictionary(state.params)(x)
-        errors, blocks = _residuals(x, kept, output) ** 2, jnp.where(self._is_active(output, kept), output.blocks, -1)
+        errors = _residuals(x, kept, output) ** 2
+        blocks = jnp.where(self._is_active(output, kept), output.blocks, -1)
         return Scores(kept, errors.sum(-1), (x**2).sum(-1), x.sum(0)[None], blocks, output.energies**0.5)
 
     def _is_active(self, output: Output, kept: Bool[Array, " B"]) -> Bool[Array, "B k"]:

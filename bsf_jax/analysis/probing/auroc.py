@@ -29,5 +29,6 @@ class Bootstrap:
             )
             for side in (self._y, ~self._y)
         )
-        wins, pairs = (positives * (negatives.cumsum(1) - negatives / 2)).sum(1), positives.sum(1) * negatives.sum(1)
+        wins = (positives * (negatives.cumsum(1) - negatives / 2)).sum(1)
+        pairs = positives.sum(1) * negatives.sum(1)
         return np.quantile(wins[pairs > 0] / pairs[pairs > 0], [0.025, 0.975]).tolist()

@@ -49,7 +49,8 @@ def _compare(
         raise BsfError(f"No block is active often enough on the {len(train.y):,} training tokens of {task}.")
     probes = {budget: fitting.fit(train.blocks, train.y, blocks) for budget, blocks in chosen.items()}
     result: dict[str, Any] = {"auroc": {}, "intervals": {}, "curves": {}, "subsets": {name: {} for name in subsets}}
-    bootstrap, scored = Bootstrap(test.y, data.groups[test.rows], seed), _all_scores(data, train, test, probes)
+    bootstrap = Bootstrap(test.y, data.groups[test.rows], seed)
+    scored = _all_scores(data, train, test, probes)
     for name, budget, scores in tqdm(scored, desc=f"Probing {task}", unit="probe", delay=5, leave=False):
         value, interval = auroc(scores, test.y), bootstrap.interval(scores)
         if budget:

@@ -42,10 +42,8 @@ def first_to_switch_on(
     """For each budget, the strongest units at the first point with that many on. Also the path's worst violation."""
     chosen, violation, ranked = dict[int, np.ndarray](), 0.0, np.empty(0, int)
     for point in lasso_path(units, y):
-        ranked, violation = (
-            point.units[np.argsort(-np.linalg.norm(point.weights, axis=1))],
-            max(violation, point.violation),
-        )
+        ranked = point.units[np.argsort(-np.linalg.norm(point.weights, axis=1))]
+        violation = max(violation, point.violation)
         chosen = {budget: ranked[:budget] for budget in budgets if budget <= len(ranked)} | chosen
         if len(chosen) == len(budgets):
             break
@@ -95,7 +93,8 @@ def _newton_step(
     alpha = penalty / len(root)  # skglm's loss is a mean over the rows
     solver = GroupLasso(weights.shape[1], alpha, fit_intercept=False, tol=alpha * TOLERANCE / 10)
     move = solver.fit(np.asfortranarray(root), target).coef_.reshape(weights.shape) - weights
-    shift, before = -errors.sum() / curvatures.sum() - centre @ move.ravel(), objective(weights, intercept)
+    shift = -errors.sum() / curvatures.sum() - centre @ move.ravel()
+    before = objective(weights, intercept)
     for length in 0.5 ** np.arange(20):
         if objective(weights + length * move, intercept + length * shift) <= before:
             return weights + length * move, intercept + length * shift

@@ -52,7 +52,8 @@ def energies(packed: Float[Array, "tiles b blocks d"], x: Float[Array, "B d"], i
                 pipeline(codes_ref)
                 squares = codes_ref[...] ** 2
                 parts = [squares[:, row * blocks : (row + 1) * blocks] for row in range(size)]
-                rows, columns = pl.ds(token_tile * tokens + first_row, _ROWS), pl.ds(tile * blocks, blocks)
+                rows = pl.ds(token_tile * tokens + first_row, _ROWS)
+                columns = pl.ds(tile * blocks, blocks)
                 energies_ref[rows, columns] = sum(parts[1:], parts[0])
 
             pl.run_scoped(scoped, plgpu.ACC((_ROWS, size * blocks), jnp.float32))

@@ -66,7 +66,8 @@ def accumulate(
     interpret: Any = None,
 ) -> Float[Array, "G b d"]:
     """Sorting the (token, block) pairs gives each block to one program: no atomics, and the same sum every time."""
-    codes, vectors = jnp.stack([codes for codes, _ in terms], 2), jnp.stack([vectors for _, vectors in terms], 1)
+    codes = jnp.stack([codes for codes, _ in terms], 2)
+    vectors = jnp.stack([vectors for _, vectors in terms], 1)
     (_, k, _, size), width = codes.shape, vectors.shape[2]
     vectors = _whole_lanes(vectors)
     tile = largest_tile(vectors.shape[2], _LIVE_FLOATS // (size + len(terms)), LANES)

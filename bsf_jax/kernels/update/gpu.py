@@ -22,7 +22,8 @@ def update_frames(
     """Returns the new frames, momentum and power. `constants` are their two decays, and epsilon."""
     (num_blocks, size, width), (momentum_decay, power_decay, epsilon) = frames.shape, constants
     folded = num_blocks, size, width // LANES, LANES  # the copy engine takes at most 256 elements along an axis
-    frames_ref, momentum_ref = jax.new_ref(frames.reshape(folded)), jax.new_ref(momentum.reshape(folded))
+    frames_ref = jax.new_ref(frames.reshape(folded))
+    momentum_ref = jax.new_ref(momentum.reshape(folded))
 
     def body(gradient_ref: Any, power_ref: Any, rate_ref: Any, new_power_ref: Any, *scratch: Any) -> None:
         block, (frame, moves, loaded) = jax.lax.axis_index("block"), scratch
