@@ -73,3 +73,10 @@ def test_truncated_weights_are_refused(tiny_gpt2, tmp_path):
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(BsfError, match="truncated"):
         lm.load(weights.parent).residual(TOKENS, 0)
+
+
+def test_both_back_ends_count_the_same_cost(tiny_gpt2):
+    """JAX counts only the matrices. PyTorch counts the biases and norms too."""
+    ours, theirs = (lm.load(tiny_gpt2[0], backend=backend).cost(layer=2, devices=1) for backend in ("jax", "torch"))
+    assert theirs[0] == 4 * tiny_gpt2[1].num_parameters()
+    assert ours == pytest.approx(theirs, rel=0.05)

@@ -165,9 +165,10 @@ def test_what_is_masked_has_no_effect_anywhere(tmp_path):
 
 
 def test_a_diverged_run_saves_nothing_and_frees_its_workdir(planted_file, tmp_path):
-    with pytest.raises(BsfError, match="diverged"):
-        train(small_config(planted_file, train__learning_rate=1e12, checkpoint__every_steps=1), tmp_path)
-    assert not (tmp_path / "export").exists()
+    for saving in ({"checkpoint__every_steps": 1}, {"checkpoint__snapshots": 5}):
+        with pytest.raises(BsfError, match="diverged"):
+            train(small_config(planted_file, train__learning_rate=1e12, **saving), tmp_path)
+        assert not list(tmp_path.rglob("*.safetensors"))
     assert train(small_config(planted_file, eval__tokens=0), tmp_path).metrics["step"] == 40
 
 
