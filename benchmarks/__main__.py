@@ -57,7 +57,7 @@ def main():
     parser.add_argument("--second-data", help="as many activations of another model, for `quality`")
     parser.add_argument("--text", nargs="+", help="text files, for `harvest` and `sweep`")
     parser.add_argument("--shapes", nargs="+", type=Shape.parse, metavar="B,d,G,b,k")
-    parser.add_argument("--only", nargs="+", help="the contenders in `step`, such as: ours floor saelens")
+    parser.add_argument("--only", nargs="+", help="contenders in `step` or `adaptive`, such as: saelens")
     parser.add_argument("--saelens-settings", nargs="+", metavar="BATCH:RATE", help="those that `quality` tries")
     arguments = parser.parse_args()
     for suite in arguments.suites:

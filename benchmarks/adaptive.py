@@ -23,12 +23,11 @@ from bsf_jax.synthetic.scores import is_recovered, r_squared
 SEEDS = 0, 1, 2
 
 
-def ours(data, tokens, total, size, k, is_adaptive=False):
+def ours(data, tokens, total, size, k, is_adaptive=False, config="base"):
     shape = {"model.num_blocks": total * (1 + is_adaptive) // size, "model.block_size": size, "model.k": k}
     settings = shape | {"model.adaptive": is_adaptive, "data.path": data, "train.tokens": tokens}
-    return f"{'adaptive, up to' if is_adaptive else 'fixed'} b={size}, k={k}", lambda seed: trained(
-        settings | {"seed": seed}
-    )
+    name = f"{'adaptive, up to' if is_adaptive else 'fixed'} b={size}, k={k}"
+    return name, lambda seed: trained(settings | {"seed": seed}, config)
 
 
 def theirs(data, tokens, total, size, k, rate):
@@ -72,7 +71,7 @@ def factors(arguments):
 
 
 def real(arguments):
-    prepared, common = Prepared(arguments.data), (arguments.data, 4e5, 2048)
+    prepared, common = Prepared(arguments.data), (arguments.data, 5e5, 4096)
     held_out = prepared.normalization.undo(prepared.held_out())
     with tempfile.TemporaryDirectory() as folder:  # any codes will do, to find the months by
         encode(ours(arguments.data, 1e3, 1, 1, 1)[1](0), whole(prepared.source), folder)
@@ -91,9 +90,13 @@ def real(arguments):
             "month plane": share
         }
 
-    contenders = [ours(*common, 8, 8, True), ours(*common, 8, 8), ours(*common, 4, 16)]
-    contenders += [ours(*common, 16, 4), theirs(*common, 8, 8, 5e-3), theirs(*common, 1, 64, 3e-3)]
-    yield from over_seeds(contenders, measure)
+    contenders = {
+        "adaptive": [ours(*common, size, 8, True, "gpt2") for size in (4, 8)],
+        "fixed": [ours(*common, size, 8, False, "gpt2") for size in (1, 2, 4, 8)],
+        "saelens": [theirs(*common, 4, 8, 1e-2), theirs(*common, 1, 32, 3e-3)],
+    }
+    for name in arguments.only or contenders:
+        yield from over_seeds(contenders[name], measure)
 
 
 def step(arguments):

@@ -86,9 +86,9 @@ def sample_batches(path, shape, count=4):
     return np.split(x / x.std(), count)
 
 
-def trained(settings):
+def trained(settings, config="base"):
     with tempfile.TemporaryDirectory() as workdir:
-        train(load_config("base", {"checkpoint.every_steps": 10**6} | settings), workdir)
+        train(load_config(config, {"checkpoint.every_steps": 10**6} | settings), workdir)
         return load_dictionary(workdir)
 
 

@@ -53,23 +53,31 @@ def retract() -> optax.GradientTransformation:
 def step_frames(
     kernels: Kernels, frames: Float[Array, "G b d"], gradient: Float[Array, "G b d"], moments: BlockMoments, rate: Array
 ) -> tuple[Float[Array, "G b d"], BlockMoments]:
+    """`rate` is one for all blocks, or one for each."""
     if kernels.update == "pallas":
-        constants = MOMENTUM_DECAY, POWER_DECAY, EPSILON
-        frames, momentum, power = kernels.pallas("update", "update_frames")(frames, gradient, *moments, rate, constants)
+        update, constants = kernels.pallas("update", "update_frames"), (MOMENTUM_DECAY, POWER_DECAY, EPSILON)
+        frames, momentum, power = update(frames, gradient, *moments, jnp.broadcast_to(rate, len(frames)), constants)
         return frames, BlockMoments(momentum, power)
-    chain = optax.chain(project_to_tangent(), scale_by_block_adam(), optax.scale(-rate), retract())
+    chain = optax.chain(project_to_tangent(), scale_by_block_adam(), optax.scale(-rate[..., None, None]), retract())
     empty = optax.EmptyState()
     updates, (_, moments, _, _) = chain.update(gradient, (empty, moments, empty, empty), frames)
     return optax.apply_updates(frames, updates), moments
 
 
 def step_all(
-    kernels: Kernels, params: dict[str, Array], gradients: Any, moments: dict[str, BlockMoments], rate: Array
+    kernels: Kernels,
+    has_unused_rows: bool,
+    params: dict[str, Array],
+    gradients: Any,
+    moments: dict[str, BlockMoments],
+    rate: Array,
 ) -> tuple[dict[str, Array], dict[str, BlockMoments]]:
     stepped, moments, angle = {}, dict(moments), rate * params["frames"].shape[2] ** 0.5
     for name, values in params.items():
         if name == "frames":
-            stepped[name], moments[name] = step_frames(kernels, values, gradients[name], moments[name], rate)
+            # Adam's step has one length for each block, and the few rows of a small one would take all of it.
+            own_rate = rate * jnp.sqrt(grassmann.sizes(values) / values.shape[1]) if has_unused_rows else rate
+            stepped[name], moments[name] = step_frames(kernels, values, gradients[name], moments[name], own_rate)
         else:
             direction, moments[name] = scale_by_block_adam().update(gradients[name], moments[name])
             own_rate = rate * _ENCODER_RATE_SHARE if name == "encoder" else angle * _RATE_SHARES[name]

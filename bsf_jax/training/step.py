@@ -84,11 +84,6 @@ class Trainer:
         is_idle = state.idle_steps >= self._dead_after_steps
         return is_idle & state.params["frames"][:, 0].any(-1) if state.evidence else is_idle
 
-    @property
-    def first_blocks(self) -> int:
-        """An adaptive run starts with this many, of one row each."""
-        return min(self.sizes.num_blocks, max(self.sizes.k, self.config.model.total_dimensions // 2))
-
     def may_revive(self, step: int) -> bool:
         is_due = step % -(-self._dead_after_steps // 2) == 0
         is_wanted = self.config.train.revive and not self.config.model.adaptive  # whose reviews free and restart blocks
@@ -110,8 +105,8 @@ class Trainer:
         state = TrainState(jnp.int32(0), normalization, params, moments, counts, counts)
         if not self.config.model.adaptive:
             return state
-        is_used = jnp.zeros(self.sizes[:2], bool).at[: self.first_blocks, 0].set(True)
-        frames = params["frames"]
+        frames, rows = params["frames"], jnp.arange(self.sizes.num_blocks * self.sizes.block_size)
+        is_used = rows.reshape(-1, len(frames)).T < self.config.model.total_dimensions  # dealt evenly
         return state._replace(params=params | {"frames": frames * is_used[..., None]}, evidence=no_evidence(frames))
 
     def _prepare(
@@ -128,8 +123,6 @@ class Trainer:
         x, kept = self._prepare(state.normalization, batch)
         grows = not (self.kind.is_rectified or self.kind.is_thresholded)  # those two only lose by it
         growth = schedules.growth(state.step, grows * self.config.train.growth_share * self.steps, self.sizes.k)
-        if state.evidence:  # its blocks grow by gaining rows
-            growth = growth._replace(later_rows=1.0)
         seen = x
         if noise := self.config.train.noise:
             seen += noise * jax.random.normal(jax.random.fold_in(self.key(state.step), 1), x.shape)
@@ -149,7 +142,8 @@ class Trainer:
             gradients["log_threshold"] = thresholds.at_equal_sparsity(gradients["log_threshold"], output, kept)
             params["log_threshold"] += thresholds.level_change(is_active.sum(), self.sizes.k * kept.sum())
         rate = self.config.train.learning_rate * schedules.rate_share(state.step, self.steps)
-        step_all, specs = functools.partial(optimizer.step_all, self.kernels), param_specs(params)
+        step_all = functools.partial(optimizer.step_all, self.kernels, self.config.model.adaptive)
+        specs = param_specs(params)
         update = on_each_shard(step_all, self.mesh, (specs, specs, specs, REPLICATED), (specs, specs))
         params, moments = update(params, gradients, state.moments, rate)
         uses = jnp.zeros_like(state.idle_steps).at[output.blocks].add(is_active.astype(jnp.int32))

@@ -15,7 +15,7 @@ def update_frames(
     gradient: Float[Array, "G b d"],
     momentum: Float[Array, "G b d"],
     power: Float[Array, " G"],
-    rate: Float[Array, ""],
+    rates: Float[Array, " G"],
     constants: tuple[float, float, float],
     interpret: Any = None,
 ) -> tuple[Float[Array, "G b d"], Float[Array, "G b d"], Float[Array, " G"]]:
@@ -44,7 +44,7 @@ def update_frames(
             move = momentum_decay * momentum_ref[block, row] + (1 - momentum_decay) * tangent
             momentum_ref[block, row] = moves[row] = move
         new_power_ref[block] = new_power = power_decay * power_ref[block] + (1 - power_decay) * squares / (size * width)
-        length = rate_ref[0] * jax.lax.rsqrt(new_power + epsilon)
+        length = rate_ref[block] * jax.lax.rsqrt(new_power + epsilon)
         for row in range(size):  # Gram-Schmidt, which gives the frame that Cholesky QR does
             moved = outside(frame[row] - length * moves[row], row)
             frames_ref[block, row] = frame[row] = moved * jax.lax.rsqrt(jnp.sum(moved * moved) + 1e-30)  # zeros stay
@@ -56,5 +56,5 @@ def update_frames(
         grid=(num_blocks,),
         grid_names=("block",),
         interpret=interpret,
-    )(gradient.reshape(folded), power, rate[None])
+    )(gradient.reshape(folded), power, rates)
     return jax.freeze(frames_ref).reshape(frames.shape), jax.freeze(momentum_ref).reshape(frames.shape), new_power

@@ -96,7 +96,8 @@ def _splits(evidence: Evidence, sizes: np.ndarray, is_busy: np.ndarray) -> Itera
         rows, columns = np.triu_indices(size)
         basis = np.zeros((len(rows), largest, largest))
         basis[range(len(rows)), rows, columns] = basis[range(len(rows)), columns, rows] = 1
-        reached = basis.reshape(len(rows), -1) @ evidence.pairs[blocks] @ basis.reshape(len(rows), -1).T
+        folded = (basis * (2 - np.eye(largest)))[:, *np.triu_indices(largest)]
+        reached = folded @ evidence.pairs[blocks] @ folded.T
         whole = np.einsum("pij,njk,qki->npq", basis, evidence.spread[blocks], basis, optimize=True)
         ridge = 1e-6 * np.einsum("npp->n", whole)[:, None, None] + 1e-30
         inverse = np.linalg.inv(np.linalg.cholesky(whole + ridge * np.eye(len(rows))))

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
@@ -24,7 +25,7 @@ class Evidence(NamedTuple):
     noise: Float[Any, " G"]  # |r|^2 / d
     worth: Float[Any, "G b b"]  # a . worth . a is the error that losing direction a would add
     spread: Float[Any, "G b b"]  # z z^T
-    pairs: Float[Any, "G bb bb"]  # the outer product of z z^T with itself, over |z|^2
+    pairs: Float[Any, "G t t"]  # the outer product of z z^T's upper triangle with itself, over |z|^2
     scout_worth: Float[Any, " G"]  # the residual's energy along the scout
     scout: Float[Any, "G 1 d"]  # follows the residual's leading direction outside the block, by power iteration
 
@@ -34,7 +35,7 @@ class Evidence(NamedTuple):
 
 def no_evidence(frames: Float[Array, "G b d"]) -> Evidence:
     num_blocks, size, _ = frames.shape
-    shapes = (), (), (size, size), (size, size), (size**2, size**2), ()
+    shapes = (), (), (size, size), (size, size), (size * (size + 1) // 2,) * 2, ()
     return Evidence(*(jnp.zeros((num_blocks, *shape)) for shape in shapes), frames[:, -1:])  # type: ignore[call-arg]
 
 
@@ -91,7 +92,7 @@ def _sums(frames: Array, gain: Array, scout: Array, blocks: Array, x: Array, res
     z = project(frames, mine, x)
     u, along = jnp.split(project(jnp.concatenate([frames, unit_scouts(frames, scout)], 1), mine, residuals), [size], -1)
     outer, crossed = z[..., None] * z[..., None, :], total(z[..., None] * u[..., None, :])
-    flat = outer.reshape(*mine.shape, -1) * jax.lax.rsqrt((z**2).sum(-1, keepdims=True) + 1e-30)
+    flat = outer[..., *np.triu_indices(size)] * jax.lax.rsqrt((z**2).sum(-1, keepdims=True) + 1e-30)
     spread, gains = total(outer), gain[:, None, None]
     return Evidence(
         uses=total(jnp.ones(mine.shape)),

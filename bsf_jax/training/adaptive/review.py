@@ -15,8 +15,9 @@ from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import Trainer
 
 _REVIEWS, _FEWEST_REVIEWS = 32, 12  # a block gains at most one row in each
-# As shares of the run. The last reviews only take away, so that nothing untried is exported.
-_ADDING_ENDS_AT, _GROWING_ENDS_AT, _REVIEWS_END_AT = 0.6, 0.7, 0.85
+# As shares of the run. An earlier review would free blocks that have yet to find their features. The last ones only
+# take away, so that nothing untried is exported.
+_REVIEWS_START_AT, _ADDING_ENDS_AT, _GROWING_ENDS_AT, _REVIEWS_END_AT = 0.2, 0.6, 0.7, 0.85
 _USES_WANTED = 200  # of an average block, before a review
 
 
@@ -36,7 +37,7 @@ class Reviewer:
         return ahead < self._watched and self.is_due(step + ahead)
 
     def is_due(self, step: int) -> bool:
-        return step % self._interval == 0 and step <= _REVIEWS_END_AT * self._trainer.steps
+        return step % self._interval == 0 and _REVIEWS_START_AT <= step / self._trainer.steps <= _REVIEWS_END_AT
 
     def review(self, state: TrainState, batch: Float[Array, "B d"], step: int) -> tuple[TrainState, dict[str, int]]:
         """Every host calls it."""
@@ -44,8 +45,7 @@ class Reviewer:
         assert state.evidence
         found = state.evidence._replace(scout=None), *self._survey(state.params["frames"])
         evidence, sizes, others, cosines = jax.tree.map(lambda array: blocks_to_host(array, trainer.mesh), found)
-        first, total = trainer.first_blocks, trainer.config.model.total_dimensions
-        budget = first + round((total - first) * min(1, progress / max(trainer.config.train.growth_share, 1e-9)))
+        budget = trainer.config.model.total_dimensions
         plan, counts = decide(
             evidence, sizes, others, cosines, budget, progress <= _GROWING_ENDS_AT, progress <= _ADDING_ENDS_AT
         )
