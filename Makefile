@@ -7,15 +7,20 @@ KERNEL_PYTHON ?= python3.12
 
 .PHONY: demo test lint test-kernels test-slurm bench
 
+# Harvesting first runs GPT-2 once, for three passes of training and for the codes.
 demo: $(VENV)/.has-demo
-	$(BIN)/bsf train --config=demo --workdir=runs/demo
+	$(BIN)/bsf harvest --model=openai-community/gpt2 --layer=6 --tokens=2e5 --out=runs/demo-store \
+	  --text "$$($(BIN)/python -c 'from bsf_jax.config import load_config; print(load_config("demo").data.text)')"
+	$(BIN)/bsf train --config=gpt2 --workdir=runs/demo --config.data.path=runs/demo-store \
+	  --config.model.num_blocks=1024 --config.model.k=8 --config.train.tokens=6e5
 	$(BIN)/bsf encode runs/demo --out=runs/demo/codes
 	$(BIN)/bsf report runs/demo/codes --out=runs/demo/report.html
 
 # The report is tested in the `chromium` on the PATH, or else in Playwright's own.
+# The tests' programs are tiny, so optimising them takes longer than running them. `test-kernels` does optimise.
 test: $(VENV)/.has-demo $(VENV)/.has-test
 	command -v chromium || $(BIN)/playwright install chromium
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	XLA_FLAGS=--xla_backend_optimization_level=0 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

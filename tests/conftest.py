@@ -17,8 +17,10 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """Tests and the commands that they start share a cache, and leave the user's own alone."""
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder = str(tmp_path_factory.mktemp("compiled"))
+    """Tests, their workers and the commands that they start share a cache, and leave the user's own alone."""
+    root = tmp_path_factory.getbasetemp()
+    folder = str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "compiled")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_compilation_cache_max_size", 2**30)  # as `bsf` does: entries then have a lock and a date
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

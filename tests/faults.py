@@ -38,7 +38,7 @@ class Job:
         wait_until(lambda: not self.is_going() or self.launcher.children(), pause=0.1)
         time.sleep(0.1)
         processes = [self.launcher, *self.launcher.children()] if self.is_going() else []
-        wait_until(lambda: not self.is_going() or condition(), pause=0.0005)
+        wait_until(lambda: not self.is_going() or condition(), pause=0.002)
         time.sleep(self.rng.uniform(0, delay))
         if not self.is_going():
             return False
