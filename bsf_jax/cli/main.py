@@ -76,7 +76,10 @@ def _run(arguments: argparse.Namespace, extras: list[str]) -> tuple[int, str]:
         return stop.exit_code, str(stop)
     exit_code = result.pop("exit_code", 0)
     if result:
-        print(json.dumps(result) if arguments.json else arguments.module.describe(result))
+        try:
+            print(json.dumps(result) if arguments.json else arguments.module.describe(result), flush=True)
+        except BrokenPipeError:  # as after `| head`. Python would otherwise try again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return exit_code, ""
 
 

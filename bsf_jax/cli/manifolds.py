@@ -71,21 +71,21 @@ def describe(result: dict[str, Any]) -> str:
 
     if "candidates" in result:
         opinions = {None: "", True: "yes", False: "no"}
+        is_judged = any(row["is_family"] is not None for row in result["candidates"])
         rows = [
             [
                 row["codes"],
                 blocks(row),
                 row["shape"],
                 f"{row['score']:.1f}",
-                opinions[row["is_family"]],
+                *[opinions[row["is_family"]]] * is_judged,
                 " ".join(map(repr, row["labels"]))[:100],
             ]
             for row in result["candidates"]
         ]
         counts = [f"{path}: {count} blocks have a shape." for path, count in result["found"].items()]
-        return "\n".join(
-            [table(("Codes", "Block", "Shape", "Score", "Family (model-labelled)", "Words"), rows), *counts]
-        )
+        header = "Codes", "Block", "Shape", "Score", *["Family (model-labelled)"] * is_judged, "Words"
+        return "\n".join([table(header, rows), *counts])
     styles = {"tokens": ",", "firing": ".0%", "order": ".2f", "chance_order": ".2f", "p_value": ".4f"}
     styles |= {"plane_share": ".0%", "plane_ratio": ".0f"}
     header = "Family", "Codes", "Block", "Tokens", "Fires on", "Order", "Null", "p", "Plane", "Times random"

@@ -123,7 +123,8 @@ def sizes_figure(dictionary: Dictionary, lines: Sequence[Mapping[str, float]]) -
         for key, colour in zip(keys, PALETTE, strict=False):
             panel.plot([line["step"] for line in reviews], [line[key] for line in reviews], c=colour, label=key)
         panel.set(xlabel="Step", yscale="symlog" if panel is changes else "linear", ylim=(0, None))
-        panel.legend(frameon=False, fontsize=7, ncols=2)
+        panel.yaxis.set_major_formatter("{x:,.0f}")
+        panel.legend(frameon=False, fontsize=7, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
     return figure
 
 

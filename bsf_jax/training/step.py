@@ -105,8 +105,9 @@ class Trainer:
         state = TrainState(jnp.int32(0), normalization, params, moments, counts, counts)
         if not self.config.model.adaptive:
             return state
-        frames, rows = params["frames"], jnp.arange(self.sizes.num_blocks * self.sizes.block_size)
-        is_used = rows.reshape(-1, len(frames)).T < self.config.model.total_dimensions  # dealt evenly
+        frames = params["frames"]
+        dealing_order = jnp.arange(len(frames) * self.sizes.block_size).reshape(-1, len(frames)).T
+        is_used = dealing_order < self.config.model.total_dimensions
         return state._replace(params=params | {"frames": frames * is_used[..., None]}, evidence=no_evidence(frames))
 
     def _prepare(

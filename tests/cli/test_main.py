@@ -71,3 +71,9 @@ def test_the_export_is_bit_identical_after_kills(planted_file, tmp_path):
     assert "Resuming" in subprocess.run(killed, check=True, capture_output=True, text=True).stderr
     for name in ("dictionary.safetensors", "dictionary.json"):
         assert (tmp_path / "killed/export" / name).read_bytes() == (tmp_path / "whole/export" / name).read_bytes()
+
+
+def test_a_reader_that_has_gone_is_no_error(trained):
+    with subprocess.Popen([BSF, "status", trained], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)

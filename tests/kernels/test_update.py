@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from bsf_jax.kernels.choice import Kernels
-from bsf_jax.training.optimizer import MOMENTUM_DECAY, POWER_DECAY, BlockMoments, step_frames
+from bsf_jax.training.optimizer import MOMENTUM_DECAY, POWER_DECAY, BlockMoments, step_all, step_frames
 from tests.helpers import random_frames, relative_error
 from tests.kernels.back_ends import GPU, pallas
 
@@ -26,6 +26,22 @@ def test_the_update_matches_float64_qr(platform, size, width):
     assert relative_error(found, q.mT * np.sign(np.diagonal(r, axis1=1, axis2=2))[..., None]) < 1e-5
     assert relative_error(moments.momentum, momentum) < 1e-5
     assert relative_error(moments.power, power) < 1e-5
+
+
+@pytest.mark.parametrize("platform", ["reference", GPU])
+def test_a_row_turns_as_far_in_a_padded_block_as_alone(platform):
+    rng, kernels = np.random.default_rng(0), Kernels() if platform == "reference" else pallas(platform, "update")
+    frames, gradient = random_frames(rng, 2, 4, 128), rng.standard_normal((2, 4, 128), np.float32)
+    frames[0, 1:] = gradient[0, 1:] = 0
+
+    def step(has_unused_rows, rows):
+        moments = BlockMoments(0 * gradient[rows], np.zeros(len(frames[rows]), np.float32))
+        terms = ({"frames": each} for each in (frames[rows], gradient[rows], moments))
+        return jax.jit(lambda *a: step_all(kernels, has_unused_rows, *a))(*terms, np.float32(0.01))[0]["frames"]
+
+    padded = step(True, np.s_[:])
+    assert relative_error(padded[:1, :1], step(False, np.s_[:1, :1])) < 1e-5
+    assert relative_error(padded[1:], step(False, np.s_[1:])) < 1e-5
 
 
 @pytest.mark.parametrize("platform", ["reference", GPU])
