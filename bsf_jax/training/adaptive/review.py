@@ -14,7 +14,7 @@ from bsf_jax.training.adaptive.evidence import Evidence, nearest_others, unit_sc
 from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import Trainer
 
-_REVIEWS, _FEWEST_REVIEWS = 32, 12  # a block gains at most one row in each
+_INTERVALS, _FEWEST_INTERVALS = 32, 12  # between reviews. A block gains at most one row in each.
 # As shares of the run. An earlier review would free blocks that have yet to find their features. The last ones only
 # take away, so that nothing untried is exported.
 _REVIEWS_START_AT, _ADDING_ENDS_AT, _GROWING_ENDS_AT, _REVIEWS_END_AT = 0.2, 0.6, 0.7, 0.85
@@ -25,7 +25,7 @@ class Reviewer:
     def __init__(self, trainer: Trainer):
         self._trainer, sizes = trainer, trainer.sizes
         enough = -(-_USES_WANTED * sizes.num_blocks // (sizes.k * trainer.config.train.batch_size))
-        self._interval = max(2, trainer.steps // _REVIEWS, min(enough, trainer.steps // _FEWEST_REVIEWS))
+        self._interval = max(2, trainer.steps // _INTERVALS, min(enough, trainer.steps // _FEWEST_INTERVALS))
         self._watched = min(max(enough, 8), self._interval)
         self._by_block = NamedSharding(trainer.mesh, BY_BLOCK)
         self._survey = jax.jit(self._surveyed, out_shardings=self._by_block)
