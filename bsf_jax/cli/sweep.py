@@ -56,7 +56,7 @@ def prepare(arguments: argparse.Namespace, extras: list[str]) -> list[list[str]]
     groups = sweep.unfinished_groups(folder, members, arguments.together)
     if not arguments.dry_run:
         sweep.write_sweep(folder, members)
-    _log.info(f"{len(members)} runs: {sum(map(len, groups))} to train, in {len(groups)} tasks.")
+    _log.info(f"Runs: {len(members)}. Left to train: {sum(map(len, groups))}. Tasks: {len(groups)}.")
     return groups
 
 

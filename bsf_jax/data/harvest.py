@@ -72,8 +72,8 @@ def _prepare(streams: Mapping[Path, Stream], shard_tokens: int) -> list[list[int
     for store, shards in zip(stores, unwritten, strict=True):
         _log.info(
             f"Harvesting {store.contents.tokens:,} tokens of {len(store.layout.document_ids):,} documents into "
-            f"{store.folder}: {tqdm.format_sizeof(store.contents.tokens * size, 'B')} in {store.num_shards} shards, "
-            f"{len(shards)} still to write."
+            f"{store.folder}: {tqdm.format_sizeof(store.contents.tokens * size, 'B')}. "
+            f"Shards left to write: {len(shards)} of {store.num_shards}."
         )
     return unwritten
 

@@ -83,7 +83,9 @@ class CodesFolder:
 
     def shards(self) -> Iterator[SparseCodes]:
         if unwritten := self.unwritten_shards():
-            raise BsfError(f"{self.folder} lacks {len(unwritten)} shards. Run the same `bsf encode` command again.")
+            raise BsfError(
+                f"{self.folder} lacks {len(unwritten)} of its shards. Run the same `bsf encode` command again."
+            )
         return (SparseCodes(**files.read_tensors(self._path(i), *_ARRAYS)) for i in range(self.header["shards"]))
 
     def documents(self) -> list[Document]:

@@ -33,7 +33,7 @@ def test_codes_keep_their_tokens_and_resume(trained, store, tmp_path, monkeypatc
     dictionary = dataclasses.replace(dictionary, normalization=strict)
     folder = encoding.encode(dictionary, split, tmp_path)
     (tmp_path / "codes-000002.safetensors").unlink()
-    with pytest.raises(BsfError, match="lacks 1 shards"):
+    with pytest.raises(BsfError, match="lacks 1 of its shards"):
         folder.shards()
     codes, kept = SparseCodes.join(list(encoding.encode(dictionary, split, tmp_path).shards())), dictionary.keeps(x)
     np.testing.assert_array_equal(codes.counts, dictionary.k * kept)
