@@ -1,5 +1,7 @@
 """The sparse operations in plain JAX, shaped for XLA:CPU, where gathered frames must stay in the cache."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -9,6 +11,7 @@ from bsf_jax.kernels.reconstruct.sparse import Term
 from bsf_jax.kernels.tiling import largest_tile
 
 _CACHED_FLOATS = 2**20
+_ACCELERATOR_FLOATS = 2**24
 _FUSED_ROWS = 64
 
 
@@ -16,8 +19,10 @@ def project(frames: Float[Array, "G b d"], blocks: Int[Array, "B k"], x: Float[A
     def one_token(token: tuple[Array, Array]) -> Array:
         return matmul(frames.at[token[0]].get(mode="clip"), token[1], frames.dtype)
 
-    tokens = max(1, _CACHED_FLOATS // (blocks.shape[1] * frames[0].size))
-    return jnp.where((blocks < len(frames))[..., None], jax.lax.map(one_token, (blocks, x), batch_size=tokens), 0)
+    def loop(tokens: int) -> Array:
+        return jax.lax.map(one_token, (blocks, x), batch_size=tokens)
+
+    return jnp.where((blocks < len(frames))[..., None], _in_chunks(loop, blocks.shape[1] * frames[0].size), 0)
 
 
 def combine(
@@ -46,6 +51,16 @@ def accumulate(num_blocks: int, blocks: Int[Array, "B k"], terms: list[Term]) ->
         products = sum(codes[..., None] * vectors[:, None, None] for codes, vectors in chunk[1])
         return total.at[chunk[0]].add(products, mode="drop"), None
 
-    step = largest_tile(tokens, _CACHED_FLOATS // (k * size * width))
-    chunks = jax.tree.map(lambda a: a.reshape(-1, step, *a.shape[1:]), (blocks, terms))
-    return jax.lax.scan(add, jnp.zeros((num_blocks, size, width)), chunks)[0]
+    def loop(at_most: int) -> Array:
+        chunks = jax.tree.map(lambda a: a.reshape(-1, largest_tile(tokens, at_most), *a.shape[1:]), (blocks, terms))
+        return jax.lax.scan(add, jnp.zeros((num_blocks, size, width)), chunks)[0]
+
+    return _in_chunks(loop, k * size * width)
+
+
+def _in_chunks(loop: Callable[[int], Array], floats_per_token: int) -> Array:
+    """Tells `loop` how many tokens to take at once. On an accelerator, each turn costs kernel launches."""
+    return jax.lax.platform_dependent(
+        cpu=lambda: loop(max(1, _CACHED_FLOATS // floats_per_token)),
+        default=lambda: loop(max(1, _ACCELERATOR_FLOATS // floats_per_token)),
+    )
