@@ -13,6 +13,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 from benchmarks.jax_steps import trainer_for
 from bsf_jax.kernels.choice import Hardware
 from bsf_jax.mesh import DATA, MODEL
+from bsf_jax.training.adaptive.decisions import blank_plan
+from bsf_jax.training.adaptive.review import Reviewer
 
 TPU_KINDS = {"v5e": "TPU v5 lite", "v5p": "TPU v5p", "v6e": "TPU v6 lite"}
 _H100_NAME = "NVIDIA H100 80GB HBM3"
@@ -53,23 +55,40 @@ def h100_mesh(data, model):
 
 
 def trace(trainer, function="step"):
-    config = trainer.config
+    state, sizes = trainer.abstract_state(), trainer.sizes
     batch = jax.ShapeDtypeStruct(
-        (config.train.batch_size, trainer.sizes.width), jnp.bfloat16, sharding=trainer.batch_sharding
+        (trainer.config.train.batch_size, sizes.width), jnp.bfloat16, sharding=trainer.batch_sharding
     )
-    return getattr(trainer, function).trace(trainer.abstract_state(), batch)
+    match function:
+        case "initial_state":
+            return trainer.initial_state.trace(state.normalization)
+        case "watching_step":
+            return trainer.step.trace(state, batch, True)
+        case "review":
+            return Reviewer(trainer).apply.trace(state, batch, blank_plan(np.ones(sizes.num_blocks), sizes.block_size))
+    return getattr(trainer, function).trace(state, batch)
+
+
+def most_bytes_per_device(trainer):
+    """Of the programs that a run's memory peaks in."""
+    functions = ("watching_step", "review") if trainer.config.model.adaptive else ("step", "revive")
+    return max(bytes_per_device(trace(trainer, function).lower().compile()) for function in functions)
+
+
+def h100_trainer(shape, data, model, **overrides):
+    return trainer_for(shape, h100_mesh(data, model), Hardware("gpu", "9.0"), **overrides)
 
 
 def compile_for_h100(shape, data, model, function="step", **overrides):
-    trainer = trainer_for(shape, h100_mesh(data, model), Hardware("gpu", "9.0"), **overrides)
-    return trace(trainer, function).lower().compile()
+    return trace(h100_trainer(shape, data, model, **overrides), function).lower().compile()
 
 
-def lower_for_tpu(shape, data, model, kind):
+def lower_for_tpu(shape, data, model, kind, function="step", **overrides):
     device = AbstractDevice(TPU_KINDS[kind], 1, "tpu")
     mesh = AbstractMesh((data, model), (DATA, MODEL), (AxisType.Auto,) * 2, abstract_device=device)
     with jax.sharding.use_abstract_mesh(mesh):
-        return trace(trainer_for(shape, mesh, Hardware("tpu"))).lower(lowering_platforms=("tpu",))
+        trainer = trainer_for(shape, mesh, Hardware("tpu"), **overrides)
+        return trace(trainer, function).lower(lowering_platforms=("tpu",))
 
 
 def bytes_per_device(compiled):

@@ -27,18 +27,21 @@ def compiled(arguments):
 
 
 def plan(arguments):
-    """The step's memory as `bsf plan` gives it, against the compiled program's."""
-    shapes = arguments.shapes or [LARGE, HEADLINE, Shape(8192, 2304, 8192, 8, 16), Shape(2048, 1024, 65536, 1, 64)]
+    """A run's memory as `bsf plan` gives it, against that of its hungriest compiled program."""
+    fitted = [LARGE, HEADLINE, Shape(8192, 2304, 8192, 8, 16), Shape(2048, 1024, 65536, 1, 64)]
+    shapes = arguments.shapes or [*fitted, Shape(2048, 4096, 16384, 2, 32), Shape(16384, 1536, 6144, 6, 24)]
     references = {f"kernels.{operation}": reference for operation, reference in _REFERENCES.items()}
     for shape in shapes:
-        trainers = {"cpu": jax_steps.trainer_for(shape, make_mesh(shape.G, 1, 1), Hardware.of(jax.devices()[0]))}
+        variants = {"": {}} | ({", adaptive": {"model.adaptive": True}} if 2 <= shape.b <= 8 else {})
+        trainers, cpu = {}, (make_mesh(shape.G, 1, 1), Hardware.of(jax.devices()[0]))
+        for name, settings in variants.items():
+            trainers[f"cpu{name}"] = jax_steps.trainer_for(shape, *cpu, **settings)
         for data, model in ((1, 1), (1, 8), (4, 2)):
-            mesh, h100 = absent.h100_mesh(data, model), Hardware("gpu", "9.0")
-            trainers[f"h100 {data}x{model}"] = jax_steps.trainer_for(shape, mesh, h100)
-            trainers[f"h100 {data}x{model}, no Pallas"] = jax_steps.trainer_for(shape, mesh, h100, **references)
+            for name, settings in (variants | {", no Pallas": references}).items():
+                trainers[f"h100 {data}x{model}{name}"] = absent.h100_trainer(shape, data, model, **settings)
         for name, trainer in trainers.items():
-            found = absent.bytes_per_device(absent.trace(trainer).lower().compile())
-            planned = footprint.step_bytes(trainer.sizes, shape.B, trainer.kernels, *trainer.mesh.shape.values())
+            found = absent.most_bytes_per_device(trainer)
+            planned = footprint.step_bytes(trainer.config, trainer.sizes, trainer.kernels, *trainer.mesh.shape.values())
             sizes = {"compiled (GB)": found / 1e9, "planned (GB)": planned / 1e9}
             yield {"shape": str(shape), "hardware": name, **sizes, "planned / compiled": planned / found}
 

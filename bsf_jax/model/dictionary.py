@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bsf_jax.kernels.choice import Kernels, Sizes
+from bsf_jax.kernels.tiling import largest_tile
 from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, REPLICATED, on_each_shard
 from bsf_jax.model import grassmann
 from bsf_jax.model.selection import Growth, select
+
+_PIECES = 16
 
 
 class Output(NamedTuple):
@@ -52,8 +55,22 @@ class GrassmannianDictionary(nnx.Module):
 
 
 def random_frames(key: PRNGKeyArray, sizes: Sizes, mesh: Mesh) -> Float[Array, "G b d"]:
-    noise = jax.random.normal(key, sizes[:3])
-    return grassmann.span(jax.lax.with_sharding_constraint(noise, NamedSharding(mesh, BY_BLOCK)))
+    return sharded_spans(jax.random.normal(key, sizes[:3]), mesh)
+
+
+def sharded_spans(rows: Float[Array, "G b d"], mesh: Mesh) -> Float[Array, "G b d"]:
+    """In place and a piece at a time. All at once, it would take more memory than a step does."""
+
+    def on_shard(rows: Array) -> Array:
+        size = largest_tile(len(rows), len(rows) // _PIECES)
+
+        def one_piece(index: Array, rows: Array) -> Array:
+            spans = grassmann.span(jax.lax.dynamic_slice_in_dim(rows, index * size, size))
+            return jax.lax.dynamic_update_slice_in_dim(rows, spans, index * size, 0)
+
+        return jax.lax.fori_loop(0, len(rows) // size, one_piece, rows)
+
+    return on_each_shard(on_shard, mesh, BY_BLOCK, BY_BLOCK)(rows)
 
 
 def over_shards(on_shard: Callable[..., Output], mesh: Mesh, terms: Any, x: Array, growth: Growth) -> Output:

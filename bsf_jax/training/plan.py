@@ -65,7 +65,7 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
     def device_bytes(shape: tuple[int, int]) -> int:
         waiting = (BATCHES_AHEAD + 1) * 2 * batch_size * data.width // (shape[0] * shape[1])
         model_bytes = data.model_cost(min(shape[0] * shape[1], _DEVICES_OF_A_HOST))[0]
-        return footprint.step_bytes(sizes, batch_size, kernels, *shape) + waiting + model_bytes
+        return footprint.step_bytes(config, sizes, kernels, *shape) + waiting + model_bytes
 
     def fits(shape: tuple[int, int]) -> bool:
         return batch_size % shape[0] == 0 and _MARGIN * device_bytes(shape) <= device.usable_bytes
@@ -87,7 +87,7 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
         "batch_size": batch_size,
         "kernels": str(kernels),
         "mesh": {"data": shape[0], "model": shape[1]},
-        "step_bytes": footprint.step_bytes(sizes, batch_size, kernels, *shape),
+        "step_bytes": footprint.step_bytes(config, sizes, kernels, *shape),
         "device_bytes": device_bytes(shape),
         "usable_bytes": round(device.usable_bytes),
         "fits": fits(shape),

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from bsf_jax.model import grassmann
+from bsf_jax.mesh import BY_BLOCK
+from bsf_jax.model.dictionary import sharded_spans
 from bsf_jax.training.state import TrainState
 
 _NOISE = 0.05  # keeps rows independent when a token is drawn twice
@@ -15,7 +16,7 @@ def revive(
     chosen: Bool[Array, " G"],
     residuals: Float[Array, "B d"],
     key: PRNGKeyArray,
-    by_block: jax.NamedSharding,
+    mesh: jax.sharding.Mesh,
 ) -> TrainState:
     """Each chosen block comes to span the residuals of b tokens, drawn in proportion to their squared error."""
     frames = state.params["frames"]
@@ -24,14 +25,12 @@ def revive(
     tokens = jax.random.choice(token_key, len(residuals), frames.shape[:2], p=errors)
     directions = residuals * jax.lax.rsqrt(errors[:, None] + 1e-30)
     noise = jax.random.normal(noise_key, frames.shape) * (_NOISE / frames.shape[2] ** 0.5)
-    rows = directions[jax.lax.with_sharding_constraint(tokens, by_block)] + jax.lax.with_sharding_constraint(
-        noise, by_block
-    )
+    rows = directions[jax.lax.with_sharding_constraint(tokens, jax.NamedSharding(mesh, BY_BLOCK))] + noise
 
     def restart(old: Array, new: Array | float = 0) -> Array:
         return jnp.where(jnp.expand_dims(chosen, range(1, old.ndim)), new, old)
 
-    spans = grassmann.span(rows)
+    spans = sharded_spans(rows, mesh)
     params, moments = dict(state.params), dict(state.moments)
     for name in params.keys() - {"offset"}:
         params[name] = restart(params[name], _eager(name, params[name], spans))

@@ -15,7 +15,7 @@ from bsf_jax.formats.normalization import Normalization
 from bsf_jax.kernels.allocator import keep_freed_memory
 from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
 from bsf_jax.kinds import KINDS
-from bsf_jax.mesh import BY_BLOCK, BY_DEVICE, BY_TOKEN, DATA, MODEL, REPLICATED, check_memory, on_each_shard
+from bsf_jax.mesh import BY_DEVICE, BY_TOKEN, DATA, MODEL, REPLICATED, check_memory, on_each_shard
 from bsf_jax.model import grassmann
 from bsf_jax.model.dictionary import GrassmannianDictionary, Output
 from bsf_jax.model.selection import least_energy
@@ -159,7 +159,7 @@ class Trainer:
     def restarted(self, state: TrainState, batch: Float[Array, "B d"], chosen: Bool[Array, " G"]) -> TrainState:
         x, kept = self._prepare(state.normalization, batch)
         residuals = _residuals(x, kept, self.dictionary(state.params)(x))
-        return revival.revive(state, chosen, residuals, self.key(state.step), NamedSharding(self.mesh, BY_BLOCK))
+        return revival.revive(state, chosen, residuals, self.key(state.step), self.mesh)
 
     def _score(self, state: TrainState, batch: Float[Array, "B d"]) -> Scores:
         x, kept = self._prepare(state.normalization, batch)

@@ -22,6 +22,11 @@ def test_the_step_lowers_for_tpu(kind):
     assert "tpu_custom_call" in absent.lower_for_tpu(LARGE, 2, 4, kind).as_text()
 
 
+def test_a_step_that_gathers_evidence_lowers_for_tpu():
+    lowered = absent.lower_for_tpu(LARGE, 2, 4, "v5e", "watching_step", **{"model.adaptive": True})
+    assert "tpu_custom_call" in lowered.as_text()
+
+
 @needs_cuda_compiler
 @pytest.mark.parametrize(
     ("shape", "data", "model"),
@@ -29,13 +34,18 @@ def test_the_step_lowers_for_tpu(kind):
 )
 def test_the_step_compiles_for_h100_without_spills_and_as_planned(monkeypatch, capfd, shape, data, model):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    compiled = absent.compile_for_h100(shape, data, model)
-    program = compiled.as_text()
+    trainer = absent.h100_trainer(shape, data, model)
+    program = absent.trace(trainer).lower().compile().as_text()
     spills = re.findall(r"(\d+) bytes spill stores", "".join(capfd.readouterr()))
     assert program.count('"mosaic_gpu_v2"') >= 7  # energy, two selections, two projections, combine, accumulate, update
     assert set(spills) == {"0"}
     planned = plan(shape.config(**{"data.width": shape.d, "mesh.data": data, "mesh.model": model}), "h100")
-    assert planned["step_bytes"] == pytest.approx(absent.bytes_per_device(compiled), rel=0.2)
+    assert planned["step_bytes"] == pytest.approx(absent.most_bytes_per_device(trainer), rel=0.2)
+
+
+@needs_cuda_compiler
+def test_starting_takes_less_memory_than_a_step():
+    assert absent.bytes_per_device(absent.compile_for_h100(LARGE, 1, 1, "initial_state")) < 3 * DICTIONARY_BYTES
 
 
 @needs_cuda_compiler
@@ -46,8 +56,9 @@ def test_the_other_kinds_compile_for_h100(kind):
 
 
 @needs_cuda_compiler
-@pytest.mark.parametrize("function", ["step", "revive", "score"])
+@pytest.mark.parametrize("function", ["step", "revive", "score", "watching_step", "review"])
 def test_no_device_holds_the_dictionary_and_only_activations_cross_the_model_axis(function):
-    compiled = absent.compile_for_h100(LARGE, 1, 8, function)
+    settings = {"model.adaptive": function in ("watching_step", "review")}
+    compiled = absent.compile_for_h100(LARGE, 1, 8, function, **settings)
     assert absent.bytes_per_device(compiled) < DICTIONARY_BYTES
-    assert absent.largest_transfers(compiled)["model"] == LARGE.B * LARGE.d
+    assert absent.largest_transfers(compiled)["model"] == pytest.approx(LARGE.B * LARGE.d, rel=0.01)

@@ -11,10 +11,13 @@ from bsf_jax.training.plan import plan
 from tests.helpers import small_config
 
 
-@pytest.mark.parametrize("shape", [HEADLINE, Shape(2048, 640, 512, 3, 64)])
-def test_memory_is_within_a_fifth_of_the_compiled_program(shape):
-    compiled = absent.bytes_per_device(absent.trace(trainer_for(shape)).lower().compile())
-    assert plan(shape.config(**{"data.width": shape.d}), "cpu")["step_bytes"] == pytest.approx(compiled, rel=0.2)
+@pytest.mark.parametrize(
+    ("shape", "settings"), [(HEADLINE, {}), (Shape(2048, 640, 512, 3, 64), {}), (HEADLINE, {"model.adaptive": True})]
+)
+def test_memory_is_within_a_fifth_of_the_hungriest_program(shape, settings):
+    compiled = absent.most_bytes_per_device(trainer_for(shape, **settings))
+    planned = plan(shape.config(**settings | {"data.width": shape.d}), "cpu")
+    assert planned["step_bytes"] == pytest.approx(compiled, rel=0.2)
 
 
 def test_the_disk_figures_are_what_a_store_and_a_run_take(store, tmp_path):

@@ -28,6 +28,16 @@ class Plan(NamedTuple):
     sizes: Int[np.ndarray, " G"]
 
 
+def blank_plan(sizes: Int[np.ndarray, " G"], size: int) -> Plan:
+    num_blocks = len(sizes)
+    moves = min(num_blocks, 8 + num_blocks // 32)
+    return Plan(
+        *(np.zeros((num_blocks, size, size), np.float32), np.zeros((num_blocks, size, 1), np.float32)),
+        *(np.full(moves, num_blocks, np.int32), np.zeros(moves, np.int32), np.zeros((moves, size, size), np.float32)),
+        *(np.zeros(num_blocks, bool), sizes.astype(np.int32)),
+    )
+
+
 def decide(
     evidence: Evidence,
     sizes: Int[np.ndarray, " G"],
@@ -38,14 +48,8 @@ def decide(
     may_add: bool,
 ) -> tuple[Plan, dict[str, int]]:
     """Merges, then splits, then sells the dimensions to the highest bidders. Also returns how many of each."""
-    num_blocks, size, _ = cosines.shape
-    moves, is_busy = min(num_blocks, 8 + num_blocks // 32), np.zeros(num_blocks, bool)
-    plan = Plan(
-        *(np.zeros((num_blocks, size, size), np.float32), np.zeros((num_blocks, size, 1), np.float32)),
-        *(np.full(moves, num_blocks, np.int32), np.zeros(moves, np.int32), np.zeros((moves, size, size), np.float32)),
-        *(np.zeros(num_blocks, bool), sizes.astype(np.int32)),
-    )
-    places, counts = iter(range(moves)), {"merged": 0, "split": 0}
+    plan, is_busy = blank_plan(sizes, cosines.shape[1]), np.zeros(len(sizes), bool)
+    places, counts = iter(range(len(plan.targets))), {"merged": 0, "split": 0}
     for (kept, freed, rows), place in zip(_merges(evidence, sizes, others, cosines, is_busy), places, strict=False):
         is_busy[[kept, freed]], plan.sizes[[kept, freed]] = True, (len(rows), 0)
         plan.own[kept, : len(rows)], plan.borrowed[place, : len(rows)] = np.split(rows, 2, axis=1)

@@ -93,13 +93,14 @@ def _sums(frames: Array, gain: Array, scout: Array, blocks: Array, x: Array, res
     u, along = jnp.split(project(jnp.concatenate([frames, unit_scouts(frames, scout)], 1), mine, residuals), [size], -1)
     outer, crossed = z[..., None] * z[..., None, :], total(z[..., None] * u[..., None, :])
     flat = outer[..., *np.triu_indices(size)] * jax.lax.rsqrt((z**2).sum(-1, keepdims=True) + 1e-30)
+    flat = flat.reshape(mine.size, -1)  # each use as a token, so that the outer products are never all there at once
     spread, gains = total(outer), gain[:, None, None]
     return Evidence(
         uses=total(jnp.ones(mine.shape)),
         noise=total(jnp.broadcast_to((residuals**2).mean(-1, keepdims=True), mine.shape)),
         worth=gains**2 * spread + gains * (crossed + crossed.mT),
         spread=spread,
-        pairs=total(flat[..., None] * flat[..., None, :]),
+        pairs=accumulate(share, mine.reshape(-1, 1), [(flat[:, None], flat)]),
         scout_worth=total(along[..., 0] ** 2),
         scout=accumulate(share, mine, [(along, residuals)]),
     )

@@ -29,7 +29,7 @@ class Reviewer:
         self._watched = min(max(enough, 8), self._interval)
         self._by_block = NamedSharding(trainer.mesh, BY_BLOCK)
         self._survey = jax.jit(self._surveyed, out_shardings=self._by_block)
-        self._apply = jax.jit(self._applied, out_shardings=trainer.state_shardings, donate_argnums=0)
+        self.apply = jax.jit(self._applied, out_shardings=trainer.state_shardings, donate_argnums=0)
 
     def watches(self, step: int) -> bool:
         """Whether this step, counted from 1, gathers evidence."""
@@ -51,7 +51,7 @@ class Reviewer:
         )
         if jax.process_count() > 1:  # hosts with different processors might round differently
             plan = multihost_utils.broadcast_one_to_all(plan)
-        return self._apply(state, batch, plan), counts
+        return self.apply(state, batch, plan), counts
 
     def _surveyed(self, frames: Float[Array, "G b d"]) -> tuple[Array, ...]:
         return grassmann.sizes(frames), *nearest_others(frames, self._trainer.kernels.dtype)
