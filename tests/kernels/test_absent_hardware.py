@@ -56,9 +56,15 @@ def test_the_other_kinds_compile_for_h100(kind):
 
 
 @needs_cuda_compiler
-@pytest.mark.parametrize("function", ["step", "revive", "score", "watching_step", "review"])
+@pytest.mark.parametrize("function", ["step", "revive", "score", "watching_step"])
 def test_no_device_holds_the_dictionary_and_only_activations_cross_the_model_axis(function):
-    settings = {"model.adaptive": function in ("watching_step", "review")}
-    compiled = absent.compile_for_h100(LARGE, 1, 8, function, **settings)
+    compiled = absent.compile_for_h100(LARGE, 1, 8, function, **{"model.adaptive": function == "watching_step"})
     assert absent.bytes_per_device(compiled) < DICTIONARY_BYTES
-    assert absent.largest_transfers(compiled)["model"] == pytest.approx(LARGE.B * LARGE.d, rel=0.01)
+    assert absent.largest_transfers(compiled)["model"] == LARGE.B * LARGE.d
+
+
+@needs_cuda_compiler
+def test_a_review_sends_only_the_blocks_that_it_may_merge_or_split():
+    compiled = absent.compile_for_h100(LARGE, 1, 8, "review", **{"model.adaptive": True})
+    assert absent.bytes_per_device(compiled) < DICTIONARY_BYTES
+    assert absent.largest_transfers(compiled)["model"] == (8 + LARGE.G // 32) * LARGE.b * LARGE.d
