@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import importlib.resources
 import math
+import os
 import runpy
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -95,6 +96,9 @@ FIELDS = {
     ),
     "checkpoint.every_steps": Field(
         1000, "Steps between checkpoints. There is always one at the end.", least=1, may_change=True
+    ),
+    "checkpoint.every_minutes": Field(
+        15.0, "Also save once this long has passed since the last checkpoint. 0 saves by steps alone.", may_change=True
     ),
     "checkpoint.keep": Field(2, "How many of the newest checkpoints are kept.", least=1, may_change=True),
     "checkpoint.snapshots": Field(
@@ -205,7 +209,8 @@ def parse_count(text: Any) -> int:
 
 
 def split_paths(paths: str) -> list[str]:
-    return [paths] if Path(paths).exists() else [path.strip() for path in paths.split(",") if path.strip()]
+    # Unlike Path.exists, it is false for a list that is too long to be one file's name.
+    return [paths] if os.path.lexists(paths) else [path.strip() for path in paths.split(",") if path.strip()]
 
 
 def _call(name_or_file: str, function: str, convert: Callable[[Any], Any]) -> Any:

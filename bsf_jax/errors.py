@@ -7,6 +7,10 @@ class BsfError(ValueError):
     """A problem that the user can mend. The message names the cause, and `bsf` prints it without a traceback."""
 
 
+class Damaged(BsfError):
+    """A file of ours was read to its end, and is truncated or fails its checksum. A read that fails is no damage."""
+
+
 class Stopped(Exception):
     """A signal ended the job after it had saved its work."""
 

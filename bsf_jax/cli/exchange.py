@@ -63,7 +63,7 @@ def _read_ours(arguments: argparse.Namespace) -> Any:
     if step is None and (workdir.is_finished or not workdir.record):
         return read_any(folder)
 
-    from bsf_jax.training.export import read_checkpoint
+    from bsf_jax.training.checkpoint_export import read_checkpoint
 
     return read_checkpoint(workdir, step)
 

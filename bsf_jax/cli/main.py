@@ -11,6 +11,7 @@ import traceback
 import types
 from collections.abc import Sequence
 
+from bsf_jax import left_out
 from bsf_jax.cli import (
     cancel,
     cluster,
@@ -69,13 +70,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace, extras: list[str]) -> tuple[int, str]:
     """Prints the command's result. Returns the exit code, and what to say if the command ended early."""
     try:
-        result = arguments.module.run(arguments, extras)
+        with left_out.collecting() as omissions:
+            result = arguments.module.run(arguments, extras)
     except (BsfError, OSError, MemoryError) as error:
         return BAD_INPUT, f"{arguments.prog}: error: {cause_of(error)}"
     except Stopped as stop:
         return stop.exit_code, str(stop)
     exit_code = result.pop("exit_code", 0)
     if result:
+        result["left_out"] = [vars(omission) for omission in omissions]
         try:
             print(json.dumps(result) if arguments.json else arguments.module.describe(result), flush=True)
         except BrokenPipeError:  # as after `| head`. Python would otherwise try again as it exits.

@@ -6,15 +6,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jinja2
 import numpy as np
 from jaxtyping import Int
 from tqdm import tqdm
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.text import Document, Messages
+from bsf_jax.formats.text import Document
 from bsf_jax.formats.windows import Layout, edges_of
-from bsf_jax.lm.repository import Repository
 
 _CHARACTERS_PER_CALL = 2**20
 
@@ -55,17 +53,6 @@ def lay_out(documents: Sequence[Int[np.ndarray, " tokens"]], hashes: Sequence[by
     order = order[lengths[order] > 0]
     layout = Layout(order, document_hashes[order], edges_of(lengths[order]), context_length)
     return Corpus(np.concatenate([documents[i] for i in order]), layout)
-
-
-def render_chat(repository: Repository, messages: Messages) -> str:
-    """Without an opening BOS, since every window gets one."""
-    tokenizer = repository.tokenizer
-    if not tokenizer.chat_template:
-        raise BsfError(f"It is a conversation, and {repository.name} has no chat template.")
-    try:
-        return tokenizer.apply_chat_template(messages, tokenize=False).removeprefix(tokenizer.bos_token or "")
-    except jinja2.TemplateError as error:
-        raise BsfError(f"The chat template of {repository.name} refuses it: {error}") from None
 
 
 def encode(tokenizer: Any, texts: list[str], is_chat: bool = False, **options: Any) -> Any:

@@ -11,10 +11,12 @@ from jaxtyping import Float, Int
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
+from bsf_jax.data.capture import Piece
 from bsf_jax.data.corpus import lay_out
-from bsf_jax.data.stream import Piece, Stream, check_count
+from bsf_jax.data.stream import Stream, check_count
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.paths import PathLike, find_files
+from bsf_jax.formats.finding import find_files
+from bsf_jax.formats.paths import PathLike
 from bsf_jax.formats.text import Document
 from bsf_jax.lm import LanguageModel
 

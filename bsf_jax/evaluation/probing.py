@@ -9,7 +9,8 @@ from jaxtyping import Int
 
 from bsf_jax.analysis import Dictionary, Encoded, LabelledTokens, Probe, compare_probes
 from bsf_jax.analysis.probing.sides import check_enough
-from bsf_jax.data.corpus import encode, render_chat
+from bsf_jax.data.chat import render_chat
+from bsf_jax.data.corpus import encode
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.texts import encode_documents, encode_rows
 from bsf_jax.formats.labels import FILLER, LEFT_OUT, NOT_SUPPORTED, Answer, Labelled

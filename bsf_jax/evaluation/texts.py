@@ -7,8 +7,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bsf_jax.analysis import Dictionary, Encoded, Family
+from bsf_jax.data.capture import gather, run_windows
 from bsf_jax.data.corpus import encode
-from bsf_jax.data.stream import gather, run_windows, vocabulary_of
+from bsf_jax.data.stream import vocabulary_of
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.encoder import MeshEncoder
 from bsf_jax.evaluation.inputs import USUAL_CONTEXT

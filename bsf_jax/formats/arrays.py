@@ -8,7 +8,8 @@ from jaxtyping import Float, Int
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.array_files import is_array_file, open_rows
-from bsf_jax.formats.paths import PathLike, find_files, is_remote
+from bsf_jax.formats.finding import find_files
+from bsf_jax.formats.paths import PathLike, is_remote
 from bsf_jax.formats.windows import edges_of
 
 CHUNK_ROWS = 128

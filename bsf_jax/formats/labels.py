@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import records
-from bsf_jax.formats.paths import PathLike, find_files
+from bsf_jax.formats.finding import find_files
+from bsf_jax.formats.paths import PathLike
 from bsf_jax.formats.text import Messages, as_messages
 
 LEFT_OUT, FILLER, SUPPORTED, NOT_SUPPORTED = -1, 0, 1, 2  # where spans overlap, the last two win, and the later of them

@@ -1,9 +1,7 @@
 """Paths on a disk or in a `gs://` bucket. A bucket's are those of etils, which Orbax uses too."""
 
-import glob
 import os
 import shutil
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -31,7 +29,7 @@ def to_path(path: PathLike) -> Path:
         bucket_client().exists(os.fspath(path))
     except Exception as error:  # credentials, HTTP and the network each fail in their own way
         raise BsfError(f"Cannot reach {path}: {cause_of(error)}") from error
-    return _in_bucket(path)
+    return in_bucket(path)
 
 
 def absolute(path: Path) -> str:
@@ -79,36 +77,7 @@ def read_range(path: Path, start: int, stop: int) -> bytes:
         return file.read(stop - start)
 
 
-def find_files(patterns: Sequence[PathLike], wanted: Callable[[Path], bool], kind: str) -> list[Path]:
-    """Expands files, globs and folders. Of a folder, takes the `wanted` files at any depth that are not hidden."""
-    files: dict[Path, Path] = {}
-    for pattern in map(to_path, patterns):
-        matches = [pattern] if pattern.exists() else _glob(pattern)
-        if not matches:
-            raise BsfError(f"{pattern} does not exist.")
-        for match in matches:
-            found = [path for path in _visible_files(match) if wanted(path)] if match.is_dir() else [match]
-            if not found:
-                raise BsfError(f"{match} holds no {kind}.")
-            files.update({path if is_remote(path) else path.resolve(): path for path in found})
-    return list(files.values())
-
-
-def _in_bucket(path: PathLike) -> Path:
+def in_bucket(path: PathLike) -> Path:
     from etils import epath
 
     return cast(Path, epath.Path("gs://" + os.fspath(path).removeprefix("gs://")))
-
-
-def _glob(pattern: Path) -> list[Path]:
-    if is_remote(pattern):
-        return sorted(map(_in_bucket, bucket_client().glob(str(pattern))))
-    return sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
-
-
-def _visible_files(folder: Path) -> list[Path]:
-    if is_remote(folder):
-        files = list(map(_in_bucket, bucket_client().find(str(folder))))
-    else:
-        files = [path for path in folder.rglob("*") if path.is_file()]
-    return sorted(path for path in files if not any(part.startswith(".") for part in path.parts[len(folder.parts) :]))

@@ -10,7 +10,8 @@ from typing import Any
 
 from bsf_jax.errors import BsfError, cause_of
 from bsf_jax.formats import records
-from bsf_jax.formats.paths import PathLike, find_files
+from bsf_jax.formats.finding import find_files
+from bsf_jax.formats.paths import PathLike
 
 PLAIN_DOCUMENT_CHARACTERS = 2**16
 DATASET = "dataset:"

@@ -7,21 +7,17 @@ import numpy as np
 
 from bsf_jax import hosts
 from bsf_jax.analysis import BlockTokens, top_tokens
-from bsf_jax.config import from_settings
 from bsf_jax.data.inputs import Inputs
 from bsf_jax.data.sources import TextSource
-from bsf_jax.errors import BsfError
 from bsf_jax.formats import files
 from bsf_jax.formats.dictionary import DictionaryRecord, write_dictionary
 from bsf_jax.formats.site import Site
 from bsf_jax.jobs.workdir import Workdir
-from bsf_jax.kernels.choice import Kernels
-from bsf_jax.mesh import blocks_to_host, make_mesh
+from bsf_jax.mesh import blocks_to_host
 from bsf_jax.model import grassmann
-from bsf_jax.training.checkpoints import load_state
 from bsf_jax.training.evaluate import Evaluation
 from bsf_jax.training.state import TrainState
-from bsf_jax.training.step import Trainer, sizes_of
+from bsf_jax.training.step import Trainer
 
 _EXAMPLE_BLOCKS = 8
 
@@ -60,21 +56,6 @@ def export(
 def snapshot(trainer: Trainer, state: TrainState, workdir: Workdir) -> None:
     record = record_of(trainer, state, workdir)
     hosts.on_first(lambda: write_dictionary(workdir.snapshots / str(record.metrics["step"]), record))
-
-
-def read_checkpoint(workdir: Workdir, step: int | None = None) -> DictionaryRecord:
-    """The dictionary in a checkpoint, by default the newest. It only reads, so the run may be going on."""
-    steps = workdir.saved_steps
-    if not steps or step not in (None, *steps):
-        raise BsfError(f"{workdir.folder} has no checkpoint{f' of step {step}' * (step is not None)}. It has {steps}.")
-    config = from_settings(workdir.record["config"] | workdir.record["derived"])
-    sizes = sizes_of(config, workdir.data["width"])
-    trainer = Trainer(config, sizes, make_mesh(sizes.num_blocks, 1, 1), Kernels())
-    folder = workdir.checkpoints / str(steps[-1] if step is None else step)
-    try:
-        return record_of(trainer, load_state(folder, trainer.abstract_state()), workdir)
-    except BsfError as error:
-        raise BsfError(f"The checkpoint {folder} is damaged ({error}).") from None
 
 
 def record_of(
