@@ -8,8 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from jaxtyping import Int
+
+from bsf_jax import left_out
 from bsf_jax.errors import BsfError, cause_of
-from bsf_jax.formats import records
+from bsf_jax.formats import records, tokenized
 from bsf_jax.formats.finding import find_files
 from bsf_jax.formats.paths import PathLike
 
@@ -32,6 +36,8 @@ class Document:
     origin: str  # file name and line
     fields: dict[str, Any]  # the rest of its record
     is_chat: bool = False  # a template wrote the text, so its special tokens are meant
+    # Only for data that is already tokenized, whose text is "".
+    token_ids: Int[np.ndarray, " T"] | None = dataclasses.field(default=None, compare=False)
 
 
 def find_text_files(patterns: Sequence[PathLike]) -> list[Path | str]:
@@ -46,6 +52,17 @@ def find_text_files(patterns: Sequence[PathLike]) -> list[Path | str]:
         if records.suffix_of(path) in _SPREADSHEETS:
             raise BsfError(f"{path} is a spreadsheet. Save it as CSV.")
     return [*files, *names]
+
+
+def read_file(
+    path: Path | str, text_field: str, template: Template | None, counts: left_out.Counts
+) -> Iterator[Document]:
+    """Yields the documents of one file or data set, in order. What it passes over is added to `counts`."""
+    for document in _read(path, text_field, template):
+        if document.text.strip() or (document.token_ids is not None and len(document.token_ids)):
+            yield document
+        else:
+            counts.add("document", "no text", document.origin)
 
 
 def read_documents(
@@ -83,6 +100,11 @@ def _read(path: Path | str, text_field: str, template: Template | None) -> Itera
         yield from _passages(path)
         return
     for number, record in numbered:
+        key = records.key_in(record, text_field, *((*_CONVERSATIONS, tokenized.FIELD) if text_field == "text" else ()))
+        if key and tokenized.holds_token_ids(record[key]):
+            token_ids, fields = tokenized.unpadded_ids(record.pop(key), record, f"{path}, record {number}")
+            yield Document("", f"{name}:{number}", fields, token_ids=token_ids)
+            continue
         text, is_chat = _pop_text(record, text_field, template, f"{path}, record {number}")
         # JSON can spell half a surrogate pair, which no tokenizer accepts.
         yield Document(text.encode(errors="replace").decode(), f"{name}:{number}", record, is_chat)

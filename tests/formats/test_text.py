@@ -2,6 +2,7 @@ import gzip
 
 import pytest
 
+from bsf_jax import left_out
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import text
 
@@ -76,3 +77,9 @@ def test_missing_files_and_urls_are_refused(tmp_path):
     for pattern, message in [(tmp_path / "no*.txt", "does not exist"), (tmp_path, "holds no"), ("s3://a/b", "URL")]:
         with pytest.raises(BsfError, match=message):
             read(pattern)
+
+
+def test_token_ids_lose_their_padding(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"input_ids": [0, 7, 8], "attention_mask": [0, 1, 1], "domain": "a"}')
+    [document] = text.read_file(tmp_path / "a.jsonl", "text", None, left_out.Counts())
+    assert (document.text, document.token_ids.tolist(), document.fields) == ("", [7, 8], {"domain": "a"})
