@@ -22,7 +22,10 @@ def load(
     backend: str = "auto",
     trust_remote_code: bool = False,
 ) -> LanguageModel:
-    """Opens a model by its name on the Hub or its local folder. `dtype` is that of its matmuls."""
+    """Opens a model by its name on the Hub or its local folder.
+
+    `dtype` is that of its matmuls: float32, bfloat16, or auto, which is bfloat16 on an accelerator and float32 on CPU.
+    """
     if backend not in ("auto", "jax", "torch"):
         raise BsfError(f"The back end must be auto, jax or torch, not {backend!r}.")
     repository, reason = Repository(os.fspath(name), revision, trust_remote_code), ""

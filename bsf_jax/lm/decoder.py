@@ -152,6 +152,9 @@ def _attend(
         cache = Cache(keys, values, key_positions, cache.used + length)
     distances = positions[:, :, None] - key_positions[:, None]
     is_seen = (key_positions[:, None] >= 0) & (distances >= 0) & (distances < (attention.window or 2**30))
+    if not cache:  # a row may hold several windows
+        windows = jnp.cumsum(positions == 0, axis=1)
+        is_seen &= windows[:, :, None] == windows[:, None]
     # The queries that share a key head are stacked, so its keys are never copied.
     scores = attention.scale * matmul(query.reshape(n, architecture.num_key_heads, -1, width), keys.mT, dtype)
     by_head = _capped(scores, attention.cap).reshape(n, architecture.num_heads, length, -1)

@@ -40,12 +40,16 @@ class JaxModel(LanguageModel):
         return held * jnp.dtype(self.dtype).itemsize, 2 * (layer + 1) * one_layer
 
     def _residuals(self, tokens: Tokens, layers: Sequence[int]) -> list[Any]:
-        positions, found = self._spread(tokens.positions), {}
-        residual = self._embed(self._spread(tokens.ids), positions)
+        return self._packed_residuals(tokens.ids, tokens.positions, layers)
+
+    def _packed_residuals(self, ids: np.ndarray, positions: np.ndarray, layers: Sequence[int]) -> list[Any]:
+        found = {}
+        places = self._spread(positions)
+        residual = self._embed(self._spread(ids), places)
         for index in range(max(layers) + 1):
-            residual = self._apply(index, residual, positions)[0]
+            residual = self._apply(index, residual, places)[0]
             if index in layers:
-                found[index] = _first(len(tokens.ids), residual)
+                found[index] = _first(len(ids), residual)
         return [found[layer] for layer in layers]
 
     def _logits(self, tokens: Tokens, replace: tuple[int, np.ndarray] | None) -> Any:

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from bsf_jax.errors import BsfError, cause_of
 from bsf_jax.lm.model import Edit, LanguageModel, Tokens
 from bsf_jax.lm.repository import Repository
+
+_POSITIONS_A_PASS = 8192  # the GPUs that share a model take turns, so a pass must fit on one
 
 
 class _FarEnough(Exception):
@@ -41,6 +43,15 @@ class TorchModel(LanguageModel):
 
     def _residuals(self, tokens: Tokens, layers: Sequence[int]) -> list[Any]:
         return self._capture(self._inputs(tokens), layers)
+
+    def _packed_residuals(self, ids: np.ndarray, positions: np.ndarray, layers: Sequence[int]) -> list[Any]:
+        """Gives each window a row of its own, since not every model can keep the windows of a row apart."""
+        found = [np.zeros((ids.size, self.width), np.float32) for _ in layers]
+        for slots, mask in _unpacked(positions.ravel()):
+            residuals = self._residuals(Tokens(ids.ravel()[slots], mask), layers)
+            for whole, residual in zip(found, residuals, strict=True):
+                whole[slots[mask]] = residual[mask]
+        return [whole.reshape(*ids.shape, self.width) for whole in found]
 
     def _logits(self, tokens: Tokens, replace: tuple[int, np.ndarray] | None) -> Any:
         self._check_predicts()
@@ -108,6 +119,9 @@ class TorchModel(LanguageModel):
                 return module
         raise BsfError(f"{self.repository.name} has no list of {self.num_layers} blocks.")
 
+    def _has_accelerator(self) -> bool:
+        return torch.cuda.is_available()
+
     def _check_predicts(self) -> None:
         if not self.predicts:
             raise BsfError(f"{self.repository.name} does not predict the next token.")
@@ -144,3 +158,17 @@ class TorchModel(LanguageModel):
         if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):  # they would be random
             raise BsfError(f"The weights of {self.repository.name} have no tensor {missing[0]}.")
         return (model.get_encoder() if self.repository.config.is_encoder_decoder else model).eval()
+
+
+def _unpacked(positions: Int[np.ndarray, " N"]) -> Iterator[tuple[Int[np.ndarray, "n T"], Bool[np.ndarray, "n T"]]]:
+    """Yields passes with one window a row, longest first: where each token lies in `positions`, and the mask."""
+    starts = np.flatnonzero(positions == 0)
+    lengths = np.bincount(np.cumsum(positions == 0)[positions >= 0] - 1)
+    waiting = np.argsort(-lengths, kind="stable")
+    while len(waiting):
+        longest = lengths[waiting[0]]
+        windows = waiting[: max(1, _POSITIONS_A_PASS // longest)]
+        windows = windows[2 * lengths[windows] >= longest]  # shorter ones would be mostly padding
+        mask = np.arange(longest) < lengths[windows, None]
+        yield starts[windows, None] + np.where(mask, np.arange(longest), 0), mask
+        waiting = waiting[len(windows) :]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
@@ -36,8 +37,10 @@ class LanguageModel(abc.ABC):
 
     def __init__(self, repository: Repository, dtype: str, config: Any):
         """`config` is that of the stack of blocks, which in a multimodal model is a part of the whole."""
-        if dtype not in ("float32", "bfloat16"):
-            raise BsfError(f"The model's dtype must be float32 or bfloat16, not {dtype!r}.")
+        if dtype not in ("auto", "float32", "bfloat16"):
+            raise BsfError(f"The model's dtype must be auto, float32 or bfloat16, not {dtype!r}.")
+        if dtype == "auto":
+            dtype = "bfloat16" if self._has_accelerator() else "float32"
         self.repository, self.dtype, self.config = repository, dtype, config
         if not hasattr(config, "hidden_size") or not hasattr(config, "num_hidden_layers"):
             raise BsfError(f"{repository.name} is no stack of blocks on one residual stream.")
@@ -59,6 +62,25 @@ class LanguageModel(abc.ABC):
     def residuals(self, token_ids: Int[ArrayLike, "n T"], layers: Sequence[int], mask: Mask = None) -> list[Any]:
         """Those of several layers, from one pass."""
         return self._residuals(self._checked(token_ids, mask, layers), layers)
+
+    def packed_residuals(
+        self, token_ids: Int[ArrayLike, "n T"], positions: Int[ArrayLike, "n T"], layers: Sequence[int]
+    ) -> list[Float[Any, "n T d"]]:
+        """Returns each layer's residuals for rows that hold several windows end to end. No window sees another.
+
+        `positions` counts from 0 in each window, and is -1 for the padding at a row's end. The JAX back end returns
+        device arrays, sharded by row, and does not wait for them. The PyTorch back end returns NumPy arrays.
+        """
+        ids = self._checked_ids(token_ids)
+        positions = np.asarray(positions, np.int32)
+        if positions.shape != ids.shape:
+            raise BsfError(f"The positions have shape {positions.shape}, and the token ids have {ids.shape}.")
+        previous = np.pad(positions[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
+        if not (np.isin(positions, (-1, 0)) | (positions == previous + 1)).all():
+            raise BsfError("Positions must count up from 0 in each window, and be -1 for padding.")
+        for layer in layers:
+            self.check_site(layer, positions.max() + 1)
+        return self._packed_residuals(ids, positions, layers)
 
     def logits(
         self, token_ids: Int[ArrayLike, "n T"], mask: Mask = None, replace: tuple[int, ArrayLike] | None = None
@@ -110,6 +132,9 @@ class LanguageModel(abc.ABC):
     def _residuals(self, tokens: Tokens, layers: Sequence[int]) -> list[Any]: ...
 
     @abc.abstractmethod
+    def _packed_residuals(self, ids: np.ndarray, positions: np.ndarray, layers: Sequence[int]) -> list[Any]: ...
+
+    @abc.abstractmethod
     def _logits(self, tokens: Tokens, replace: tuple[int, np.ndarray] | None) -> Any: ...
 
     @abc.abstractmethod
@@ -117,7 +142,18 @@ class LanguageModel(abc.ABC):
         self, prompts: Tokens, tokens: int, edit: Edit | None, temperature: float, seed: int
     ) -> np.ndarray: ...
 
+    def _has_accelerator(self) -> bool:
+        return jax.default_backend() != "cpu"
+
     def _checked(self, token_ids: ArrayLike, mask: Mask, layers: Sequence[int]) -> Tokens:
+        ids = self._checked_ids(token_ids)
+        if mask is not None and np.shape(mask) != ids.shape:
+            raise BsfError(f"The mask has shape {np.shape(mask)}, and the token ids have {ids.shape}.")
+        for layer in layers:
+            self.check_site(layer, ids.shape[1])
+        return Tokens(ids, np.ones(ids.shape, bool) if mask is None else np.asarray(mask, bool))
+
+    def _checked_ids(self, token_ids: ArrayLike) -> Int[np.ndarray, "n T"]:
         ids = np.asarray(token_ids)
         if not self.vocabulary_size:
             raise BsfError(f"{self.repository.name} does not read text.")
@@ -125,8 +161,4 @@ class LanguageModel(abc.ABC):
             raise BsfError(f"Token ids must be integers of shape [sequences, positions], not {ids.dtype} {ids.shape}.")
         if ids.min() < 0 or ids.max() >= self.vocabulary_size:  # JAX would clamp them in silence
             raise BsfError(f"Token ids must lie between 0 and {self.vocabulary_size - 1}.")
-        if mask is not None and np.shape(mask) != ids.shape:
-            raise BsfError(f"The mask has shape {np.shape(mask)}, and the token ids have {ids.shape}.")
-        for layer in layers:
-            self.check_site(layer, ids.shape[1])
-        return Tokens(ids.astype(np.int32), np.ones(ids.shape, bool) if mask is None else np.asarray(mask, bool))
+        return ids.astype(np.int32)

@@ -96,6 +96,28 @@ def test_padding_on_either_side_changes_nothing(saved, case):
         assert worst_token_error(found[row, span], hf_residual(reference, TOKENS[row : row + 1, span], 2)[0]) < 2e-5
 
 
+def packed_positions(rows, length):
+    """`rows` gives the lengths of each row's windows."""
+    counted = [[position for window in row for position in range(window)] for row in rows]
+    return np.array([row + [-1] * (length - len(row)) for row in counted])
+
+
+@pytest.mark.parametrize("case", ["gpt2", "gemma2", "qwen3.5", "phi"])
+def test_each_window_of_a_packed_row_is_as_if_alone(saved, case):
+    folder, reference = saved(case)
+    rows = [[9, 1, 2, 9], [21], [], [3, 12]]
+    tokens = np.random.default_rng(0).integers(3, 90, (4, 21))
+    model = lm.load(folder)
+    (found,) = model.packed_residuals(tokens, packed_positions(rows, 21), [2])
+    assert (found.dtype, np.isfinite(found).all()) == (np.float32, True)
+    if model.backend == "jax":
+        assert [shard.data.shape for shard in found.addressable_shards] == [(1, 21, 32)] * 4
+    for row, lengths in enumerate(rows):
+        for end, length in zip(np.cumsum(lengths), lengths, strict=True):
+            expected = hf_residual(reference, tokens[row : row + 1, end - length : end], 2)[0]
+            assert worst_token_error(np.asarray(found)[row, end - length : end], expected) < 2e-5
+
+
 @pytest.mark.parametrize(("case", "backend"), [("gemma2", "jax"), ("gemma2", "torch"), ("qwen3.5", "torch")])
 def test_a_replaced_residual_goes_on_to_the_logits(saved, case, backend):
     folder, reference = saved(case)

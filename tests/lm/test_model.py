@@ -42,6 +42,17 @@ def test_bfloat16_is_close(tiny_gpt2):
     assert 1e-4 < error < 3e-2
 
 
+@pytest.mark.parametrize(("platform", "dtype"), [("cpu", "float32"), ("gpu", "bfloat16"), ("tpu", "bfloat16")])
+def test_auto_is_bfloat16_on_an_accelerator(tiny_gpt2, monkeypatch, platform, dtype):
+    monkeypatch.setattr("jax.default_backend", lambda: platform)
+    assert lm.load(tiny_gpt2[0], dtype="auto").dtype == dtype
+
+
+def test_positions_that_skip_are_refused(tiny_gpt2):
+    with pytest.raises(BsfError, match="count up from 0"):
+        lm.load(tiny_gpt2[0]).packed_residuals([[5, 6, 7]], [[0, 2, -1]], [0])
+
+
 def test_later_layers_are_never_run(save_gpt2):
     folder, reference = save_gpt2(lambda model: model.transformer.h[2].mlp.c_fc.weight.fill_(np.nan))
     assert worst_token_error(lm.load(folder).residual(TOKENS, 1), hf_residual(reference, TOKENS, 1)) < 1e-5
