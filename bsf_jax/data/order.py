@@ -51,13 +51,22 @@ class Order:
         """What to read for these rows of every batch in the buffer."""
         epoch, within = divmod(buffer, self._buffers_per_epoch)
         chunks, edges = self._shuffled(epoch)
-        places = np.arange(self.first_step(within) * self.batch_size, self.first_step(within + 1) * self.batch_size)
-        owners = np.searchsorted(edges, places, side="right") - 1
-        noise = np.random.default_rng([self._seed, 1, buffer]).random(len(places))
-        table = places[np.lexsort((noise, owners))].reshape(self.batch_size, -1)[rows]
-        needed, which = np.unique(owners.reshape(self.batch_size, -1)[rows], return_inverse=True)
+        first = self.first_step(within) * self.batch_size
+        stop = self.first_step(within + 1) * self.batch_size
+        table = np.arange(first, stop).reshape(self.batch_size, -1)[rows]
+        owners = np.searchsorted(edges, table, side="right") - 1
+        needed, which = np.unique(owners, return_inverse=True)
+
+        # Only the chunks that these rows need are shuffled. The noise is the whole buffer's, so all hosts agree.
+        starts = edges[needed].clip(min=first)
+        stops = edges[needed + 1].clip(max=stop)
+        places = ranges(starts, stops)
+        noise = np.random.default_rng([self._seed, 1, buffer]).random(stop - first)[places - first]
+        shuffled = places[np.argsort(np.repeat(np.arange(len(needed)), stops - starts) + noise)]
+        picked = shuffled[np.searchsorted(places, table)]
+
         shifts = edges_of(edges[needed + 1] - edges[needed])[:-1] - edges[needed]
-        return Buffer(chunks[needed], (table + shifts[which]).T)
+        return Buffer(chunks[needed], (picked + shifts[which]).T)
 
     def _shuffle(self, epoch: int) -> tuple[Int[np.ndarray, " chunks"], Int[np.ndarray, " chunks+1"]]:
         runs = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._run_edges) - 1)

@@ -1,20 +1,21 @@
 """What a reconstruction costs the language model, when it takes the residual stream's place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 from tqdm import tqdm
 
-from bsf_jax.data.passes import forward_passes
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Site
 from bsf_jax.lm import LanguageModel
 
 _LOGITS_PER_DEVICE = 2**25
+_MOST_POSITIONS = 1024  # on a device, however small the vocabulary is
+_SHORTEST_PADDED_WINDOW = 16
 
 Reconstruct = Callable[[Float[np.ndarray, "N d"]], Float[np.ndarray, "N d"]]
 
@@ -31,23 +32,23 @@ def spliced_losses(
     sums, count = np.zeros((2 + len(reconstructions), 2)), np.zeros(2)
     bos, most = model.repository.opening_token, _LOGITS_PER_DEVICE // model.vocabulary_size
     with tqdm(total=len(token_ids), desc="Splicing", unit="tok", unit_scale=True, delay=2, leave=False) as bar:
-        for each in forward_passes(token_ids, lengths, bos, site.context_length, most):
-            residual = np.asarray(model.residual(each.token_ids, site.layer, each.mask))
-            is_replaced = each.mask & mask.keeps(residual)
+        for ids, is_token in _padded_passes(token_ids, lengths, bos, site.context_length, most):
+            residual = np.asarray(model.residual(ids, site.layer, is_token))
+            is_replaced = is_token & mask.keeps(residual)
             is_replaced[:, 0] = False
-            is_counted = np.stack([is_replaced & np.pad(each.mask[:, 1:], ((0, 0), (0, 1))), is_replaced])
-            clean = model.logits(each.token_ids, each.mask, (site.layer, residual))
+            is_counted = np.stack([is_replaced & np.pad(is_token[:, 1:], ((0, 0), (0, 1))), is_replaced])
+            clean = model.logits(ids, is_token, (site.layer, residual))
             for row, reconstruct in enumerate([None, np.zeros_like, *reconstructions]):
                 logits = clean
                 if reconstruct:
                     changed = residual.copy()
                     changed[is_replaced] = reconstruct(residual[is_replaced])
-                    logits = model.logits(each.token_ids, each.mask, (site.layer, changed))
-                sums[row] += np.asarray(_losses(clean, logits, each.token_ids), np.float64).sum(
+                    logits = model.logits(ids, is_token, (site.layer, changed))
+                sums[row] += np.asarray(_losses(clean, logits, ids), np.float64).sum(
                     (1, 2), where=is_counted
                 )
             count += is_counted.sum((1, 2))
-            bar.update(len(each.rows))
+            bar.update(int(is_token[:, 1:].sum()))
     if not count.all():
         raise BsfError("No window has two tokens, so there is no prediction to score.")
     (clean, _), (ablated, _), *spliced = (sums / count).tolist()
@@ -55,6 +56,24 @@ def spliced_losses(
         {"clean_loss": clean, "loss_rise": loss - clean, "recovered": (ablated - loss) / (ablated - clean), "kl": kl}
         for loss, kl in spliced
     ]
+
+
+def _padded_passes(
+    token_ids: Int[np.ndarray, " N"], lengths: Int[np.ndarray, " n"], bos: int, context_length: int, positions: int
+) -> Iterator[tuple[Int[np.ndarray, "n T"], Bool[np.ndarray, "n T"]]]:
+    """Yields token ids and their mask, a window to a sequence. A device gets at most `positions`, or one window."""
+    windows = np.split(token_ids, lengths.cumsum()[:-1])
+    powers_of_two = 2 ** np.ceil(np.log2(lengths + 1)).astype(int)
+    padded_lengths = np.minimum(np.maximum(powers_of_two, _SHORTEST_PADDED_WINDOW), context_length)
+    for length in np.unique(padded_lengths):
+        alike = np.flatnonzero(padded_lengths == length)
+        count = max(1, min(positions, _MOST_POSITIONS) // length) * jax.local_device_count()
+        for members in np.split(alike, range(count, len(alike), count)):
+            ids = np.full((count, length), bos, np.int32)
+            text_lengths = np.pad(lengths[members], (0, count - len(members)))
+            for row, member in enumerate(members):
+                ids[row, 1 : 1 + lengths[member]] = windows[member]
+            yield ids, np.arange(length) <= text_lengths[:, None]
 
 
 @jax.jit

@@ -20,12 +20,20 @@ def derive_settings(config: ConfigDict, width: int, available_tokens: int) -> di
     read_tokens = config.data.read_tokens or (_BUCKET_READ_BYTES // (2 * width) if is_remote(config.data.path) else 1)
     return {
         "data.read_tokens": read_tokens,
-        "data.shuffle_tokens": config.data.shuffle_tokens or min(max(2**17, 256 * read_tokens), 2**26),
+        "data.shuffle_tokens": config.data.shuffle_tokens or _shuffle_tokens(config, read_tokens),
         "model.total_dimensions": config.model.total_dimensions or _total_dimensions(config.model),
         "train.batch_size": batch_size,
         "train.learning_rate": train.learning_rate or _turn_per_step(steps, width) / math.sqrt(width),
         "train.dead_after_tokens": train.dead_after_tokens or min(dead_after_tokens, max(1, steps // 5) * batch_size),
     }
+
+
+def _shuffle_tokens(config: ConfigDict, read_tokens: int) -> int:
+    """A long stream gets a larger buffer, whose share still fills a pass on each of 64 devices."""
+    tokens = max(2**17, 256 * read_tokens)
+    if config.data.text:
+        tokens = max(tokens, min(config.train.tokens // 256, 2**20))
+    return min(tokens, 2**26)
 
 
 def _total_dimensions(model: ConfigDict) -> int:

@@ -63,13 +63,13 @@ def _fit(runs: list[Run], inputs: Inputs, requests: StopRequests) -> None:
         _log.info(f"The data has {inputs.training.tokens:,} tokens to train on, so the run makes {passes:.2f} passes.")
     held_out = inputs.held_out  # read first, so that a fault in it costs no training
     steps = range(min(run.fit.step for run in runs), trainer.steps)
-    with contextlib.closing(iter(batches(inputs.training, order, steps, trainer.batch_sharding))) as data:
+    with contextlib.closing(batches(inputs.training, order, steps, trainer.batch_sharding)) as data:
         if fresh := [run for run in runs if run.fit.step == 0]:
             normalization, data = _statistics(data, config)
             with in_turn():
                 _each(fresh, lambda run: run.fit.start(normalization))
         for step, batch in enumerate(data, start=steps.start + 1):
-            with in_turn():  # with the thread that runs a streamed model
+            with in_turn():
                 for run, stop in zip(runs, requests.poll(), strict=True):
                     if run.outcome:
                         continue

@@ -1,0 +1,78 @@
+"""A shuffle buffer that the model fills on this host's devices, so that no activation ever reaches the host."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from bsf_jax.data.capture import check_finite, progress_bar, round_and_check
+from bsf_jax.data.passes import Pass
+from bsf_jax.formats.shard import DTYPE
+from bsf_jax.lm import LanguageModel
+from bsf_jax.mesh import in_turn
+
+_AXIS = "devices"
+_BY_DEVICE = PartitionSpec(_AXIS)
+
+
+class DeviceBuffer:
+    """Runs the passes. Each device keeps the activations that it computed, in the order in which it computed them."""
+
+    def __init__(self, model: LanguageModel, layer: int, passes: Sequence[Pass]):
+        self._mesh = Mesh(np.array(jax.local_devices()), (_AXIS,))
+        self._by_device = NamedSharding(self._mesh, _BY_DEVICE)
+        rows = np.concatenate([each.rows.reshape(self._mesh.size, -1) for each in passes], axis=1)
+        slots = np.flatnonzero(rows >= 0)
+        self._slot_of_row = np.empty(len(slots), np.int32)
+        self._slot_of_row[rows.ravel()[slots]] = slots
+
+        with in_turn():
+            self._activations = jnp.zeros((*rows.shape, model.width), DTYPE, device=self._by_device)
+        filled = 0
+        was_finite = True
+        with progress_bar(len(slots)) as bar:
+            for each in passes:
+                (residual,) = model.packed_residuals(each.token_ids, each.positions, [layer])
+                rounded, is_finite = round_and_check(residual, each.rows >= 0)
+                with in_turn():
+                    self._activations = _write(self._activations, rounded, filled, self._mesh)
+                filled += each.rows.size // self._mesh.size
+                # This waits for the pass before, while the devices already have the next.
+                check_finite(model, layer, was_finite)
+                was_finite = is_finite
+                bar.update(np.count_nonzero(each.rows >= 0))
+        check_finite(model, layer, was_finite)
+
+    def take(self, rows: Int[np.ndarray, "devices n"]) -> list[Float[Array, "n d"]]:
+        """Gives each of `jax.local_devices()` the activations of its own rows."""
+        with in_turn():
+            taken = _take(self._activations, self._slot_of_row[rows].ravel(), self._mesh)
+        by_device = {shard.device: shard.data for shard in taken.addressable_shards}
+        return [by_device[device] for device in self._mesh.devices]
+
+
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="buffer")
+def _write(
+    buffer: Float[Array, "devices slots d"], sequences: Float[Array, "n T d"], first_slot: Int[Array, ""], mesh: Mesh
+) -> Float[Array, "devices slots d"]:
+    by_device = sequences.reshape(mesh.size, -1, buffer.shape[2])
+    written = jax.lax.dynamic_update_slice_in_dim(buffer, by_device, first_slot, axis=1)
+    return jax.lax.with_sharding_constraint(written, NamedSharding(mesh, _BY_DEVICE))
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def _take(buffer: Float[Array, "devices slots d"], slots: Int[Array, " N"], mesh: Mesh) -> Float[Array, "N d"]:
+    """Each device gives the rows that it holds, and zeros for the others. So the sum over devices is exact."""
+
+    def on_device(mine: Float[Array, "1 slots d"], slots: Int[Array, " N"]) -> Float[Array, "n d"]:
+        own_slots = slots - jax.lax.axis_index(_AXIS) * mine.shape[1]
+        found = mine[0].at[own_slots].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return jax.lax.psum_scatter(found, _AXIS, tiled=True)
+
+    return jax.shard_map(on_device, mesh=mesh, in_specs=(_BY_DEVICE, PartitionSpec()), out_specs=_BY_DEVICE)(
+        buffer, slots
+    )
