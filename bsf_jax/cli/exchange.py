@@ -1,7 +1,6 @@
 """`bsf export` and `bsf import`."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from bsf_jax.cli.arguments import count_from, refuse
@@ -18,7 +17,12 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     bring = commands.add_parser("import", help="read a dictionary of SAELens, Gemma Scope, sparsify or the paper")
     bring.add_argument("source", help="a folder, a state dict, or OWNER/REPOSITORY/FOLDER on the Hugging Face Hub")
     bring.add_argument("--model", help="the model that it reads, if its files do not say")
-    bring.add_argument("--layer", type=count_from(0), help="the block whose output it reads, likewise")
+    bring.add_argument("--layer", type=count_from(0), help="the block that it reads, likewise")
+    bring.add_argument(
+        "--site",
+        choices=("residual", "mlp", "attention"),
+        help="which of that block's outputs it reads, likewise; only the residual stream is supported",
+    )
     bring.add_argument("--centred", action="store_true", help="it was trained with center_writing_weights")
     paper = bring.add_argument_group("for the paper's state dicts")
     paper.add_argument("--k", type=count_from(1), help="its l0")
@@ -39,9 +43,12 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     from bsf_jax.formats import dictionary, paths
     from bsf_jax.formats.peers import saelens
 
-    out, is_ours = paths.to_path(arguments.out), arguments.format == "bsf"
-    if (taken := out / (dictionary.HEADER if is_ours else saelens.CONFIG)).exists():
-        raise BsfError(f"{taken} would be overwritten. Choose another folder.")
+    out = paths.to_path(arguments.out)
+    is_ours = arguments.format == "bsf"
+    written = (dictionary.HEADER, dictionary.TENSORS) if is_ours else (saelens.CONFIG, saelens.WEIGHTS)
+    for path in (out, *(out / name for name in written)):
+        if path.is_file():
+            raise BsfError(f"{path} would be overwritten. Choose another folder.")
     record = arguments.read(arguments)
     (dictionary.write_dictionary if is_ours else saelens.write)(out, record)
     return {"path": str(out), "format": arguments.format, "dictionary": repr(as_dictionary(record))}
@@ -71,19 +78,27 @@ def _read_ours(arguments: argparse.Namespace) -> Any:
 def _read_theirs(arguments: argparse.Namespace) -> Any:
     from bsf_jax.formats.hub import locate
     from bsf_jax.formats.peers import Hints, read_any
-    from bsf_jax.formats.peers.common import UNCHANGED
+    from bsf_jax.formats.peers.common import UNCHANGED, not_the_residual
 
-    path: Path = locate(arguments.source)
-    normalization, model, layer = UNCHANGED if arguments.raw else None, arguments.model, arguments.layer
+    if arguments.site not in (None, "residual"):
+        raise not_the_residual(f"the {arguments.site} output")
+    path = locate(arguments.source)
+    hints = Hints(
+        model=arguments.model,
+        layer=arguments.layer,
+        is_residual=arguments.site == "residual",
+        centred=arguments.centred,
+        k=arguments.k,
+        block_size=arguments.block_size,
+        normalization=UNCHANGED if arguments.raw else None,
+    )
     if arguments.data:
         from bsf_jax.data.sources import open_source, whole
         from bsf_jax.evaluation.inputs import fit_to
 
         source = open_source(arguments.data)
-        normalization = fit_to(whole(source))
-        if source.site and layer is None:
-            model, layer = model or source.site.model, source.site.layer
-    record = read_any(path, Hints(model, layer, arguments.centred, arguments.k, arguments.block_size, normalization))
-    if model and not record.site:
-        raise BsfError(f"{path} does not say which layer it reads. Give --layer too.")
-    return record
+        hints = hints._replace(normalization=fit_to(whole(source)))
+        if site := source.site:  # a store of its training data says where it reads
+            layer = site.layer if hints.layer is None else hints.layer
+            hints = hints._replace(model=hints.model or site.model, layer=layer, is_residual=True)
+    return read_any(path, hints)

@@ -1,18 +1,24 @@
 """Exchange with other tools, on files that those tools write and read."""
 
+import dataclasses
+import http.server
+import importlib.resources
 import json
 import os
 import pickle
+import threading
 
 import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+import yaml
 
 from bsf_jax.analysis import load_dictionary
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import write_dictionary
+from bsf_jax.formats.peers.model_names import hub_name
 from bsf_jax.kinds import KINDS
 from tests.helpers import random_dictionary, relative_error
 
@@ -101,16 +107,218 @@ def test_what_we_would_misread_is_refused(tmp_path, options, message):
         load_dictionary(tmp_path)
 
 
-def test_we_import_sparsify(tmp_path):
+def test_saelens_training_checkpoints_are_understood(tmp_path):
+    import sae_lens
+
+    for architecture in ("standard", "gated", "topk", "jumprelu", "topk_bsf"):
+        config = {"architecture": architecture, "d_in": 12, "d_sae": 24, "k": 3, "block_size": 2}
+        shaken(sae_lens.TrainingSAE.from_dict(config)).save_model(tmp_path / architecture)
+        sae = sae_lens.SAE.load_from_disk(tmp_path / architecture).requires_grad_(False)
+        assert relative_error(reconstruct(tmp_path / architecture), sae(torch.tensor(X))) < 1e-5, architecture
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+EARLY_CONFIG = {"d_in": 12, "d_sae": 24, "dtype": "torch.float32", "hook_point": "blocks.3.hook_resid_pre"}
+EARLY_CONFIG |= {"model_name": "gpt2-small", "l1_coefficient": 1e-4, "resample_batches": 10, "use_ghost_grads": False}
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_centred"),
+    [
+        ({}, True),  # such as a copy of gpt2-small-res-jb, under any name
+        ({"model_from_pretrained_kwargs": {"center_writing_weights": False}}, False),
+        ({"model_name": "gemma-2b"}, False),  # TransformerLens does not centre a model with RMSNorm
+        ({"model_name": "Qwen/Qwen2-7B", "model_from_pretrained_kwargs": {"center_writing_weights": True}}, False),
+    ],
+)
+def test_the_input_is_centred_where_transformer_lens_centred_it(tmp_path, changes, is_centred):
+    sae = save_saelens(tmp_path, "standard")
+    (tmp_path / "cfg.json").write_text(json.dumps(EARLY_CONFIG | changes))
+    x = X - X.mean(1, keepdims=True) if is_centred else X
+    assert relative_error(reconstruct(tmp_path), sae(torch.tensor(x))) < 1e-5
+
+
+@pytest.fixture(scope="module")
+def releases():
+    """The residual releases in SAELens's directory that are in its own format."""
+    text = importlib.resources.files("sae_lens").joinpath("pretrained_saes.yaml").read_text()
+    return {
+        name: release
+        for name, release in yaml.load(text, yaml.CSafeLoader).items()
+        if not release.get("conversion_func") and "-res" in name and "resid-mid" not in name
+    }
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:sae_lens")
+def test_releases_get_the_corrections_that_saelens_gives_them(releases, hub):
+    import sae_lens
+
+    corrected = []
+    for name, release in releases.items():
+        overrides = dict(release.get("config_overrides") or {})
+        overrides.pop("dataset_path", None)
+        entry = max(release["saes"], key=lambda entry: "norm_scaling_factor" in entry)
+        is_scaled = "norm_scaling_factor" in entry
+        if not (overrides or is_scaled):
+            continue
+        corrected.append(name)
+        folder = hub(release["repo_id"], entry["path"])
+        save_saelens(folder, "standard")
+        config = {"d_in": 12, "d_sae": 24, "hook_name": "blocks.3.hook_resid_pre", "model_name": release["model"]}
+        (folder / "cfg.json").write_text(json.dumps(config | {"normalize_activations": is_scaled}))
+        sae = sae_lens.SAE.from_pretrained(name, entry["id"]).requires_grad_(False)
+        if sae.cfg.normalize_activations != "none":
+            with pytest.raises(BsfError, match=sae.cfg.normalize_activations):
+                load_dictionary(folder)
+            continue
+        is_centred = (sae.cfg.metadata.model_from_pretrained_kwargs or {}).get("center_writing_weights")
+        x = X - X.mean(1, keepdims=True) if is_centred else X
+        assert relative_error(reconstruct(f"hf://{release['repo_id']}/{entry['path']}"), sae(torch.tensor(x))) < 1e-5
+    assert {"gpt2-small-res-jb", "mistral-7b-res-wg", "gemma-2b-res-jb"} <= set(corrected)
+
+
+def test_short_model_names_mean_what_they_do_in_transformer_lens(releases, tmp_path):
+    from transformer_lens.supported_models import MODEL_ALIASES
+
+    for official, aliases in MODEL_ALIASES.items():
+        for alias in aliases:
+            if (found := hub_name(alias)) != alias:  # TransformerLens gives no owner for the GPT-2 models
+                assert f"/{found}".lower().endswith(f"/{official}".lower()), alias
+    assert all("/" in hub_name(release["model"]) for release in releases.values())
+    save_saelens(tmp_path, metadata={"model_name": "pythia-70m-deduped"})
+    assert load_dictionary(tmp_path).site.model == "EleutherAI/pythia-70m-deduped"
+
+
+def save_sparsify(folder):
     import sparsify
 
     sae = shaken(sparsify.SparseCoder(12, sparsify.SparseCoderConfig(num_latents=24, k=14)))
-    sae.save_to_disk(tmp_path / "layers.5")
-    (tmp_path / "config.json").write_text(json.dumps({"model": "some/model", "ctx_len": 64}))
-    assert relative_error(reconstruct(tmp_path / "layers.5"), sae(torch.tensor(X)).sae_out) < 1e-5
-    assert load_dictionary(tmp_path / "layers.5").site.describe() == "layer 5 of some/model"
+    sae.save_to_disk(folder)
+    return sae
+
+
+@pytest.mark.parametrize("folder", ["layers.5", "h.5/seed0", "gpt_neox.layers.5/seed12"])
+def test_we_import_sparsify(hub, folder):
+    run = hub("someone/saes", "a-run")
+    sae = save_sparsify(run / folder)
+    (run / "config.json").write_text(json.dumps({"model": "some/model", "ctx_len": 64, "revision": None}))
+    assert relative_error(reconstruct(run / folder), sae(torch.tensor(X)).sae_out) < 1e-5
+    assert load_dictionary(f"hf://someone/saes/a-run/{folder}").site.describe() == "layer 5 of some/model"
+    edit_json(run / "config.json", revision="step1000")
+    assert load_dictionary(run / folder).site.revision == "step1000"
+
+
+def save_gemma_scope(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    shapes = {"w_enc": (12, 24), "b_enc": 24, "w_dec": (24, 12), "b_dec": 12, "threshold": 24}
+    arrays = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    safetensors.numpy.save_file(arrays, folder / "params.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("save", "folder"),
+    [
+        (save_sparsify, "layers.5.mlp"),
+        (save_sparsify, "h.1.mlp/seed0"),
+        (save_sparsify, "embed_tokens/seed1"),
+        (save_sparsify, "vision_tower.encoder.layers.3"),
+        (save_gemma_scope, "gemma-scope-2b-pt-mlp/layer_7/width_16k/average_l0_20"),
+        (save_gemma_scope, "gemma-scope-2b-pt-res/embedding/width_4k/average_l0_6"),
+        (save_gemma_scope, "mlp_out_all/layer_7_width_16k_l0_small"),
+    ],
+)
+def test_other_places_in_a_model_are_refused(tmp_path, save, folder):
+    save(tmp_path / folder)
     with pytest.raises(BsfError, match="Only the residual"):
-        load_dictionary((tmp_path / "layers.5").rename(tmp_path / "layers.5.mlp"))
+        load_dictionary(tmp_path / folder)
+
+
+def test_gemma_scope_2_is_placed_by_its_config_under_any_name(tmp_path):
+    save_gemma_scope(tmp_path / "layer_9")
+    config = {"architecture": "jump_relu", "type": "sae", "model_name": "google/gemma-3-270m-pt", "width": 24}
+    (tmp_path / "layer_9/config.json").write_text(json.dumps(config | {"hf_hook_point_in": "model.layers.4.output"}))
+    assert load_dictionary(tmp_path / "layer_9").site.describe() == "layer 4 of google/gemma-3-270m"
+    edit_json(tmp_path / "layer_9/config.json", hf_hook_point_in="model.layers.4.post_feedforward_layernorm.output")
+    with pytest.raises(BsfError, match="Only the residual"):
+        load_dictionary(tmp_path / "layer_9")
+
+
+def save_trained_on_arrays(folder):
+    write_dictionary(folder, dataclasses.replace(random_dictionary(), site=None))
+
+
+@pytest.mark.parametrize("save", [save_trained_on_arrays, save_sparsify, save_gemma_scope])
+def test_an_unknown_site_is_the_residual_only_if_the_user_says_so(run, tmp_path, save):
+    save(folder := tmp_path / "mine/layer_7/width_16k/average_l0_20")
+    assert load_dictionary(folder).site is None
+    assert run("export", folder, "--format=saelens", "--out", tmp_path / "theirs")[0] == 0
+    assert "resid" not in (tmp_path / "theirs/cfg.json").read_text()
+
+    command = ["import", folder, "--model=some/model", "--layer=7", "--out", tmp_path / "ours"]
+    assert "--site=residual" in run(*command)[2]
+    assert "Only the residual" in run(*command, "--site=mlp")[2]
+    assert run(*command, "--site=residual")[0] == 0
+    assert load_dictionary(tmp_path / "ours").site.describe() == "layer 7 of some/model"
+
+
+def save_papers(folder):
+    tensors = {"W_enc": np.ones((12, 24), "f"), "b_enc": np.ones(24, "f"), "W_dec": np.ones((24, 12), "f")}
+    safetensors.numpy.save_file(tensors, folder / "bsf.safetensors")
+
+
+@pytest.mark.parametrize("save", [save_saelens, save_sparsify, save_gemma_scope, save_papers])
+def test_a_tensor_that_is_not_understood_is_refused(run, tmp_path, save):
+    save(tmp_path)
+    (path,) = tmp_path.glob("*.safetensors")
+    flags = ["--raw", "--k=2", "--block-size=3"] if save is save_papers else []
+    assert run("import", path, *flags, "--out", tmp_path / "plain")[0] == 0
+    safetensors.numpy.save_file(safetensors.numpy.load_file(path) | {"skip": np.eye(12, dtype="f")}, path)
+    exit_code, _, errors = run("import", path, *flags, "--out", tmp_path / "skipping")
+    assert exit_code == 2 and "not understood: skip" in errors
+
+
+@pytest.mark.parametrize(
+    ("save", "changes", "message"),
+    [
+        (save_saelens, {"use_tanh": False}, "use_tanh"),
+        (save_saelens, {"activation_fn_kwargs": {"k": 3, "postact_fn": "tanh"}}, "postact_fn"),
+        (save_saelens, {"metadata": {"model_from_pretrained_kwargs": {"checkpoint_index": 3}}}, "checkpoint_index"),
+        (save_saelens, {"normalize_activations": "expected_average_only_in"}, "does not hold the factor"),
+        (save_sparsify, {"normalize_io": True}, "normalize_io"),
+        (save_sparsify, {"activation": "groupmax"}, "groupmax"),
+    ],
+)
+def test_an_option_that_is_not_understood_is_refused(tmp_path, save, changes, message):
+    save(tmp_path)
+    edit_json(tmp_path / "cfg.json", **changes)
+    with pytest.raises(BsfError, match=message):
+        load_dictionary(tmp_path)
+
+
+def test_flags_that_would_do_nothing_are_refused(run, tmp_path):
+    save_saelens(tmp_path)
+    assert "for the paper's state dicts" in run("import", tmp_path, "--k=5", "--out", tmp_path / "ours")[2]
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        (["import"], "dictionary.safetensors"),
+        (["export"], "dictionary.safetensors"),
+        (["export"], "dictionary.json"),
+        (["export", "--format=saelens"], "sae_weights.safetensors"),
+        (["export", "--format=saelens"], "cfg.json"),
+    ],
+)
+def test_no_file_is_overwritten(run, tmp_path, command, name):
+    write_dictionary(tmp_path / "ours", random_dictionary())
+    (tmp_path / name).write_text("a month of work")
+    exit_code, _, errors = run(*command, tmp_path / "ours", "--out", tmp_path)
+    assert exit_code == 2 and "overwritten" in errors
+    assert (tmp_path / name).read_text() == "a month of work"
 
 
 @pytest.fixture
@@ -155,6 +363,30 @@ def test_our_own_from_the_hub_and_a_typo_that_stays_local(hub, tmp_path, monkeyp
     (tmp_path / "runs").mkdir()
     with pytest.raises(BsfError, match="runs/typo does not exist"):
         load_dictionary("runs/typo")
+
+
+@pytest.mark.parametrize(
+    ("status", "is_bad_input"), [(401, True), (404, True), (429, False), (500, False), (503, False), (None, False)]
+)
+def test_a_hub_that_is_down_is_a_passing_fault(tmp_path, monkeypatch, status, is_bad_input):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if status:  # otherwise the connection ends with no reply
+                self.send_error(status)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+        with pytest.raises(BsfError if is_bad_input else OSError, match="the Hub did not supply it"):
+            load_dictionary("hf://someone/bsf")
+        server.shutdown()
+
+
+def test_a_repository_that_is_not_cached_is_bad_input_when_offline(hub):
+    with pytest.raises(BsfError, match="the Hub did not supply it"):
+        load_dictionary("hf://someone/bsf")
 
 
 @pytest.mark.parametrize("variant", ["gamma", "log_gamma", "vanilla", "group_lasso"])

@@ -11,7 +11,12 @@ from bsf_jax.formats.peers import gemma_scope, paper, saelens, sparsify
 from bsf_jax.formats.peers.common import Hints, centring
 from bsf_jax.formats.site import Site
 
-__all__ = ["Hints", "read_any"]
+__all__ = ["UNKNOWN_SITE_ADVICE", "Hints", "read_any"]
+
+UNKNOWN_SITE_ADVICE = (
+    "If it was trained on the residual stream that leaves a block, `bsf import` it with --site=residual, --layer and "
+    "--model. If it was trained on anything else, such as an MLP's output, apply it only to such arrays, with --data."
+)
 
 _READERS = {
     saelens.WEIGHTS: saelens.read,
@@ -29,19 +34,32 @@ def read_any(path: Path, hints: Hints = Hints()) -> DictionaryRecord:  # noqa: B
         if inner in names and (folder / inner / HEADER).exists():
             folder, names = folder / inner, [HEADER]
     weights = next((name for name in _READERS if name in names), None)
+    is_the_papers = path.is_file() and not weights and HEADER not in names
+    if not is_the_papers and (hints.k or hints.block_size or hints.normalization):
+        raise BsfError(f"--k, --block-size, --data and --raw are for the paper's state dicts, and {path} is not one.")
     try:
-        if weights and HEADER not in names:
-            record = _READERS[weights](folder / weights, hints)
-        elif HEADER not in names and path.is_file():
+        if is_the_papers:
             record = paper.read(path, hints)
+        elif weights and HEADER not in names:
+            record = _READERS[weights](folder / weights)
         else:
             record = read_dictionary(folder)
     except KeyError as error:
         raise BsfError(f"The dictionary in {path} has no {error}.") from None
     record.check(f"The dictionary in {path}")
-    site = record.site or Site("", "", -1, 0)
-    site = dataclasses.replace(site, layer=site.layer if hints.layer is None else hints.layer)
-    if hints.model:
-        site = dataclasses.replace(site, model=hints.model, revision="")
-    record = dataclasses.replace(record, site=site if site.layer >= 0 else None)
+    record = dataclasses.replace(record, site=_site(path, record.site, hints))
     return centring(record) if hints.centred else record
+
+
+def _site(path: Path, site: Site | None, hints: Hints) -> Site | None:
+    """The site that the files give, with what the hints add or change."""
+    if site is None:
+        if not (hints.model or hints.layer is not None or hints.is_residual):
+            return None
+        # A layer has several arrays of the same width, so its number alone does not say which one is read.
+        if hints.layer is None or not hints.is_residual:
+            raise BsfError(f"{path} does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
+        site = Site("", "", hints.layer, 0)
+    if hints.layer is not None:
+        site = dataclasses.replace(site, layer=hints.layer)
+    return dataclasses.replace(site, model=hints.model, revision="") if hints.model else site

@@ -1,6 +1,9 @@
 """What the readers of other tools' dictionaries share."""
 
 import dataclasses
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +15,7 @@ from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Site
 
 UNCHANGED = Normalization(np.float32(0), np.float32(1), np.float32(np.inf))
+_BLOCK = re.compile(r"(?:(?:model|language_model|transformer|gpt_neox|decoder|backbone)\.)*(?:blocks|layers|h)\.(\d+)")
 
 
 class Hints(NamedTuple):
@@ -19,10 +23,52 @@ class Hints(NamedTuple):
 
     model: str | None = None
     layer: int | None = None
+    is_residual: bool = False  # it reads the residual stream, and not an MLP's output or any other array of that width
     centred: bool = False  # it was trained on activations that TransformerLens had centred
     k: int | None = None
     block_size: int | None = None
     normalization: Normalization | None = None
+
+
+def check_tensors(
+    path: Path, tensors: Collection[str], needed: Collection[str], optional: Collection[str] = ()
+) -> None:
+    """Refuses a file that lacks a tensor, or has one that we would ignore: that one may change the codes."""
+    if unknown := set(tensors) - {*needed, *optional}:
+        raise BsfError(f"{path} has tensors that are not understood: {', '.join(sorted(unknown))}.")
+    if missing := set(needed) - set(tensors):
+        raise BsfError(f"{path} lacks the tensors {', '.join(sorted(missing))}.")
+
+
+def check_options(path: Path, options: Any, known: Collection[str], supported: Mapping[str, Any] | None = None) -> None:
+    """Refuses a config that sets an option that we would ignore. An option whose value is null is not set.
+
+    Options in `known` may have any value. Those in `supported` may have only the value given there.
+    """
+    if not isinstance(options, dict):
+        raise BsfError(f"{path} has {options!r:.40} where it should have a JSON object.")
+    supported = supported or {}
+    for name, value in options.items():
+        if value is None or name in known:
+            continue
+        if name not in supported:
+            raise BsfError(
+                f"{path} has the option {name}={value!r}, which is not understood. "
+                "If it changes neither the codes nor the activations that they come from, remove it from a copy."
+            )
+        if value != supported[name]:
+            raise BsfError(f"{path} has {name}={value!r}, which is not supported.")
+
+
+def block_of(module: str) -> int | None:
+    """The number of the block that a module's name stands for, as 3 for `model.layers.3`. None for any other module."""
+    found = _BLOCK.fullmatch(module)
+    return int(found[1]) if found else None
+
+
+def site_at(model: str | None, revision: str | None, layer: int, context_length: int | None) -> Site:
+    """A site, from fields that a config may leave out. The main branch is what an empty revision means."""
+    return Site(model or "", "" if revision in (None, "main") else str(revision), layer, context_length or 0)
 
 
 def untied(
@@ -69,4 +115,5 @@ def centring(record: DictionaryRecord) -> DictionaryRecord:
 
 
 def not_the_residual(hook: str) -> BsfError:
+    """The error for a dictionary that reads some other place in its model."""
     return BsfError(f"The dictionary reads {hook}. Only the residual stream that leaves a block is supported.")

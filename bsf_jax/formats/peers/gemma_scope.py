@@ -1,4 +1,4 @@
-"""Gemma Scope's JumpReLU SAEs. Their paths say where they read."""
+"""Gemma Scope's JumpReLU SAEs. Their paths say where they read, and so do the configs of Gemma Scope 2."""
 
 import re
 import zipfile
@@ -7,30 +7,34 @@ from pathlib import Path
 import numpy as np
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import files
+from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.peers.common import Hints, not_the_residual, untied
+from bsf_jax.formats.peers.common import block_of, check_options, check_tensors, not_the_residual, untied
 from bsf_jax.formats.site import Site
 
 WEIGHTS = ("params.npz", "params.safetensors")
+_CONTEXT_LENGTH = 1024
+_OPTIONS = ("hf_hook_point_in", "hf_hook_point_out", "model_name", "width", "l0")
+_SUPPORTED = {"architecture": "jump_relu", "type": "sae", "affine_connection": False}
+# The ends of the folders' paths. In the Hub's cache, `snapshots/COMMIT` follows a repository's name.
+_FIRST_RELEASE = re.compile(
+    r"gemma-scope-(?P<model>\d+b-(pt|it))-(?P<stream>res|mlp|att|transcoders)(-canonical)?(/snapshots/\w+)?"
+    r"/(layer_(?P<layer>\d+)|embedding)(/[^/]+){0,2}$"
+)
+_SECOND_RELEASE = re.compile(
+    r"(gemma-scope-2-(?P<model>\d+[bm]-(pt|it))(/snapshots/\w+)?)?"
+    r"/(?P<stream>resid_post|mlp_out|attn_out|transcoder|clt)(_all)?/layer_(?P<layer>\d+)[^/]*$"
+)
 
 
-def read(path: Path, hints: Hints) -> DictionaryRecord:
-    where = "/".join(path.absolute().parts[-7:])
-    if elsewhere := re.search(
-        r"-(?:pt|it)-(mlp|att|transcoders)\b|/(mlp_out|attn_out|transcoder|clt|embedding)(_all)?/", where
-    ):
-        raise not_the_residual(elsewhere[1] or elsewhere[2])
+def read(path: Path) -> DictionaryRecord:
+    """Reads a JumpReLU SAE from its file of weights."""
+    config = path.with_name("config.json")
+    site = _site_in_config(config) if config.exists() else _site_in_path(paths.absolute(path.parent))
     tensors = {name.lower(): tensor for name, tensor in _tensors(path).items()}
-    if strangers := tensors.keys() - {"w_enc", "b_enc", "w_dec", "b_dec", "threshold"}:
-        raise BsfError(f"{path} holds {min(strangers)}, which a JumpReLU SAE does not have.")
-    layers = re.findall(r"layer_(\d+)", where)
-    return untied(
-        *("jumprelu_sae", tensors["w_enc"].T, tensors["b_enc"], tensors["w_dec"], tensors["b_dec"]),
-        subtracts_offset=False,
-        threshold=tensors["threshold"],
-        site=Site(_model(where), "", int(layers[-1]), 1024) if layers else None,
-    )
+    check_tensors(path, tensors, ("w_enc", "b_enc", "w_dec", "b_dec", "threshold"))
+    terms = tensors["w_enc"].T, tensors["b_enc"], tensors["w_dec"], tensors["b_dec"]
+    return untied("jumprelu_sae", *terms, subtracts_offset=False, threshold=tensors["threshold"], site=site)
 
 
 def _tensors(path: Path) -> dict[str, np.ndarray]:
@@ -43,10 +47,34 @@ def _tensors(path: Path) -> dict[str, np.ndarray]:
         raise BsfError(f"{path} is damaged, or holds more than arrays: {error}") from None
 
 
-def _model(where: str) -> str:
-    if not (release := re.search(r"gemma-scope-(2-)?(\d+[bm])-(pt|it)", where)):
-        return ""
-    is_second, size, tuning = release.groups()
-    # Of the pretrained models, only Gemma 3's from 1b upwards say so in their names.
-    suffix = f"-{tuning}" if tuning == "it" or (is_second and size.endswith("b")) else ""
-    return f"google/gemma-{3 if is_second else 2}-{size}{suffix}"
+def _site_in_config(path: Path) -> Site:
+    config = files.read_json(path)
+    check_options(path, config, _OPTIONS, _SUPPORTED)
+    hook = config["hf_hook_point_in"]
+    layer = block_of(hook.removesuffix(".output"))
+    if layer is None or (config.get("hf_hook_point_out") or hook) != hook:
+        raise not_the_residual(hook)
+    model = config.get("model_name") or ""
+    if found := re.fullmatch(r"(google/)?gemma-v?3-(.+)", model):  # they spell it in several ways
+        model = _gemma_3(found[2])
+    return Site(model, "", layer, _CONTEXT_LENGTH)
+
+
+def _site_in_path(folder: str) -> Site | None:
+    """None unless the path names the stream. Its layer alone is not enough, since MLP SAEs have the same files."""
+    if found := _FIRST_RELEASE.search(folder):
+        model = f"google/gemma-2-{found['model'].removesuffix('-pt')}"
+    elif found := _SECOND_RELEASE.search(folder):
+        model = _gemma_3(found["model"]) if found["model"] else ""
+    else:
+        return None
+    if found["layer"] is None:
+        raise not_the_residual("the embedding")
+    if found["stream"] not in ("res", "resid_post"):
+        raise not_the_residual(found["stream"])
+    return Site(model, "", int(found["layer"]), _CONTEXT_LENGTH)
+
+
+def _gemma_3(size_and_tuning: str) -> str:
+    """Of Gemma 3's pretrained models, only the smallest has no `-pt` in its name."""
+    return f"google/gemma-3-{size_and_tuning}".replace("270m-pt", "270m")

@@ -1,16 +1,16 @@
 """SAELens's folders, in both directions."""
 
-import re
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
-from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.peers.common import Hints, centring, not_the_residual, untied
-from bsf_jax.formats.site import Site
+from bsf_jax.formats.peers.common import centring, check_tensors, untied
+from bsf_jax.formats.peers.saelens_config import read_config
 
 WEIGHTS, CONFIG = "sae_weights.safetensors", "cfg.json"
 _VERSION = "6.61.5"  # SAELens reads a config that names none as one from before its version 6
@@ -23,11 +23,11 @@ _ARCHITECTURES = {
 }
 _KINDS = {theirs: ours for ours, theirs in _ARCHITECTURES.items()}
 _KINDS |= {"abstopk": "vanilla", "standard": "jumprelu_sae", "gated": "jumprelu_sae"}
-_TRANSFORMER_LENS_NAMES = {"gpt2": "openai-community/gpt2", "gpt2-small": "openai-community/gpt2"}
+_DECODER_FACTORS = {"scaling_factor", "finetuning_scaling_factor"}
 
 
 def write(folder: Path, record: DictionaryRecord) -> None:
-    """The centring and scaling go into the weights, so SAELens takes raw activations."""
+    """Writes a folder that SAELens loads. The centring and scaling go into the weights, so it takes raw activations."""
     (num_blocks, size, width), (mean, scale, _), site = record.frames.shape, record.normalization, record.site
     tensors = {
         "W_enc": (scale * record.gain[:, None, None] * record.encoder_rows).reshape(-1, width).T,
@@ -53,58 +53,52 @@ def write(folder: Path, record: DictionaryRecord) -> None:
     files.write_json(folder / CONFIG, config | {"metadata": metadata})
 
 
-def read(path: Path, hints: Hints) -> DictionaryRecord:
-    config, tensors = files.read_json(path.with_name(CONFIG)), files.read_floats(path)
-    about = config | (config.get("metadata") or {})  # before version 6, it all lay at the top
-    architecture, k = _architecture(config)
-    if (normalization := config.get("normalize_activations")) not in (None, False, "none"):
-        raise BsfError(
-            f"{path} has normalize_activations={normalization!r}. Fold it into the weights in SAELens first."
-        )
-    size = config["block_size"] if architecture.endswith("_bsf") else 1
-    encoder, decoder, threshold = tensors["W_enc"].T, tensors["W_dec"], tensors.get("threshold")
-    if architecture == "gated":  # its gate and its magnitude read one direction, so the gate is a threshold
-        growth, bias = np.exp(tensors["r_mag"]), tensors["b_mag"]
-        encoder, threshold = encoder * growth[:, None], bias - tensors["b_gate"] * growth
-    else:
-        bias = tensors["b_enc"]
-    if architecture == "standard":
-        threshold = np.zeros_like(bias)
-    for name in {"scaling_factor", "finetuning_scaling_factor"} & tensors.keys():
+def read(path: Path) -> DictionaryRecord:
+    """Reads an SAE or a BSF from its file of weights, and the config beside it."""
+    config = read_config(path.with_name(CONFIG), _KINDS)
+    tensors = files.read_floats(path)
+    encoder, bias, threshold = _encoder(path, config.architecture, tensors)
+    decoder = tensors["W_dec"]
+    for name in tensors.keys() & _DECODER_FACTORS:
         decoder = decoder * tensors[name][:, None]
-    if config.get("rescale_acts_by_decoder_norm"):
-        norms = np.linalg.norm(decoder.reshape(len(decoder) // size, -1), axis=1).repeat(size).clip(1e-12)
-        encoder, bias, decoder = encoder * norms[:, None], bias * norms, decoder / norms[:, None]
+    if config.rescales_by_decoder_norm:
+        blocks = decoder.reshape(len(decoder) // config.block_size, -1)
+        norms = np.linalg.norm(blocks, axis=1).repeat(config.block_size).clip(1e-12)
+        encoder = encoder * norms[:, None]
+        bias = bias * norms
+        decoder = decoder / norms[:, None]
     record = untied(
-        *(_KINDS[architecture], encoder, bias, decoder, tensors["b_dec"]),
-        subtracts_offset=config.get("apply_b_dec_to_input", True),
-        block_size=size,
-        k=k,
+        *(_KINDS[config.architecture], encoder, bias, decoder, tensors["b_dec"]),
+        subtracts_offset=config.subtracts_offset,
+        block_size=config.block_size,
+        k=config.k,
         threshold=threshold,
-        site=_site(about),
-        config={"saelens": config},
+        site=config.site,
+        config={"saelens": config.as_written},
     )
-    is_centred = (about.get("model_from_pretrained_kwargs") or {}).get("center_writing_weights")
-    return centring(record) if is_centred and not hints.centred else record
+    scale = np.float32(config.input_scale)
+    normalization = record.normalization._replace(mean=record.normalization.mean / scale, scale=scale)
+    record = dataclasses.replace(record, normalization=normalization)
+    return centring(record) if config.is_centred else record
 
 
-def _architecture(config: dict[str, Any]) -> tuple[str, int | None]:
-    name, options = config.get("architecture", "standard"), config.get("activation_fn_kwargs") or {}
-    activation = config.get("activation_fn_str") or config.get("activation_fn") or "relu"
-    if activation == "topk":
-        name = "abstopk" if options.get("signed") else "topk"
-    if name not in _KINDS or activation not in ("relu", "topk"):
-        found = name if name not in _KINDS else activation
-        raise BsfError(f"SAELens's {found!r} is not one of {', '.join(_KINDS)}.")
-    return name, options.get("k", config.get("k")) if "topk" in name else None
-
-
-def _site(about: dict[str, Any]) -> Site | None:
-    if not (hook := about.get("hook_name") or about.get("hook_point")):
-        return None
-    found = re.fullmatch(r"(?:.*\.)?(?:blocks|layers|h)\.(\d+)(?:\.hook_(resid_post|out|resid_pre|in))?", hook)
-    if not found or (layer := int(found[1]) - (found[2] in ("resid_pre", "in"))) < 0:
-        raise not_the_residual(hook)
-    model = about.get("model_name") or ""
-    model = _TRANSFORMER_LENS_NAMES.get(model, model)
-    return Site(model, about.get("model_revision") or "", layer, about.get("context_size") or 0)
+def _encoder(
+    path: Path, architecture: str, tensors: dict[str, np.ndarray]
+) -> tuple[Float[np.ndarray, "latents d"], Float[np.ndarray, " latents"], Float[np.ndarray, " G"] | None]:
+    """The encoder's rows, its bias, and its thresholds if it has any."""
+    if architecture == "gated":
+        own = ["b_gate", "b_mag", "r_mag"]
+    elif architecture.startswith("jumprelu"):
+        own = ["b_enc", "log_threshold" if "log_threshold" in tensors else "threshold"]
+    else:
+        own = ["b_enc"]
+    check_tensors(path, tensors, ["W_enc", "W_dec", "b_dec", *own], _DECODER_FACTORS)
+    rows = tensors["W_enc"].T
+    if architecture == "gated":  # its gate and its magnitude read one direction, so the gate is a threshold
+        growth = np.exp(tensors["r_mag"])
+        return rows * growth[:, None], tensors["b_mag"], tensors["b_mag"] - tensors["b_gate"] * growth
+    if architecture == "standard":
+        return rows, tensors["b_enc"], np.zeros_like(tensors["b_enc"])
+    if "log_threshold" in tensors:
+        return rows, tensors["b_enc"], np.exp(tensors["log_threshold"])
+    return rows, tensors["b_enc"], tensors.get("threshold")

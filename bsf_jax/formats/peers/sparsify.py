@@ -2,27 +2,45 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
-from bsf_jax.errors import BsfError
-from bsf_jax.formats import files
+from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.peers.common import Hints, not_the_residual, untied
+from bsf_jax.formats.peers.common import block_of, check_options, check_tensors, not_the_residual, site_at, untied
 from bsf_jax.formats.site import Site
 
 WEIGHTS = "sae.safetensors"
+_TENSORS = ("encoder.weight", "encoder.bias", "W_dec", "b_dec")
+_OPTIONS = ("k", "signed", "d_in", "num_latents", "expansion_factor", "normalize_decoder", "multi_topk")
+_SUPPORTED = {"transcode": False, "skip_connection": False, "activation": "topk"}
+_MODULE = re.compile(r"(.*\.)?((layers?|h|blocks?)\.\d+(\..*)?|embed_\w+|wte|wpe|ln_f|norm|final_layer_norm)")
 
 
-def read(path: Path, hints: Hints) -> DictionaryRecord:
-    config, tensors = files.read_json(path.with_name("cfg.json")), files.read_floats(path)
-    for option, supported in (("transcode", False), ("skip_connection", False), ("activation", "topk")):
-        if config.get(option, supported) != supported:
-            raise BsfError(f"{path} has {option}={config[option]!r}, which is not supported.")
-    folder, site = path.parent.absolute(), None
-    if hook := re.fullmatch(r"(?:.*\.)?(?:layers|h)\.(\d+)(\.[a-z].*)?|embed_.*", folder.name):
-        if hook[2] or not hook[1]:
-            raise not_the_residual(folder.name)
-        run = files.read_json(folder.with_name("config.json")) if folder.with_name("config.json").exists() else {}
-        site = Site(run.get("model", ""), "", int(hook[1]), run.get("ctx_len", 0))
-    terms = (tensors[name] for name in ("encoder.weight", "encoder.bias", "W_dec", "b_dec"))
+def read(path: Path) -> DictionaryRecord:
+    """Reads a TopK SAE from its file of weights."""
+    config = files.read_json(path.with_name("cfg.json"))
+    check_options(path.with_name("cfg.json"), config, _OPTIONS, _SUPPORTED)
+    site = _site(paths.to_path(paths.absolute(path.parent)))
+    tensors = files.read_floats(path)
+    check_tensors(path, tensors, _TENSORS)
     kind = "vanilla" if config.get("signed") else "sae"
+    terms = (tensors[name] for name in _TENSORS)
     return untied(kind, *terms, subtracts_offset=True, k=config["k"], site=site, config={"sparsify": config})
+
+
+def _site(folder: Path) -> Site | None:
+    """None if the folder has been renamed."""
+    if re.fullmatch(r"seed\d+", folder.name):  # a run with several seeds has a folder for each inside the hook's
+        folder = folder.parent
+    run = _run_config(folder.with_name("config.json"))
+    if run.get("transcode"):  # early versions said so only here
+        raise not_the_residual(f"the input of {folder.name}, as a transcoder")
+    if (layer := block_of(folder.name)) is not None:
+        return site_at(run.get("model"), run.get("revision"), layer, run.get("ctx_len"))
+    if _MODULE.fullmatch(folder.name) or folder.name in run.get("hookpoints", ()):
+        raise not_the_residual(folder.name)
+    return None
+
+
+def _run_config(path: Path) -> dict[str, Any]:
+    return files.read_json(path) if path.exists() else {}

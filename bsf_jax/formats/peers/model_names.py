@@ -1,0 +1,54 @@
+"""The Hub's names for the models that SAELens's configs call by TransformerLens's short names."""
+
+import re
+
+# A short name in lower case, and the name on the Hub. `\1` is the first group in brackets.
+_HUB_NAMES = {
+    r"gpt2(-small)?": "openai-community/gpt2",
+    r"(gpt2-(medium|large|xl))": r"openai-community/\1",
+    r"distill?-?gpt2|gpt2-xs": "distilbert/distilgpt2",
+    r"(pythia-((14|31|70|160|410)m|(1|1\.4|2\.8|6\.9|12)b)(-deduped)?(-v0|-seed\d)?)": r"EleutherAI/\1",
+    r"gpt-neo-125m|(gpt-)?neo-small": "EleutherAI/gpt-neo-125m",
+    r"gpt-neo-(1\.3|2\.7)b": r"EleutherAI/gpt-neo-\1B",
+    r"gpt-?j(-6b)?": "EleutherAI/gpt-j-6b",
+    r"(gpt-)?neox(-20b)?": "EleutherAI/gpt-neox-20b",
+    r"((med)?gemma-.+)": r"google/\1",
+    r"(opt-[\d.]+[mb])": r"facebook/\1",
+    r"(bloom-.+)": r"bigscience/\1",
+    r"(phi-(1|1_5|2|4))": r"microsoft/\1",
+    r"phi-3(-mini-4k-instruct)?": "microsoft/Phi-3-mini-4k-instruct",
+    r"llama-2-(\d+b(-chat)?)(-hf)?": r"meta-llama/Llama-2-\1-hf",
+    r"mistral-7b": "mistralai/Mistral-7B-v0.1",
+    r"mistral-7b-instruct": "mistralai/Mistral-7B-Instruct-v0.1",
+    r"mistral-nemo-base-2407": "mistralai/Mistral-Nemo-Base-2407",
+    r"mixtral(-8x7b)?": "mistralai/Mixtral-8x7B-v0.1",
+    r"mixtral(-8x7b)?-instruct": "mistralai/Mixtral-8x7B-Instruct-v0.1",
+    r"qwen([\d.]+-[\d.]+|-7|-14)b": r"Qwen/Qwen\1B",
+    r"qwen([\d.]+-[\d.]+|-7|-14)b-chat": r"Qwen/Qwen\1B-Chat",
+    r"qwen([\d.]+-[\d.]+)b-instruct": r"Qwen/Qwen\1B-Instruct",
+    r"qwen([\d.]+-[\d.]+)b-base": r"Qwen/Qwen\1B-Base",
+    r"gpt-oss(-20b)?": "openai/gpt-oss-20b",
+    r"olmo-([17])b": r"allenai/OLMo-\1B-hf",
+    r"olmo-2-1b": "allenai/OLMo-2-0425-1B",
+    r"olmo-2-7b": "allenai/OLMo-2-1124-7B",
+    r"yi-(\d+)b": r"01-ai/Yi-\1B",
+    r"yi-(\d+)b-chat": r"01-ai/Yi-\1B-Chat",
+    r"tiny-stories-(\d+)m": r"roneneldan/TinyStories-\1M",
+    r"tiny-stories-instruct-(\d+)m": r"roneneldan/TinyStories-Instruct-\1M",
+    r"tiny-stories-1l-21m": "roneneldan/TinyStories-1Layer-21M",
+    r"tiny-stories-2l-33m": "roneneldan/TinyStories-2Layers-33M",
+}
+_WITH_RMS_NORM = r"(meta-|code)?llama|(med)?gemma|qwen|qwq|mi[sx]tral|gpt-oss|phi-[34]|yi-|deepseek|olmo(e|-[23]-)"
+
+
+def hub_name(name: str) -> str:
+    """The model's name on the Hub. A name that is not a known short one comes back as it is."""
+    for short, full in _HUB_NAMES.items():
+        if found := re.fullmatch(short, name.lower()):
+            return found.expand(full)
+    return name
+
+
+def has_rms_norm(name: str) -> bool:
+    """Whether the model's family is known to use RMSNorm. TransformerLens never centres those, even if asked to."""
+    return bool(re.match(_WITH_RMS_NORM, name.rstrip("/").rpartition("/")[2].lower()))
