@@ -109,7 +109,7 @@ FIELDS = {
         "", "Mirror the config and metrics to this Weights & Biases `project` or `entity/project`.", may_change=True
     ),
     "mesh.data": Field(0, "Devices that share a batch. 0 takes those that `mesh.model` leaves.", may_change=True),
-    "mesh.model": Field(0, "Devices that share the blocks. 0 takes as many as divide G.", may_change=True),
+    "mesh.model": Field(0, "Devices that share the blocks. 0 takes as many of a node's as divide G.", may_change=True),
     "kernels.select": Field(
         "auto", "The top-k. A named one fails where it cannot run.", choices=("auto", "xla", "pallas"), may_change=True
     ),

@@ -1,5 +1,6 @@
 """The (data, model) mesh, and what is sharded along each axis."""
 
+import collections
 import contextlib
 import math
 import os
@@ -24,9 +25,14 @@ _GATHERED_BYTES = 2**27
 _DISPATCH = threading.RLock()
 
 
-def mesh_shape(available: int, num_blocks: int, data: int = 0, model: int = 0) -> tuple[int, int]:
-    """An axis of 0 is worked out. The model axis is preferred: it exchanges activations, and the other gradients."""
-    model = model or math.gcd(max(1, available // (data or 1)), num_blocks)
+def mesh_shape(available: int, num_blocks: int, data: int = 0, model: int = 0, node_size: int = 0) -> tuple[int, int]:
+    """Returns the sizes of the data and model axes. One that is given as 0 is worked out.
+
+    With neither given, the model axis takes as many of a node's `node_size` devices as divide the blocks. Activations
+    are exchanged along it several times a step, so it should not cross the network between nodes.
+    """
+    most = available // data if data else math.gcd(available, node_size)
+    model = model or math.gcd(max(1, most), num_blocks)
     data = data or max(1, available // model)
     if data * model > available:
         raise BsfError(
@@ -40,12 +46,19 @@ def mesh_shape(available: int, num_blocks: int, data: int = 0, model: int = 0) -
 
 
 def make_mesh(num_blocks: int, data: int = 0, model: int = 0) -> Mesh:
-    data, model = mesh_shape(jax.device_count(), num_blocks, data, model)
-    devices = jax.devices()[: data * model]
+    """Returns the mesh of all hosts' devices."""
+    node_sizes = collections.Counter(map(_node_of, jax.devices())).values()
+    data, model = mesh_shape(jax.device_count(), num_blocks, data, model, math.gcd(*node_sizes))
+    devices = sorted(jax.devices(), key=_node_of)[: data * model]
     # Over several GPU nodes or TPU slices there is no torus to fit, and jax.make_mesh refuses them.
-    if len({getattr(device, "slice_index", 0) for device in devices}) > 1:
+    if len(node_sizes) > 1:
         return Mesh(np.reshape(devices, (data, model)), (DATA, MODEL))
     return Mesh(mesh_utils.create_device_mesh((data, model), devices, allow_split_physical_axes=True), (DATA, MODEL))
+
+
+def _node_of(device: Any) -> int:
+    """Devices with the same number share fast links: they are the GPUs of one machine, or one slice of TPUs."""
+    return getattr(device, "slice_index", 0)
 
 
 def local_mesh(num_blocks: int) -> Mesh:

@@ -44,9 +44,7 @@ def spliced_losses(
                     changed = residual.copy()
                     changed[is_replaced] = reconstruct(residual[is_replaced])
                     logits = model.logits(ids, is_token, (site.layer, changed))
-                sums[row] += np.asarray(_losses(clean, logits, ids), np.float64).sum(
-                    (1, 2), where=is_counted
-                )
+                sums[row] += np.asarray(_losses(clean, logits, ids), np.float64).sum((1, 2), where=is_counted)
             count += is_counted.sum((1, 2))
             bar.update(int(is_token[:, 1:].sum()))
     if not count.all():

@@ -79,6 +79,8 @@ class Kernels:
         shift: dict[str, Any] = {"bias": bias, "is_rectified": is_rectified}
         if self.energy == "bfloat16":
             return functools.partial(energy_cpu.energies, energy_cpu.pack(rows, gains), **shift)
+        if self.platform == "cpu" and self.decode != "dense":  # which shares the reference's matmul
+            return functools.partial(energy_cpu.unpacked_energies, rows.astype(self.dtype), gains, **shift)
         return functools.partial(energy_reference.energies, energy_reference.pack(rows, gains, self.dtype), **shift)
 
     def reconstruct(self, frames: Array, gain: Array, blocks: Array, x: Array) -> Array:

@@ -196,5 +196,6 @@ def make_trainer(config: ConfigDict, width: int, mesh: Mesh, absent: Hardware | 
         if kernels.platform == "cpu":
             keep_freed_memory()
         share = sizes.num_blocks // mesh.shape[MODEL]
-        kernels = verified(kernels, config.kernels, sizes._replace(num_blocks=share, k=min(sizes.k, share)))
+        on_device = sizes._replace(num_blocks=share, k=min(sizes.k, share))
+        kernels = verified(kernels, config.kernels, on_device, max(1, config.train.batch_size // mesh.shape[DATA]))
     return Trainer(config, sizes, mesh, kernels)

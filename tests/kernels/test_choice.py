@@ -53,6 +53,6 @@ def test_sound_kernels_pass_the_check(platform):
 def test_a_faulty_kernel_is_not_trusted(monkeypatch, fault):
     monkeypatch.setattr(tpu, "top_k", lambda energies, k, interpret=None: fault(energies, k))
     kernels = pallas("tpu", "select")
-    assert verified(kernels, AUTO, SMALL).select == "xla"
+    assert verified(kernels, AUTO, SMALL, tokens=256).select == "xla"
     with pytest.raises(BsfError, match="failed its check"):
-        verified(kernels, AUTO | {"select": "pallas"}, SMALL)
+        verified(kernels, AUTO | {"select": "pallas"}, SMALL, tokens=256)

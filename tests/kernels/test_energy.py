@@ -8,7 +8,7 @@ from tests.helpers import relative_error
 from tests.kernels.back_ends import GPU, pallas
 
 
-@pytest.mark.parametrize("platform", ["xla", "bfloat16", GPU])
+@pytest.mark.parametrize("platform", ["xla", "unpacked", "bfloat16", GPU])
 @pytest.mark.parametrize(
     ("tokens", "width", "num_blocks", "size"), [(130, 330, 70, 4), (3, 20, 5, 3), (9, 64, 33, 8), (9, 64, 9, 1)]
 )
@@ -20,7 +20,8 @@ def test_energies_match_float64(platform, tokens, width, num_blocks, size):
         for s in ((num_blocks, size, width), (tokens, width))
     )
     gain = 2.0 ** rng.integers(-2, 3, (num_blocks, size))
-    kernels = pallas(platform, "energy", dtype="bfloat16") if platform == "gpu" else Kernels(energy=platform)
+    in_xla = Kernels(decode="sparse") if platform == "unpacked" else Kernels(energy=platform)
+    kernels = pallas(platform, "energy", dtype="bfloat16") if platform == "gpu" else in_xla
     found = np.asarray(jax.jit(lambda frames, gain, x: kernels.encoder(frames, gain)(x))(frames, gain, x))
     assert relative_error(found[:, :num_blocks], ((gain * np.einsum("nd,gbd->ngb", x, frames)) ** 2).sum(-1)) < 1e-5
     assert not found[:, num_blocks:].any()

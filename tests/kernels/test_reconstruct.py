@@ -59,3 +59,13 @@ def test_bfloat16_is_close(decode):
 )
 def test_gpu_gradients_equal_plain_autodiff(dtype, sizes, tolerance):
     assert_matches_autodiff(pallas("gpu", "decode", dtype=dtype), *sizes, tolerance)
+
+
+def test_every_dense_matmul_is_in_bfloat16_going_back_too():
+    def loss(frames, gain, x):
+        return (Kernels(dtype="bfloat16").reconstruct(frames, gain, jnp.zeros((5, 2), int), x) ** 2).sum()
+
+    program = jax.jit(jax.grad(loss)).trace(jnp.ones((3, 2, 8)), jnp.ones(3), jnp.ones((5, 8)))
+    matmuls = [line for line in program.lower(lowering_platforms=("cuda",)).as_text().splitlines() if "dot_gen" in line]
+    assert len(matmuls) == 5
+    assert all(line.count("xbf16>") == 2 for line in matmuls)

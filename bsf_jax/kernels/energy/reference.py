@@ -7,17 +7,25 @@ from jaxtyping import Array, Float
 
 from bsf_jax.kernels.matmul import matmul
 
-Packed = tuple[Float[Array, "G b d"], Float[Array, "G b"]]
+Packed = tuple[Float[Array, "b*G d"], Float[Array, "b G"]]
 
 
 def pack(frames: Float[Array, "G b d"], gains: Float[Array, "G b"], dtype: Any) -> Packed:
-    return frames.astype(dtype), gains
+    return by_row(frames).astype(dtype), gains.T
 
 
 def energies(packed: Packed, x: Float[Array, "B d"], **shift: Any) -> Float[Array, "B G"]:
-    frames, gains = packed
-    codes = project_all(frames, x)
-    return sum_of_squares([codes[..., row] for row in range(frames.shape[1])], gains.T, **shift)
+    directions, gains = packed
+    codes = matmul(x, directions.T, directions.dtype)
+    return sum_of_squares(jnp.split(codes, len(gains), axis=1), gains, **shift)
+
+
+def by_row(frames: Float[Array, "G b d"]) -> Float[Array, "b*G d"]:
+    """All blocks' first rows, then all their second rows, and so on.
+
+    The codes then never have b as their last axis, which a TPU would pad to 128.
+    """
+    return frames.swapaxes(0, 1).reshape(-1, frames.shape[2])
 
 
 def sum_of_squares(
@@ -32,7 +40,3 @@ def sum_of_squares(
         shifted = code if bias is None else code + bias[:, row]
         total += ((jnp.maximum(shifted, 0) if is_rectified else shifted) * gains[row]) ** 2
     return total
-
-
-def project_all(frames: Float[Array, "G b d"], x: Float[Array, "B d"]) -> Float[Array, "B G b"]:
-    return matmul(x, frames.reshape(-1, frames.shape[2]).T, frames.dtype).reshape(len(x), *frames.shape[:2])

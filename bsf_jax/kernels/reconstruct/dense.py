@@ -1,11 +1,13 @@
 """The reference: every block's code times a mask, differentiated by autodiff. It is all matmuls, which TPUs like."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from bsf_jax.kernels.energy.reference import project_all
+from bsf_jax.kernels.energy.reference import by_row
 from bsf_jax.kernels.matmul import matmul
 
 
@@ -16,11 +18,11 @@ def reconstruct(
     blocks: Int[Array, "B k"],
     x: Float[Array, "B d"],
 ) -> Float[Array, "B d"]:
-    frames = frames.astype(dtype)
+    directions = by_row(frames)
     # A comparison for each slot, since a TPU scatters one element at a time.
     is_chosen = (blocks[:, :, None] == jnp.arange(len(frames))).any(1)
-    codes = project_all(frames, x) * jnp.where(is_chosen, gain, 0)[..., None]
-    return matmul(codes.reshape(len(x), -1), frames.reshape(-1, x.shape[1]), dtype)
+    codes = _matmul(dtype, x, directions.T) * jnp.tile(jnp.where(is_chosen, gain, 0), frames.shape[1])
+    return _matmul(dtype, codes, directions)
 
 
 def reconstruct_untied(
@@ -33,5 +35,23 @@ def reconstruct_untied(
     x: Float[Array, "B d"],
 ) -> Float[Array, "B d"]:
     by_block = jnp.where(blocks[:, :, None] == jnp.arange(len(frames)), gates[..., None], 0).sum(1)
-    codes = (project_all(encoder.astype(dtype), x) + bias) * by_block[..., None]
-    return matmul(codes.reshape(len(x), -1), frames.reshape(-1, x.shape[1]), dtype)
+    codes = (_matmul(dtype, x, by_row(encoder).T) + bias.T.ravel()) * jnp.tile(by_block, frames.shape[1])
+    return _matmul(dtype, codes, by_row(frames))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _matmul(dtype: Any, left: Float[Array, "m n"], right: Float[Array, "n p"]) -> Float[Array, "m p"]:
+    """Its backward matmuls round to `dtype` too. Autodiff would run them in float32, which uses no tensor cores."""
+    return matmul(left, right, dtype)
+
+
+def _forward(dtype: Any, left: Array, right: Array) -> tuple[Array, tuple[Array, Array]]:
+    return matmul(left, right, dtype), (left.astype(dtype), right.astype(dtype))
+
+
+def _backward(dtype: Any, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    left, right = saved
+    return matmul(cotangent, right.T, dtype), matmul(left.T, cotangent, dtype)
+
+
+_matmul.defvjp(_forward, _backward)

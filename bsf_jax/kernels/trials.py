@@ -1,0 +1,96 @@
+"""Trials of the Pallas kernels against their references, on the real device and at the real sizes.
+
+A kernel runs on whole arrays. Its reference runs only on a sample of their rows, so a trial fits where a step does.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from bsf_jax.errors import cause_of
+from bsf_jax.kernels.choice import Kernels, Sizes
+
+_SAMPLED_ROWS = 64
+_TOLERANCE = {"select": 0, "energy": 2e-2, "decode": 2e-2, "update": 1e-4}  # the matmuls may round to bfloat16
+
+# It takes the kernels, the references, the sizes and the number of tokens, and returns what each of the two gives.
+Trial = Callable[[Kernels, Kernels, Sizes, int], tuple[Any, Any]]
+
+
+def with_reference(kernels: Kernels, operation: str) -> Kernels:
+    """Returns the same kernels, but for this operation."""
+    return dataclasses.replace(kernels, **{operation: getattr(Kernels(), operation)})
+
+
+def failure_of(operation: str, trial: Trial, kernels: Kernels, sizes: Sizes, tokens: int) -> str | None:
+    """Says how the operation's kernel failed its trial, or returns None if it passed."""
+    run = jax.jit(functools.partial(trial, kernels, with_reference(kernels, operation), sizes, tokens))
+    try:
+        found, expected = jax.device_get(run())
+    except Exception as error:  # lowering, compiling and launching each fail in their own way
+        return cause_of(error)
+    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        difference = np.abs(ours - theirs).max()
+        if not difference <= _TOLERANCE[operation] * np.abs(theirs).max():
+            return f"it differs from the reference by {difference:.3g}."
+    return None
+
+
+def sampled_rows(count: int) -> Int[np.ndarray, " n"]:
+    """Spread evenly from the first row to the last."""
+    return np.unique(np.linspace(0, count - 1, _SAMPLED_ROWS).astype(int))
+
+
+def noise(seed: int, *shape: int) -> Float[Array, "..."]:
+    """Uniform from -1 to 1. The barrier keeps XLA from working it out while it compiles."""
+    return jax.random.uniform(jax.lax.optimization_barrier(jax.random.key(seed)), shape, minval=-1)
+
+
+def _select(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> tuple[Array, Array]:
+    rows = sampled_rows(max(tokens, 4))
+    energies = jnp.abs(noise(0, max(tokens, 4), sizes.num_blocks))
+    energies = energies.at[rows[0]].set(0)
+    energies = energies.at[rows[1]].set(jnp.round(3 * energies[rows[1]]))
+    energies = energies.at[rows[2], ::7].set(jnp.inf)
+    energies = energies.at[rows[3], -1].set(jnp.nan)
+    return kernels.top_k(energies, sizes.k)[rows], reference.top_k(energies[rows], sizes.k)
+
+
+def _energy(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> tuple[Array, Array]:
+    frames = noise(0, *sizes[:3])
+    gains = 1 + noise(1, *sizes[:2]) / 2
+    x = noise(2, tokens, sizes.width)
+    rows = sampled_rows(tokens)
+    return kernels.encoder(frames, gains)(x)[rows, : sizes.num_blocks], reference.encoder(frames, gains)(x[rows])
+
+
+def _decode(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> tuple[Any, Any]:
+    frames = noise(0, *sizes[:3])
+    gain = 1 + noise(1, sizes.num_blocks) / 2
+    x = noise(2, tokens, sizes.width)
+    # Each token's blocks differ. About half of its slots are empty, as on a shard.
+    firsts = np.random.default_rng(0).integers(2 * sizes.num_blocks, size=(tokens, 1))
+    spread = (firsts + np.arange(sizes.k) * (2 * sizes.num_blocks // sizes.k)) % (2 * sizes.num_blocks)
+    blocks = np.sort(np.minimum(spread, sizes.num_blocks))
+
+    def with_gradients(kernels: Kernels, frames: Array, gain: Array, blocks: np.ndarray) -> tuple[Array, Array, Array]:
+        output, backward = jax.vjp(lambda *terms: kernels.reconstruct(*terms, jnp.array(blocks), x), frames, gain)
+        return output, *backward(x[::-1])
+
+    rows = sampled_rows(tokens)
+    some = sampled_rows(sizes.num_blocks)
+    output, of_frames, of_gain = with_gradients(kernels, frames, gain, blocks)
+    # A block's gradient does not depend on the others, so the reference is given the sampled blocks alone.
+    among_some = np.where(np.isin(blocks, some), np.searchsorted(some, blocks), len(some))
+    _, *expected_gradients = with_gradients(reference, frames[some], gain[some], among_some)
+    expected_output = reference.reconstruct(frames, gain, jnp.array(blocks[rows]), x[rows])
+    return (output[rows], of_frames[some], of_gain[some]), (expected_output, *expected_gradients)
+
+
+TRIALS: dict[str, Trial] = {"select": _select, "energy": _energy, "decode": _decode}
