@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
+from bsf_jax import left_out
 from bsf_jax.data.capture import Piece
 from bsf_jax.data.corpus import lay_out
 from bsf_jax.data.stream import Stream, check_count
@@ -32,7 +33,7 @@ class ImageStream(Stream):
         if not isinstance(patch, int) or not hasattr(model, "image_residuals"):
             raise BsfError(f"{model.repository.name} is no vision transformer with square patches.")
         self._model: Any = model
-        found = find_files(images, lambda path: path.suffix.lower() in _SUFFIXES, "images")
+        found = find_files(images, lambda path: path.suffix.lower() in _SUFFIXES, "images", train_only=True)
         # Folders are often sorted by class, and a short harvest should sample them all.
         found.sort(key=lambda path: hashlib.sha256(bytes(Path(*path.parts[-2:]))).digest())
         self._shape = self._pixels(found[0]).shape
@@ -40,7 +41,8 @@ class ImageStream(Stream):
         patches = np.arange(self._grid[0] * self._grid[1], dtype=np.int32)
         self._files = found[: -(-max_tokens // len(patches))]
         checked = tqdm(self._files, desc="Checking the images", unit="image", delay=2, leave=False)
-        hashes = [hashlib.sha256(_open(path).tobytes()).digest()[:8] for path in checked]
+        with left_out.Counts() as counts:
+            hashes = [hashlib.sha256(read_image(path, counts).tobytes()).digest()[:8] for path in checked]
         corpus = lay_out([patches] * len(hashes), hashes, len(patches) + 1)
         super().__init__(model, layer, corpus, hashlib.sha256(corpus.layout.document_hashes.data).hexdigest()[:16])
 
@@ -63,11 +65,19 @@ class ImageStream(Stream):
             yield rows, [residual[:, -patches:].reshape(len(rows), -1) for residual in residuals]
 
     def _pixels(self, path: Path) -> Float[np.ndarray, "3 H W"]:
-        return np.asarray(self._model.repository.image_processor(_open(path))["pixel_values"][0], np.float32)
+        return np.asarray(self._model.repository.image_processor(read_image(path))["pixel_values"][0], np.float32)
 
 
-def _open(path: Path) -> Image.Image:
+def read_image(path: Path, counts: left_out.Counts | None = None) -> Image.Image:
+    """Returns a file's first frame, upright and in RGB. Its other frames are added to `counts`."""
+    content = io.BytesIO(path.read_bytes())  # outside the `try`, since a read that fails is no damage
     try:
-        return ImageOps.exif_transpose(Image.open(io.BytesIO(path.read_bytes()))).convert("RGB")
+        file = Image.open(content)
+        image = ImageOps.exif_transpose(file)
+        if counts:
+            counts.add("frame", "not the first in its file", str(path), count=getattr(file, "n_frames", 1) - 1)
+        if image.mode.startswith("I;16"):  # Pillow would turn every value above 255 white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return image.convert("RGB")
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise BsfError(f"{path} is damaged, or is no image: {error}") from None

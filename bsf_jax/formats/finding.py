@@ -1,26 +1,109 @@
 """Finds the files that users name: one by one, by a glob, or by their folder."""
 
 import glob
-from collections.abc import Callable, Sequence
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from bsf_jax import left_out
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.paths import PathLike, bucket_client, in_bucket, is_remote, to_path
+from bsf_jax.formats.opening import uncompressed_name
+from bsf_jax.formats.paths import PathLike, absolute, bucket_client, in_bucket, is_remote, to_path
+
+_ABOUT_THE_DATA = re.compile(
+    r"""
+    (readme|licen[cs]e|copying)([-_.][\w-]+)?(\.(txt|text|md|rst))?
+    | (attribution|authors|changelog|checksums|citation|contributing|datasheet|(md5|sha256)sums|notice|sources)
+      (\.(txt|md|rst|cff|bib))?
+    | (attribution|manifest|metadata)\.(json|jsonl|csv|tsv)
+    | (cfg|config|croissant|dataset[-_](dict|infos?|metadata)|datapackage|index|meta|state|stats)\.json
+    """,
+    re.VERBOSE,
+)
+_LICENCE_FOLDERS = {"licences", "licenses"}
+_DATASETS_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")  # `Dataset.map` leaves these copies beside a saved set
+_TRAIN = {"train", "training"}
+_OTHER_SPLITS = {"dev", "eval", "evaluation", "heldout", "holdout", "test", "testing", "val", "valid", "validation"}
+_NOT_TRAIN = "in a split other than train, which is read only if you name it"
 
 
-def find_files(patterns: Sequence[PathLike], wanted: Callable[[Path], bool], kind: str) -> list[Path]:
-    """Expands files, globs and folders. Of a folder, takes the `wanted` files at any depth that are not hidden."""
-    files: dict[Path, Path] = {}
+def find_files(
+    patterns: Sequence[PathLike], wanted: Callable[[Path], bool], kind: str, train_only: bool = False
+) -> list[Path]:
+    """Expands files, globs and folders, and reports the files that it leaves out. A file that is named is always taken.
+
+    Of a folder, it takes the `wanted` files at any depth, except those that are hidden or only describe the data.
+    With `train_only`, a folder that has a train split also loses its other splits.
+    """
+    taken: dict[str, Path] = {}
+    causes: dict[Path, str] = {}
     for pattern in map(to_path, patterns):
-        matches = [pattern] if pattern.exists() else _glob(pattern)
+        is_named = pattern.exists()
+        matches = [pattern] if is_named else _glob(pattern)
         if not matches:
             raise BsfError(f"{pattern} does not exist.")
+        files: dict[Path, str] = {}  # why each is left out, or "" if it is taken
         for match in matches:
-            found = [path for path in _visible_files(match) if wanted(path)] if match.is_dir() else [match]
-            if not found:
-                raise BsfError(f"{match} holds no {kind}.")
-            files.update({path if is_remote(path) else path.resolve(): path for path in found})
-    return list(files.values())
+            if match.is_dir():
+                files |= _files_of(match, wanted, train_only)
+            else:
+                files[match] = "" if is_named else _why_not_data(Path(match.name))
+        if all(files.values()):
+            examples = "".join(f" Left out {path}: {cause}." for path, cause in list(files.items())[-3:])
+            raise BsfError(f"{pattern} holds no {kind}.{examples}")
+        taken |= {absolute(path): path for path, cause in files.items() if not cause}
+        causes |= {path: cause for path, cause in files.items() if cause}
+    with left_out.Counts() as counts:
+        for path, cause in causes.items():
+            if absolute(path) not in taken:
+                counts.add("file", cause, str(path))
+    for path in taken.values():
+        if not is_remote(path) and not path.exists():
+            raise BsfError(f"{path} is a link to a file that does not exist.")
+    return list(taken.values())
+
+
+def _files_of(folder: Path, wanted: Callable[[Path], bool], train_only: bool) -> dict[Path, str]:
+    """Every file under a folder, with the cause for which it is left out, or "" if it is taken."""
+    found = map(in_bucket, bucket_client().find(str(folder))) if is_remote(folder) else _walk(folder, set())
+    inside = {path: Path(*path.parts[len(folder.parts) :]) for path in sorted(found)}
+    causes = {
+        path: _why_not_data(relative) or ("" if wanted(path) else "its suffix is not one that is read")
+        for path, relative in inside.items()
+    }
+    if train_only:
+        dataset_dicts = {relative.parent for relative in inside.values() if relative.name == "dataset_dict.json"}
+        splits = {path: _split_of(inside[path], dataset_dicts) for path, cause in causes.items() if not cause}
+        if "train" in splits.values():
+            causes |= {path: _NOT_TRAIN for path, split in splits.items() if split == "other"}
+    return causes
+
+
+def _why_not_data(relative: Path) -> str:
+    name = uncompressed_name(relative)
+    if any(part.startswith(".") for part in relative.parts):
+        return "hidden"
+    if _ABOUT_THE_DATA.fullmatch(name) or relative.parent.name.lower() in _LICENCE_FOLDERS:
+        return "a README, a licence or metadata"
+    if _DATASETS_CACHE.fullmatch(name):
+        return "a cache of the datasets library"
+    return ""
+
+
+def _split_of(relative: Path, dataset_dicts: set[Path]) -> str | None:
+    """Returns "train", "other" or None, from the outermost part of the path that names a split."""
+    for part in [*reversed(relative.parents), relative][1:]:
+        words = set(re.findall("[a-z]+", part.name.lower()))
+        if part.parent in dataset_dicts:
+            return "train" if words & _TRAIN else "other"
+        # A folder such as `val2017` is a split, and one such as ImageNet's `test_tube` is not.
+        if part == relative or len(words) == 1:
+            if words & _TRAIN:
+                return "train"
+            if words & _OTHER_SPLITS:
+                return "other"
+    return None
 
 
 def _glob(pattern: Path) -> list[Path]:
@@ -29,9 +112,12 @@ def _glob(pattern: Path) -> list[Path]:
     return sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
 
 
-def _visible_files(folder: Path) -> list[Path]:
-    if is_remote(folder):
-        files = list(map(in_bucket, bucket_client().find(str(folder))))
-    else:
-        files = [path for path in folder.rglob("*") if path.is_file()]
-    return sorted(path for path in files if not any(part.startswith(".") for part in path.parts[len(folder.parts) :]))
+def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
+    """Unlike `Path.rglob`, it follows links to folders, and fails on a folder that it may not list."""
+    if folder.resolve() in above:
+        return
+    for entry in list(os.scandir(folder)):
+        if entry.is_dir():
+            yield from _walk(Path(entry), above | {folder.resolve()})
+        else:
+            yield Path(entry)

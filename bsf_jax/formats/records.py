@@ -1,30 +1,32 @@
-"""Records from JSON Lines, CSV, Parquet and Arrow files. Each comes with its line, or its row, counted from 1."""
+"""Records from JSON, JSON Lines, CSV, TSV, Parquet and Arrow files. Each comes with its line or row, counted from 1."""
 
 import contextlib
 import csv
-import functools
-import gzip
-import io
 import itertools
 import json
-import zlib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from bsf_jax.errors import BsfError, cause_of
+from bsf_jax import left_out
+from bsf_jax.errors import BsfError
+from bsf_jax.formats.opening import open_text as open_text
+from bsf_jax.formats.opening import suffix_of as suffix_of
 
 MAX_LINE_CHARACTERS = 2**25
-JSON_LINES, DELIMITED, COLUMNAR = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")
+JSON_LINES = (".jsonl", ".ndjson", ".json")
+DELIMITED = (".csv", ".tsv")
+COLUMNAR = (".parquet", ".arrow", ".feather")
 SUFFIXES = JSON_LINES + DELIMITED + COLUMNAR
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
+_JSON_READ_CHARACTERS = 2**16
+_JSON_DECODER = json.JSONDecoder()
+_NOT_SPACE = re.compile(r"\S")
 
 Numbered = Iterator[tuple[int, dict[str, Any]]]
-
-
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+_Rows = Iterator[tuple[int, list[str]]]  # each row's cells, after the number of lines that it takes
 
 
 def key_in(record: Any, *names: str) -> str | None:
@@ -36,25 +38,24 @@ def key_in(record: Any, *names: str) -> str | None:
     return None
 
 
-def read_records(path: Path, columns: Sequence[str]) -> Numbered:
-    """A table's header is the first line that names one of `columns`."""
-    if suffix_of(path) in COLUMNAR:
-        yield from enumerate(_columnar(path), start=1)
+def read_records(path: Path, columns: Sequence[str], counts: left_out.Counts | None = None) -> Numbered:
+    """Yields a file's records. A table's header is the first line that names one of `columns`.
+
+    The lines that it passes over are added to `counts`. Without `counts`, it reports them itself.
+    """
+    suffix = suffix_of(path)
+    if suffix in COLUMNAR:
+        from bsf_jax.formats import columnar
+
+        yield from enumerate(columnar.read_rows(path), start=1)
         return
-    with open_text(path) as file:
-        yield from _delimited(file, path, columns) if suffix_of(path) in DELIMITED else _json_lines(file, path)
-
-
-@contextlib.contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    opener: Any = functools.partial(gzip.open, mode="rt") if path.suffix.lower() == ".gz" else io.TextIOWrapper
-    try:
-        with path.open("rb") as raw, opener(raw, encoding="utf-8-sig") as file:
-            yield file
-    except UnicodeDecodeError:
-        raise BsfError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise BsfError(f"{path} is truncated or damaged: {error}") from None
+    with contextlib.nullcontext(counts) if counts else left_out.Counts() as counts, open_text(path) as file:
+        if suffix in DELIMITED:
+            yield from _table(file, path, columns, counts)
+        elif suffix == ".json":
+            yield from _JsonFile(file, path).records()
+        else:
+            yield from _json_lines(file, path, counts)
 
 
 def _lines(file: IO[str], path: Path) -> Iterator[str]:
@@ -64,10 +65,11 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _json_lines(file: IO[str], path: Path) -> Numbered:
-    advice = "Each line must hold one whole object."
+def _json_lines(file: IO[str], path: Path, counts: left_out.Counts) -> Numbered:
+    advice = "Each line must hold one whole object. A list of objects, or objects of many lines, go in a .json file."
     for number, line in enumerate(_lines(file, path), start=1):
         if not line.strip():
+            counts.add("line", "empty", f"{path}:{number}")
             continue
         try:
             record = json.loads(line)
@@ -78,28 +80,109 @@ def _json_lines(file: IO[str], path: Path) -> Numbered:
         yield number, record
 
 
-def _delimited(file: IO[str], path: Path, columns: Sequence[str]) -> Numbered:
+class _JsonFile:
+    """A list of objects, or objects one after another. It holds one at a time, since such a file may be gigabytes."""
+
+    def __init__(self, file: IO[str], path: Path):
+        self._file = file
+        self._path = path
+        self._text = ""
+        self._at = 0  # how much of the text is already parsed
+        self._line = 1
+
+    def records(self) -> Numbered:
+        """A list's objects are numbered by their place in it, and others by their line."""
+        if not self._skip("["):
+            while self._peek():
+                yield self._line, self._object()
+            return
+        for number in itertools.count(1):
+            if self._skip("]"):
+                break
+            if number > 1 and not self._skip(","):
+                raise BsfError(f"{self._path}, line {self._line} is not JSON (its list needs a comma or its end).")
+            yield number, self._object()
+        if self._peek():
+            raise BsfError(f"{self._path}, line {self._line} is not JSON (there is more after the end of its list).")
+
+    def _object(self) -> dict[str, Any]:
+        self._peek()
+        while True:
+            try:
+                record, stop = _JSON_DECODER.raw_decode(self._text, self._at)
+                break
+            except (ValueError, RecursionError) as error:
+                unparsed = len(self._text) - self._at
+                if unparsed > MAX_LINE_CHARACTERS or not self._read_more(unparsed):
+                    cause = getattr(error, "msg", str(error))
+                    if unparsed > MAX_LINE_CHARACTERS:
+                        cause += f", in the {MAX_LINE_CHARACTERS:,} characters that one record may take"
+                    raise BsfError(f"{self._path}, line {self._line} is not JSON ({cause}).") from None
+        if not isinstance(record, dict):
+            raise BsfError(f"{self._path}, line {self._line}: each record must be an object, not {record!r:.40}.")
+        self._move_to(stop)
+        return record
+
+    def _skip(self, character: str) -> bool:
+        found = self._peek() == character
+        if found:
+            self._move_to(self._at + 1)
+        return found
+
+    def _peek(self) -> str:
+        """Moves past white space, and returns the next character, or "" at the end of the file."""
+        while not (match := _NOT_SPACE.search(self._text, self._at)):
+            self._move_to(len(self._text))
+            if not self._read_more(0):
+                return ""
+        self._move_to(match.start())
+        return match.group()
+
+    def _move_to(self, place: int) -> None:
+        self._line += self._text.count("\n", self._at, place)
+        self._at = place
+
+    def _read_more(self, characters: int) -> bool:
+        more = self._file.read(max(characters, _JSON_READ_CHARACTERS))
+        self._text = self._text[self._at :] + more
+        self._at = 0
+        return bool(more)
+
+
+def _table(file: IO[str], path: Path, columns: Sequence[str], counts: left_out.Counts) -> Numbered:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     lines = _lines(file, path)
-    skipped, separator, header = _find_header(lines, path, columns)
-    rows, number = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=True), skipped + 1
+    first = next(lines, None)
+    if first is None:
+        return
+    number, header_line, separator, header = _find_header(itertools.chain([first], lines), path, columns)
+    counts.add("line", "above a table's header", f"{path}:1", count=number - 1)
+    # A writer that quotes the header quotes the other cells as CSV does.
+    is_tsv = suffix_of(path) == ".tsv" and separator == "\t" and '"' not in header_line
+    number += 1
     try:
-        for row in rows:
-            if any(map(str.strip, row[len(header) :])):
+        for line_count, row in _tsv_rows(lines, len(header)) if is_tsv else _csv_rows(lines, separator):
+            cells = [cell.strip() for cell in row]
+            if any(cells[len(header) :]):
                 raise BsfError(
                     f"{path}, line {number} has {len(row)} cells, and the header has {len(header)}. "
                     f"Put quotes around cells that hold {separator!r}."
                 )
-            if any(map(str.strip, row)) and list(map(str.strip, row)) != header:
+            if not any(cells):
+                counts.add("line", "empty", f"{path}:{number}")
+            elif cells == header:
+                counts.add("line", "a table's header again", f"{path}:{number}")
+            else:
                 yield number, {name: cell for name, cell in itertools.zip_longest(header, row, fillvalue="") if name}
-            number = skipped + rows.line_num + 1
+            number += line_count
     except csv.Error as error:
         raise BsfError(f"{path}, line {number} has a stray quotation mark ({error}).") from None
 
 
-def _find_header(lines: Iterator[str], path: Path, columns: Sequence[str]) -> tuple[int, str, list[str]]:
-    """Its line, its separator and its names. A title may stand above it."""
-    separators, first = ("\t" if suffix_of(path) == ".tsv" else "") + _SEPARATORS, ""
+def _find_header(lines: Iterator[str], path: Path, columns: Sequence[str]) -> tuple[int, str, str, list[str]]:
+    """Returns its line's number and text, its separator and its names. A title may stand above it."""
+    separators = "\t" + _SEPARATORS if suffix_of(path) == ".tsv" else _SEPARATORS
+    first = ""
     for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN_LINES), start=1):
         first = first or line.strip()
         for separator in separators:
@@ -107,20 +190,47 @@ def _find_header(lines: Iterator[str], path: Path, columns: Sequence[str]) -> tu
             if key_in(header, *columns):
                 if repeated := [name for name in header if name and header.count(name) > 1]:
                     raise BsfError(f"{path} has two columns named {repeated[0]!r}.")
-                return number, separator, header
+                return number, line, separator, header
     raise BsfError(f"{path} has no column {columns[0]!r}. Its first line is {first[:200]!r}.")
 
 
-def _columnar(path: Path) -> Iterator[dict[str, Any]]:
-    import pyarrow.parquet
+def _csv_rows(lines: Iterator[str], separator: str) -> _Rows:
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=True)
+    lines_before = 0
+    for row in rows:
+        yield rows.line_num - lines_before, row
+        lines_before = rows.line_num
 
-    try:
-        with path.open("rb") as file:
-            is_parquet = suffix_of(path) == ".parquet"
-            batches = (
-                pyarrow.parquet.ParquetFile(file).iter_batches(256) if is_parquet else pyarrow.ipc.open_stream(file)
-            )
-            for batch in batches:
-                yield from batch.to_pylist()
-    except pyarrow.ArrowException as error:
-        raise BsfError(f"{path} is truncated or damaged: {cause_of(error)}") from None
+
+def _tsv_rows(lines: Iterator[str], width: int) -> _Rows:
+    """In TSV a quotation mark is text. But pandas and spreadsheets quote a cell that holds one, a tab or a line end."""
+    ahead: list[str] = []  # lines that are read and not yet used, with the next one last
+
+    def unused_lines(taken: list[str]) -> Iterator[str]:
+        while line := ahead.pop() if ahead else next(lines, ""):
+            taken.append(line)
+            yield line
+
+    while line := ahead.pop() if ahead else next(lines, ""):
+        if line.startswith('"') or '\t"' in line:
+            taken = [line]
+            try:
+                row = next(csv.reader(itertools.chain([line], unused_lines(taken)), delimiter="\t", strict=True))
+            except csv.Error:
+                row = []
+            if len(row) == width and _needs_its_quotes(taken, width):
+                yield len(taken), row
+                continue
+            ahead += reversed(taken[1:])
+        yield 1, line.removesuffix("\n").split("\t")
+
+
+def _needs_its_quotes(lines: list[str], width: int) -> bool:
+    """Whether lines that can be read as one quoted row cannot also be whole rows of plain text."""
+    if any('""' in line or line.count("\t") != width - 1 for line in lines):
+        return True
+    if width == 1 and len(lines) > 1:
+        raise csv.Error(
+            f"it and the next {len(lines) - 1} may be one cell, or a row each: save it as CSV or JSON Lines"
+        )
+    return False

@@ -1,10 +1,10 @@
-"""Documents from plain text, from records with text or a conversation, and from Hugging Face `datasets`."""
+"""Documents from plain text, from records with text, a conversation or token ids, and from Hugging Face `datasets`."""
 
 import dataclasses
 import importlib.util
 import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,19 @@ from jaxtyping import Int
 
 from bsf_jax import left_out
 from bsf_jax.errors import BsfError, cause_of
-from bsf_jax.formats import records, tokenized
+from bsf_jax.formats import conversations, opening, records, tokenized
+from bsf_jax.formats.conversations import Messages as Messages
+from bsf_jax.formats.conversations import Template
+from bsf_jax.formats.conversations import as_messages as as_messages
 from bsf_jax.formats.finding import find_files
 from bsf_jax.formats.paths import PathLike
 
 PLAIN_DOCUMENT_CHARACTERS = 2**16
 DATASET = "dataset:"
 _PLAIN = (".txt", ".text", ".md")
+_PLAIN_IF_NAMED = (".markdown", ".py", ".raw", ".rst", ".tex", ".tokens")  # in a folder, these are seldom its data
 _SPREADSHEETS = (".xlsx", ".xls", ".ods")
-_ABOUT_A_DATASET = ("dataset_info.json", "dataset_dict.json", "state.json")  # what `save_to_disk` adds
-_CONVERSATIONS = ("messages", "conversation", "conversations")
-_ROLES = {"human": "user", "gpt": "assistant"}
 _OPEN_FILES = 64
-
-Messages = list[dict[str, Any]]
-Template = Callable[[Messages], str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,16 +39,19 @@ class Document:
 
 
 def find_text_files(patterns: Sequence[PathLike]) -> list[Path | str]:
-    """Files, and the names of data sets as they were given."""
-
-    def is_text(path: Path) -> bool:
-        return records.suffix_of(path) in records.SUFFIXES + _PLAIN and path.name not in _ABOUT_A_DATASET
-
+    """Returns files, and the names of data sets as they were given. A file whose suffix is unknown is refused."""
+    suffixes = records.SUFFIXES + _PLAIN
     names = [name for name in patterns if isinstance(name, str) and name.startswith(DATASET)]
-    files = find_files([path for path in patterns if path not in names], is_text, "text or tables")
+    paths = [path for path in patterns if path not in names]
+    files = find_files(paths, lambda path: opening.suffix_of(path) in suffixes, "text or tables", train_only=True)
     for path in files:
-        if records.suffix_of(path) in _SPREADSHEETS:
+        if opening.suffix_of(path) in _SPREADSHEETS:
             raise BsfError(f"{path} is a spreadsheet. Save it as CSV.")
+        if opening.suffix_of(path) not in suffixes + _PLAIN_IF_NAMED:
+            raise BsfError(
+                f"{path} has no suffix that says its format. Rename it, or link to it, with one of "
+                f"{', '.join(suffixes)}. One of {', '.join(opening.COMPRESSIONS)} may follow."
+            )
     return [*files, *names]
 
 
@@ -58,11 +59,15 @@ def read_file(
     path: Path | str, text_field: str, template: Template | None, counts: left_out.Counts
 ) -> Iterator[Document]:
     """Yields the documents of one file or data set, in order. What it passes over is added to `counts`."""
-    for document in _read(path, text_field, template):
+    is_empty = True
+    for document in _read(path, text_field, template, counts):
+        is_empty = False
         if document.text.strip() or (document.token_ids is not None and len(document.token_ids)):
             yield document
         else:
             counts.add("document", "no text", document.origin)
+    if is_empty:
+        counts.add("file", "empty", str(path))
 
 
 def read_documents(
@@ -72,71 +77,87 @@ def read_documents(
     scattered = sorted(files, key=lambda path: (zlib.crc32(bytes(Path(Path(path).name))), Path(path)))
     for first in range(0, len(scattered), _OPEN_FILES):
         readers = [
-            (document for document in _read(path, text_field, template) if document.text.strip())
+            (document for document in _read(path, text_field, template, left_out.Counts()) if document.text.strip())
             for path in scattered[first : first + _OPEN_FILES]
         ]
         for turn in itertools.zip_longest(*readers):
             yield from filter(None, turn)
 
 
-def as_messages(turns: Any, where: str) -> Messages:
-    """From `role` and `content`, or from ShareGPT's `from` and `value`."""
-    messages = []
-    for turn in turns:
-        keys = records.key_in(turn, "role", "from"), records.key_in(turn, "content", "value")
-        if not all(keys) or not isinstance(turn[keys[1]], str):
-            raise BsfError(f"{where}: each message must have a `role`, and a `content` that is a string.")
-        role = str(turn[keys[0]]).lower()
-        messages.append({"role": _ROLES.get(role, role), "content": turn[keys[1]]})
-    return messages
-
-
-def _read(path: Path | str, text_field: str, template: Template | None) -> Iterator[Document]:
-    if isinstance(path, str):
-        numbered, name = enumerate(_dataset(path), start=1), path
-    elif records.suffix_of(path) in records.SUFFIXES:
-        numbered, name = records.read_records(path, [text_field]), path.name  # type: ignore[assignment]
-    else:
+def _read(path: Path | str, text_field: str, template: Template | None, counts: left_out.Counts) -> Iterator[Document]:
+    if not isinstance(path, str) and opening.suffix_of(path) not in records.SUFFIXES:
         yield from _passages(path)
         return
-    for number, record in numbered:
-        key = records.key_in(record, text_field, *((*_CONVERSATIONS, tokenized.FIELD) if text_field == "text" else ()))
-        if key and tokenized.holds_token_ids(record[key]):
-            token_ids, fields = tokenized.unpadded_ids(record.pop(key), record, f"{path}, record {number}")
-            yield Document("", f"{name}:{number}", fields, token_ids=token_ids)
-            continue
-        text, is_chat = _pop_text(record, text_field, template, f"{path}, record {number}")
+    names = [text_field, *conversations.FIELDS, tokenized.FIELD] if text_field == "text" else [text_field]
+    from_arrow = isinstance(path, str) or opening.suffix_of(path) in records.COLUMNAR
+    for number, record in _records(path, names, counts):
+        origin = f"{path if isinstance(path, str) else path.name}:{number}"
+        where = f"{path}, record {number}"
+        key, value = _pop_text(record, names, where)
+        text = ""
+        token_ids = None
+        turns = None
+        if not _is_blank(value):
+            if tokenized.holds_token_ids(key, value):
+                token_ids, record = tokenized.unpadded_ids(value, record, where)
+            elif template and (turns := _turns(key, value, where)) is not None:
+                if turns:
+                    text = conversations.render_record(turns, record, template, from_arrow, counts, where)
+            elif isinstance(value, str):
+                text = value
+            else:
+                raise BsfError(
+                    f"{where}: {key!r} must be a string, a list of messages that each have a `role`, "
+                    f"or a list of token ids. It is {value!r:.60}."
+                )
+        fields = {name: each.tolist() if isinstance(each, np.ndarray) else each for name, each in record.items()}
         # JSON can spell half a surrogate pair, which no tokenizer accepts.
-        yield Document(text.encode(errors="replace").decode(), f"{name}:{number}", record, is_chat)
+        yield Document(text.encode(errors="replace").decode(), origin, fields, bool(turns), token_ids)
+
+
+def _records(path: Path | str, names: Sequence[str], counts: left_out.Counts) -> records.Numbered:
+    if isinstance(path, str):
+        return enumerate(_dataset(path), start=1)
+    if opening.suffix_of(path) in records.COLUMNAR:
+        from bsf_jax.formats import columnar
+
+        return enumerate(columnar.read_rows(path, integers_as_arrays=True), start=1)
+    return records.read_records(path, names, counts)
+
+
+def _pop_text(record: dict[str, Any], names: Sequence[str], where: str) -> tuple[str, Any]:
+    """Takes out the first of the fields `names` that is not blank. A table of mixed records has them all."""
+    blank = None
+    for name in names:
+        if key := records.key_in(record, name):
+            if not _is_blank(record[key]):
+                return key, record.pop(key)
+            blank = key
+    if blank is None:
+        raise BsfError(f"{where} has no field {names[0]!r}. Its fields are {list(record)}: name the one with the text.")
+    return blank, None
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | np.ndarray) and len(value) == 0)
+
+
+def _turns(key: str, value: Any, where: str) -> Messages | None:
+    name = key.strip().lower()
+    if name == "text" and isinstance(value, str):  # a document may be about JSON
+        return None
+    return conversations.turns_in(value, name in conversations.FIELDS, where)
 
 
 def _passages(path: Path) -> Iterator[Document]:
     """A plain file is one document, or several if it is long: each cut is at the next line end."""
     line = 1
-    with records.open_text(path) as file:
+    with opening.open_text(path) as file:
         while text := file.read(PLAIN_DOCUMENT_CHARACTERS) + file.readline(PLAIN_DOCUMENT_CHARACTERS):
             if "\0" in text:
                 raise BsfError(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
             yield Document(text.strip("\n"), f"{path.name}:{line}", {})
             line += text.count("\n")
-
-
-def _pop_text(record: dict[str, Any], text_field: str, template: Template | None, where: str) -> tuple[str, bool]:
-    key = records.key_in(record, text_field, *(_CONVERSATIONS if text_field == "text" else ()))
-    if key is None:
-        raise BsfError(
-            f"{where} has no field {text_field!r}. Its fields are {list(record)}: name the one with the text."
-        )
-    text = record.pop(key)
-    if template and text and isinstance(text, list) and all(isinstance(turn, dict) for turn in text):
-        messages = as_messages(text, where)
-        try:
-            return template(messages), True
-        except BsfError as error:
-            raise BsfError(f"{where}: {error}") from None
-    if not isinstance(text, str | None) and text != []:
-        raise BsfError(f"{where}: {key!r} must be a string or a list of messages, not {type(text).__name__}.")
-    return text or "", False
 
 
 def _dataset(name: str) -> Iterator[dict[str, Any]]:
@@ -151,4 +172,6 @@ def _dataset(name: str) -> Iterator[dict[str, Any]]:
     try:
         yield from datasets.load_dataset(path, subset or None, split=split or "train", streaming=True)
     except Exception as error:  # each of its readers fails in its own way
+        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+            raise
         raise BsfError(f"Cannot read {name}: {cause_of(error)}") from error
