@@ -42,7 +42,7 @@ def load(
 
     from bsf_jax.lm.in_torch import TorchModel
 
-    return TorchModel(repository, dtype)
+    return TorchModel(repository, dtype, may_use_cpu=backend == "torch")
 
 
 def _lack_in_jax(repository: Repository) -> str | None:

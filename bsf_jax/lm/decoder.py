@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from bsf_jax.kernels.matmul import matmul
-from bsf_jax.lm.rotary import Rotary, rotate
+from bsf_jax.lm.attention import Attention, AttentionWeights, KeyCache
+from bsf_jax.lm.linear_attention import LinearAttention, LinearAttentionWeights, StateCache
+from bsf_jax.lm.parts import Affine, Norm, capped, linear
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -20,40 +22,20 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
 }
-_HIDDEN = -1e30  # not -inf: padding sees no key at all, and must still stay finite
-
-
-@dataclasses.dataclass(frozen=True)
-class Attention:
-    """What may differ from layer to layer."""
-
-    scale: float
-    rotary: Rotary | None = None
-    window: int | None = None  # how many keys a token sees, its own included
-    cap: float | None = None
+Cache = KeyCache | StateCache
 
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
     width: int
     mlp_width: int
-    num_heads: int
-    num_key_heads: int
-    head_width: int
-    attention: tuple[Attention, ...]
+    attention: tuple[Attention | LinearAttention, ...]  # one for each layer
     activation: str
-    norm_epsilon: float
+    norm: Norm
     is_gated: bool = False
-    centres_norms: bool = False  # LayerNorm does, and RMSNorm does not
-    norm_offset: float = 0.0  # Gemma stores a norm's weight less one
     is_parallel: bool = False  # the MLP reads the residual from before attention
     embedding_scale: float = 1.0
     logit_cap: float | None = None
-
-
-class Affine(NamedTuple):
-    weight: Float[Array, "*inputs outputs"]
-    bias: Float[Array, " outputs"] | None = None
 
 
 class Embedding(NamedTuple):
@@ -63,119 +45,78 @@ class Embedding(NamedTuple):
 
 class Layer(NamedTuple):
     attention_norm: Affine
-    query: Affine
-    key: Affine
-    value: Affine
+    attention: AttentionWeights | LinearAttentionWeights
     attention_out: Affine
     mlp_norm: Affine
     mlp_in: Affine
     mlp_out: Affine
     mlp_gate: Affine | None = None
-    query_norm: Affine | None = None
-    key_norm: Affine | None = None
     attention_out_norm: Affine | None = None
     mlp_out_norm: Affine | None = None
 
 
-class Cache(NamedTuple):
-    """A layer's keys and values so far, with room for those to come."""
-
-    keys: Float[Array, "n heads S width"]
-    values: Float[Array, "n heads S width"]
-    positions: Int[Array, "n S"]  # -1 for padding, and for room that is not yet used
-    used: Int[Array, ""] | int
-
-
-@functools.partial(jax.jit, static_argnames=("architecture", "by_sequence"))
+@functools.partial(jax.jit, static_argnames=("architecture", "by_row"))
 def embed(
     embedding: Embedding,
     token_ids: Int[Array, "n T"],
     positions: Int[Array, "n T"],
     architecture: Architecture,
-    by_sequence: jax.NamedSharding,
+    by_row: NamedSharding,
 ) -> Float[Array, "n T d"]:
-    """The residual stream stays in float32 whatever the weights' type."""
-    residual = embedding.tokens[token_ids].astype(jnp.float32) * architecture.embedding_scale
+    """Returns the residual stream that enters the first layer. It is float32, whatever the weights' type."""
+    residual = jax.lax.with_sharding_constraint(embedding.tokens[token_ids], by_row)
+    residual = residual.astype(jnp.float32) * architecture.embedding_scale
     if embedding.positions is not None:
         residual += embedding.positions[jnp.maximum(positions, 0)]
-    return jax.lax.with_sharding_constraint(residual, by_sequence)
+    return jax.lax.with_sharding_constraint(residual, by_row)
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "attention", "replicated"), donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames=("architecture", "attention", "by_row"), donate_argnames="cache")
 def apply_layer(
     layer: Layer,
     residual: Float[Array, "n T d"],
     positions: Int[Array, "n T"],
     cache: Cache | None,
     architecture: Architecture,
-    attention: Attention,
-    replicated: jax.NamedSharding,
+    attention: Attention | LinearAttention,
+    by_row: NamedSharding,
 ) -> tuple[Float[Array, "n T d"], Cache | None]:
-    """Compiled once, and run for every layer. Only now are the layer's weights whole on a device. Padding is at -1."""
-    layer = jax.lax.with_sharding_constraint(layer, replicated)
-    norm = functools.partial(_norm, architecture)
-    attended, cache = _attend(layer, norm(layer.attention_norm, residual), positions, cache, architecture, attention)
-    attended = residual + norm(layer.attention_out_norm, _linear(layer.attention_out, attended))
-    x = norm(layer.mlp_norm, residual if architecture.is_parallel else attended)
-    activate, hidden = ACTIVATIONS[architecture.activation], _linear(layer.mlp_in, x)
-    hidden = activate(_linear(layer.mlp_gate, x)) * hidden if layer.mlp_gate else activate(hidden)
-    return attended + norm(layer.mlp_out_norm, _linear(layer.mlp_out, hidden)), cache
+    """Runs a layer. Each device gathers the layer's weights, and then works on its own rows alone.
+
+    `positions` counts from 0 in each window of a row, and is -1 for padding. Layers of one kind share a program.
+    """
+    rows = by_row.spec
+    on_each_device = jax.shard_map(
+        functools.partial(_layer, architecture, attention),
+        mesh=by_row.mesh,
+        in_specs=(PartitionSpec(), rows, rows, rows),
+        out_specs=rows,
+        check_vma=False,
+    )
+    return on_each_device(layer, residual, positions, cache)
 
 
 @functools.partial(jax.jit, static_argnames="architecture")
 def unembed(
     norm: Affine, rows: Float[Array, "vocabulary d"], residual: Float[Array, "n T d"], architecture: Architecture
 ) -> Float[Array, "n T vocabulary"]:
-    return _capped(matmul(_norm(architecture, norm, residual), rows.T, rows.dtype), architecture.logit_cap)
+    """Returns the logits for what left the last layer."""
+    return capped(linear(Affine(rows), architecture.norm(norm, residual), jnp.float32), architecture.logit_cap)
 
 
-def _attend(
+def _layer(
+    architecture: Architecture,
+    attention: Callable[..., tuple[Array, Any]],
     layer: Layer,
-    x: Float[Array, "n T d"],
+    residual: Float[Array, "n T d"],
     positions: Int[Array, "n T"],
     cache: Cache | None,
-    architecture: Architecture,
-    attention: Attention,
-) -> tuple[Float[Array, "n T inner"], Cache | None]:
-    (n, length, _), dtype, width = x.shape, layer.query.weight.dtype, architecture.head_width
-
-    def heads(linear: Affine, norm: Affine | None = None, rotary: Rotary | None = None) -> Array:
-        split = _norm(architecture, norm, _linear(linear, x).reshape(n, length, -1, width)).swapaxes(1, 2)
-        return rotate(split, positions, rotary) if rotary else split
-
-    query = heads(layer.query, layer.query_norm, attention.rotary)
-    keys, values, key_positions = heads(layer.key, layer.key_norm, attention.rotary), heads(layer.value), positions
-    if cache:
-        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=cache.used)
-        keys, values = put(cache.keys, keys, axis=2), put(cache.values, values, axis=2)
-        key_positions = put(cache.positions, positions, axis=1)
-        cache = Cache(keys, values, key_positions, cache.used + length)
-    distances = positions[:, :, None] - key_positions[:, None]
-    is_seen = (key_positions[:, None] >= 0) & (distances >= 0) & (distances < (attention.window or 2**30))
-    if not cache:  # a row may hold several windows
-        windows = jnp.cumsum(positions == 0, axis=1)
-        is_seen &= windows[:, :, None] == windows[:, None]
-    # The queries that share a key head are stacked, so its keys are never copied.
-    scores = attention.scale * matmul(query.reshape(n, architecture.num_key_heads, -1, width), keys.mT, dtype)
-    by_head = _capped(scores, attention.cap).reshape(n, architecture.num_heads, length, -1)
-    weights = jax.nn.softmax(jnp.where(is_seen[:, None], by_head, _HIDDEN)).reshape(scores.shape)
-    return matmul(weights, values, dtype).reshape(query.shape).swapaxes(1, 2).reshape(n, length, -1), cache
-
-
-def _norm(architecture: Architecture, norm: Affine | None, x: Float[Array, "... d"]) -> Float[Array, "... d"]:
-    if norm is None:
-        return x
-    if architecture.centres_norms:
-        x -= x.mean(-1, keepdims=True)
-    x *= jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + architecture.norm_epsilon)
-    x *= norm.weight.astype(jnp.float32) + architecture.norm_offset
-    return x if norm.bias is None else x + norm.bias
-
-
-def _linear(linear: Affine, x: Float[Array, "n T inputs"]) -> Float[Array, "n T outputs"]:
-    product = matmul(x, linear.weight, linear.weight.dtype)
-    return product if linear.bias is None else product + linear.bias
-
-
-def _capped(x: Array, cap: float | None) -> Array:
-    return cap * jnp.tanh(x / cap) if cap else x
+) -> tuple[Float[Array, "n T d"], Cache | None]:
+    norm = architecture.norm
+    heads, cache = attention(layer.attention, norm(layer.attention_norm, residual), positions, cache, norm)
+    attended = residual + norm(layer.attention_out_norm, linear(layer.attention_out, heads, jnp.float32))
+    x = norm(layer.mlp_norm, residual if architecture.is_parallel else attended)
+    activate = ACTIVATIONS[architecture.activation]
+    hidden = linear(layer.mlp_in, x)
+    hidden = activate(linear(layer.mlp_gate, x)) * hidden if layer.mlp_gate else activate(hidden)
+    return attended + norm(layer.mlp_out_norm, linear(layer.mlp_out, hidden, jnp.float32)), cache

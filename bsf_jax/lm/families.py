@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from bsf_jax.errors import BsfError
-from bsf_jax.lm.decoder import ACTIVATIONS, Affine, Architecture, Attention, Layer
+from bsf_jax.lm.attention import Attention, AttentionWeights
+from bsf_jax.lm.decoder import ACTIVATIONS, Architecture, Layer
+from bsf_jax.lm.linear_attention import LinearAttention, LinearAttentionWeights
+from bsf_jax.lm.parts import Affine, Norm
 from bsf_jax.lm.rotary import rotary_from
 
 Tensors = Callable[[str], Any]  # a weight by its name
@@ -19,6 +20,7 @@ _HARMLESS = re.compile(
     r"|reorder_and_upcast_attn|tie_word_embeddings|transformers_version|use_cache|vocab_size"
     r"|attention_bias|mlp_bias|max_window_layers|use_sliding_window"
 )
+_FOR_IMAGES = ("mrope_section", "mrope_interleaved")
 
 
 class Family(NamedTuple):
@@ -31,10 +33,10 @@ class Family(NamedTuple):
 
 
 def architecture_of(config: Any) -> Architecture:
-    """Raises a `BsfError` that names what the decoder lacks."""
-    if getattr(config, "quantization_config", None):
+    """Translates a transformers config, or raises a `BsfError` that names what the decoder lacks."""
+    text = config.get_text_config() if config.model_type in ("gemma3", "qwen3_5") else config
+    if any(getattr(part, "quantization_config", None) for part in (config, text)):
         raise BsfError("quantized weights")
-    text = config.get_text_config() if config.model_type == "gemma3" else config
     if text.model_type not in FAMILIES:
         raise BsfError(f"the {config.model_type} family")
     watched, defaults = _Watched(text), type(text)()
@@ -51,8 +53,8 @@ def architecture_of(config: Any) -> Architecture:
 
 
 def affine(tensor: Tensors, name: str, has_bias: bool = False) -> Affine:
-    """PyTorch keeps a linear map's outputs first."""
-    return Affine(tensor(f"{name}.weight").T, tensor(f"{name}.bias") if has_bias else None)
+    """Reads a module's weight, and its bias if it has one."""
+    return Affine(tensor(f"{name}.weight"), tensor(f"{name}.bias") if has_bias else None)
 
 
 class _Watched:
@@ -73,38 +75,37 @@ def _gpt2(config: Any) -> Architecture:
     return Architecture(
         width=config.n_embd,
         mlp_width=config.n_inner or 4 * config.n_embd,
-        num_heads=config.n_head,
-        num_key_heads=config.n_head,
-        head_width=head_width,
-        attention=tuple(Attention(scale / divisor) for divisor in divisors),
+        attention=tuple(Attention(config.n_head, config.n_head, head_width, scale / divisor) for divisor in divisors),
         activation=config.activation_function,
-        norm_epsilon=config.layer_norm_epsilon,
-        centres_norms=True,
+        norm=Norm(config.layer_norm_epsilon, centres=True),
     )
 
 
 def _gpt2_layer(tensor: Tensors, config: Any, index: int) -> Layer:
-    norm, fused, *rest = (
-        Affine(tensor(f"h.{index}.{part}.weight"), tensor(f"h.{index}.{part}.bias"))
-        for part in ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
+    def part(name: str) -> Affine:
+        stored = affine(tensor, f"h.{index}.{name}", has_bias=True)
+        return Affine(stored.weight.T, stored.bias)  # GPT-2 stores a linear map's inputs first
+
+    return Layer(
+        attention_norm=part("ln_1"),
+        attention=AttentionWeights(*_unfused(part("attn.c_attn"), groups=1, parts=3)),
+        attention_out=part("attn.c_proj"),
+        mlp_norm=part("ln_2"),
+        mlp_in=part("mlp.c_fc"),
+        mlp_out=part("mlp.c_proj"),
     )
-    parts = [norm, *_unfused(fused, groups=1), *rest]
-    return Layer(*parts)
 
 
 def _neox(config: Any) -> Architecture:
-    head_width, rope = config.hidden_size // config.num_attention_heads, config.rope_parameters
-    attention = Attention(head_width**-0.5, rotary_from(rope, int(head_width * rope["partial_rotary_factor"])))
+    heads = config.num_attention_heads
+    head_width = config.hidden_size // heads
+    rotary = rotary_from(config.rope_parameters, int(head_width * config.rope_parameters["partial_rotary_factor"]))
     return Architecture(
         width=config.hidden_size,
         mlp_width=config.intermediate_size,
-        num_heads=config.num_attention_heads,
-        num_key_heads=config.num_attention_heads,
-        head_width=head_width,
-        attention=(attention,) * config.num_hidden_layers,
+        attention=(Attention(heads, heads, head_width, head_width**-0.5, rotary),) * config.num_hidden_layers,
         activation=config.hidden_act,
-        norm_epsilon=config.layer_norm_eps,
-        centres_norms=True,
+        norm=Norm(config.layer_norm_eps, centres=True),
         is_parallel=config.use_parallel_residual,
     )
 
@@ -114,19 +115,26 @@ def _neox_layer(tensor: Tensors, config: Any, index: int) -> Layer:
         return affine(tensor, f"layers.{index}.{name}", has_bias)
 
     fused = part("attention.query_key_value", config.attention_bias)
-    query, key, value = _unfused(fused, groups=config.num_attention_heads)
-    mlp = map(part, ("post_attention_layernorm", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"))
-    return Layer(part("input_layernorm"), query, key, value, part("attention.dense", config.attention_bias), *mlp)
+    return Layer(
+        attention_norm=part("input_layernorm"),
+        attention=AttentionWeights(*_unfused(fused, groups=config.num_attention_heads, parts=3)),
+        attention_out=part("attention.dense", config.attention_bias),
+        mlp_norm=part("post_attention_layernorm"),
+        mlp_in=part("mlp.dense_h_to_4h"),
+        mlp_out=part("mlp.dense_4h_to_h"),
+    )
 
 
-def _unfused(fused: Affine, groups: int) -> list[Affine]:
-    """The outputs lie in groups, each a query, a key and a value."""
+def _unfused(fused: Affine, groups: int, parts: int) -> list[Affine]:
+    """Splits a linear map whose outputs lie in groups, each with a share of every part, such as a query and a key."""
 
-    def third(array: Any, index: int) -> Any:
-        inputs = np.shape(array)[:-1]
-        return None if array is None else array.reshape(*inputs, groups, 3, -1)[..., index, :].reshape(*inputs, -1)
+    def share(array: Any, index: int) -> Any:
+        if array is None:
+            return None
+        inputs = array.shape[1:]
+        return array.reshape(groups, parts, -1, *inputs)[:, index].reshape(-1, *inputs)
 
-    return [Affine(*(third(array, index) for array in fused)) for index in range(3)]
+    return [Affine(share(fused.weight, index), share(fused.bias, index)) for index in range(parts)]
 
 
 def _llama(config: Any) -> Architecture:
@@ -144,23 +152,22 @@ def _llama(config: Any) -> Architecture:
         if rope.get("partial_rotary_factor", 1) != 1:
             raise BsfError("partial_rotary_factor")
         return Attention(
+            num_heads=config.num_attention_heads,
+            num_key_heads=config.num_key_value_heads,
+            head_width=head_width,
             scale=(config.query_pre_attn_scalar if is_gemma else head_width) ** -0.5,
             rotary=rotary_from(rope, head_width),
-            window=window if kind == "sliding_attention" else None,
+            sliding_window=window if kind == "sliding_attention" else None,
             cap=config.attn_logit_softcapping if family == "gemma2" else None,
         )
 
     return Architecture(
         width=width,
         mlp_width=config.intermediate_size,
-        num_heads=config.num_attention_heads,
-        num_key_heads=config.num_key_value_heads,
-        head_width=head_width,
         attention=tuple(map(attention, kinds[: config.num_hidden_layers])),
         activation=config.hidden_activation if is_gemma else config.hidden_act,
-        norm_epsilon=config.rms_norm_eps,
+        norm=Norm(config.rms_norm_eps, offset=float(is_gemma)),
         is_gated=True,
-        norm_offset=float(is_gemma),
         embedding_scale=width**0.5 if is_gemma else 1.0,
         logit_cap=config.final_logit_softcapping if is_gemma else None,
     )
@@ -175,24 +182,94 @@ def _llama_layer(tensor: Tensors, config: Any, index: int) -> Layer:
     is_gemma, norms_heads = family.startswith("gemma"), family in ("qwen3", "gemma3_text")
     mlp_bias = family == "llama" and config.mlp_bias
     query, key, value = (part(f"self_attn.{name}_proj", attention_bias or family == "qwen2") for name in "qkv")
+    head_norms = [part("self_attn.q_norm"), part("self_attn.k_norm")] if norms_heads else []
     return Layer(
         attention_norm=part("input_layernorm"),
-        query=query,
-        key=key,
-        value=value,
+        attention=AttentionWeights(query, key, value, *head_norms),
         attention_out=part("self_attn.o_proj", attention_bias),
         mlp_norm=part("pre_feedforward_layernorm" if is_gemma else "post_attention_layernorm"),
         mlp_in=part("mlp.up_proj", mlp_bias),
         mlp_out=part("mlp.down_proj", mlp_bias),
         mlp_gate=part("mlp.gate_proj", mlp_bias),
-        query_norm=part("self_attn.q_norm") if norms_heads else None,
-        key_norm=part("self_attn.k_norm") if norms_heads else None,
         attention_out_norm=part("post_attention_layernorm") if is_gemma else None,
         mlp_out_norm=part("post_feedforward_layernorm") if is_gemma else None,
     )
 
 
+def _qwen3_5(config: Any) -> Architecture:
+    """Most layers have linear attention, and the others have softmax attention with a gate."""
+    # Checkpoints carry the last two, though transformers does not declare them.
+    for name, known in (
+        ("hidden_act", ["silu"]),
+        ("output_gate_type", ["silu", "swish"]),
+        ("attn_output_gate", [True]),
+    ):
+        if getattr(config, name, known[0]) not in known:
+            raise BsfError(f"{name}={getattr(config, name)!r}")
+    # These share the planes among time, height and width. For text, all three are the token's position.
+    rope = {key: value for key, value in config.rope_parameters.items() if key not in _FOR_IMAGES}
+    kinds: dict[str, Attention | LinearAttention] = {
+        "full_attention": Attention(
+            num_heads=config.num_attention_heads,
+            num_key_heads=config.num_key_value_heads,
+            head_width=config.head_dim,
+            scale=config.head_dim**-0.5,
+            rotary=rotary_from(rope, int(config.head_dim * rope.get("partial_rotary_factor", 1))),
+            is_gated=True,
+        ),
+        "linear_attention": LinearAttention(
+            num_key_heads=config.linear_num_key_heads,
+            num_value_heads=config.linear_num_value_heads,
+            key_width=config.linear_key_head_dim,
+            value_width=config.linear_value_head_dim,
+            taps=config.linear_conv_kernel_dim,
+        ),
+    }
+    if unknown := set(config.layer_types) - kinds.keys():
+        raise BsfError(f"layers of type {min(unknown)!r}")
+    return Architecture(
+        width=config.hidden_size,
+        mlp_width=config.intermediate_size,
+        attention=tuple(kinds[kind] for kind in config.layer_types[: config.num_hidden_layers]),
+        activation=config.hidden_act,
+        norm=Norm(config.rms_norm_eps, offset=1.0),
+        is_gated=True,
+    )
+
+
+def _qwen3_5_layer(tensor: Tensors, config: Any, index: int) -> Layer:
+    def part(name: str, has_bias: bool = False) -> Affine:
+        return affine(tensor, f"layers.{index}.{name}", has_bias)
+
+    attention: AttentionWeights | LinearAttentionWeights
+    if config.layer_types[index] == "linear_attention":
+        attention = LinearAttentionWeights(
+            inputs=part("linear_attn.in_proj_qkv"),
+            convolution=part("linear_attn.conv1d").weight,
+            rate=part("linear_attn.in_proj_b"),
+            time_step=Affine(part("linear_attn.in_proj_a").weight, tensor(f"layers.{index}.linear_attn.dt_bias")),
+            log_decay_rate=tensor(f"layers.{index}.linear_attn.A_log"),
+            gate=part("linear_attn.in_proj_z"),
+            head_norm=part("linear_attn.norm"),
+        )
+        attention_out = part("linear_attn.out_proj")
+    else:
+        fused, key, value, attention_out = (part(f"self_attn.{name}_proj", config.attention_bias) for name in "qkvo")
+        query, gate = _unfused(fused, groups=config.num_attention_heads, parts=2)
+        attention = AttentionWeights(query, key, value, part("self_attn.q_norm"), part("self_attn.k_norm"), gate)
+    return Layer(
+        attention_norm=part("input_layernorm"),
+        attention=attention,
+        attention_out=attention_out,
+        mlp_norm=part("post_attention_layernorm"),
+        mlp_in=part("mlp.up_proj"),
+        mlp_out=part("mlp.down_proj"),
+        mlp_gate=part("mlp.gate_proj"),
+    )
+
+
 FAMILIES = {
+    "qwen3_5_text": Family(_qwen3_5, _qwen3_5_layer),
     "gpt2": Family(_gpt2, _gpt2_layer, "wte.weight", "wpe.weight", "ln_f"),
     "gpt_neox": Family(_neox, _neox_layer, "embed_in.weight", None, "final_layer_norm", "embed_out.weight"),
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text"), Family(_llama, _llama_layer)),

@@ -9,11 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
+from tqdm import tqdm
 
-from bsf_jax.lm import decoder
+from bsf_jax.lm import decoder, footprint
 from bsf_jax.lm.families import FAMILIES, affine, architecture_of
 from bsf_jax.lm.model import Edit, LanguageModel, Tokens
+from bsf_jax.lm.parts import Affine
 from bsf_jax.lm.repository import Repository
+from bsf_jax.lm.weights import check_nothing_alters
 from bsf_jax.mesh import in_turn
 
 _AXIS = "devices"
@@ -31,13 +34,22 @@ class JaxModel(LanguageModel):
         self._by_sequence = NamedSharding(self._mesh, PartitionSpec(_AXIS))
         self._layers: dict[int, decoder.Layer] = {}
 
-    def cost(self, layer: int, devices: int) -> tuple[int, int]:
-        sizes = self.architecture
-        attention = 2 * (sizes.num_heads + sizes.num_key_heads) * sizes.head_width
-        one_layer = sizes.width * (attention + (2 + sizes.is_gated) * sizes.mlp_width)
+    def cost(self, layer: int, devices: int, context_length: int = 128) -> tuple[int, int]:
+        used = self.architecture.attention[: layer + 1]
+        weights = [footprint.layer_weights(self.architecture, attention) for attention in used]
         embedded = self.vocabulary_size + (self.config.max_position_embeddings if self._family.positions else 0)
-        held = ((layer + 1) * one_layer + embedded * sizes.width) // devices + one_layer * (devices > 1)
-        return held * jnp.dtype(self.dtype).itemsize, 2 * (layer + 1) * one_layer
+        held = (sum(weights) + embedded * self.width) // devices
+        if devices > 1:  # the layer that runs is gathered whole
+            held += max(weights)
+        operations = sum(footprint.layer_operations(self.architecture, attention, context_length) for attention in used)
+        return held * jnp.dtype(self.dtype).itemsize, operations
+
+    def working_bytes(self, positions_per_device: int, context_length: int) -> int:
+        itemsize = jnp.dtype(self.dtype).itemsize
+        return positions_per_device * max(
+            footprint.layer_working_bytes(self.architecture, attention, context_length, itemsize)
+            for attention in self.architecture.attention
+        )
 
     def _residuals(self, tokens: Tokens, layers: Sequence[int]) -> list[Any]:
         return self._packed_residuals(tokens.ids, tokens.positions, layers)
@@ -46,7 +58,7 @@ class JaxModel(LanguageModel):
         found = {}
         places = self._spread(positions)
         residual = self._embed(self._spread(ids), places)
-        for index in range(max(layers) + 1):
+        for index in self._loaded(range(max(layers) + 1)):
             residual = self._apply(index, residual, places)[0]
             if index in layers:
                 found[index] = _first(len(ids), residual)
@@ -55,18 +67,21 @@ class JaxModel(LanguageModel):
     def _logits(self, tokens: Tokens, replace: tuple[int, np.ndarray] | None) -> Any:
         positions = self._spread(tokens.positions)
         residual = self._spread(replace[1]) if replace else self._embed(self._spread(tokens.ids), positions)
-        for index in range(replace[0] + 1 if replace else 0, self.num_layers):
+        for index in self._loaded(range(replace[0] + 1 if replace else 0, self.num_layers)):
             residual = self._apply(index, residual, positions)[0]
         return _first(len(tokens.ids), self._unembed(residual))
 
     def _generate(self, prompts: Tokens, tokens: int, edit: Edit | None, temperature: float, seed: int) -> np.ndarray:
         (count, length), ids, positions = prompts.ids.shape, prompts.ids, prompts.positions
-        caches: list[Any] = [self._empty_cache(count, length + tokens) for _ in range(self.num_layers)]
+        caches: list[Any] = [
+            jax.tree.map(self._spread, attention.empty_cache(count, length + tokens, jnp.dtype(self.dtype)))
+            for attention in self.architecture.attention
+        ]
         rng, continued = np.random.default_rng(seed), np.empty((count, 0), np.int32)
         while continued.shape[1] < tokens and not np.isin(continued, self.end_tokens).any(1).all():
             places = self._spread(positions)
             residual = self._embed(self._spread(ids), places)
-            for index in range(self.num_layers):
+            for index in self._loaded(range(self.num_layers)):
                 residual, caches[index] = self._apply(index, residual, places, caches[index])
                 if edit and index == edit.layer:
                     residual = self._spread(np.asarray(edit.function(np.array(residual)[:count], ids), np.float32))
@@ -76,10 +91,12 @@ class JaxModel(LanguageModel):
             continued = np.concatenate([continued, ids], axis=1)
         return continued
 
-    def _empty_cache(self, count: int, length: int) -> decoder.Cache:
-        shape = count, self.architecture.num_key_heads, length, self.architecture.head_width
-        keys, values = (self._spread(np.zeros(shape, np.float32)) for _ in range(2))
-        return decoder.Cache(keys, values, self._spread(np.full((count, length), -1, np.int32)), jnp.int32(0))
+    def _loaded(self, indices: range) -> range:
+        """Returns the indices, once those layers are on the devices. The host holds one layer at a time."""
+        if missing := [index for index in indices if index not in self._layers]:
+            for index in tqdm(missing, desc="Loading the model", unit="layer", delay=10, leave=False):
+                self._layers[index] = self._load(self._family.layer(self._tensor, self.config, index), axis=0)
+        return indices
 
     def _embed(self, ids: Int[Array, "n T"], positions: Int[Array, "n T"]) -> Float[Array, "n T d"]:
         embedding = self._embedding
@@ -89,9 +106,7 @@ class JaxModel(LanguageModel):
     def _apply(
         self, index: int, residual: Array, positions: Array, cache: decoder.Cache | None = None
     ) -> tuple[Float[Array, "n T d"], decoder.Cache | None]:
-        if index not in self._layers:
-            self._layers[index] = self._load(self._family.layer(self._tensor, self.config, index))
-        options = self.architecture, self.architecture.attention[index], NamedSharding(self._mesh, PartitionSpec())
+        options = self.architecture, self.architecture.attention[index], self._by_sequence
         with in_turn():
             return decoder.apply_layer(self._layers[index], residual, positions, cache, *options)
 
@@ -101,37 +116,52 @@ class JaxModel(LanguageModel):
     @functools.cached_property
     def _embedding(self) -> decoder.Embedding:
         names = filter(None, (self._family.tokens, self._family.positions))
-        return self._load(decoder.Embedding(*map(self._tensor, names)))
+        return self._load(decoder.Embedding(*map(self._tensor, names)), axis=1)
 
     @functools.cached_property
-    def _head(self) -> tuple[decoder.Affine, Float[Array, "vocabulary d"]]:
-        norm = self._load(affine(self._tensor, self._family.final_norm, self.architecture.centres_norms))
-        if self.repository.config.tie_word_embeddings and not self.repository.full_name(self._family.head):
+    def _head(self) -> tuple[Affine, Float[Array, "vocabulary d"]]:
+        norm = self._load(affine(self._tensor, self._family.final_norm, self.architecture.norm.centres), axis=0)
+        name = self.repository.full_name(self._family.head)
+        if not name and self.repository.config.tie_word_embeddings:
             return norm, self._embedding.tokens
-        return norm, self._load(
-            self.repository.tensor(self.repository.full_name(self._family.head) or self._family.head)
-        )
+        return norm, self._load(self.repository.tensor(name or self._family.head), axis=1)
 
     @functools.cached_property
     def _prefix(self) -> str:
         """Such as `transformer.`. It also tells the text's layers from those of a vision tower."""
+        names = self.repository.tensor_names
+        check_nothing_alters(self.repository.name, names, names)
         return (self.repository.full_name(self._family.tokens) or "").removesuffix(self._family.tokens)
 
     def _tensor(self, name: str) -> Any:
         return self.repository.tensor(self._prefix + name)
 
-    def _load(self, weights: Any) -> Any:
-        def to_devices(weight: np.ndarray) -> Array:
-            divides = weight.ndim == 2 and weight.shape[1] % self._mesh.size == 0
-            sharding = NamedSharding(self._mesh, PartitionSpec(None, _AXIS) if divides else PartitionSpec())
-            return jax.device_put(weight.astype(jnp.dtype(self.dtype), copy=False), sharding)
+    def _load(self, weights: Any, axis: int) -> Any:
+        """Sends weights to the devices as they are stored, and casts them there. Matrices are sharded along `axis`."""
 
-        return jax.tree.map(to_devices, weights)
+        def to_devices(weight: np.ndarray) -> Array:
+            dtype, sharding = placement(weight.shape, self.dtype, self._mesh, axis)
+            sent = jax.device_put(weight, sharding)
+            with in_turn():
+                return sent.astype(dtype)
+
+        # Without the wait, the host would read on, and hold every layer that is not yet sent.
+        return jax.block_until_ready(jax.tree.map(to_devices, weights))
 
     def _spread(self, array: np.ndarray) -> Array:
         """Adds sequences until every device has as many."""
         padding = [(0, -len(array) % self._mesh.size)] + [(0, 0)] * (array.ndim - 1)
         return jax.device_put(np.pad(array, padding), self._by_sequence)
+
+
+def placement(shape: tuple[int, ...], dtype: str, mesh: Any, axis: int) -> tuple[str, NamedSharding]:
+    """Returns a weight's type and sharding on the devices. All but matrices are small, and stay whole in float32."""
+    if len(shape) != 2:
+        return "float32", NamedSharding(mesh, PartitionSpec())
+    axes = [None, None]
+    if shape[axis] % mesh.size == 0:
+        axes[axis] = mesh.axis_names[0]
+    return dtype, NamedSharding(mesh, PartitionSpec(*axes))
 
 
 def _first(count: int, array: Array) -> Array:

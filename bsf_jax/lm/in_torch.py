@@ -3,19 +3,24 @@
 import contextlib
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 import transformers
 from jaxtyping import Bool, Float, Int
+from transformers.quantizers import AutoHfQuantizer
 
 from bsf_jax.errors import BsfError, cause_of
 from bsf_jax.lm.model import Edit, LanguageModel, Tokens
-from bsf_jax.lm.repository import Repository
+from bsf_jax.lm.repository import Repository, is_passing
+from bsf_jax.lm.weights import check_nothing_alters
 
 _POSITIONS_A_PASS = 8192  # the GPUs that share a model take turns, so a pass must fit on one
+_TO_USE_THE_CPU = "To run it on the CPU, slowly, give --backend torch, or set data.backend."
 
 
 class _FarEnough(Exception):
@@ -27,14 +32,30 @@ class TorchModel(LanguageModel):
 
     backend = "torch"
 
-    def __init__(self, repository: Repository, dtype: str):
+    def __init__(self, repository: Repository, dtype: str, may_use_cpu: bool = True):
+        """Without `may_use_cpu`, it refuses to run on the CPU of a host that has accelerators."""
+        # JAX would take three quarters of each GPU. It reads this when it first looks for its devices.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         super().__init__(repository, dtype, repository.config.get_text_config())
+        self._may_use_cpu = may_use_cpu
+        if not may_use_cpu and not self._has_accelerator() and jax.default_backend() != "cpu":
+            raise BsfError(
+                f"{repository.name} needs PyTorch, and this PyTorch cannot use the host's "
+                f"{jax.default_backend().upper()}s. {_TO_USE_THE_CPU}"
+            )
 
-    def cost(self, layer: int, devices: int) -> tuple[int, int]:
+    def cost(self, layer: int, devices: int, context_length: int = 128) -> tuple[int, int]:
         with torch.device("meta"):
             model = self._auto_class.from_config(self.repository.config, trust_remote_code=self.repository.is_trusted)
         used = sum(weight.numel() for block in self._blocks_of(model)[: layer + 1] for weight in block.parameters())
-        return model.num_parameters() * getattr(torch, self.dtype).itemsize // devices, 2 * used
+        attention = (layer + 1) * self.width * context_length  # as if heads filled the width, and saw half the keys
+        return model.num_parameters() * getattr(torch, self.dtype).itemsize // devices, 2 * (used + attention)
+
+    def working_bytes(self, positions_per_device: int, context_length: int) -> int:
+        """A rough figure, from a typical block: a few residuals, and three arrays of its MLP's width."""
+        mlp_width = np.max(getattr(self.config, "intermediate_size", None) or 4 * self.width)
+        positions = max(context_length, _POSITIONS_A_PASS)
+        return positions * (4 * self.width + 3 * int(mlp_width)) * getattr(torch, self.dtype).itemsize
 
     def image_residuals(self, pixels: Float[np.ndarray, "n 3 H W"], layers: Sequence[int]) -> list[np.ndarray]:
         """[n, T, d] for each layer. The patches come last, after any class and register tokens."""
@@ -119,6 +140,14 @@ class TorchModel(LanguageModel):
                 return module
         raise BsfError(f"{self.repository.name} has no list of {self.num_layers} blocks.")
 
+    def _knows_quantization(self) -> bool:
+        """transformers skips a quantization that config.json does not declare, or that it does not know."""
+        for config in (self.repository.config, self.config):
+            if declared := getattr(config, "quantization_config", None):
+                with contextlib.suppress(ValueError):  # it names no method
+                    return AutoHfQuantizer.supports_quant_method(declared)
+        return False
+
     def _has_accelerator(self) -> bool:
         return torch.cuda.is_available()
 
@@ -144,9 +173,13 @@ class TorchModel(LanguageModel):
         options = {"device_map": "auto"} if torch.cuda.is_available() else {}
         if getattr(self.config, "attn_logit_softcapping", None):  # the default attention leaves the cap out
             options["attn_implementation"] = "eager"
+        folder = self.repository.with_weights()
+        is_quantized = self._knows_quantization()
+        if not is_quantized:
+            self.repository.check_types()
         try:
             model, report = self._auto_class.from_pretrained(
-                self.repository.with_weights(),
+                folder,
                 dtype=getattr(torch, self.dtype),
                 use_safetensors=True,
                 trust_remote_code=self.repository.is_trusted,
@@ -154,9 +187,24 @@ class TorchModel(LanguageModel):
                 **options,
             )
         except (OSError, ValueError, ImportError) as error:
+            if is_passing(error):
+                raise
             raise BsfError(f"Cannot load {self.repository.name}: {cause_of(error)}") from error
         if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):  # they would be random
             raise BsfError(f"The weights of {self.repository.name} have no tensor {missing[0]}.")
+        if not is_quantized:
+            # A checkpoint and the model may differ in whether their names have the base model's prefix.
+            used, ignored = (
+                [name.removeprefix(f"{model.base_model_prefix}.") for name in names]
+                for names in (model.state_dict(), report["unexpected_keys"])
+            )
+            check_nothing_alters(self.repository.name, used, ignored)
+        places = set(getattr(model, "hf_device_map", {}).values())
+        if not self._may_use_cpu and places & {"cpu", "disk"}:
+            raise BsfError(
+                f"{self.repository.name} does not fit in the free memory of this host's GPUs. If JAX holds it, "
+                f"set XLA_PYTHON_CLIENT_PREALLOCATE=false. {_TO_USE_THE_CPU}"
+            )
         return (model.get_encoder() if self.repository.config.is_encoder_decoder else model).eval()
 
 

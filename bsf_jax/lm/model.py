@@ -1,6 +1,7 @@
 """What every back end offers, and the checks that they share."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -119,14 +120,20 @@ class LanguageModel(abc.ABC):
         """Whether it gives logits for the next token."""
         return True
 
-    @property
+    @functools.cached_property
     def end_tokens(self) -> list[int]:
-        ids = getattr(self.config, "eos_token_id", None)
-        return [] if ids is None else np.atleast_1d(ids).tolist()
+        """The tokens that end a generation. A chat model may name the end of a turn only in its generation config."""
+        named = [getattr(config, "eos_token_id", None) for config in (self.config, self.repository.config)]
+        named.append(self.repository.generation_config.get("eos_token_id"))
+        return sorted({int(token) for ids in named if ids is not None for token in np.atleast_1d(ids)})
 
     @abc.abstractmethod
-    def cost(self, layer: int, devices: int) -> tuple[int, int]:
+    def cost(self, layer: int, devices: int, context_length: int = 128) -> tuple[int, int]:
         """Up to this layer: the bytes of the weights on each of a host's devices, and the operations for each token."""
+
+    @abc.abstractmethod
+    def working_bytes(self, positions_per_device: int, context_length: int) -> int:
+        """Estimates the memory that a pass needs on each device beside the weights, for rows of `context_length`."""
 
     @abc.abstractmethod
     def _residuals(self, tokens: Tokens, layers: Sequence[int]) -> list[Any]: ...

@@ -1,19 +1,22 @@
 """A model's files, in a local folder or on the Hugging Face Hub."""
 
+import errno
 import functools
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks it for)
 import numpy as np
-import safetensors
 import transformers
 
 from bsf_jax.errors import BsfError
+from bsf_jax.lm import hub
+from bsf_jax.lm.weights import WeightsFile
 
+_GENERATION = "generation_config.json"
+_ABOUT_THE_SAVE = ("_name_or_path", "transformers_version")  # fields of a config that say nothing of the model
 _INDEX, _SINGLE, _WEIGHTS = "model.safetensors.index.json", "model.safetensors", "model*.safetensors"
 _SMALL_FILES = [
     *("config.json", "preprocessor_config.json", "chat_template.*", _INDEX),
@@ -30,7 +33,14 @@ class Repository:
         self._is_local = self.folder.is_dir()
         self._opened = functools.cache(self._open)
         if not self._is_local:
-            self.folder = self._download(_SMALL_FILES + ["*.py"] * is_trusted, revision)
+            needed = [*_SMALL_FILES, "*.py"] if is_trusted else _SMALL_FILES
+            try:
+                self.folder = hub.download(name, [*needed, _GENERATION], revision)
+            except (
+                BsfError,
+                ConnectionError,
+            ):  # with no network, a cache that lacks that file serves all but generation
+                self.folder = hub.download(name, needed, revision)
         elif revision:
             raise BsfError(f"{name} is a local folder, so it has no revision {revision!r}.")
         self.config = self._parse(transformers.AutoConfig, "config")
@@ -67,51 +77,91 @@ class Repository:
                     digest.update(file.read(4096))
         return f"local-{digest.hexdigest()[:16]}"
 
+    @functools.cached_property
+    def commit(self) -> str:
+        """The Hub's commit, or "" for a local folder that records none. The folder may have been changed since."""
+        return hub.recorded_commit(self.folder)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest that a model on the Hub shares with its copies, and not with its fine-tunes.
+
+        It covers the config, and samples of every tensor in the file that holds the first layer. So it misses a
+        fine-tune that changed only tensors in other files.
+        """
+        config = {key: value for key, value in self._json("config.json").items() if key not in _ABOUT_THE_SAVE}
+        # A vision tower has a first layer too. The text's layers lie under the same name as its embedding.
+        prefix = (self.full_name("embed_tokens.weight") or "").removesuffix("embed_tokens.weight")
+        first_layer = [name for name in self._files if re.match(rf"{re.escape(prefix)}\D*\.0\.", name)]
+        file = min(self._files[name] for name in first_layer or self._files)
+        return hashlib.sha256(json.dumps(config, sort_keys=True).encode() + self._opened(file).digest()).hexdigest()[
+            :16
+        ]
+
+    @functools.cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """The fields of generation_config.json, or none if the model has no such file."""
+        if not self._is_local and not (self.folder / _GENERATION).exists():
+            hub.download(self.name, ["config.json", _GENERATION], self.revision)
+        return self._json(_GENERATION) if (self.folder / _GENERATION).exists() else {}
+
+    @property
+    def tensor_names(self) -> list[str]:
+        """The name of every stored tensor."""
+        return list(self._files)
+
+    def check_types(self) -> None:
+        """Refuses weights that are stored in a quantized type. It needs every file."""
+        for file in sorted(set(self._files.values())):
+            self._opened(file).check_types()
+
     def with_weights(self, pattern: str = _WEIGHTS) -> Path:
         """The folder, once it holds these files."""
-        folder = self.folder if self._is_local else self._download([pattern], self.revision)
+        folder = self.folder if self._is_local else hub.download(self.name, [pattern], self.revision)
         if not any(folder.glob(pattern)):
             raise BsfError(f"{self.name} has no {pattern}. Weights must be in safetensors format.")
         return folder
 
     def full_name(self, ending: str) -> str | None:
+        """Returns the stored name that ends so, if there is one."""
         return next((name for name in self._files if f".{name}".endswith(f".{ending}")), None)
 
     def tensor(self, name: str) -> np.ndarray:
+        """Reads a tensor in its stored type, which must be a float of 16 bits or more."""
         if name not in self._files:
             raise BsfError(f"The weights of {self.name} have no tensor {name}.")
-        return self._opened(self._files[name]).get_tensor(name)
+        return self._opened(self._files[name]).tensor(name)
 
     @functools.cached_property
     def _files(self) -> dict[str, str]:
         """The file that holds each tensor."""
         if (self.folder / _INDEX).exists():
-            return json.loads((self.folder / _INDEX).read_bytes())["weight_map"]
-        return dict.fromkeys(self._opened(_SINGLE).keys(), _SINGLE)
+            return self._json(_INDEX)["weight_map"]
+        return dict.fromkeys(self._opened(_SINGLE).entries, _SINGLE)
 
-    def _open(self, file: str) -> Any:
-        path = (self.folder if (self.folder / file).exists() else self.with_weights(file)) / file
-        try:
-            return safetensors.safe_open(path, framework="numpy")
-        except safetensors.SafetensorError as error:
-            raise BsfError(f"{path} is truncated or damaged: {error}") from None
+    def _open(self, file: str) -> WeightsFile:
+        return WeightsFile((self.folder if (self.folder / file).exists() else self.with_weights(file)) / file)
 
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
+    def _json(self, file: str) -> dict[str, Any]:
         try:
-            return Path(huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns))
-        except (OSError, ValueError) as error:
-            cause = " ".join(str(error).split())
-            raise BsfError(
-                f"The model {self.name} is no local folder, and the Hub did not supply it: {cause}"
-            ) from None
+            return json.loads((self.folder / file).read_bytes())
+        except ValueError as error:
+            raise BsfError(f"{self.folder / file} is not valid JSON: {error}") from None
 
     def _parse(self, auto_class: Any, part: str) -> Any:
         try:
             return auto_class.from_pretrained(self.folder, trust_remote_code=self.is_trusted)
         except (OSError, ValueError, ImportError) as error:
+            if is_passing(error):
+                raise
             if "trust_remote_code" in str(error):
                 raise BsfError(
                     f"{self.name} needs code from its own repository. If you trust that code, "
                     "give --trust-remote-code, or set data.trust_remote_code."
                 ) from None
             raise BsfError(f"Cannot read the {part} of {self.name}: {str(error).strip().splitlines()[0]}") from None
+
+
+def is_passing(error: Exception) -> bool:
+    """Tells a failed read from a complaint about a model's files, which transformers also raises as an `OSError`."""
+    return isinstance(error, OSError) and error.errno not in (None, errno.ENOENT)

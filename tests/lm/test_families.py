@@ -1,5 +1,6 @@
 """Each family against transformers, on tiny random models."""
 
+import copy
 import functools
 import json
 
@@ -11,6 +12,7 @@ import transformers
 
 from bsf_jax import lm
 from bsf_jax.errors import BsfError
+from bsf_jax.lm import decoder
 from tests.helpers import hf_residual, relative_error, worst_token_error
 
 TOKENS = np.random.default_rng(0).integers(3, 90, (3, 21))
@@ -24,6 +26,12 @@ GEMMA_3 = GEMMA | {
         "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
         "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 8.0},
     },
+}
+HYBRID = GROUPED | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "rope_parameters": {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1], "mrope_interleaved": True},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 12, "linear_num_key_heads": 2, "linear_num_value_heads": 6},
 }
 IN_JAX = {
     "gpt2": ("gpt2", {}),
@@ -40,19 +48,21 @@ IN_JAX = {
     "qwen3-yarn": ("qwen3", GROUPED | {"head_dim": 16, "rope_parameters": ROPE | {"rope_type": "yarn"}}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", GEMMA_3),
+    "qwen3.5": ("qwen3_5_text", HYBRID),
 }
-HYBRID = GROUPED | {
-    "head_dim": 16,
-    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
-    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
-}
-IN_TORCH = {"qwen3.5": ("qwen3_5_text", HYBRID), "phi": ("phi", {})}
+IN_TORCH = {"qwen3.5-torch": IN_JAX["qwen3.5"], "phi": ("phi", {})}
+
+
+def load(saved, case):
+    return lm.load(saved(case)[0], backend="torch" if case.endswith("-torch") else "auto")
 
 
 def randomised(model):
     with torch.no_grad():
-        for parameter in model.parameters():  # biases and norms too, which start at 0 and 1
+        for name, parameter in model.named_parameters():  # biases and norms too, which start at 0 and 1
             parameter += 0.15 * torch.randn_like(parameter)
+            if name.endswith("A_log"):  # so that some heads remember for hundreds of tokens, and others for one
+                parameter.copy_(torch.linspace(-6, 2, len(parameter)))
     return model.eval()
 
 
@@ -62,7 +72,7 @@ def saved(tmp_path_factory):
     def save(case):
         family, options = (IN_JAX | IN_TORCH)[case]
         torch.manual_seed(0)
-        ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "max_position_embeddings": 64}
+        ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "max_position_embeddings": 2048}
         config = transformers.AutoConfig.for_model(family, **SIZES, **ids, **options)
         reference = randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
         reference.save_pretrained(folder := tmp_path_factory.mktemp("model"), max_shard_size="20KB")
@@ -78,8 +88,8 @@ def hf_logits(reference, tokens):
 
 @pytest.mark.parametrize("case", IN_JAX | IN_TORCH)
 def test_every_layer_and_the_logits(saved, case):
-    folder, reference = saved(case)
-    model = lm.load(folder)
+    reference = saved(case)[1]
+    model = load(saved, case)
     assert model.backend == ("jax" if case in IN_JAX else "torch")
     for layer, found in enumerate(model.residuals(TOKENS, [0, 1, 2])):
         assert worst_token_error(found, hf_residual(reference, TOKENS, layer)) < 2e-5
@@ -88,10 +98,10 @@ def test_every_layer_and_the_logits(saved, case):
 
 @pytest.mark.parametrize("case", IN_JAX | IN_TORCH)
 def test_padding_on_either_side_changes_nothing(saved, case):
-    folder, reference = saved(case)
+    reference = saved(case)[1]
     spans = [slice(0, 21), slice(7, 21), slice(0, 12)]
     mask = np.array([np.isin(np.arange(21), np.arange(21)[span]) for span in spans])
-    found = np.asarray(lm.load(folder).residual(TOKENS, 2, mask))
+    found = np.asarray(load(saved, case).residual(TOKENS, 2, mask))
     for row, span in enumerate(spans):
         assert worst_token_error(found[row, span], hf_residual(reference, TOKENS[row : row + 1, span], 2)[0]) < 2e-5
 
@@ -102,23 +112,32 @@ def packed_positions(rows, length):
     return np.array([row + [-1] * (length - len(row)) for row in counted])
 
 
-@pytest.mark.parametrize("case", ["gpt2", "gemma2", "qwen3.5", "phi"])
-def test_each_window_of_a_packed_row_is_as_if_alone(saved, case):
-    folder, reference = saved(case)
-    rows = [[9, 1, 2, 9], [21], [], [3, 12]]
-    tokens = np.random.default_rng(0).integers(3, 90, (4, 21))
-    model = lm.load(folder)
-    (found,) = model.packed_residuals(tokens, packed_positions(rows, 21), [2])
+@pytest.mark.parametrize(
+    ("case", "rows"),
+    [
+        ("gpt2", [[9, 1, 2, 9], [21], [], [3, 12]]),
+        ("qwen3.5-torch", [[9, 1, 2, 9], [21], [], [3, 12]]),
+        ("gemma2", [[1300], [255, 2, 600, 300], [], [512, 9]]),  # more blocks of queries than stages
+        ("qwen3.5", [[300], [63, 1, 2, 62, 170], [], [3, 130]]),  # windows that start in chunks, and with them
+    ],
+)
+def test_each_window_of_a_packed_row_is_as_if_alone(saved, case, rows):
+    reference = saved(case)[1]
+    tokens = np.random.default_rng(0).integers(3, 90, (4, sum(rows[0])))
+    model = load(saved, case)
+    (found,) = model.packed_residuals(tokens, packed_positions(rows, tokens.shape[1]), [2])
     assert (found.dtype, np.isfinite(found).all()) == (np.float32, True)
     if model.backend == "jax":
-        assert [shard.data.shape for shard in found.addressable_shards] == [(1, 21, 32)] * 4
+        assert [shard.data.shape for shard in found.addressable_shards] == [(1, tokens.shape[1], 32)] * 4
+    # Over hundreds of tokens, transformers' own two ways of computing linear attention differ by 2e-5.
+    limit = 1e-4 if case == "qwen3.5" else 2e-5
     for row, lengths in enumerate(rows):
         for end, length in zip(np.cumsum(lengths), lengths, strict=True):
             expected = hf_residual(reference, tokens[row : row + 1, end - length : end], 2)[0]
-            assert worst_token_error(np.asarray(found)[row, end - length : end], expected) < 2e-5
+            assert worst_token_error(np.asarray(found)[row, end - length : end], expected) < limit
 
 
-@pytest.mark.parametrize(("case", "backend"), [("gemma2", "jax"), ("gemma2", "torch"), ("qwen3.5", "torch")])
+@pytest.mark.parametrize(("case", "backend"), [("gemma2", "jax"), ("gemma2", "torch"), ("qwen3.5", "jax")])
 def test_a_replaced_residual_goes_on_to_the_logits(saved, case, backend):
     folder, reference = saved(case)
     residual = np.random.default_rng(1).standard_normal((3, 21, 32), np.float32)
@@ -130,10 +149,12 @@ def test_a_replaced_residual_goes_on_to_the_logits(saved, case, backend):
         )
 
 
-@pytest.mark.parametrize("case", ["gpt2", "gemma3", "qwen3.5"])
+@pytest.mark.parametrize("case", ["gpt2", "gemma3", "qwen3.5", "qwen3.5-torch"])
 def test_generation_matches_passes_over_the_whole_text(saved, case):
-    folder, reference = saved(case)
-    model, prompts = lm.load(folder), [TOKENS[0, :9].tolist(), TOKENS[1, :4].tolist()]
+    reference = saved(case)[1]
+    model = load(saved, case)
+    longest = 270 if case == "gemma3" else 9  # more than a block of queries
+    prompts = [np.resize(TOKENS, longest).tolist(), TOKENS[1, :2].tolist()]
     shift = np.random.default_rng(0).standard_normal(32, np.float32)
     edit = lm.Edit(1, lambda residual, ids: residual + shift * (ids % 2)[..., None])
     blocks = next(child for child in reference.base_model.children() if isinstance(child, torch.nn.ModuleList))
@@ -157,6 +178,38 @@ def test_the_text_of_a_multimodal_gemma(tmp_path):
     ours, theirs = (lm.load(tmp_path, backend=backend) for backend in ("jax", "torch"))
     assert relative_error(ours.logits(TOKENS), hf_logits(reference, TOKENS)) < 2e-5
     assert worst_token_error(theirs.residual(TOKENS, 1), np.asarray(ours.residual(TOKENS, 1))) < 2e-5
+
+
+def test_the_text_of_a_multimodal_qwen(tmp_path):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(text_config=SIZES | HYBRID, vision_config=vision, tie_word_embeddings=True)
+    reference = randomised(transformers.Qwen3_5ForConditionalGeneration(config))
+    reference.save_pretrained(tmp_path)
+    assert relative_error(lm.load(tmp_path, backend="jax").logits(TOKENS), hf_logits(reference, TOKENS)) < 2e-5
+
+
+def test_linear_attention_in_bfloat16_is_closer_than_in_transformers(saved):
+    folder, reference = saved("qwen3.5")
+    tokens = np.resize(TOKENS, (1, 150))
+    tokens[0, 70:] = 5  # equal keys make a chunk's equations hardest to solve
+    expected = hf_logits(reference, tokens)
+    with torch.no_grad():
+        theirs = copy.deepcopy(reference).bfloat16()(torch.tensor(tokens)).logits.float().numpy()
+    ours = lm.load(folder, dtype="bfloat16").logits(tokens)
+    assert 0 < np.linalg.norm(ours - expected) < np.linalg.norm(theirs - expected)
+
+
+def test_the_memory_of_attention_is_linear_in_the_context(saved):
+    model = load(saved, "qwen3.5")
+    model.residual(TOKENS, 1)
+
+    def temporary_bytes(length):
+        arrays = jax.ShapeDtypeStruct((4, length, 32), "float32"), jax.ShapeDtypeStruct((4, length), "int32")
+        options = model.architecture, model.architecture.attention[1], model._by_sequence
+        compiled = decoder.apply_layer.lower(model._layers[1], *arrays, None, *options).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(16384) < 4.4 * temporary_bytes(4096)
 
 
 def test_an_encoder_runs_and_has_no_logits(tmp_path):
@@ -192,6 +245,7 @@ def test_weights_are_sharded_and_later_files_are_never_opened(saved, tmp_path):
         ("mistral", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
         ("qwen3-yarn", {"rope_parameters": ROPE | {"rope_type": "yarn", "mscale": 2.0}}, "mscale"),
         ("llama3", {"rope_parameters": {"rope_type": "proportional", "rope_theta": 9.0}}, "proportional"),
+        ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("phi", {}, "phi family"),
     ],
 )

@@ -1,3 +1,5 @@
+import json
+import os
 import shutil
 
 import numpy as np
@@ -26,14 +28,19 @@ def test_config_options_match_transformers(save_gpt2, options):
     "name", ["openai-community/gpt2", "EleutherAI/pythia-70m-deduped", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 )
 def test_real_models_match_transformers(name):
+    """Pythia's attention scores are so large that float32 alone moves a token by 5e-4, so float64 is the judge."""
     import transformers
 
     model = lm.load(name, backend="jax")
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32").eval()
-    text = model.repository.tokenizer("March follows February, and April follows March.")["input_ids"]
+    sentences = (f"{month} has {days} days, and then it ends." for month in ("March", "June") for days in (28, 30, 31))
+    text = model.repository.tokenizer(" ".join(sentences))["input_ids"]
     tokens = [[model.repository.opening_token, *text]]
-    for layer in (model.num_layers // 2, model.num_layers - 1):
-        assert worst_token_error(model.residual(tokens, layer), hf_residual(reference, tokens, layer)) < 1e-4
+    layers = model.num_layers // 2, model.num_layers - 1
+    rounded = [hf_residual(reference, tokens, layer) for layer in layers]
+    for layer, ours, theirs in zip(layers, model.residuals(tokens, layers), rounded, strict=True):
+        exact = hf_residual(reference.double(), tokens, layer)
+        assert worst_token_error(np.asarray(ours), exact) < max(1e-4, 3 * worst_token_error(theirs, exact))
 
 
 def test_bfloat16_is_close(tiny_gpt2):
@@ -46,6 +53,27 @@ def test_bfloat16_is_close(tiny_gpt2):
 def test_auto_is_bfloat16_on_an_accelerator(tiny_gpt2, monkeypatch, platform, dtype):
     monkeypatch.setattr("jax.default_backend", lambda: platform)
     assert lm.load(tiny_gpt2[0], dtype="auto").dtype == dtype
+
+
+@pytest.mark.parametrize("platform", ["tpu", "gpu"])
+def test_torch_uses_the_cpu_beside_idle_accelerators_only_when_asked_to(tmp_path, monkeypatch, platform):
+    (tmp_path / "config.json").write_text('{"model_type": "phi"}')
+    monkeypatch.setattr("jax.default_backend", lambda: platform)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    with pytest.raises(BsfError, match=f"cannot use the host's {platform.upper()}s"):
+        lm.load(tmp_path)
+    assert lm.load(tmp_path, dtype="auto", backend="torch").dtype == "float32"
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_generation_ends_at_a_token_of_the_generation_config(tiny_gpt2, tmp_path, backend):
+    prompt = TOKENS[:1, :5]
+    (unbounded,) = lm.load(tiny_gpt2[0], backend=backend).generate(prompt, 6, temperature=5.0)
+    folder = shutil.copytree(tiny_gpt2[0], tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, unbounded[3]]}))
+    assert lm.load(folder, backend=backend).generate(prompt, 6, temperature=5.0) == [unbounded[:3]]
 
 
 def test_positions_that_skip_are_refused(tiny_gpt2):

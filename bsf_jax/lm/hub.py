@@ -1,0 +1,52 @@
+"""Downloads from the Hugging Face Hub, and the commit that a local copy came from."""
+
+import re
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import HfHubHTTPError, HTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
+
+from bsf_jax.errors import BsfError
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_TRY_AGAIN = (408, 429)  # a timeout, and too many requests
+
+
+def download(name: str, patterns: list[str], revision: str | None) -> Path:
+    """Returns the cache's folder for a model, once it holds the files that match the patterns.
+
+    A refusal is a `BsfError`. A timeout, a broken connection or a server's error is an `OSError`, and may pass.
+    """
+    try:
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except (HTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled, ValueError) as error:
+        message = f"The model {name} is no local folder, and the Hub did not supply it: {' '.join(str(error).split())}"
+        # The library wraps what went wrong when it then finds nothing in its cache.
+        cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
+        if isinstance(cause, HfHubHTTPError):
+            may_pass = cause.response.status_code >= 500 or cause.response.status_code in _TRY_AGAIN
+        else:
+            may_pass = isinstance(cause, HTTPError)
+        raise (ConnectionError if may_pass else BsfError)(message) from None
+
+
+def recorded_commit(folder: Path) -> str:
+    """Returns the commit that a cache's snapshot, `hf download --local-dir` or `git clone` recorded, or ""."""
+    folder = folder.resolve()
+    snapshot = folder.name if folder.parent.name == "snapshots" else ""
+    downloaded = _text_of(folder / ".cache/huggingface/download/config.json.metadata").partition("\n")[0]
+    return next(filter(_COMMIT.fullmatch, (snapshot, downloaded, _head_of(folder / ".git"))), "")
+
+
+def _head_of(git: Path) -> str:
+    """Reads git's files, since git itself refuses a clone that another user owns."""
+    head = _text_of(git / "HEAD")
+    if not head.startswith("ref: "):
+        return head
+    branch = head.removeprefix("ref: ")
+    packed = (line.split()[0] for line in _text_of(git / "packed-refs").splitlines() if line.endswith(f" {branch}"))
+    return _text_of(git / branch) or next(packed, "")
+
+
+def _text_of(path: Path) -> str:
+    return path.read_text(errors="replace").strip() if path.is_file() else ""
