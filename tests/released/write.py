@@ -124,7 +124,7 @@ def write_runs():
             with at_step(23, copy_as_if_killed):
                 bsf("train", "--workdir=scratch/vanilla", *flags(settings))
         else:
-            with at_step(20, stop):  # it stops after step 21, between two of an adaptive run's reviews
+            with at_step(20, stop):  # it stops after step 21
                 bsf("train", f"--workdir=runs/{name}", *flags(settings), exit_code=main.Stopped.exit_code)
         bsf("export", f"runs/{name}", f"--out=dictionaries/{name}")
 

@@ -21,7 +21,7 @@ from tests.planted_latching import check_latching, labelled_latching
 
 DATA = "synthetic:subspaces:factors=12:active=2:width=64"
 ADAPTIVE = {"model__adaptive": True, "model__num_blocks": 24, "model__block_size": 6, "train__batch_size": 256}
-SHORT = ADAPTIVE | {"train__tokens": 256 * 60, "checkpoint__every_steps": 25, "checkpoint__keep": 3}
+SHORT = ADAPTIVE | {"train__tokens": 256 * 60, "checkpoint__every_steps": 28, "checkpoint__keep": 3}
 
 
 @pytest.fixture(scope="module")
@@ -48,20 +48,37 @@ def test_quiet_latched_dimensions_are_kept(tmp_path):
 
 
 def test_it_resumes_exactly_in_the_middle_of_gathering_evidence(short, tmp_path):
-    shutil.copytree(short, tmp_path / "run", ignore=shutil.ignore_patterns("50", "60", "export"))
+    shutil.copytree(short, tmp_path / "run", ignore=shutil.ignore_patterns("56", "60", "export"))
     train(small_config(DATA, **SHORT), tmp_path / "run")
     assert load_dictionary(tmp_path / "run").digest == load_dictionary(short).digest
     reviews = [[line["dimensions"] for line in logged(each) if "merged" in line] for each in (short, tmp_path / "run")]
     assert reviews[0] == reviews[1] and len(set(reviews[0])) > 2
 
 
-def test_a_mesh_and_two_hosts_decide_alike(short, tmp_path):
-    train(small_config(DATA, mesh__data=2, mesh__model=2, **SHORT), tmp_path / "mesh")
-    bsf(*on(2), *train_flags(DATA, tmp_path / "hosts", **SHORT | ANY_MESH))
-    for other in map(load_dictionary, (tmp_path / "mesh", tmp_path / "hosts")):
-        one = load_dictionary(short)
-        np.testing.assert_array_equal(other.sizes, one.sizes)
-        assert relative_error(other.frames.mT @ other.frames, one.frames.mT @ one.frames) < 0.1
+def train_on_a_mesh(workdir, **settings):
+    train(small_config(DATA, **settings, mesh__data=2, mesh__model=2), workdir)
+
+
+def train_on_two_hosts(workdir, **settings):
+    bsf(*on(2), *train_flags(DATA, workdir, **settings | ANY_MESH))
+
+
+@pytest.mark.parametrize("train_elsewhere", [train_on_a_mesh, train_on_two_hosts])
+def test_a_mesh_and_two_hosts_decide_alike(short, tmp_path, train_elsewhere):
+    """Every row agrees, with its sign, after a whole run of merges and trades.
+
+    In about one run in forty, rounding breaks a near tie in a token's top k the other way, and then two runs part for
+    good, even with fixed blocks. A fault parts them for every seed, so one of two seeds must agree.
+    """
+
+    def error(one, seed):
+        assert sum(line.get("merged", 0) for line in logged(one))
+        train_elsewhere(tmp_path / str(seed), **SHORT, seed=seed)
+        return np.abs(load_dictionary(tmp_path / str(seed)).frames - load_dictionary(one).frames).max()
+
+    if error(short, seed=0) >= 1e-3:
+        train(small_config(DATA, **SHORT, seed=1), tmp_path / "one")
+        assert error(tmp_path / "one", seed=1) < 1e-3
 
 
 def test_saelens_takes_it(short, run, tmp_path):
@@ -114,6 +131,26 @@ def test_fragments_are_merged_into_their_union():
         axes([0, 1, 2, 3], [1, 2, 3], [5], [6, 7]), np.random.default_rng(0).standard_normal((900, 8))
     )
     assert counts["merged"] == 1 and [0, 1, 2, 3] in spans(rows) and [] in spans(rows)
+
+
+@pytest.mark.parametrize("change", ["merged", "split", "shrunk"])
+def test_no_row_hangs_on_rounding(change):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((900, 8)) * np.linspace(2, 1, 8)
+    frames = axes([0, 1, 2, 3], [5, 6], [], [])
+    if change == "merged":  # three directions of the first block are equally far from the second
+        frames[1] = 0
+        frames[1, 0] = np.array([0.5, 0.5, 0.5, 0.4, 0.3, 0, 0, 0])
+    elif change == "split":
+        x[::2, :2] = x[1::2, 2:4] = 0
+    else:
+        x[:, 3] = 0
+    frames[0] = np.linalg.qr(rng.standard_normal((4, 4)))[0] @ frames[0]
+    rows, _, counts = decided(frames, x)
+    assert counts[change] == 1
+    for _ in range(20):
+        rounded = frames * (1 + 2e-7 * rng.standard_normal(frames.shape))
+        np.testing.assert_allclose(decided(rounded, x)[0], rows, atol=1e-3)
 
 
 @given(st.integers(0, 99), st.integers(4, 16))

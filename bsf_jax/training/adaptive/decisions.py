@@ -1,4 +1,8 @@
-"""What a review changes. It sees only small arrays, in NumPy."""
+"""What a review changes. It sees only small arrays, in NumPy.
+
+Training depends on a block's rows, and not only on their span: the first row leads selection while blocks grow, and the
+retraction treats the rows in order. So no order, sign or basis is left to the eigensolver and its rounding.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -80,12 +84,33 @@ def _merges(
         pair, across = [block, others[block]], cosines[block].astype(np.float64)
         if is_busy[pair].any() or block == others[block]:
             continue
-        if evidence.uses[pair[1]] > evidence.uses[block]:
+        if max(sorted(pair), key=lambda each: evidence.uses[each]) != block:  # the busier stays, or the lower id
             pair, across = pair[::-1], across.T
         own = [np.diag(np.arange(size) < sizes[each]) for each in pair]
-        squares, axes = np.linalg.eigh(np.block([[own[0], across], [across.T, own[1]]]))
-        count = min(size, np.count_nonzero(squares > _DISTINCT_FROM))
-        yield pair[0], pair[1], (axes[:, -count:] / np.sqrt(squares[-count:])).T[::-1]
+        yield pair[0], pair[1], _union(np.block([[own[0], across], [across.T, own[1]]]))
+
+
+def _union(gram: Float[np.ndarray, "2b 2b"]) -> Float[np.ndarray, "rows 2b"]:
+    """Orthonormal rows for the span of two blocks, in terms of their own rows, whose cosines are `gram`."""
+    squares, axes = np.linalg.eigh(gram)
+    count = min(len(gram) // 2, np.count_nonzero(squares > _DISTINCT_FROM))
+    rows = (axes[:, -count:] / np.sqrt(squares[-count:])).T
+    # Every direction that only the larger block has gets an eigenvalue of exactly 1, so their basis is arbitrary.
+    # Weights that fall from row to row give one that follows the order of the old rows.
+    weights = np.diag(np.arange(len(gram), 0, -1))
+    return _principal_rows(rows, gram @ weights @ gram)
+
+
+def _principal_rows(rows: Float[np.ndarray, "n m"], energy: Float[np.ndarray, "m m"]) -> Float[np.ndarray, "n m"]:
+    """Turns the rows within their span onto the principal axes of `energy`, strongest first."""
+    _, axes = np.linalg.eigh(rows @ energy @ rows.T)
+    return _with_fixed_signs(axes.T[::-1] @ rows)
+
+
+def _with_fixed_signs(rows: Float[np.ndarray, "... n m"]) -> Float[np.ndarray, "... n m"]:
+    """Makes each row's largest entry positive. Earlier entries count a little more, so that equal ones never tie."""
+    largest = (np.abs(rows) * np.linspace(1.1, 1, rows.shape[-1])).argmax(-1, keepdims=True)
+    return rows * np.sign(np.take_along_axis(rows, largest, -1))
 
 
 def _splits(evidence: Evidence, sizes: np.ndarray, is_busy: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
@@ -109,7 +134,9 @@ def _splits(evidence: Evidence, sizes: np.ndarray, is_busy: np.ndarray) -> Itera
         for i in np.flatnonzero(ratios[:, -2] > _SPLIT_FROM):
             levels, axes = np.linalg.eigh(np.einsum("p,pij->ij", vectors[i, :, -2] @ inverse[i], basis)[:size, :size])
             parts = np.split(np.pad(axes.T, ((0, 0), (0, largest - size))), [np.diff(levels).argmax() + 1])
-            parts.sort(key=lambda part: -np.trace(part @ evidence.spread[blocks[i]] @ part.T))
+            spread = evidence.spread[blocks[i]]
+            parts = [_principal_rows(part, spread) for part in parts]
+            parts.sort(key=lambda part: -np.trace(part @ spread @ part.T))
             found.append((-ratios[i, -2], int(blocks[i]), *parts))
     return ((block, stays, leaves) for _, block, stays, leaves in sorted(found, key=lambda each: each[:2]))
 
@@ -128,7 +155,7 @@ def _trade(
     wins.flat[np.argsort(-bids, axis=None, kind="stable")[: max(0, min(budget, np.count_nonzero(bids > 0)))]] = True
     kept = wins[:, :size].sum(1)
     grows = wins[:, size] & (kept > 0)
-    plan.own[blocks] = axes.mT[:, ::-1] * wins[:, :size, None]
+    plan.own[blocks] = _with_fixed_signs(axes.mT[:, ::-1]) * wins[:, :size, None]
     plan.scout[blocks[grows], kept[grows]], plan.sizes[blocks] = 1, kept + grows
     return {
         "grown": int(grows.sum()),
