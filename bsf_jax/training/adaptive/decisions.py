@@ -93,7 +93,7 @@ def _merges(
 def _union(gram: Float[np.ndarray, "2b 2b"]) -> Float[np.ndarray, "rows 2b"]:
     """Orthonormal rows for the span of two blocks, in terms of their own rows, whose cosines are `gram`."""
     squares, axes = np.linalg.eigh(gram)
-    count = min(len(gram) // 2, np.count_nonzero(squares > _DISTINCT_FROM))
+    count = min(len(gram) // 2, int((squares > _DISTINCT_FROM).sum()))
     rows = (axes[:, -count:] / np.sqrt(squares[-count:])).T
     # Every direction that only the larger block has gets an eigenvalue of exactly 1, so their basis is arbitrary.
     # Weights that fall from row to row give one that follows the order of the old rows.
