@@ -27,6 +27,12 @@ def compilation_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    """Tests, and the commands that they start, leave the user's cache of tokenized text alone."""
+    os.environ["BSF_TOKEN_CACHE"] = str(tmp_path_factory.mktemp("tokens"))
+
+
+@pytest.fixture(scope="session", autouse=True)
 def bucket(tmp_path_factory):
     """Every gs:// URL, in any test or the commands that it starts, leads to this stand-in."""
     with Bucket() as server:

@@ -38,11 +38,11 @@ class Candidate:
 
 def discover_manifolds(encoded: Encoded, latents: int = 4, level: float = 0.01) -> list[Candidate]:
     """Best first. Were every block's words placed at random, any would be found with a chance of at most `level`."""
-    words, word_of = np.unique([token.strip().lower() for token in encoded.vocabulary], return_inverse=True)
+    words, word_of = np.unique([token.strip().lower() for token in encoded.labels.pieces], return_inverse=True)
     groups = np.arange(encoded.num_blocks)[:, None]
     if encoded.dictionary.frames.shape[1] == 1:
         groups = np.concatenate([groups, nearest_blocks(encoded.dictionary, latents - 1).blocks], axis=1)
-    row_words, sizes = word_of[encoded.codes.token_ids], encoded.dictionary.sizes
+    row_words, sizes = word_of[encoded.labels.ids], encoded.dictionary.sizes
     tried = [
         found
         for group in tqdm(groups, desc="Looking for shapes", unit="block", delay=5, leave=False)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,15 +11,24 @@ import numpy as np
 import scipy
 from jaxtyping import Bool, Float, Int
 
+from bsf_jax import left_out
 from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import store
+from bsf_jax.formats import documents, files, store
 from bsf_jax.formats.codes import DICTIONARY, CodesFolder, SparseCodes
+from bsf_jax.formats.dictionary import HEADER
 from bsf_jax.formats.paths import PathLike, to_path
+from bsf_jax.formats.spelling import Spelling
 from bsf_jax.formats.text import Document
 from bsf_jax.formats.windows import edges_of
 
 Residuals = Callable[[Int[np.ndarray, " n"]], Float[np.ndarray, "n d"]]
+
+_LIMIT_VARIABLE = "BSF_CODES_GIB"
+_DEFAULT_GIB = 2
+# Beside its coordinates, an entry has its block, and 12 bytes while it is indexed. A row has its ids and its text.
+_BYTES_PER_ENTRY = 16
+_BYTES_PER_ROW = 96
 
 
 class Firing(NamedTuple):
@@ -49,6 +59,7 @@ class Encoded:
     run: Path | None = None  # the workdir that trained the dictionary
     groups: Int[np.ndarray, " documents"] | None = None  # of documents that a split keeps together; by default, copies
     samples: int = 200  # of `residuals`, that are worth taking for one mean
+    spelling: Spelling | None = None  # by default, each token is spelled as in the vocabulary
 
     def __repr__(self) -> str:
         return f"Encoded({self.num_tokens:,} tokens of {len(self.documents):,} documents, by {self.dictionary})"
@@ -80,18 +91,25 @@ class Encoded:
         return (np.random.default_rng(seed).permutation(groups.max() + 1) % 2 == 0)[groups][self.codes.document_ids]
 
     def tokens(self, rows: Int[np.ndarray, " n"] | slice) -> list[str]:
-        return self._spellings[self.codes.token_ids[rows]].tolist()
+        """Returns the text of some tokens. A character that is split among several goes with the last of them."""
+        return self._spelling.at(rows)
+
+    @property
+    def labels(self) -> Spelling:
+        """The spelling for tokens that are shown alone, where part of a character is shown as all of it."""
+        return self._spelling.labels
 
     @functools.cached_property
     def text(self) -> tuple[str, Int[np.ndarray, " N+1"]]:
         """All the tokens, joined, and the characters at which each begins. A line end opens each document."""
-        pieces, is_first = self._spellings[self.codes.token_ids], np.diff(self.codes.document_ids, prepend=-1) != 0
-        pieces[is_first] = "\n" + pieces[is_first]
+        pieces = self.tokens(slice(None))
+        for row in np.flatnonzero(np.diff(self.codes.document_ids, prepend=-1)):
+            pieces[row] = "\n" + pieces[row]
         return "".join(pieces), edges_of(np.fromiter(map(len, pieces), int, len(pieces)))
 
     @functools.cached_property
-    def _spellings(self) -> np.ndarray:
-        return np.array(self.vocabulary, object)
+    def _spelling(self) -> Spelling:
+        return self.spelling or Spelling(self.vocabulary, self.codes.token_ids)
 
     @functools.cached_property
     def _by_block(self) -> "scipy.sparse.csc_array":
@@ -102,13 +120,44 @@ class Encoded:
 
 
 def load_codes(path: PathLike) -> Encoded:
-    """Opens what `bsf encode` wrote. Raw activations come from the store that was encoded, if it is still there."""
+    """Opens what `bsf encode` wrote. Raw activations come from the store that was encoded, if it is still there.
+
+    Of codes that would take more than BSF_CODES_GIB of memory, it loads the first tokens, which are a fair sample.
+    """
     folder = CodesFolder(to_path(path))
     if not folder.header["has_text"]:
         raise BsfError(f"{path} holds the codes of bare activations. Analyses need tokens: encode a store, or text.")
-    codes, run = SparseCodes.join(list(folder.shards())), folder.header["run"]
-    dictionary, documents = load_dictionary(folder.folder / DICTIONARY), folder.documents()
-    return Encoded(dictionary, codes, documents, folder.vocabulary(), _stored(folder), to_path(run) if run else None)
+    dictionary = load_dictionary(folder.folder / DICTIONARY)
+    limit = _memory_limit()
+    bytes_per_entry = _BYTES_PER_ENTRY + 4 * dictionary.frames.shape[1]
+    codes = folder.load(lambda rows, entries: rows * _BYTES_PER_ROW + entries * bytes_per_entry <= limit * 2**30)
+    cause = f"the analysis uses a fair sample that fits in {limit:g} GiB of memory; {_LIMIT_VARIABLE} raises that limit"
+    left_out.report(folder.header["tokens"] - len(codes.kept), "token", cause)
+    stored = list(documents.read_all(folder.folder))
+    vocabulary = folder.vocabulary()
+    firsts = np.flatnonzero(np.diff(codes.document_ids, prepend=-1))
+    texts = (stored[document] for document in codes.document_ids[firsts])
+    spelling = Spelling.of(zip(texts, np.split(codes.token_ids, firsts[1:]), strict=True), vocabulary)
+    plain = [each.document for each in stored]
+    return Encoded(dictionary, codes, plain, vocabulary, _stored(folder), _run(folder), spelling=spelling)
+
+
+def _memory_limit() -> float:
+    try:
+        return float(os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_GIB)
+    except ValueError:
+        raise BsfError(f"{_LIMIT_VARIABLE} must be a number of GiB, not {os.environ[_LIMIT_VARIABLE]!r}.") from None
+
+
+def _run(folder: CodesFolder) -> Path | None:
+    """Returns the workdir that trained the dictionary, unless that is gone or now holds another run."""
+    if not folder.header["run"]:
+        return None
+    run = to_path(folder.header["run"])
+    if not (run / "export" / HEADER).exists():
+        return None
+    ours, theirs = (files.read_json(each / HEADER) for each in (folder.folder / DICTIONARY, run / "export"))
+    return run if all(ours.get(key) == theirs.get(key) for key in ("config", "metrics", "data")) else None
 
 
 def _stored(folder: CodesFolder) -> Residuals | None:

@@ -8,6 +8,14 @@ from bsf_jax.analysis.encoded import Encoded, Firing
 PASSAGE_TOKENS = 32
 
 
+def shown_at(tokens: list[str]) -> Int[np.ndarray, " n"]:
+    """Returns the token on which to mark each token. One that spells nothing is marked on the next that does."""
+    spelled = np.flatnonzero(list(map(bool, tokens)))
+    if not len(spelled):
+        return np.arange(len(tokens))
+    return spelled[np.searchsorted(spelled, np.arange(len(tokens))).clip(max=len(spelled) - 1)]
+
+
 class Passages:
     """Each window is cut into passages, so none overlaps another or spans two documents."""
 
@@ -33,7 +41,6 @@ class Passages:
         tokens = self._encoded.tokens(rows := self.rows(passage))
         if marking:
             norms = np.linalg.norm(marking.at(rows), axis=1)
-            tokens = [
-                f"<<{token}>>" if 2 * norm >= norms.max() else token for token, norm in zip(tokens, norms, strict=True)
-            ]
+            marked = set(shown_at(tokens)[2 * norms >= norms.max()].tolist())
+            tokens = [f"<<{token}>>" if place in marked and token else token for place, token in enumerate(tokens)]
         return " ".join("".join(tokens).replace(">><<", "").replace("<< ", " <<").split())

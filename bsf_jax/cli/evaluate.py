@@ -62,5 +62,7 @@ def describe(result: dict[str, Any]) -> str:
     notes = f"On {result['tokens']:,} {which}, {result['masked']:.2%} of them masked."
     if "spliced_tokens" in result:
         notes += f" {result['spliced_tokens']:,} were spliced, with a clean loss of {rows[0]['clean_loss']:.4f}."
+    if unknown := result["training_data_unknown"]:
+        notes += f" They may include training data of {', '.join(unknown)}."
     header = ["", *("  refitted" if row["refitted"] else row["name"] for row in rows)]
     return f"{table(header, lines)}\n{notes} Description lengths are at an FVU of {result['distortion']}."

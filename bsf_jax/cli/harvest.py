@@ -41,9 +41,9 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     arguments.layer = layers[-1]
     stream = open_stream(arguments, arguments.text or arguments.images, arguments.tokens)
     stores = harvest_layers(stream, {layer: out / f"layer-{layer}" if layers[1:] else out for layer in layers})
-    counts = {"documents": len(stream.layout.document_ids), "shards": stores[0].num_shards}
+    counts = {"documents": len(stores[0].layout.document_ids), "shards": stores[0].num_shards}
     folders = {"path": str(out), "stores": [str(store.folder) for store in stores]}
-    return folders | stream.contents.flat() | counts | {"tokens_asked": arguments.tokens}
+    return folders | stores[-1].contents.flat() | counts | {"tokens_asked": arguments.tokens}
 
 
 def describe(result: dict[str, Any]) -> str:

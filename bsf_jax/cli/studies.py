@@ -55,7 +55,8 @@ def model_loader(arguments: argparse.Namespace) -> Callable[[Any], Any]:
     def load(site: Any) -> Any:
         from bsf_jax.evaluation.inputs import model_of
 
-        return model_of(site, request_in(arguments))
+        codes = arguments.codes if isinstance(arguments.codes, str) else arguments.codes[0]
+        return model_of(site, request_in(arguments).for_run_of(codes))
 
     return load
 

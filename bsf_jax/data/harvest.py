@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,9 @@ from tqdm import tqdm
 from bsf_jax import hosts
 from bsf_jax.data.stream import Stream
 from bsf_jax.errors import BsfError, Cancelled
-from bsf_jax.formats import files, paths
+from bsf_jax.formats import documents, files, paths
 from bsf_jax.formats.store import HEADER, OUTPUTS, Store, bytes_per_token
+from bsf_jax.formats.text import Document
 from bsf_jax.jobs.lease import Lease, claim
 from bsf_jax.jobs.shares import work_through
 
@@ -29,6 +30,8 @@ def harvest(stream: Stream, out: paths.PathLike, shard_tokens: int | None = None
 
 def harvest_layers(stream: Stream, outs: Mapping[int, paths.PathLike], shard_tokens: int | None = None) -> list[Store]:
     """A store for each layer, from one pass of the model."""
+    stream = stream.resuming(hosts.on_first(lambda: _earlier_digest(outs.values())))
+    stream.report_omissions()
     streams, contents = {paths.to_path(out): stream.at(layer) for layer, out in outs.items()}, stream.contents
     # Small stores get small shards, so that a slow machine saves its work often.
     shard_tokens = shard_tokens or min(max(contents.tokens // 256, 2**14), 2**28 // bytes_per_token(contents.width))
@@ -41,6 +44,11 @@ def harvest_layers(stream: Stream, outs: Mapping[int, paths.PathLike], shard_tok
         if not all(hosts.gather(lambda: _write_shards(stream, stores, list(map(set, unwritten)), leases))):
             raise Cancelled(f"The harvest into {stores[0].folder} was cancelled. The same command resumes it.")
     return stores
+
+
+def _earlier_digest(outs: Iterable[paths.PathLike]) -> str | None:
+    folders = [folder for folder in map(paths.to_path, outs) if (folder / HEADER).exists()]
+    return Store(folders[0]).contents.token_digest if folders else None
 
 
 def _check_same(streams: Mapping[Path, Stream]) -> None:
@@ -64,8 +72,10 @@ def _prepare(streams: Mapping[Path, Stream], shard_tokens: int) -> list[list[int
         raise BsfError("The layers' stores have shards of different sizes. Harvest them one at a time.")
     for store in stores:
         if not store.has_index:
-            documents = itertools.islice(stream.documents(), stream.layout.document_ids.max() + 1)
-            store.write_index(stream.layout, documents, vocabulary())
+            store.write_index(stream.layout, vocabulary())
+        # The same tokens may now come with other fields, such as a corrected domain.
+        if not stream.stamp or documents.read_stamp(store.folder) != stream.stamp:
+            documents.write_documents(store.folder, _documents_for(store, stream), stream.stamp)
     unwritten = [store.unwritten_shards() for store in stores]
     tokens = sum(int(np.ptp(stores[0].shard_edges(shard))) for shard in itertools.chain(*unwritten))
     paths.check_space(folder, tokens * size, "The harvest")
@@ -76,6 +86,15 @@ def _prepare(streams: Mapping[Path, Stream], shard_tokens: int) -> list[list[int
             f"Shards left to write: {len(shards)} of {store.num_shards}."
         )
     return unwritten
+
+
+def _documents_for(store: Store, stream: Stream) -> Iterator[bytes]:
+    """Yields the stream's documents in the order of the store's ids, which its shards already hold."""
+    ids_in_stream = np.full(store.layout.document_ids.max() + 1, -1)
+    ids_in_stream[store.layout.document_ids] = stream.layout.document_ids
+    packed = stream.packed_documents(ids_in_stream[ids_in_stream >= 0])
+    no_rows = documents.pack(Document("", "", {}))
+    return (next(packed) if i >= 0 else no_rows for i in ids_in_stream)
 
 
 def _write_shards(stream: Stream, stores: list[Store], unwritten: list[set[int]], leases: list[Lease]) -> bool:

@@ -9,6 +9,7 @@ from bsf_jax.data.sources import Source, Split, TextSource, whole
 from bsf_jax.errors import BsfError
 
 _LARGEST_SHARE = 0.1
+_FEWEST_TOKENS = 128  # that are worth a score
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,17 +19,45 @@ class HeldOut:
 
 
 def hold_out(source: Source, tokens: int) -> tuple[Split, Split]:
-    """Splits off the last documents: enough for `tokens`, or for a tenth of the source if that is fewer."""
-    everything = whole(source)
+    """Returns the training part, and whole documents to hold out: enough for `tokens`, or a tenth if that is fewer.
+
+    They are the last documents. If those would take over a fifth of the data, the long one among them is left to
+    training, and the first documents make up for it.
+    """
+    training = last_held_out(source, tokens)
+    edges = source.chunk_edges
+    total = int(edges[-1])
+    wanted = min(tokens, _LARGEST_SHARE * total)
+    most = 2 * _LARGEST_SHARE * total
+    if total - training.tokens > most:
+        cuts = np.array([0, *source.cuts, len(edges) - 1])
+        stop = cuts[cuts > training.stop][0]
+        tail = total - edges[stop]
+        heads = cuts[(cuts < stop) & (tail + edges[cuts] <= most)]
+        start = heads[min(np.searchsorted(tail + edges[heads], wanted), len(heads) - 1)]
+        if tail + edges[start] >= min(wanted, _FEWEST_TOKENS):
+            training = Split(source, int(start), int(stop))
+    return training, rest_of(training)
+
+
+def last_held_out(source: Source, tokens: int) -> Split:
+    """Returns the training part if just the last documents are held out, however long. The first release did so."""
     if not len(source.cuts):
         raise BsfError(
             "The data is a single document or chunk, so none can be held out. "
             "Add more, or set eval.path, or set eval.tokens=0 to train without evaluation."
         )
-    wanted = min(tokens, _LARGEST_SHARE * everything.tokens)
-    large_enough = source.cuts[everything.tokens - source.chunk_edges[source.cuts] >= wanted]
-    cut = int(large_enough[-1] if len(large_enough) else source.cuts[0])
-    return Split(source, 0, cut), Split(source, cut, everything.stop)
+    total = source.chunk_edges[-1]
+    large_enough = source.cuts[total - source.chunk_edges[source.cuts] >= min(tokens, _LARGEST_SHARE * total)]
+    return Split(source, 0, int(large_enough[-1] if len(large_enough) else source.cuts[0]))
+
+
+def rest_of(training: Split) -> Split:
+    """Returns the chunks that lie before and after the training part."""
+    end = whole(training.source).stop
+    if not training.start:
+        return Split(training.source, training.stop, end)
+    return Split(training.source, 0, end, np.r_[: training.start, training.stop : end])
 
 
 def check_separate(training: Source, evaluation: Source) -> None:
@@ -43,8 +72,9 @@ def check_separate(training: Source, evaluation: Source) -> None:
 
 def sample_chunks(split: Split, tokens: int) -> Int[np.ndarray, " n"]:
     """Just enough for `tokens`, from all over the split. They are the same for every seed, so that runs compare."""
-    order = np.random.default_rng(0).permutation(split.stop - split.start)
-    return split.start + order[: np.searchsorted(np.cumsum(split.chunk_lengths[order]), tokens) + 1]
+    lengths = split.chunk_lengths
+    order = np.random.default_rng(0).permutation(len(lengths))
+    return split.chunks[order[: np.searchsorted(np.cumsum(lengths[order]), tokens) + 1]]
 
 
 def read_held_out(split: Split, tokens: int) -> HeldOut:

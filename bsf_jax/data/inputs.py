@@ -2,15 +2,24 @@
 
 import dataclasses
 import functools
+import glob
+import itertools
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from jaxtyping import UInt64
 from ml_collections import ConfigDict
 
 from bsf_jax.config import split_paths
-from bsf_jax.data.held_out import HeldOut, check_separate, hold_out, read_held_out
-from bsf_jax.data.sources import ArraySource, Source, Split, TextSource, open_source, whole
+from bsf_jax.data.hashes import NOTHING
+from bsf_jax.data.held_out import HeldOut, check_separate, hold_out, last_held_out, read_held_out, rest_of
+from bsf_jax.data.sources import ArraySource, Source, Split, TextSource, open_source, report_omissions, whole
+from bsf_jax.data.trained_on import hashes_of, unseen_part
 from bsf_jax.errors import BsfError
+from bsf_jax.formats.dictionary import TrainedOn
 
 if TYPE_CHECKING:
     from bsf_jax.data.stream import Stream
@@ -45,17 +54,78 @@ class Inputs:
     def held_out(self) -> HeldOut | None:
         return read_held_out(self.evaluation, self.eval_tokens) if self.evaluation else None
 
+    @functools.cached_property
+    def trained_on(self) -> TrainedOn:
+        """Every host must ask for it at the same point."""
+        return hashes_of(self.training)
 
-def open_inputs(config: ConfigDict, known_checksums: Mapping[str, int]) -> Inputs:
-    source = open_source(split_paths(config.data.path), known_checksums) if config.data.path else _stream(config)
-    _check_site(config, source)
+    def leave_out_copies(self, trained_on: TrainedOn) -> None:
+        """Drops from the evaluation whatever is in the training part too, such as a second copy of an array."""
+        if self.evaluation:
+            self.evaluation = unseen_part(self.evaluation, [trained_on], "the held-out part repeats training data")
+            if not self.evaluation.tokens:
+                raise BsfError(
+                    "All of the data to evaluate on is in the training data too. Set eval.path to other data."
+                )
+
+
+def open_inputs(config: ConfigDict, earlier: Mapping[str, Any]) -> Inputs:
+    """Opens a run's data, and splits it. `earlier` is `Workdir.earlier`, or empty for a run that has not begun.
+
+    If the data is as it was, the sample and the split are those of the run's first start, whatever release made it.
+    """
+    before = earlier.get("data", {})
+    source = open_training_source(config, earlier)
+    report_omissions(source)
     if not config.eval.tokens:
         return Inputs(whole(source), None, 0)
     if config.eval.path:
-        other = open_source(split_paths(config.eval.path), known_checksums)
+        other = open_source(_paths(config.eval.path, earlier), earlier.get("checksums"))
         check_separate(source, other)
         return Inputs(whole(source), whole(other), config.eval.tokens)
+    if is_same_data(before, source):
+        training = training_part(config, before, source)
+        return Inputs(training, rest_of(training), config.eval.tokens)
     return Inputs(*hold_out(source, config.eval.tokens), config.eval.tokens)
+
+
+def open_training_source(config: ConfigDict, earlier: Mapping[str, Any]) -> Source:
+    """Opens the store, the arrays or the stream that a config names."""
+    data = config.data
+    source: Source
+    if data.path:
+        source = open_source(_paths(data.path, earlier), earlier.get("checksums"))
+    else:
+        held_out = config.eval.tokens + _DOCUMENT_SLACK if config.eval.tokens and not config.eval.path else 0
+        stream = open_stream(data, _paths(data.text or data.images, earlier), config.train.tokens + held_out)
+        source = TextSource(stream.resuming(earlier.get("data", {}).get("token_digest")))
+    _check_site(config, source)
+    return source
+
+
+def is_same_data(before: Mapping[str, Any], source: Source) -> bool:
+    """Returns whether the source has the chunks of a run's data. `before` is what the run recorded of that."""
+    keys = [key for key in ("token_digest", "checksum", "context_length") if key in before]
+    return bool(keys) and all(before[key] == source.identity.get(key) for key in keys)
+
+
+def training_part(config: ConfigDict, before: Mapping[str, Any], source: Source) -> Split:
+    """Returns the part of a run's own data that it trains on."""
+    if "training_chunks" in before:
+        return Split(source, *before["training_chunks"])
+    if config.eval.path or not config.eval.tokens:
+        return whole(source)
+    return last_held_out(source, config.eval.tokens)
+
+
+def located(path: str, folders: Sequence[str]) -> str:
+    """Returns a relative path or glob as seen from the first of `folders` that has it. "" is the current folder."""
+    parts = Path(path).parts
+    before_any_glob = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
+    for folder in folders:
+        if os.path.lexists(Path(folder, *before_any_glob)) if before_any_glob else any(Path(folder).glob(parts[0])):
+            return str(Path(folder, path)) if folder else path
+    return path
 
 
 def open_model(data: ConfigDict) -> "LanguageModel":
@@ -65,20 +135,20 @@ def open_model(data: ConfigDict) -> "LanguageModel":
     return lm.load(data.model, data.revision or None, data.dtype, data.backend, data.trust_remote_code)
 
 
-def open_stream(data: ConfigDict, inputs: Sequence[str], tokens: int) -> "Stream":
-    """`data` is that section of a config, and `inputs` are its text or its images."""
+def open_stream(
+    data: ConfigDict, inputs: Sequence[str], tokens: int, trained_on: UInt64[np.ndarray, " n"] = NOTHING
+) -> "Stream":
+    """`data` is that section of a config, and `inputs` are its text or its images. See `TextStream` for the rest."""
     from bsf_jax.data.images import ImageStream
     from bsf_jax.data.stream import TextStream
 
     if data.images:
         return ImageStream(open_model(data), data.layer, inputs, tokens)
-    return TextStream(open_model(data), data.layer, inputs, tokens, data.context_length, data.text_field)
+    return TextStream(open_model(data), data.layer, inputs, tokens, data.context_length, data.text_field, trained_on)
 
 
-def _stream(config: ConfigDict) -> Source:
-    data = config.data
-    held_out = config.eval.tokens + _DOCUMENT_SLACK if config.eval.tokens and not config.eval.path else 0
-    return TextSource(open_stream(data, split_paths(data.text or data.images), config.train.tokens + held_out))
+def _paths(setting: str, earlier: Mapping[str, Any]) -> list[str]:
+    return [located(path, earlier.get("folders", ())) for path in split_paths(setting)]
 
 
 def _check_site(config: ConfigDict, source: Source) -> None:

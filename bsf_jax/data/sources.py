@@ -13,8 +13,11 @@ from tqdm import tqdm
 from bsf_jax import hosts, synthetic
 from bsf_jax.formats import store
 from bsf_jax.formats.arrays import Arrays
+from bsf_jax.formats.documents import unpack
 from bsf_jax.formats.paths import PathLike, to_path
 from bsf_jax.formats.site import Site
+from bsf_jax.formats.spelling import Spelling
+from bsf_jax.formats.windows import edges_of, ranges
 
 if TYPE_CHECKING:
     from bsf_jax.data.stream import Stream
@@ -47,6 +50,21 @@ class TextSource:
 
     def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
         return self.windows.read(chunks)
+
+    def spell(self, chunks: Int[np.ndarray, " n"]) -> Spelling:
+        """Returns the spelling of the tokens of some windows, in the order given."""
+        layout = self.windows.layout
+        first_windows = layout.first_windows()
+        owners = np.searchsorted(first_windows, chunks, side="right") - 1
+        ids, firsts, of_chunk = np.unique(layout.document_ids[owners], return_index=True, return_inverse=True)
+        # A document is spelled from its start, so all of its windows are read.
+        documents = owners[firsts]
+        edges = edges_of(layout.document_edges[documents + 1] - layout.document_edges[documents])
+        token_ids = self.windows.read(ranges(first_windows[documents], first_windows[documents + 1]), "token_ids")
+        texts = map(unpack, self.windows.packed_documents(ids))
+        spelling = Spelling.of(zip(texts, np.split(token_ids, edges[1:-1]), strict=True), self.windows.vocabulary())
+        starts = edges[of_chunk] + self.chunk_edges[chunks] - layout.document_edges[owners]
+        return Spelling(spelling.pieces, spelling.ids[ranges(starts, starts + layout.lengths_of(chunks))])
 
 
 class ArraySource:
@@ -87,6 +105,7 @@ class SyntheticSource:
         self.cuts = np.arange(1, len(self.chunk_edges) - 1)
         self.part_hashes = np.array([zlib.crc32(repr(self._model).encode())], np.uint64)
         self.identity: dict[str, Any] = {"width": self.width, "checksum": repr(self._model)}
+        self.recipe = repr(dataclasses.replace(self._model, tokens=1))  # equal for sources that begin alike
 
     def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
         draws = ((np.ptp(self.chunk_edges[i : i + 2]), np.random.default_rng([self._model.seed, 1, i])) for i in chunks)
@@ -95,23 +114,44 @@ class SyntheticSource:
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """The chunks of a source from `start` up to `stop`."""
+    """The chunks of a source from `start` up to `stop`. One that is not trained on may have `only` some of those."""
 
     source: Source
     start: int
     stop: int
+    only: Int[np.ndarray, " chunks"] | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def chunks(self) -> Int[np.ndarray, " chunks"]:
+        return np.arange(self.start, self.stop) if self.only is None else self.only
 
     @property
     def chunk_lengths(self) -> Int[np.ndarray, " chunks"]:
-        return np.diff(self.source.chunk_edges[self.start : self.stop + 1])
+        edges = self.source.chunk_edges
+        return (
+            np.diff(edges[self.start : self.stop + 1]) if self.only is None else edges[self.only + 1] - edges[self.only]
+        )
 
     @property
     def tokens(self) -> int:
-        return int(self.source.chunk_edges[self.stop] - self.source.chunk_edges[self.start])
+        if self.only is None:
+            return int(self.source.chunk_edges[self.stop] - self.source.chunk_edges[self.start])
+        return int(self.chunk_lengths.sum())
 
 
 def whole(source: Source) -> Split:
     return Split(source, 0, len(source.chunk_edges) - 1)
+
+
+def stream_of(source: Source) -> "Stream | None":
+    """Returns the stream that computes the source's rows, if one does."""
+    return source.windows if isinstance(source, TextSource) and not isinstance(source.windows, store.Store) else None
+
+
+def report_omissions(source: Source) -> None:
+    """Says what a stream's input holds that the stream does not."""
+    if stream := stream_of(source):
+        stream.report_omissions()
 
 
 def open_source(patterns: Sequence[PathLike], known_checksums: Mapping[str, int] | None = None) -> Source:

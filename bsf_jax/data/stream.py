@@ -3,33 +3,38 @@
 import abc
 import copy
 import dataclasses
-import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt64
 
+from bsf_jax import left_out
 from bsf_jax.data.capture import Piece, gather, run_windows
-from bsf_jax.data.chat import render_chat
-from bsf_jax.data.corpus import Corpus, tokenize
+from bsf_jax.data.corpus import Corpus
+from bsf_jax.data.hashes import NOTHING
+from bsf_jax.data.sample import Sample, Sampler
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
+from bsf_jax.formats.documents import pack, unpack
 from bsf_jax.formats.paths import PathLike
 from bsf_jax.formats.site import Site
-from bsf_jax.formats.text import Document, find_text_files, read_documents
+from bsf_jax.formats.text import Document
 from bsf_jax.formats.windows import ranges
 from bsf_jax.lm import LanguageModel
 
-MAX_TOKENS = 2**32  # their ids are held in memory
+MAX_TOKENS = 2**32
 
 
 class Stream(abc.ABC):
-    """The rows that a harvest of the same input would store, with nothing on disk."""
+    """The rows that a harvest of the same input would store, with no activations on disk."""
+
+    stamp = ""  # if not empty, it changes whenever the documents may have
+    omissions: Sequence[left_out.Omission] = ()
 
     def __init__(self, model: LanguageModel, layer: int, corpus: Corpus, digest: str):
         self.model, self.layout, self._token_ids = model, corpus.layout, corpus.token_ids
-        site = Site(model.repository.name, model.repository.revision, layer, corpus.layout.context_length)
+        site = Site(model.repository.name, model.repository.revision, layer, corpus.layout.context_length, model.dtype)
         self.contents = store.Contents(site, model.width, len(corpus.token_ids), digest, model.dtype)
 
     @abc.abstractmethod
@@ -40,6 +45,27 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def _run(self, windows: Int[np.ndarray, " n"], layers: Sequence[int]) -> Iterable[Piece]: ...
+
+    def packed_documents(self, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
+        """Yields some documents, as `formats.documents.pack` gives them."""
+        documents = list(self.documents())
+        return (pack(documents[i]) for i in ids)
+
+    def as_first_released(self) -> Self:
+        """Returns the stream that the first release made of the same input. It drew its samples in another way."""
+        return self
+
+    def resuming(self, token_digest: str | None) -> Self:
+        """Returns the stream with which to go on with a job whose tokens had this digest."""
+        if token_digest in (None, self.contents.token_digest):
+            return self
+        released = self.as_first_released()
+        return released if released.contents.token_digest == token_digest else self
+
+    def report_omissions(self) -> None:
+        """Says what the input holds that the stream does not."""
+        for omission in self.omissions:
+            left_out.report(*dataclasses.astuple(omission))
 
     def at(self, layer: int) -> Self:
         """The same input, at another layer."""
@@ -59,6 +85,11 @@ class Stream(abc.ABC):
 
 
 class TextStream(Stream):
+    """A fair sample of some text, or all of it if it has no more than `max_tokens`.
+
+    Documents whose hashes are in `trained_on`, which is sorted, are passed over.
+    """
+
     def __init__(
         self,
         model: LanguageModel,
@@ -67,20 +98,37 @@ class TextStream(Stream):
         max_tokens: int,
         context_length: int = 128,
         text_field: str = "text",
+        trained_on: UInt64[np.ndarray, " n"] = NOTHING,
     ):
         check_count(max_tokens)
         if context_length < 2:
             raise BsfError(f"The context length must be at least 2, for BOS and one token, not {context_length}.")
         model.check_site(layer, context_length)
-        self._files, self._text_field, self._repository = find_text_files(text), text_field, model.repository
-        corpus = tokenize(self.documents(), model.repository.tokenizer, max_tokens, context_length)
-        super().__init__(model, layer, corpus, corpus.digest())
+        self._sampler = Sampler(text, text_field, model.repository)
+        self._max_tokens = max_tokens
+        self._take(self._sampler.draw(max_tokens, trained_on), model, layer, context_length)
+
+    def as_first_released(self) -> Self:
+        other = copy.copy(self)
+        sample = self._sampler.draw(self._max_tokens, in_turn=True)
+        other._take(sample, self.model, self.contents.site.layer, self.layout.context_length)
+        return other
 
     def documents(self) -> Iterator[Document]:
-        return read_documents(self._files, self._text_field, functools.partial(render_chat, self._repository))
+        packed = self.packed_documents(np.arange(self.layout.document_ids.max() + 1))
+        return (unpack(each).document for each in packed)
+
+    def packed_documents(self, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
+        return self._sample.packed_documents(ids)
 
     def vocabulary(self) -> list[str]:
-        return vocabulary_of(self._repository.tokenizer)
+        return self._sampler.tokenizer.vocabulary()
+
+    def _take(self, sample: Sample, model: LanguageModel, layer: int, context_length: int) -> None:
+        super().__init__(model, layer, sample.corpus(context_length), sample.digest)
+        self._sample = sample
+        self.stamp = sample.stamp
+        self.omissions = sample.omissions
 
     def _run(self, windows: Int[np.ndarray, " n"], layers: Sequence[int]) -> Iterable[Piece]:
         token_ids, lengths = self.read(windows, "token_ids"), self.layout.lengths_of(windows)
@@ -90,7 +138,3 @@ class TextStream(Stream):
 def check_count(max_tokens: int) -> None:
     if not 0 < max_tokens <= MAX_TOKENS:
         raise BsfError(f"A harvest or stream takes from 1 to {MAX_TOKENS:,} tokens, not {max_tokens:,}.")
-
-
-def vocabulary_of(tokenizer: Any) -> list[str]:
-    return tokenizer.batch_decode([[i] for i in range(len(tokenizer))], clean_up_tokenization_spaces=False)

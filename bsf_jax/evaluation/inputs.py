@@ -1,25 +1,33 @@
 """The activations that dictionaries are applied to."""
 
+import contextlib
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+from jaxtyping import UInt64
 
 from bsf_jax.analysis import Dictionary
 from bsf_jax.config import FIELDS, from_settings, split_paths
-from bsf_jax.data.held_out import hold_out, read_held_out
-from bsf_jax.data.inputs import open_inputs, open_model, open_stream
-from bsf_jax.data.sources import Source, Split, TextSource, open_source, whole
+from bsf_jax.data.hashes import NOTHING
+from bsf_jax.data.held_out import read_held_out
+from bsf_jax.data.inputs import is_same_data, located, open_model, open_stream, open_training_source, training_part
+from bsf_jax.data.sources import Source, Split, TextSource, open_source, report_omissions, whole
+from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON, hashes_of, unit_of, unseen_part
 from bsf_jax.errors import BsfError
+from bsf_jax.formats.dictionary import TrainedOn
 from bsf_jax.formats.normalization import Normalization, fit_normalization
 from bsf_jax.formats.site import Site
+from bsf_jax.jobs.workdir import folders_of_run
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
     from bsf_jax.lm import LanguageModel
 
+_log = logging.getLogger(__name__)
 _STATISTICS_TOKENS = 16384
 USUAL_CONTEXT = 128
 
@@ -34,39 +42,45 @@ class Request:
     model: str = ""  # where the model lies now, if not where it lay
     backend: str = "auto"
     trust_remote_code: bool = False
+    dictionary: str = ""  # its path. Its run says where a relative path to its data or its model began.
+
+    def for_run_of(self, dictionary: str) -> "Request":
+        """Returns the same request, for the dictionary at this path."""
+        return dataclasses.replace(self, dictionary=dictionary)
 
 
 def open_requested(dictionaries: Mapping[str, Dictionary], request: Request, tokens: int | None) -> Split:
-    """All of the data, or for text its first `tokens`."""
-    first = next(iter(dictionaries.values()))
-    if request.data:
-        split = whole(open_source(request.data))
-    elif request.text:
-        split = whole(TextSource(open_stream(_section(first.site, request), request.text, tokens or 2**32)))
-    else:
-        config = _run_config(first, request)
-        try:
-            split = whole(open_inputs(config, {}).training.source)
-        except BsfError as error:
-            raise BsfError(f"Cannot open the data that it was trained on: {error} Give --data or --text.") from None
-    for name, dictionary in dictionaries.items():
-        check_fits(name, dictionary, split.source)
-    return split
+    """Opens all of the data, or for text a sample of `tokens`."""
+    return whole(_open(dictionaries, request, tokens or 2**32, NOTHING))
 
 
-def open_unseen(dictionaries: Mapping[str, Dictionary], request: Request, tokens: int) -> Split:
-    """Of data that a dictionary was trained on, only the part that its run held out."""
-    first = next(iter(dictionaries.values()))
+def open_unseen(dictionaries: Mapping[str, Dictionary], request: Request, tokens: int) -> tuple[Split, list[str]]:
+    """Opens the part of the data that no dictionary was trained on. Also names those for which it cannot tell."""
+    first_name, first = next(iter(dictionaries.items()))
     if not (request.data or request.text) and (path := first.config.get("eval", {}).get("path")):
-        request = dataclasses.replace(request, data=split_paths(path))
-    split = open_requested(dictionaries, request, tokens)
-    for name, dictionary in dictionaries.items():
-        if _was_trained_on(dictionary, split.source):
-            held_out = dictionary.config["eval"]
-            if held_out["path"] or not held_out["tokens"]:
-                raise BsfError(f"{name} was trained on all of this data. Give other data, with --data or --text.")
-            split = max(split, hold_out(split.source, held_out["tokens"])[1], key=lambda each: each.start)
-    return split
+        folders = folders_of_run(first_name)
+        request = dataclasses.replace(request, data=[located(each, folders) for each in split_paths(path)])
+    source = None if request.text else _open(dictionaries, request, tokens, NOTHING)
+    known = {
+        name: dictionary.trained_on or _recover(name, dictionary, request, source)
+        for name, dictionary in dictionaries.items()
+    }
+    if not (request.data or request.text or known[first_name]):
+        raise BsfError(
+            f"{first_name} does not record which documents it was trained on, and its data has changed since. "
+            "Give other data, with --data or --text."
+        )
+    if source is None:
+        documents = [each.hashes for each in known.values() if each and each.unit == "document"]
+        source = _open(dictionaries, request, tokens, np.unique(np.concatenate([NOTHING, *documents])))
+    report_omissions(source)
+    unseen = unseen_part(whole(source), [each for each in known.values() if each], TRAINED_ON)
+    if not unseen.tokens:
+        raise BsfError(ALL_TRAINED_ON)
+    unchecked = [name for name, each in known.items() if not each or each.unit != unit_of(source)]
+    if unchecked:
+        _log.warning(f"There is no telling whether these tokens include training data of {', '.join(unchecked)}.")
+    return unseen, unchecked
 
 
 def check_fits(name: str, dictionary: Dictionary, source: Source) -> None:
@@ -97,6 +111,57 @@ def model_of(site: Site | None, request: Request) -> "LanguageModel":
     return model
 
 
+def _open(
+    dictionaries: Mapping[str, Dictionary], request: Request, tokens: int, trained_on: UInt64[np.ndarray, " n"]
+) -> Source:
+    first = next(iter(dictionaries.values()))
+    source: Source
+    if request.data:
+        source = open_source(request.data)
+    elif request.text:
+        source = TextSource(open_stream(_section(first.site, request), request.text, tokens, trained_on))
+    elif "data" not in first.config:
+        raise BsfError("An imported dictionary has no data of its own. Give --data or --text.")
+    else:
+        try:
+            source = _own_data(first, request)
+        except BsfError as error:
+            raise BsfError(f"Cannot open the data that it was trained on: {error} Give --data or --text.") from None
+    for name, dictionary in dictionaries.items():
+        check_fits(name, dictionary, source)
+    return source
+
+
+def _recover(name: str, dictionary: Dictionary, request: Request, at_hand: Source | None) -> TrainedOn | None:
+    """Works out what a dictionary of the first release was trained on, if its run's data is still as it was."""
+    if "data" not in dictionary.config:
+        return None
+    request = request.for_run_of(name)
+    # The text that was asked for may be the run's own, in a new place.
+    openers = [lambda: at_hand, lambda: _own_data(dictionary, request)]
+    if request.text and dictionary.config["data"].get("text"):
+        openers.append(lambda: _own_data(dictionary, request, request.text))
+    for opener in openers:
+        with contextlib.suppress(BsfError, PermissionError):
+            if (source := opener()) and is_same_data(dictionary.data, source):
+                return hashes_of(training_part(_run_config(dictionary), dictionary.data, source))
+    return None
+
+
+def _own_data(dictionary: Dictionary, request: Request, moved_text: Sequence[str] = ()) -> Source:
+    config = _run_config(dictionary)
+    # A file may come from anyone, so it cannot grant trust.
+    config.data.trust_remote_code = request.trust_remote_code
+    if not config.data.path:
+        section = _section(dictionary.site, request)
+        config.data.update({name: section[name] for name in ("model", "revision", "dtype")})
+    if request.backend != "auto":
+        config.data.backend = request.backend
+    if moved_text:
+        config.data.text = ",".join(moved_text)
+    return open_training_source(config, {"data": dictionary.data, "folders": folders_of_run(request.dictionary)})
+
+
 def _section(site: Site | None, request: Request) -> "ConfigDict":
     """The `data` section of a config that streams from the site."""
     if site is None or not (request.model or site.model):
@@ -104,32 +169,20 @@ def _section(site: Site | None, request: Request) -> "ConfigDict":
             "The dictionary does not say which model and layer it reads. "
             "Give --data, or `bsf import` it with --model and --layer."
         )
-    is_commit = not request.model and not site.revision.startswith("local-")
+    is_folder = site.revision.startswith("local-")
+    model = request.model or (located(site.model, folders_of_run(request.dictionary)) if is_folder else site.model)
+    is_commit = not request.model and not is_folder
     settings = {
-        "model": request.model or site.model,
+        "model": model,
         "revision": site.revision if is_commit else "",
         "layer": site.layer,
+        "dtype": site.compute_dtype,
     }
     settings |= {"context_length": site.context_length or USUAL_CONTEXT, "text_field": request.text_field}
     settings |= {"backend": request.backend, "trust_remote_code": request.trust_remote_code}
     return from_settings({f"data.{name}": value for name, value in settings.items()}).data
 
 
-def _run_config(dictionary: Dictionary, request: Request) -> "ConfigDict":
-    if "data" not in dictionary.config:
-        raise BsfError("An imported dictionary has no data of its own. Give --data or --text.")
-    settings = {
-        f"{part}.{key}": value for part in ("data", "train", "eval") for key, value in dictionary.config[part].items()
-    }
-    # A file may come from anyone, so it cannot grant trust.
-    config = from_settings(settings | {"data.trust_remote_code": request.trust_remote_code})
-    if not config.data.path:
-        section = _section(dictionary.site, request)
-        config.data.model, config.data.revision = section.model, section.revision
-    return config
-
-
-def _was_trained_on(dictionary: Dictionary, source: Source) -> bool:
-    """A dictionary of ours that does not say what its data held may have been trained on any."""
-    digests = [key for key in ("token_digest", "checksum") if key in dictionary.data]
-    return "eval" in dictionary.config and all(dictionary.data[key] == source.identity.get(key) for key in digests)
+def _run_config(dictionary: Dictionary) -> "ConfigDict":
+    parts = ("data", "train", "eval")
+    return from_settings({f"{part}.{key}": value for part in parts for key, value in dictionary.config[part].items()})

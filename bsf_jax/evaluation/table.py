@@ -47,7 +47,8 @@ def evaluate(
     batch_size: int = 1024,
 ) -> dict[str, Any]:
     """A row for each dictionary, and with `refit` another for its codes refitted by least squares."""
-    split = open_unseen(dictionaries, request, tokens)
+    request = request.for_run_of(next(iter(dictionaries)))
+    split, unchecked = open_unseen(dictionaries, request, tokens)
     source, chunks, mask = split.source, sample_chunks(split, tokens), shared_mask([*dictionaries.values()], split)
     model = _model_to_splice(source, request) if splice_tokens else None
     encoders = {name: MeshEncoder(dictionary, batch_size) for name, dictionary in dictionaries.items()}
@@ -74,7 +75,8 @@ def evaluate(
         "tokens": int(lengths.sum()),
         "masked": 1 - tallies[0].tokens / int(lengths.sum()),
         "distortion": distortion,
-        "held_out": split.start > 0,
+        "held_out": not unchecked,
+        "training_data_unknown": unchecked,
     }
     if model and isinstance(source, TextSource):
         from bsf_jax.evaluation.splice import spliced_losses

@@ -8,12 +8,13 @@ from jaxtyping import Float, Int
 
 from bsf_jax.analysis import Dictionary, Encoded, Family
 from bsf_jax.data.capture import gather, run_windows
-from bsf_jax.data.corpus import encode
-from bsf_jax.data.stream import vocabulary_of
+from bsf_jax.data.tokenizer import Tokenizer
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.encoder import MeshEncoder
 from bsf_jax.evaluation.inputs import USUAL_CONTEXT
 from bsf_jax.formats.codes import SparseCodes
+from bsf_jax.formats.documents import StoredDocument
+from bsf_jax.formats.spelling import Spelling
 from bsf_jax.formats.text import Document
 from bsf_jax.formats.windows import Layout, edges_of, ranges
 from bsf_jax.lm import LanguageModel
@@ -25,14 +26,21 @@ def encode_documents(
     dictionary: Dictionary, model: LanguageModel, documents: Sequence[Document]
 ) -> tuple[Encoded, Float[np.ndarray, "N d"]]:
     """In memory and in order, in windows of the context that the dictionary was trained on. Also their activations."""
-    tokenizer = model.repository.tokenizer
-    pieces = [encode(tokenizer, [each.text], each.is_chat)["input_ids"][0] for each in documents]
-    ids, token_ids = np.arange(len(pieces)), np.concatenate(pieces).astype(np.int32)
-    layout = Layout(ids, ids.astype(np.uint64), edges_of(np.array(list(map(len, pieces)))), _context(dictionary))
+    tokenizer = Tokenizer(model.repository)
+    tokenized = list(tokenizer.tokenize(documents))
+    ids = np.arange(len(tokenized))
+    token_ids = np.concatenate([each.token_ids for each in tokenized])
+    edges = edges_of(np.array([len(each.token_ids) for each in tokenized]))
+    layout = Layout(ids, ids.astype(np.uint64), edges, _context(dictionary))
     x = _residuals(dictionary, model, token_ids, np.diff(layout.window_edges))
     rows = np.arange(len(token_ids))
     codes = encode_rows(dictionary, x, token_ids, layout.documents_at(rows), layout.positions_at(rows))
-    return Encoded(dictionary, codes, documents, vocabulary_of(tokenizer), lambda rows: x[rows].astype(np.float32)), x
+    vocabulary = tokenizer.vocabulary()
+    texts = ((StoredDocument(each.document, each.token_lengths), each.token_ids) for each in tokenized)
+    spelling = Spelling.of(texts, vocabulary)
+    return Encoded(
+        dictionary, codes, documents, vocabulary, lambda rows: x[rows].astype(np.float32), spelling=spelling
+    ), x
 
 
 def encode_rows(dictionary: Dictionary, x: Float[np.ndarray, "N d"], *ids: Int[np.ndarray, " N"]) -> SparseCodes:

@@ -1,8 +1,9 @@
 """The sparse codes that `bsf encode` writes. `docs/formats.md` describes the files."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,14 +11,14 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import files, paths, store
+from bsf_jax.formats import documents, files, paths, store, tensor_header
 from bsf_jax.formats.text import Document
 from bsf_jax.formats.windows import edges_of
 
 FORMAT_VERSION = 1
 HEADER = "codes.json"
 DICTIONARY = "dictionary"
-OUTPUTS = (DICTIONARY, store.DOCUMENTS, store.VOCABULARY, "codes-*.safetensors")
+OUTPUTS = (DICTIONARY, documents.DOCUMENTS, documents.INDEX, store.VOCABULARY, "codes-*.safetensors")
 
 
 class Codes(NamedTuple):
@@ -78,21 +79,54 @@ class CodesFolder:
         files.write_tensors(self._path(shard), {name: getattr(codes, name) for name in _ARRAYS})
 
     def unwritten_shards(self) -> list[int]:
+        """Returns the shards that are missing or truncated."""
         present = set(paths.names_in(self.folder))
-        return [shard for shard in range(self.header["shards"]) if self._path(shard).name not in present]
+        shards = map(self._path, range(self.header["shards"]))
+        return [i for i, path in enumerate(shards) if not (path.name in present and tensor_header.is_whole(path))]
 
     def shards(self) -> Iterator[SparseCodes]:
-        if unwritten := self.unwritten_shards():
-            raise BsfError(
-                f"{self.folder} lacks {len(unwritten)} of its shards. Run the same `bsf encode` command again."
-            )
-        return (SparseCodes(**files.read_tensors(self._path(i), *_ARRAYS)) for i in range(self.header["shards"]))
+        """Yields each shard's codes, in order."""
+        self._check_complete()
+        return map(self._read, range(self.header["shards"]))
+
+    def load(self, fits: Callable[[int, int], bool]) -> SparseCodes:
+        """Reads shards into one set of arrays, for as long as `fits(rows, entries)`. It always reads the first."""
+        self._check_complete()
+        shapes: list[dict[str, tuple[int, ...]]] = []
+        totals = collections.Counter[str]()
+        for shard in range(self.header["shards"]):
+            shape = {name: place.shape for name, place in tensor_header.read_header(self._path(shard)).items()}
+            if shapes and not fits(totals["counts"] + shape["counts"][0], totals["blocks"] + shape["blocks"][0]):
+                break
+            shapes.append(shape)
+            totals.update({name: shape[name][0] for name in _ARRAYS})
+        arrays: dict[str, np.ndarray] = {}
+        filled = collections.Counter[str]()
+        for codes in map(self._read, range(len(shapes))):
+            for name in _ARRAYS:
+                part = getattr(codes, name)
+                if name not in arrays:
+                    arrays[name] = np.empty((totals[name], *part.shape[1:]), part.dtype)
+                arrays[name][filled[name] : filled[name] + len(part)] = part
+                filled[name] += len(part)
+        return SparseCodes(**arrays)
 
     def documents(self) -> list[Document]:
-        return list(store.read_stored_documents(self.folder)) if self.header["has_text"] else []
+        """Returns the documents in the order of their ids."""
+        return [stored.document for stored in documents.read_all(self.folder)] if self.header["has_text"] else []
 
     def vocabulary(self) -> list[str]:
         return files.read_json(self.folder / store.VOCABULARY) if self.header["has_text"] else []
+
+    def _check_complete(self) -> None:
+        if unwritten := self.unwritten_shards():
+            raise BsfError(
+                f"{self.folder} lacks {len(unwritten)} of its shards, which are missing or truncated. "
+                "Run the same `bsf encode` command again."
+            )
+
+    def _read(self, shard: int) -> SparseCodes:
+        return SparseCodes(**files.read_tensors(self._path(shard), *_ARRAYS))
 
     def _path(self, shard: int) -> Path:
         return self.folder / f"codes-{shard:06d}.safetensors"

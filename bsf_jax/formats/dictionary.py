@@ -5,10 +5,10 @@ import functools
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt64
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
@@ -19,6 +19,24 @@ from bsf_jax.kinds import KINDS, Kind
 FORMAT_VERSION = 1
 HEADER = "dictionary.json"
 TENSORS = "dictionary.safetensors"
+TRAINED_ON = "dictionary.trained_on.safetensors"
+
+
+class TrainedOn(NamedTuple):
+    """The hashes by which a dictionary's training data is recognised, wherever it turns up."""
+
+    unit: str  # what that data is made of: "document", "chunk" or "synthetic chunk"
+    hashes: UInt64[np.ndarray, " n"]  # rising
+
+    def write(self, folder: Path) -> None:
+        files.write_tensors(folder / TRAINED_ON, {self.unit: self.hashes})
+
+    @classmethod
+    def read(cls, folder: Path) -> "TrainedOn | None":
+        """Returns None if the folder has no such file."""
+        if not (folder / TRAINED_ON).exists():
+            return None
+        return cls(*files.read_tensors(folder / TRAINED_ON).popitem())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,6 +55,7 @@ class DictionaryRecord:
     bias: Float[np.ndarray, "G b"] | None = None
     threshold: Float[np.ndarray, " G"] | None = None
     data: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what the training data held
+    trained_on: TrainedOn | None = None  # None if it was imported, or written by the first release
 
     @property
     def traits(self) -> Kind:
@@ -75,6 +94,10 @@ def write_dictionary(folder: Path, record: DictionaryRecord) -> None:
     record.check(f"The dictionary for {folder}")
     paths.make_folder(folder)
     files.write_tensors(folder / TENSORS, record.tensors)
+    if record.trained_on:
+        record.trained_on.write(folder)
+    else:
+        (folder / TRAINED_ON).unlink(missing_ok=True)
     max_norm = float(record.normalization.max_norm)
     header = {"format_version": FORMAT_VERSION, "kind": record.kind, "k": record.k}
     header |= {"max_norm": max_norm if np.isfinite(max_norm) else None}
@@ -92,11 +115,13 @@ def read_dictionary(folder: Path) -> DictionaryRecord:
         raise BsfError(f"{folder} holds a dictionary of kind {kind!r}, which is not one of {', '.join(KINDS)}.")
     tensors: dict[str, Any] = files.read_tensors(folder / TENSORS, *_shapes(KINDS[kind], (0, 0, 0)))
     max_norm = np.float32(header.get("max_norm") or np.inf)
+    dtype = {"compute_dtype": header.get("data", {}).get("compute_dtype")}  # where the first release wrote it
     record = DictionaryRecord(
         normalization=Normalization(tensors.pop("mean"), tensors.pop("scale"), max_norm),
         k=header.get("k"),
-        site=Site.from_header(header) if header.get("layer") is not None else None,
+        site=Site.from_header(dtype | header) if header.get("layer") is not None else None,
         kind=kind,
+        trained_on=TrainedOn.read(folder),
         **{name: header.get(name, {}) for name in ("config", "metrics", "data")},
         **tensors,
     )

@@ -13,10 +13,12 @@ class Site:
     revision: str
     layer: int
     context_length: int
+    compute_dtype: str = "float32"  # of the model's matmuls
 
     @classmethod
     def from_header(cls, header: Mapping[str, Any]) -> "Site":
-        return cls(*(header[field.name] for field in dataclasses.fields(cls)))
+        dtype = header.get("compute_dtype") or cls.compute_dtype
+        return cls(header["model"], header["revision"], header["layer"], header["context_length"], dtype)
 
     def matches(self, other: "Site") -> bool:
         """An imported dictionary may know only its model's name, or not even that."""

@@ -3,16 +3,15 @@
 import concurrent.futures
 import dataclasses
 import functools
-import gzip
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import files, paths
+from bsf_jax.formats import documents, files, paths
 from bsf_jax.formats.shard import DTYPE, ID_ARRAYS, Shard
 from bsf_jax.formats.site import Site
 from bsf_jax.formats.text import Document
@@ -21,10 +20,9 @@ from bsf_jax.formats.windows import Layout, edges_of
 FORMAT_VERSION = 1
 HEADER = "store.json"
 _INDEX = "index.safetensors"
-DOCUMENTS = "documents.jsonl.gz"
 VOCABULARY = "vocabulary.json"
-OUTPUTS = (_INDEX, DOCUMENTS, VOCABULARY, "shard-*.safetensors")
-_LAYOUT_ARRAYS = ("document_ids", "document_hashes", "document_edges")
+OUTPUTS = (_INDEX, documents.DOCUMENTS, documents.INDEX, VOCABULARY, "shard-*.safetensors")
+_LAYOUT_ARRAYS = ("document_ids", "document_hashes", "document_edges", "opening_hashes")
 _REQUESTS_AT_ONCE = 16
 
 
@@ -45,18 +43,6 @@ class Contents:
 
 def bytes_per_token(width: int) -> int:
     return width * DTYPE.itemsize + 4 * len(ID_ARRAYS)
-
-
-def write_texts(folder: Path, documents: Iterable[Document], vocabulary: list[str]) -> None:
-    with files.replacing(folder / DOCUMENTS) as partial, gzip.open(partial, "wt", compresslevel=1) as lines:
-        lines.writelines(json.dumps(vars(document), default=str) + "\n" for document in documents)
-    files.write_json(folder / VOCABULARY, vocabulary)
-
-
-def read_stored_documents(folder: Path) -> Iterator[Document]:
-    """In the order of their ids."""
-    with (folder / DOCUMENTS).open("rb") as raw, gzip.open(raw, "rt") as lines:
-        yield from (Document(**json.loads(line)) for line in lines)
 
 
 class Store:
@@ -83,18 +69,24 @@ class Store:
     def has_index(self) -> bool:
         return (self.folder / _INDEX).exists()
 
-    def write_index(self, layout: Layout, documents: Iterable[Document], vocabulary: list[str]) -> None:
-        """Writes what surrounds the shards. The index goes last, and so vouches for the rest."""
-        write_texts(self.folder, documents, vocabulary)
-        files.write_tensors(self.folder / _INDEX, {name: getattr(layout, name) for name in _LAYOUT_ARRAYS})
+    def write_index(self, layout: Layout, vocabulary: list[str]) -> None:
+        """Writes the vocabulary and then the index, which vouches for it."""
+        files.write_json(self.folder / VOCABULARY, vocabulary)
+        arrays = {name: array for name in _LAYOUT_ARRAYS if (array := getattr(layout, name)) is not None}
+        files.write_tensors(self.folder / _INDEX, arrays)
 
     @functools.cached_property
     def layout(self) -> Layout:
-        arrays = files.read_tensors(self.folder / _INDEX, *_LAYOUT_ARRAYS)
+        arrays: dict[str, Any] = files.read_tensors(self.folder / _INDEX)
         return Layout(**arrays, context_length=self.contents.site.context_length)
 
     def documents(self) -> Iterator[Document]:
-        return read_stored_documents(self.folder)
+        """Yields the documents in the order of their ids."""
+        return (stored.document for stored in documents.read_all(self.folder))
+
+    def packed_documents(self, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
+        """Yields the documents with some rising ids, as `formats.documents.pack` gives them."""
+        return documents.read_packed(self.folder, ids)
 
     def vocabulary(self) -> list[str]:
         """The text of each token id."""

@@ -15,6 +15,8 @@ class Layout:
     document_hashes: UInt64[np.ndarray, " documents"]
     document_edges: Int[np.ndarray, " documents+1"]
     context_length: int
+    # Of each document's first tokens. Images and the first release's stores have none.
+    opening_hashes: UInt64[np.ndarray, " documents"] | None = None
 
     @functools.cached_property
     def window_edges(self) -> Int[np.ndarray, " windows+1"]:
@@ -31,6 +33,10 @@ class Layout:
         """The windows before which the rows can be cut, with no document or copy of one on both sides."""
         differs = self.document_hashes[1:] != self.document_hashes[:-1]
         return np.searchsorted(self.window_edges, self.document_edges[1:-1][differs])
+
+    def first_windows(self) -> Int[np.ndarray, " documents+1"]:
+        """Returns the window at which each document begins, and then the number of windows."""
+        return np.searchsorted(self.window_edges, self.document_edges)
 
     def documents_at(self, rows: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
         return self.document_ids[np.searchsorted(self.document_edges, rows, side="right") - 1]

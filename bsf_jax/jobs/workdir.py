@@ -9,11 +9,11 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bsf_jax.config import FIELDS, flatten
-from bsf_jax.formats import dictionary, files, paths
+from bsf_jax.formats import codes, dictionary, files, paths
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
-OUTPUTS = ("checkpoints", "export", "snapshots", "summary.json", "metrics.jsonl", "tensorboard")
+OUTPUTS = ("checkpoints", "export", "snapshots", "summary.json", "metrics.jsonl", "tensorboard", dictionary.TRAINED_ON)
 
 
 class Workdir:
@@ -35,13 +35,28 @@ class Workdir:
         return self.record["id"]
 
     @property
-    def checksums(self) -> dict[str, int]:
-        return self.record.get("checksums", {})
+    def earlier(self) -> dict[str, Any]:
+        """What `open_inputs` needs from earlier starts.
+
+        That is the arrays' `checksums`, the `folders` in which to look for relative paths, and what the `data` held.
+        """
+        earlier = {"checksums": self.record.get("checksums", {})}
+        if self.is_used:
+            earlier |= {"folders": ["", *self.started_in], "data": self.data}
+        return earlier
+
+    checksums = earlier
+
+    @property
+    def started_in(self) -> list[str]:
+        """The folders from which the run was started, newest first. The first release did not record them."""
+        return self.record.get("started_in", [])
 
     @property
     def data(self) -> dict[str, Any]:
-        """What the training data held."""
-        return {key[5:]: value for key, value in self.record["data"].items() if key.startswith("data ")}
+        """What the training data held, and which of its chunks the run trains on."""
+        data = {key[5:]: value for key, value in self.record["data"].items() if key.startswith("data ")}
+        return data | {key: value for key, value in self.record.items() if key == "training_chunks"}
 
     @property
     def saved_steps(self) -> list[int]:
@@ -53,13 +68,19 @@ class Workdir:
         )
 
     def begin(
-        self, config: ConfigDict, derived: Mapping[str, Any], data: Mapping[str, Any], checksums: Mapping[str, int]
+        self,
+        config: ConfigDict,
+        derived: Mapping[str, Any],
+        data: Mapping[str, Any],
+        checksums: Mapping[str, int],
+        training_chunks: tuple[int, int],
     ) -> dict[str, Any]:
         """Writes the record, and returns it. The settings derived at the first start hold even if the rules change."""
         self._refuse_changes("data", data)
-        first = self.record if self._is_used else {"id": uuid.uuid4().hex[:16], "derived": derived}
+        first = self.record if self.is_used else {"id": uuid.uuid4().hex[:16], "derived": derived}
         record = {"format_version": FORMAT_VERSION, "id": first["id"], "derived": first["derived"]}
-        record |= {"config": flatten(config), "data": data, "checksums": checksums}
+        record |= {"config": flatten(config), "data": data, "checksums": checksums, "training_chunks": training_chunks}
+        record["started_in"] = list(dict.fromkeys([str(Path.cwd()), *self.started_in]))
         files.write_json(self.folder / RECORD, record)
         return record
 
@@ -69,12 +90,12 @@ class Workdir:
             paths.check_space(self.folder, needed - taken, "The run")
 
     @functools.cached_property
-    def _is_used(self) -> bool:
+    def is_used(self) -> bool:
         """A start that failed before it saved anything does not bind the next."""
         return bool(self.record) and ((self.export / dictionary.HEADER).exists() or bool(self.saved_steps))
 
     def _refuse_changes(self, part: str, now: Mapping[str, Any]) -> None:
-        if not self._is_used:
+        if not self.is_used:
             return
         before = {key: value for key, value in self.record[part].items() if key not in FIELDS or key in now}
         if part == "config":  # a field that the run's release lacked had its default
@@ -90,3 +111,21 @@ def workdir_around(name: str) -> str | None:
     path = paths.to_path(name)
     folder = path.parent if path.name == "export" else path
     return paths.absolute(folder) if (folder / RECORD).exists() else None
+
+
+def folders_of_run(name: str) -> list[str]:
+    """Returns the folders in which to look for the relative paths of the run behind a dictionary or its codes."""
+    if not name or name.startswith("hf://"):
+        return [""]
+    path = paths.to_path(name)
+    path = path if paths.is_remote(path) else path.resolve()
+    folder = path
+    if path.name == "export":
+        folder = path.parent
+    elif path.parent.name == "snapshots":
+        folder = path.parent.parent
+    elif (path / codes.HEADER).exists() and (run := codes.CodesFolder(path).header["run"]):
+        folder = paths.to_path(run)
+    started_in = ["" if Path(each) == Path.cwd() else each for each in Workdir(folder).started_in]
+    # If the whole project has moved, its data is likely to lie beside a folder that holds the run.
+    return [*started_in, "", *([] if paths.is_remote(folder) else map(str, folder.parents))]

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from bsf_jax.analysis import Encoded
 from bsf_jax.analysis.encoded import Firing
 from bsf_jax.analysis.geometry import Neighbours
-from bsf_jax.analysis.passages import Passages
+from bsf_jax.analysis.passages import Passages, shown_at
 
 _BANDS = {"Strongest": (0, 0), "Top tenth": (0, 0.1), "Upper half": (0.1, 0.5), "Lower half": (0.5, 1)}
 _SEARCHED_TOKENS = 12
@@ -53,7 +53,7 @@ class BlockPages:
         sample = np.argpartition(
             rng.exponential(size=len(norms)) / (norms**2 + 1e-30), min(self._points, len(norms) - 1)
         )[: self._points]
-        page["points"] = [encoded.tokens(firing.rows[sample]), *marks[sample].T.tolist()]
+        page["points"] = [encoded.labels.at(firing.rows[sample]), *marks[sample].T.tolist()]
         energies = np.linalg.eigvalsh(firing.coordinates.T @ firing.coordinates)[::-1]
         page["axes"] = (
             (100 * energies / max(energies.sum(), 1e-30))
@@ -62,21 +62,22 @@ class BlockPages:
             .round(1)
             .tolist()
         )
-        ids, of = np.unique(encoded.codes.token_ids[firing.rows], return_inverse=True)
+        ids, of = np.unique(encoded.labels.ids[firing.rows], return_inverse=True)
         leading = ids[np.argsort(-np.bincount(of, norms.astype(float) ** 4))[:_SEARCHED_TOKENS]]
-        return [encoded.vocabulary[token] for token in leading], page
+        return [encoded.labels.pieces[token] for token in leading], page
 
     def _example(self, passage: int, firing: Firing, marks: np.ndarray) -> list[Any]:
         """Its document, its tokens, and for each active one: its place, its strength and its direction."""
         start, stop = self._passages.edges[passage : passage + 2]
         active = slice(*np.searchsorted(firing.rows, (start, stop)))
-        places, document = firing.rows[active] - start, int(self._encoded.codes.document_ids[start])
-        return [
-            self._encoded.documents[document].origin,
-            self._encoded.tokens(slice(start, stop)),
-            places.tolist(),
-            marks[active].tolist(),
-        ]
+        document = self._encoded.documents[self._encoded.codes.document_ids[start]]
+        tokens = self._encoded.tokens(slice(start, stop))
+        places = firing.rows[active] - start
+        if not all(tokens):
+            places = shown_at(tokens)[places]
+        # Of the tokens that share a character, the strongest is shown.
+        shown = dict(sorted(zip(places.tolist(), marks[active].tolist(), strict=True)))
+        return [document.origin, tokens, list(shown), list(shown.values())]
 
 
 def _percent(values: np.ndarray) -> list[int]:

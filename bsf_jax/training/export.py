@@ -7,19 +7,21 @@ import numpy as np
 
 from bsf_jax import hosts
 from bsf_jax.analysis import BlockTokens, top_tokens
+from bsf_jax.data.held_out import read_held_out, sample_chunks
 from bsf_jax.data.inputs import Inputs
 from bsf_jax.data.sources import TextSource
 from bsf_jax.formats import files
-from bsf_jax.formats.dictionary import DictionaryRecord, write_dictionary
+from bsf_jax.formats.dictionary import DictionaryRecord, TrainedOn, write_dictionary
 from bsf_jax.formats.site import Site
 from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.mesh import blocks_to_host
 from bsf_jax.model import grassmann
-from bsf_jax.training.evaluate import Evaluation
+from bsf_jax.training.evaluate import Evaluation, evaluate
 from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import Trainer
 
 _EXAMPLE_BLOCKS = 8
+_MEASURED_TOKENS = 8192  # of the training data, if none are held out
 
 
 def export(
@@ -41,6 +43,10 @@ def export(
     if model.adaptive:
         used = sizes[evaluation.blocks] if evaluation else sizes[sizes > 0]
         metrics |= {"active_latents": round(model.k * float(used.mean()), 1), "sizes": np.bincount(sizes).tolist()}
+    if trainer.kind.is_thresholded:  # its k is only a target
+        measured = evaluation or evaluate(trainer, state, read_held_out(inputs.training, _MEASURED_TOKENS).activations)
+        active = measured.metrics["eval_active_blocks"]
+        metrics |= {"active_blocks": round(active, 2), "active_latents": round(active * model.block_size, 2)}
     record = record_of(trainer, state, workdir, metrics)
 
     def write() -> dict[str, Any]:
@@ -76,19 +82,20 @@ def record_of(
         metrics=metrics or {"step": int(state.step), "tokens": int(state.step) * config.train.batch_size},
         kind=config.model.kind,
         data=data,
+        trained_on=TrainedOn.read(workdir.folder),
         **terms,
     )
 
 
 def _examples(inputs: Inputs, evaluation: Evaluation) -> list[BlockTokens]:
     """Blocks spread evenly over the ranking by how often each is a token's strongest, from the better half."""
-    source, held_out = inputs.evaluation and inputs.evaluation.source, inputs.held_out
-    if not isinstance(source, TextSource) or held_out is None or held_out.token_ids is None:
+    if not inputs.evaluation or not isinstance(source := inputs.evaluation.source, TextSource):
         return []
     leaders, counts = np.unique(evaluation.blocks[evaluation.blocks[:, 0] >= 0, 0], return_counts=True)
     if not len(leaders):
         return []
     ranks = np.unique(np.linspace(0, (len(leaders) - 1) // 2, _EXAMPLE_BLOCKS, dtype=int))
-    token_ids, vocabulary = held_out.token_ids[evaluation.kept], source.windows.vocabulary()
+    labels = source.spell(sample_chunks(inputs.evaluation, inputs.eval_tokens)).labels
+    ids = labels.ids[: len(evaluation.kept)][evaluation.kept]
     chosen = leaders[np.argsort(-counts, kind="stable")[ranks]]
-    return [top_tokens(evaluation.blocks, evaluation.norms, token_ids, vocabulary, block) for block in chosen]
+    return [top_tokens(evaluation.blocks, evaluation.norms, ids, labels.pieces, block) for block in chosen]

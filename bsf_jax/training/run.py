@@ -15,6 +15,7 @@ from bsf_jax.config import checked, flatten
 from bsf_jax.data.inputs import Inputs
 from bsf_jax.errors import BsfError, Stopped
 from bsf_jax.formats import files, paths
+from bsf_jax.formats.dictionary import TrainedOn
 from bsf_jax.jobs.lease import claim
 from bsf_jax.jobs.workdir import OUTPUTS, RECORD, Workdir
 from bsf_jax.training import footprint
@@ -64,10 +65,12 @@ class Run:
             raise BsfError(f"model.block_size={config.model.block_size} is more than the data's width, {source.width}.")
         _check_hosts_agree(flatten(config) | inputs.identity())
         derived = derive_settings(config, source.width, inputs.training.tokens)
-        workdir.record = hosts.on_first(lambda: workdir.begin(config, derived, inputs.identity(), inputs.checksums()))
+        about_data = inputs.identity(), inputs.checksums(), (inputs.training.start, inputs.training.stop)
+        workdir.record = hosts.on_first(lambda: workdir.begin(config, derived, *about_data))
         config.update_from_flattened_dict(workdir.record["derived"])
         if hosts.on_first(lambda: workdir.is_finished):
             return self._sum_up(hosts.on_first(lambda: files.read_json(workdir.summary)))
+        self._record_training_data(inputs)
         trainer = make_trainer(config, source.width, mesh)
         sizes, settings = trainer.sizes, config.train
         hosts.on_first(lambda: workdir.check_space(footprint.disk_bytes(config, sizes)))
@@ -86,6 +89,15 @@ class Run:
     def finish(self, inputs: Inputs) -> None:
         evaluation = self.fit.conclude(inputs.held_out)
         self._sum_up(export(self.fit.trainer, self.fit.state, inputs, evaluation, self.workdir))
+
+    def _record_training_data(self, inputs: Inputs) -> None:
+        """Saves the data's hashes for the run's dictionaries. Arrays need a pass for that, so it is done once."""
+        folder = self.workdir.folder
+        saved = TrainedOn.read(folder) if self.workdir.is_used else None
+        if not all(hosts.gather(lambda: saved is not None)) or saved is None:
+            saved = inputs.trained_on
+            hosts.on_first(lambda: inputs.trained_on.write(folder))
+        inputs.leave_out_copies(saved)
 
     def _sum_up(self, summary: dict[str, Any]) -> None:
         examples = [BlockTokens(**example) for example in summary["examples"]]

@@ -1,0 +1,43 @@
+"""The 64-bit hashes by which documents and rows of activations are known."""
+
+import hashlib
+
+import numpy as np
+from jaxtyping import Bool, Float, UInt64
+
+from bsf_jax.formats.text import Document
+
+NOTHING: UInt64[np.ndarray, " 0"] = np.empty(0, np.uint64)
+_MOST_COLUMNS = 128
+
+
+def content_of(document: Document) -> bytes:
+    """Returns the document's text, or its ids. Either takes about 4 bytes a token."""
+    return document.text.encode() if document.token_ids is None else document.token_ids.astype("<i4").tobytes()
+
+
+def hash_of(content: bytes) -> int:
+    """Returns the first 8 bytes of the SHA-256."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+
+
+def row_hashes(rows: Float[np.ndarray, "N d"]) -> UInt64[np.ndarray, " N"]:
+    """Hashes up to 128 evenly spaced columns of each row, as float32."""
+    columns = rows[:, :: -(-rows.shape[1] // _MOST_COLUMNS)]
+    bits = np.ascontiguousarray(columns, np.float32).view(np.uint32).astype(np.uint64)
+    return scramble(bits @ scramble(np.arange(bits.shape[1], dtype=np.uint64)))
+
+
+def scramble(numbers: UInt64[np.ndarray, " n"]) -> UInt64[np.ndarray, " n"]:
+    """Maps numbers one to one, to others that look random. It is the SplitMix64 generator."""
+    numbers = numbers + np.uint64(0x9E3779B97F4A7C15)
+    numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
+    return numbers ^ (numbers >> 31)
+
+
+def is_among(hashes: UInt64[np.ndarray, " n"], rising: UInt64[np.ndarray, " m"]) -> Bool[np.ndarray, " n"]:
+    """Like `np.isin`, for a set that is already sorted."""
+    if not len(rising):
+        return np.zeros(len(hashes), bool)
+    return rising[np.searchsorted(rising, hashes).clip(max=len(rising) - 1)] == hashes

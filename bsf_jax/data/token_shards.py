@@ -1,0 +1,97 @@
+"""Tokenized documents in the cache. Each shard holds some documents' ids and text, and any sample may use them."""
+
+import hashlib
+import itertools
+import logging
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int, UInt64
+from tqdm import tqdm
+
+from bsf_jax import hosts
+from bsf_jax.data.cache import Cache
+from bsf_jax.data.text_files import TextFiles
+from bsf_jax.data.tokenizer import Tokenized, Tokenizer
+from bsf_jax.formats import documents
+from bsf_jax.formats.windows import edges_of
+
+_log = logging.getLogger(__name__)
+_SHARD_TOKENS = 2**22  # the most that a kill loses on each host
+_BYTES_PER_TOKEN = 11  # 4 in a shard, 4 in the sample's ids, and about 3 of compressed text
+
+
+class Catalogue(NamedTuple):
+    """The documents that have been tokenized, by rising place."""
+
+    names: list[str]  # of the shards
+    places: Int[np.ndarray, " documents"]
+    lengths: Int[np.ndarray, " documents"]
+    opening_hashes: UInt64[np.ndarray, " documents"]
+    shards: Int[np.ndarray, " documents"]
+    slots: Int[np.ndarray, " documents"]  # each one's number in its shard
+
+
+def read_catalogue(cache: Cache) -> Catalogue:
+    """Gives every host the shards that any has, and lists their documents."""
+    names = cache.names("shard-")
+    cache.spread(names)
+    columns = [[np.empty(0, dtype)] for dtype in (np.int64, np.int64, np.uint64, np.int32, np.int32)]
+    for number, name in enumerate(names):
+        shard = cache.read(name)
+        slots = np.arange(len(shard["places"]), dtype=np.int32)
+        found = shard["places"], np.diff(shard["token_edges"]), shard["opening_hashes"], 0 * slots + number, slots
+        for column, values in zip(columns, found, strict=True):
+            column.append(np.array(values))  # a copy, so that the file is closed
+    places, *others = map(np.concatenate, columns)
+    places, firsts = np.unique(places, return_index=True)  # two jobs may have tokenized the same document
+    return Catalogue(names, places, *(column[firsts] for column in others))
+
+
+def tokenize_shards(
+    text: TextFiles,
+    tokenizer: Tokenizer,
+    cache: Cache,
+    places: Int[np.ndarray, " n"],
+    hashes: UInt64[np.ndarray, " n"],
+    tokens: Float[np.ndarray, " n"],
+) -> None:
+    """Tokenizes the documents at some places. Each host takes a stretch, so that it reads few of the files."""
+    order = np.argsort(places)
+    starts = tokens[order].cumsum(dtype=np.float64) - tokens[order]
+    total = float(tokens.sum(dtype=np.float64))
+    host_count = len(hosts.gather(lambda: cache.check_space(round(_BYTES_PER_TOKEN * total))))
+    is_mine = (starts * host_count // (total + 1)) == hosts.my_share(list(range(host_count)))[0]
+    mine = order[is_mine]
+    if total > _SHARD_TOKENS:
+        _log.info(f"Tokenizing about {total:,.0f} tokens into {cache.folder}. Later commands will reuse them.")
+
+    def work() -> None:
+        tokenized = tokenizer.tokenize(text.read_again(places[mine], hashes[mine]))
+        shards = np.split(mine, np.flatnonzero(np.diff(starts[is_mine] // _SHARD_TOKENS)) + 1)
+        with tqdm(tokenized, total=len(mine), desc="Tokenizing", unit="doc", delay=2, leave=False) as progress:
+            counted = iter(progress)
+            for members in filter(len, shards):
+                _write_shard(cache, tokenizer, places[members], itertools.islice(counted, len(members)))
+
+    hosts.gather(work)
+
+
+def _write_shard(
+    cache: Cache, tokenizer: Tokenizer, places: Int[np.ndarray, " n"], tokenized: Iterable[Tokenized]
+) -> None:
+    ids = []
+    texts = []
+    for document, token_ids, token_lengths in tokenized:
+        ids.append(token_ids)
+        texts.append(documents.pack(document, token_lengths))
+    arrays = {
+        "places": places,
+        "opening_hashes": np.array(list(map(tokenizer.opening_hash, ids)), np.uint64),
+        "token_ids": np.concatenate(ids),
+        "token_edges": edges_of(np.array(list(map(len, ids)))),
+        "texts": np.frombuffer(b"".join(texts), np.uint8),
+        "text_edges": edges_of(np.array(list(map(len, texts)))),
+    }
+    cache.write(f"shard-{hashlib.sha256(places.data).hexdigest()[:32]}", arrays)

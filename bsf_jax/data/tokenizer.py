@@ -1,0 +1,144 @@
+"""Turns documents into token ids, and says which characters of the text each token spells."""
+
+import codecs
+import dataclasses
+import functools
+import hashlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import transformers
+from jaxtyping import Bool, Int
+
+from bsf_jax.data.corpus import encode
+from bsf_jax.data.hashes import hash_of
+from bsf_jax.errors import BsfError
+from bsf_jax.formats.spelling import lengths_from_offsets
+from bsf_jax.formats.text import Document
+from bsf_jax.lm.repository import Repository
+
+_CHARACTERS_PER_CALL = 2**20
+_DOCUMENTS_PER_CALL = 4096
+_OPENING_TOKENS = 512
+_FILES = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
+    *("*.model", "*.tiktoken", "chat_template.*"),
+)
+# A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from 256 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenized(NamedTuple):
+    document: Document  # it has text, even if it came as ids
+    token_ids: Int[np.ndarray, " tokens"]
+    token_lengths: Int[np.ndarray, " tokens"] | None  # in characters of the text; None if the tokenizer has no offsets
+
+
+class Tokenizer:
+    """A model's tokenizer."""
+
+    def __init__(self, repository: Repository):
+        self._repository = repository
+        self._tokenizer = repository.tokenizer
+
+    def digest(self) -> str:
+        """Returns a digest of all that decides the tokens of a text or a conversation."""
+        digest = hashlib.sha256(f"{type(self._tokenizer).__name__} {transformers.__version__}".encode())
+        for path in sorted({path for pattern in _FILES for path in self._repository.folder.glob(pattern)}):
+            if path.is_file():
+                digest.update(path.read_bytes())
+        return digest.hexdigest()
+
+    def tokenize(self, documents: Iterable[Document]) -> Iterator[Tokenized]:
+        """Yields the documents in order. Those that are already tokenized are checked against the vocabulary."""
+        for (is_text, is_chat), alike in itertools.groupby(documents, _kind_of):
+            if not is_text:
+                yield from map(self._from_ids, alike)
+                continue
+            has_offsets = self._tokenizer.is_fast
+            while some := _next_documents(alike):
+                texts = [document.text for document in some]
+                found = encode(self._tokenizer, texts, is_chat, return_offsets_mapping=has_offsets)
+                for i, document in enumerate(some):
+                    lengths = lengths_from_offsets(found["offset_mapping"][i], len(texts[i])) if has_offsets else None
+                    yield Tokenized(document, np.array(found["input_ids"][i], np.int32), lengths)
+
+    def count(self, text: str) -> int:
+        """Returns the number of tokens in a text."""
+        return len(encode(self._tokenizer, [text])["input_ids"][0])
+
+    def opening_hash(self, token_ids: Int[np.ndarray, " tokens"]) -> int:
+        """Hashes a document's first tokens. It stays the same if the document is lengthened, or comes as ids."""
+        ordinary = token_ids[~self._is_special[token_ids]][:_OPENING_TOKENS]
+        return hash_of(b"opening" + ordinary.tobytes())
+
+    def vocabulary(self) -> list[str]:
+        r"""Returns each token's text in the middle of a document. Part of a character is written like \xe4."""
+        return [piece.decode(errors="backslashreplace") for piece in self._token_bytes]
+
+    def _from_ids(self, document: Document) -> Tokenized:
+        token_ids = np.asarray(document.token_ids)
+        is_outside = (token_ids < 0) | (token_ids >= len(self._is_special))
+        if is_outside.any():
+            raise BsfError(
+                f"{document.origin} has the token id {token_ids[is_outside][0]}, and the ids of "
+                f"{self._repository.name} run from 0 to {len(self._is_special) - 1}. Was it made by another tokenizer?"
+            )
+        # Every window gets a BOS of its own.
+        token_ids = token_ids[np.logical_or.accumulate(token_ids != self._repository.opening_token)].astype(np.int32)
+        pieces = self._token_bytes[token_ids].tolist()
+        content = b"".join(pieces)
+        if content.isascii():
+            text = content.decode()
+        else:
+            pieces = list(map(codecs.getincrementaldecoder("utf-8")("replace").decode, pieces))
+            text = "".join(pieces)
+        lengths = np.fromiter(map(len, pieces), np.int32, len(pieces))
+        return Tokenized(dataclasses.replace(document, text=text, token_ids=None), token_ids, lengths)
+
+    @functools.cached_property
+    def _is_special(self) -> Bool[np.ndarray, " vocabulary"]:
+        return np.isin(np.arange(len(self._tokenizer)), self._tokenizer.all_special_ids)
+
+    @functools.cached_property
+    def _token_bytes(self) -> np.ndarray:
+        """Each token is decoded after a word, since a token that is decoded alone may lose its space."""
+        ids = list(range(len(self._tokenizer)))
+        word = encode(self._tokenizer, ["a"])["input_ids"][0]
+        sequences = [word, *([*word, token] for token in ids)]
+        alone, *texts = self._tokenizer.batch_decode(sequences, clean_up_tokenization_spaces=False)
+        names = self._tokenizer.convert_ids_to_tokens(ids)
+        pieces = [_bytes_of(text.removeprefix(alone), name) for text, name in zip(texts, names, strict=True)]
+        return np.array(pieces, object)
+
+
+def _bytes_of(text: str, name: str) -> bytes:
+    """A token that holds part of a character has no text, but its name in the vocabulary gives its bytes."""
+    if "\N{REPLACEMENT CHARACTER}" in text:
+        if byte := re.fullmatch("<0x(..)>", name):
+            return bytes.fromhex(byte[1])
+        if set(name) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[character] for character in name)
+    return text.encode()
+
+
+def _kind_of(document: Document) -> tuple[bool, bool]:
+    return document.token_ids is None, document.is_chat
+
+
+def _next_documents(documents: Iterator[Document]) -> list[Document]:
+    """Takes enough text to keep the tokenizer's threads busy."""
+    some = []
+    characters = 0
+    for document in itertools.islice(documents, _DOCUMENTS_PER_CALL):
+        some.append(document)
+        characters += len(document.text)
+        if characters >= _CHARACTERS_PER_CALL:
+            break
+    return some
