@@ -14,7 +14,10 @@ _ROUTE = re.compile(r"(?:/download|/upload)?/storage/v1/b/([^/]+)(/o)?(?:/(.+))?
 
 
 class Bucket(http.server.ThreadingHTTPServer):
-    """Serves gs://bucket. `downloads` holds the name and length of each read."""
+    """Serves gs://bucket. `downloads` holds the name and length of each read.
+
+    `refusal` may be set to a function of the method and the URL, which returns the status to fail with, if any.
+    """
 
     request_queue_size = 128
 
@@ -22,6 +25,7 @@ class Bucket(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.objects, self.uploads, self.downloads, self.unknown = {}, {}, [], []
         self.generations, self.lock = itertools.count(1), threading.Lock()
+        self.refusal = None
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -67,10 +71,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def answer(self, route, body):
         name = urllib.parse.unquote(route[3] or "") if route else ""
+        if self.server.refusal and (status := self.server.refusal(self.command, urllib.parse.unquote(self.path))):
+            return self.error(status)
         if route and route[1] != "bucket":
             return self.error(404)
         if route and self.path.startswith("/upload"):
             return self.upload(body)
+        source, is_copy, destination = name.partition("/rewriteTo/b/bucket/o/")
+        if is_copy and self.command == "POST":
+            self.server.objects[destination] = self.server.objects[source][0], next(self.server.generations)
+            return 200, {"done": True, "resource": self.describe(destination)}, {}
         if not route or self.command not in ("GET", "DELETE"):
             self.server.unknown.append(f"{self.command} {self.path}")
             return self.error(400)

@@ -36,7 +36,7 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
 def _add_local(launchers: Any) -> argparse.ArgumentParser:
     parser = launchers.add_parser("local", help="as processes on this machine")
     parser.add_argument("--processes", type=count_from(1, 256), default=1, help="of several, each takes one GPU")
-    parser.add_argument("--restarts", type=count_from(0), default=3, help="after a crash or a kill (default: 3)")
+    parser.add_argument("--restarts", type=count_from(0), default=3, help="after a fault or a crash (default: 3)")
     return parser
 
 
@@ -55,6 +55,9 @@ def _add_slurm(launchers: Any) -> argparse.ArgumentParser:
     )
     parser.add_argument("--restarts", type=count_from(0), default=100, help="the most requeues (default: 100)")
     parser.add_argument(
+        "--retries", type=count_from(0), default=3, help="the most requeues in a row for a fault or crash (default: 3)"
+    )
+    parser.add_argument(
         "--sbatch", action="append", default=[], metavar="FLAG", help="such as --sbatch=--partition=gpu; repeatable"
     )
     return parser
@@ -67,6 +70,7 @@ def _add_tpu(launchers: Any) -> argparse.ArgumentParser:
     )
     parser.add_argument("--zone", help="default: gcloud's")
     parser.add_argument("--project", help="default: gcloud's")
+    parser.add_argument("--restarts", type=count_from(0), default=3, help="after a fault or a crash (default: 3)")
     parser.add_argument(
         "--gcloud", action="append", default=[], metavar="FLAG", help="such as --gcloud=--internal-ip; repeatable"
     )
@@ -79,12 +83,18 @@ def _add_jobset(launchers: Any) -> argparse.ArgumentParser:
     parser.add_argument("--hosts", type=count_from(1), default=1)
     parser.add_argument("--gpus-per-host", type=count_from(0), default=0)
     parser.add_argument("--tpus-per-host", type=count_from(0), default=0)
+    parser.add_argument("--cpus-per-host", type=count_from(0), default=0, help="to request; default: 4 for each device")
+    parser.add_argument(
+        "--gib-per-host", type=count_from(0), default=0, help="memory to request; default: 16 for each device"
+    )
     parser.add_argument("--node-selector", type=pair, action="append", default=[], metavar="LABEL=VALUE")
     parser.add_argument("--volume", type=pair, action="append", default=[], metavar="CLAIM=PATH", help="to mount")
     parser.add_argument("--namespace")
     parser.add_argument("--service-account", help="one that may use the bucket")
     parser.add_argument("--secret", help="its keys, such as HF_TOKEN, become environment variables")
-    parser.add_argument("--restarts", type=count_from(0), default=20, help="after preemption or a crash (default: 20)")
+    parser.add_argument(
+        "--restarts", type=count_from(0), default=20, help="after preemption, a fault or a crash (default: 20)"
+    )
     return parser
 
 

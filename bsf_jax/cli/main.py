@@ -2,14 +2,17 @@
 
 import argparse
 import importlib.metadata
+import importlib.util
 import json
 import logging
 import os
 import signal
+import socket
 import sys
 import traceback
 import types
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from bsf_jax import left_out
 from bsf_jax.cli import (
@@ -30,7 +33,7 @@ from bsf_jax.cli import (
     sweep,
     train,
 )
-from bsf_jax.errors import BAD_INPUT, BsfError, Stopped, cause_of
+from bsf_jax.errors import CRASHED, Stopped, cause_of, exit_code_of
 from bsf_jax.jobs.local import end_with_launcher
 
 _COMMANDS: tuple[types.ModuleType, ...] = (
@@ -49,6 +52,7 @@ _COMMANDS += (manifolds, describe, cluster, steer, probe, report)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `bsf`, and returns its exit code."""
     parser = argparse.ArgumentParser(prog="bsf", description="Train and study Block-Sparse Featurizers.")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("bsf-jax"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -58,8 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(module=module, prog=command.prog, parser=parser)
     arguments, extras = parser.parse_known_args(argv)
     _prepare_process()
-    does_the_work = arguments.module in (harvest, train, encode) or getattr(arguments, "task", None)
-    if does_the_work and {"BSF_COORDINATOR", "BSF_DETECT_CLUSTER"} & os.environ.keys():
+    if _is_host(arguments):
         _run_as_host(arguments, extras)
     exit_code, message = _run(arguments, extras)
     if message:
@@ -71,11 +74,14 @@ def _run(arguments: argparse.Namespace, extras: list[str]) -> tuple[int, str]:
     """Prints the command's result. Returns the exit code, and what to say if the command ended early."""
     try:
         with left_out.collecting() as omissions:
+            _prepare_devices(arguments)
             result = arguments.module.run(arguments, extras)
-    except (BsfError, OSError, MemoryError) as error:
-        return BAD_INPUT, f"{arguments.prog}: error: {cause_of(error)}"
     except Stopped as stop:
         return stop.exit_code, str(stop)
+    except Exception as error:
+        if exit_code_of(error) == CRASHED:
+            raise
+        return exit_code_of(error), f"{arguments.prog}: error: {cause_of(error)}"
     exit_code = result.pop("exit_code", 0)
     if result:
         result["left_out"] = [vars(omission) for omission in omissions]
@@ -86,21 +92,51 @@ def _run(arguments: argparse.Namespace, extras: list[str]) -> tuple[int, str]:
     return exit_code, ""
 
 
-def _run_as_host(arguments: argparse.Namespace, extras: list[str]) -> None:
+def _is_long_job(arguments: argparse.Namespace) -> bool:
+    return arguments.module in (harvest, train, encode) or bool(getattr(arguments, "task", None))
+
+
+def _is_host(arguments: argparse.Namespace) -> bool:
+    """Whether a launcher started this process as one of a job's."""
+    return _is_long_job(arguments) and ("BSF_COORDINATOR" in os.environ or "BSF_DETECT_CLUSTER" in os.environ)
+
+
+def _prepare_devices(arguments: argparse.Namespace) -> None:
+    """Chooses the devices, before the command starts JAX."""
+    is_long_job = _is_long_job(arguments)
+    only_starts_jobs = arguments.module in (launch, sweep) and not is_long_job  # which would inherit these settings
+    if arguments.module is exchange:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # the run that is exported may still hold the accelerators
+    elif not (_is_host(arguments) or only_starts_jobs) and (is_long_job or importlib.util.find_spec("libtpu")):
+        from bsf_jax import accelerators
+
+        accelerators.keep_to_this_tpu_worker()
+        if is_long_job:
+            accelerators.start()
+
+
+def _run_as_host(arguments: argparse.Namespace, extras: list[str]) -> NoReturn:
     import jax
 
     from bsf_jax import hosts
 
     try:
         hosts.join()
-    except BsfError as error:
-        arguments.parser.exit(BAD_INPUT, f"{arguments.prog}: error: {error}\n")
-    try:
         hosts.leave(*_run(arguments, extras))
     except jax.errors.JaxRuntimeError as error:  # as when another host has gone
-        hosts.leave(1, f"{arguments.prog}: host {jax.process_index()} failed: {cause_of(error)}")
-    except Exception:
-        hosts.leave(1, traceback.format_exc())
+        hosts.leave(CRASHED, f"{arguments.prog}: {socket.gethostname()} failed: {cause_of(error)}")
+    except Exception as error:
+        if exit_code_of(error) == CRASHED:
+            hosts.leave(CRASHED, traceback.format_exc())
+        hosts.leave(exit_code_of(error), f"{arguments.prog}: error: {cause_of(error)}")
+
+
+def _ignore_abandoned_reads(unraisable: Any) -> None:
+    """When one of Orbax's reads fails, it abandons the others, and each would print a traceback."""
+    code = getattr(unraisable.object, "cr_code", None)
+    is_orbaxs = code is not None and "orbax" in code.co_filename
+    if not is_orbaxs and str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def _prepare_process() -> None:
@@ -116,6 +152,8 @@ def _prepare_process() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     for library in ("absl", "gcsfs"):  # Orbax and gcsfs log a traceback for errors that they also raise
         logging.getLogger(library).disabled = True
+    sys.unraisablehook = _ignore_abandoned_reads
     logger = logging.getLogger("bsf_jax")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.handlers = [logging.StreamHandler()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)

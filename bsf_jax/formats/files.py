@@ -13,8 +13,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from bsf_jax.errors import BsfError
-from bsf_jax.formats.paths import bucket_client, is_remote, upload
+from bsf_jax.errors import BsfError, Damaged, reworded
+from bsf_jax.formats.paths import bucket_client, bucket_errors, is_remote, upload
 
 
 @contextlib.contextmanager
@@ -33,9 +33,10 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
                 os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise OSError(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise reworded(error, f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it must not hide the error above
+            partial.unlink()
 
 
 def write_json(path: Path, content: Any, durable: bool = True) -> None:
@@ -44,15 +45,19 @@ def write_json(path: Path, content: Any, durable: bool = True) -> None:
 
 
 def read_json(path: Path) -> Any:
+    content = read_bytes(path)
     try:
-        return json.loads(read_bytes(path))
+        return json.loads(content)
     except ValueError as error:
-        raise BsfError(f"{path} is damaged: {error}") from None
+        raise Damaged(f"{path} is damaged: {error}") from None
 
 
 def read_bytes(path: Path) -> bytes:
     """In one request, so that a file that is being replaced comes whole."""
-    return bucket_client().cat_file(str(path)) if is_remote(path) else path.read_bytes()
+    if not is_remote(path):
+        return path.read_bytes()
+    with bucket_errors("read", path):
+        return bucket_client().cat_file(str(path))
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
@@ -78,7 +83,7 @@ def read_tensors(path: Path, *names: str) -> dict[str, np.ndarray]:
         tensors = safetensors.numpy.load(read_bytes(path)) if is_remote(path) else safetensors.numpy.load_file(path)
         return {name: tensors[name] for name in names or tensors}
     except safetensors.SafetensorError as error:
-        raise BsfError(f"{path} is truncated or damaged: {error}") from None
+        raise Damaged(f"{path} is truncated or damaged: {error}") from None
     except KeyError as error:
         raise BsfError(f"{path} has no tensor {error}.") from None
 

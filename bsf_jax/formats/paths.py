@@ -1,7 +1,9 @@
 """Paths on a disk or in a `gs://` bucket. A bucket's are those of etils, which Orbax uses too."""
 
+import contextlib
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,10 +27,8 @@ def to_path(path: PathLike) -> Path:
         return Path(path).expanduser()
     # Other hosts write too, so no listing may be remembered.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
-    try:
+    with bucket_errors("reach", path):
         bucket_client().exists(os.fspath(path))
-    except Exception as error:  # credentials, HTTP and the network each fail in their own way
-        raise BsfError(f"Cannot reach {path}: {cause_of(error)}") from error
     return in_bucket(path)
 
 
@@ -38,6 +38,23 @@ def absolute(path: Path) -> str:
 
 def bucket_client() -> Any:
     return fsspec.filesystem("gcs")
+
+
+@contextlib.contextmanager
+def bucket_errors(verb: str, path: PathLike) -> Iterator[None]:
+    """Turns the many errors of gcsfs into the `OSError` that a disk would raise, so that one rule fits both."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        cause = "its bucket does not exist" if verb == "write" else "it does not exist"
+        raise FileNotFoundError(f"Cannot {verb} {path}: {cause}.") from error
+    except Exception as error:  # credentials, HTTP and the network each fail in their own way
+        message = f"Cannot {verb} {path}: {' '.join(cause_of(error).split())}"
+        if getattr(error, "code", None) == 401 or str(error).startswith("Forbidden"):
+            raise PermissionError(message) from error
+        if isinstance(error, ValueError):  # a request that the server calls bad, or credentials that do not parse
+            raise BsfError(message) from error
+        raise OSError(message) from error
 
 
 def make_folder(folder: Path) -> None:
@@ -52,26 +69,51 @@ def check_space(folder: Path, needed: int, subject: str) -> None:
 
 
 def names_in(folder: Path) -> list[str]:
+    """Returns the sorted names in a folder. One that does not exist has none."""
     try:
-        return sorted(path.name for path in folder.iterdir())
+        with bucket_errors("list", folder) if is_remote(folder) else contextlib.nullcontext():
+            return sorted(path.name for path in folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
+def files_under(folder: Path) -> list[Path]:
+    """Returns the files at any depth. Unlike `rglob`, it raises on a folder that it cannot list."""
+    if is_remote(folder):
+        with bucket_errors("list", folder):
+            return [in_bucket(name) for name in bucket_client().find(str(folder)) if not name.endswith("/")]
+    return [file for path in sorted(folder.iterdir()) for file in (files_under(path) if path.is_dir() else [path])]
+
+
+def move_folder(folder: Path, destination: Path) -> None:
+    """Renames a folder. A bucket cannot, so there every object is copied before any is deleted."""
+    if not is_remote(folder):
+        make_folder(destination.parent)
+        folder.rename(destination)
+        return
+    with bucket_errors("move", folder):
+        for path in files_under(folder):
+            bucket_client().cp_file(str(path), str(destination / path.relative_to(folder)))
+        for name in bucket_client().find(str(folder)):
+            bucket_client().rm_file(name)
+
+
 def upload(source: Path, path: Path) -> None:
-    """The object appears only when it is whole."""
-    try:
+    """Copies a local file to a bucket. The object appears only when it is whole."""
+    with bucket_errors("write", path):
         bucket_client().put_file(str(source), str(path))
-    except FileNotFoundError as error:
-        raise OSError(f"Cannot write {path}: its bucket does not exist.") from error
-    except Exception as error:
-        raise OSError(f"Cannot write {path}: {cause_of(error)}") from error
 
 
 def read_range(path: Path, start: int, stop: int) -> bytes:
-    """One request, for these bytes alone."""
+    """Returns these bytes alone, in one request. There are fewer if the file ends first."""
     if is_remote(path):
-        return bucket_client().cat_file(str(path), start, stop)
+        with bucket_errors("read", path):
+            try:
+                return bucket_client().cat_file(str(path), start, stop)
+            except Exception as error:
+                if getattr(error, "code", None) != 416:
+                    raise
+                return b""  # the range is past the object's end, where a disk too gives nothing
     with path.open("rb") as file:
         file.seek(start)
         return file.read(stop - start)

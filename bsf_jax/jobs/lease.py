@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import errno
+import fcntl
 import fnmatch
 import json
 import logging
@@ -14,8 +16,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from bsf_jax import hosts
 from bsf_jax.errors import BsfError, Stopped, cause_of
 from bsf_jax.formats import files, paths
@@ -23,7 +23,8 @@ from bsf_jax.jobs import status as statuses
 from bsf_jax.jobs.status import CANCEL, FAILURE, HEARTBEAT_SECONDS, STATUS, Status
 
 _log = logging.getLogger(__name__)
-_SETTLING_SECONDS = 2  # of two jobs that write to a bucket at once, the earlier then finds the other's name
+_SETTLING_SECONDS = 2  # of two jobs that start at once with no lock, the earlier then finds the other's name
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # from Lustre, from NFS, and from others
 _VISIBLE_WITHIN_SECONDS = 70  # NFS may remember a folder's contents for a minute
 
 
@@ -31,8 +32,10 @@ class Lease:
     """Every host has one. Only the first host's is written to the folder."""
 
     def __init__(self, folder: Path, status: Status):
-        self._folder, self._status = folder, status
-        self._is_first, self._is_lost = hosts.is_first(), False
+        self._folder = folder
+        self._status = status
+        self._is_first = hosts.is_first()
+        self._is_lost = False
         self._has_ended = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self.is_cancelled = False
@@ -101,14 +104,10 @@ def _take(folder: Path, marker: str, outputs: Sequence[str], stack: contextlib.E
     strangers = [name for pattern in outputs for name in fnmatch.filter(names, pattern)]
     if strangers and marker not in names:
         raise BsfError(f"{folder} already holds {min(strangers)}, which would be overwritten. Choose another folder.")
-    if not paths.is_remote(folder):
-        try:
-            stack.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
-        except filelock.Timeout:
-            raise _taken(folder) from None
+    is_locked = _lock(folder, stack)
     before = statuses.last_written(folder)
-    # Buckets have no locks, and those of some cluster file systems hold on one machine only.
-    if paths.is_remote(folder) or before.host != socket.gethostname():
+    # The locks of some cluster file systems hold on one machine only.
+    if not is_locked or before.host != socket.gethostname():
         # A container that restarts has the host name and the process id of the one before.
         while (before := statuses.observe(folder, trust_pid=False)).state == "silent":
             _log.info(f"Waiting to see whether the job that held {folder} on {before.host} is dead.")
@@ -117,11 +116,31 @@ def _take(folder: Path, marker: str, outputs: Sequence[str], stack: contextlib.E
     status = Status("running", before.step, before.steps, fvu=before.fvu)
     status.job, status.host, status.pid = uuid.uuid4().hex, socket.gethostname(), os.getpid()
     _write(folder, status)
-    if paths.is_remote(folder):
+    if not is_locked:
         time.sleep(_SETTLING_SECONDS)
         if statuses.last_written(folder).job != status.job:
             raise _taken(folder)
     return status
+
+
+def _lock(folder: Path, stack: contextlib.ExitStack) -> bool:
+    """Takes a lock that ends with this process. Returns False where there are none, as in a bucket.
+
+    It is not `filelock`, which would then use the file's existence as the lock, and so let it outlive a killed job.
+    """
+    if paths.is_remote(folder):
+        return False
+    file = stack.enter_context((folder / ".lock").open("a"))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise _taken(folder) from None
+    except OSError as error:
+        if error.errno in _NO_LOCKS:
+            return False
+        raise
+    stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child would keep it past the file's closing
+    return True
 
 
 def _taken(folder: Path) -> BsfError:

@@ -11,11 +11,14 @@ import threading
 import time
 from collections.abc import Sequence
 
-from bsf_jax.errors import BAD_INPUT, CANCELLED, STOPPED
+from bsf_jax.errors import BAD_INPUT, CANCELLED, CRASHED, PASSING_FAULT, STOPPED
 
 THIS_BSF = (sys.executable, "-P", "-m", "bsf_jax")  # -P keeps the working directory off the import path
 _TIED = "BSF_TIED_TO_STDIN"
-_ORDERLY_EXITS = (0, BAD_INPUT, CANCELLED, STOPPED)
+_FINAL_EXITS = (0, BAD_INPUT, CANCELLED, STOPPED)
+_ORDERLY_EXITS = (*_FINAL_EXITS, PASSING_FAULT)
+_FIRST_PAUSE_SECONDS = 2  # for a fault to pass. It doubles with each restart.
+_LONGEST_PAUSE_SECONDS = 60
 _GRACE_SECONDS = 20  # for the others, once one process has ended in order
 _log = logging.getLogger(__name__)
 
@@ -27,14 +30,8 @@ def run_locally(commands: Sequence[list[str]], processes: int, restarts: int) ->
     worst = 0
     try:
         for command in commands:
-            for restart in range(restarts + 1):
-                code = _run_once(command, processes, signals)
-                if code in _ORDERLY_EXITS:
-                    break
-                cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"crashed with code {code}"
-                plan = f"Restart {restart + 1} of {restarts}." if restart < restarts else "No restart is left."
-                _log.warning(f"A process {cause}. {plan}")
-            worst = (code if code in _ORDERLY_EXITS else 1) or worst
+            code = _run_with_restarts(command, processes, restarts, signals)
+            worst = (code if code in _ORDERLY_EXITS else CRASHED) or worst
             if code == STOPPED or signals:
                 return STOPPED if code or command is not commands[-1] else worst
     finally:
@@ -71,6 +68,30 @@ def _environments(processes: int) -> list[dict[str, str]]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         job = {"BSF_COORDINATOR": f"127.0.0.1:{probe.getsockname()[1]}", "BSF_PROCESSES": str(processes)}
     return [job | {"BSF_PROCESS_ID": str(i), "JAX_LOCAL_DEVICE_IDS": str(i)} for i in range(processes)]
+
+
+def _run_with_restarts(command: list[str], processes: int, restarts: int, signals: list[int]) -> int:
+    for restart in range(restarts + 1):
+        code = _run_once(command, processes, signals)
+        if code in _FINAL_EXITS:
+            break
+        if code == PASSING_FAULT:
+            cause = "met a fault that may pass"
+        elif code < 0:
+            cause = f"was killed by {signal.Signals(-code).name}"
+        else:
+            cause = f"crashed with code {code}"
+        if restart == restarts:
+            _log.warning(f"A process {cause}. No restart is left.")
+            break
+        _log.warning(f"A process {cause}. Restart {restart + 1} of {restarts}.")
+        if code == PASSING_FAULT:
+            until = time.monotonic() + min(_FIRST_PAUSE_SECONDS * 2**restart, _LONGEST_PAUSE_SECONDS)
+            while time.monotonic() < until and not signals:
+                time.sleep(0.05)
+        if signals:
+            return STOPPED
+    return code
 
 
 def _run_once(command: list[str], processes: int, signals: list[int]) -> int:

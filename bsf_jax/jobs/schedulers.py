@@ -17,6 +17,12 @@ import yaml
 
 from bsf_jax.errors import BsfError
 
+# The first is the default, and `bsf` refuses to go on without it. JAX's callbacks need the CPU beside it.
+_GPU_PLATFORMS = "cuda,cpu"
+_TPU_PLATFORMS = "tpu,cpu"
+_CPUS_PER_DEVICE = 4
+_GIB_PER_DEVICE = 16
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -73,11 +79,13 @@ def slurm(
     time: str,
     warning_seconds: int,
     restarts: int,
+    retries: int,
     sbatch: Sequence[str],
 ) -> list[Submission]:
+    """Returns the call to sbatch, with its script."""
     if gpus_per_node and processes_per_node not in (1, gpus_per_node):
         raise BsfError("A node runs one process for all of its GPUs, or one for each: change --processes-per-node.")
-    cpus = cpus_per_process or 4 * gpus_per_node // processes_per_node
+    cpus = cpus_per_process or _CPUS_PER_DEVICE * gpus_per_node // processes_per_node
     flags = {
         "job-name": job.name,
         "nodes": nodes,
@@ -90,15 +98,26 @@ def slurm(
         "open-mode": "append",
         "array": f"0-{len(job.commands) - 1}" if len(job.commands) > 1 else "",
     }
-    script = job.render("slurm.sh.jinja", cpus=cpus, processes_per_node=processes_per_node, restarts=restarts)
+    asks_for_gpus = gpus_per_node or re.search(r"(^| )(--gpus|-G|--gres[= ]\S*gpu)", " ".join(sbatch))
+    script = job.render(
+        "slurm.sh.jinja",
+        cpus=cpus,
+        processes_per_node=processes_per_node,
+        platforms=_GPU_PLATFORMS if asks_for_gpus else "",
+        restarts=restarts,
+        retries=retries,
+    )
     return [Submission(["sbatch", "--requeue", *_flags(flags), *sbatch], script)]
 
 
-def tpu(job: Job, *, tpus: Sequence[str], zone: str, project: str, gcloud: Sequence[str]) -> list[Submission]:
+def tpu(
+    job: Job, *, tpus: Sequence[str], zone: str, project: str, restarts: int, gcloud: Sequence[str]
+) -> list[Submission]:
     """The tasks are dealt out to the TPUs, and each takes its own in turn."""
     submissions = []
     for index, name in enumerate(tpus[: len(job.commands)]):
-        script = dataclasses.replace(job, commands=job.commands[index :: len(tpus)]).render("tpu.sh.jinja")
+        share = dataclasses.replace(job, commands=job.commands[index :: len(tpus)])
+        script = share.render("tpu.sh.jinja", platforms=_TPU_PLATFORMS, restarts=restarts)
         flags = _flags({"zone": zone, "project": project, "worker": "all", "command": script})
         submissions.append(Submission(["gcloud", "compute", "tpus", "tpu-vm", "ssh", name, *flags, *gcloud]))
     return submissions
@@ -109,6 +128,8 @@ def jobset(
     *,
     gpus_per_host: int,
     tpus_per_host: int,
+    cpus_per_host: int,
+    gib_per_host: int,
     node_selector: Sequence[tuple[str, str]],
     volume: Sequence[tuple[str, str]],
     namespace: str,
@@ -118,12 +139,28 @@ def jobset(
     secret: str,
     restarts: int,
 ) -> list[Submission]:
+    """Returns the call to kubectl, with a JobSet for each task."""
+    if gpus_per_host and tpus_per_host:
+        raise BsfError("Give --gpus-per-host or --tpus-per-host, and not both.")
+    devices = max(1, gpus_per_host + tpus_per_host)
+    environment = {}
+    if gpus_per_host:
+        # GKE mounts the driver there, and does not put it on the path.
+        environment = {"JAX_PLATFORMS": _GPU_PLATFORMS, "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"}
+    elif tpus_per_host:
+        environment = {"JAX_PLATFORMS": _TPU_PLATFORMS}
+    requests = {
+        "cpu": str(cpus_per_host or _CPUS_PER_DEVICE * devices),
+        "memory": f"{gib_per_host or _GIB_PER_DEVICE * devices}Gi",
+    }
     limits = {"nvidia.com/gpu": gpus_per_host, "google.com/tpu": tpus_per_host}
     manifests = job.render(
         "jobset.yaml.jinja",
         limits={resource: str(count) for resource, count in limits.items() if count},
-        node_selector=dict(node_selector),
-        volumes=dict(volume),
+        requests=requests,
+        environment=environment,
+        node_selector=_each_once("--node-selector", node_selector),
+        volumes=_each_once("--volume", volume),
         image=image,
         hosts=hosts,
         service_account=service_account,
@@ -131,6 +168,14 @@ def jobset(
         restarts=restarts,
     )
     return [Submission(["kubectl", "create", *_flags({"namespace": namespace}), "--filename=-"], manifests)]
+
+
+def _each_once(flag: str, pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for name, value in pairs:
+        if values.setdefault(name, value) != value:
+            raise BsfError(f"{flag} gives {name} two values, {values[name]} and {value}.")
+    return values
 
 
 def _flags(values: Mapping[str, Any]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from bsf_jax.errors import BsfError
+from bsf_jax.errors import Damaged
 from bsf_jax.formats import files
 
 STATUS = ".status.json"
@@ -45,7 +45,7 @@ def read_note(path: Path) -> dict[str, Any]:
     """These files are not synced to disk, so a power cut may leave one empty."""
     try:
         return files.read_json(path)
-    except (FileNotFoundError, NotADirectoryError, BsfError):
+    except (FileNotFoundError, NotADirectoryError, Damaged):
         return {}
 
 

@@ -12,7 +12,7 @@ from bsf_jax.formats.normalization import Normalization
 from bsf_jax.jobs.lease import Lease
 from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.training.adaptive.review import Reviewer
-from bsf_jax.training.checkpoints import Checkpoints
+from bsf_jax.training.checkpoints import Checkpoints, restore
 from bsf_jax.training.evaluate import Evaluation, evaluate
 from bsf_jax.training.export import snapshot
 from bsf_jax.training.metrics import MetricsLog
@@ -20,6 +20,7 @@ from bsf_jax.training.mirror import open_mirror
 from bsf_jax.training.progress import Progress, diverged
 from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import Trainer
+from bsf_jax.training.stopping import SaveTimer
 
 _log = logging.getLogger(__name__)
 _MAX_FRAME_ERROR = 1e-4
@@ -29,14 +30,20 @@ class Fit:
     """Opens at the newest checkpoint. With none, `step` is 0, and `start` gives it a state."""
 
     def __init__(self, trainer: Trainer, workdir: Workdir, lease: Lease, stack: contextlib.ExitStack):
-        self.trainer, self._workdir, self._lease, config = trainer, workdir, lease, trainer.config
-        self._checkpoints = stack.enter_context(Checkpoints(workdir.checkpoints, config.checkpoint.keep, workdir.id))
+        self.trainer = trainer
+        self._workdir = workdir
+        self._lease = lease
+        config = trainer.config
         self._reviewer = Reviewer(trainer) if config.model.adaptive else None
         self.step = 0
         self.evaluation: Evaluation | None = None
-        if (restored := self._checkpoints.restore(trainer.abstract_state())) is not None:
-            self.state, self.step = restored, int(restored.step)
+        if (restored := restore(workdir.checkpoints, trainer.abstract_state())) is not None:
+            self.state = restored
+            self.step = int(restored.step)
             _log.info(f"Resuming {workdir.folder} from step {self.step:,}.")
+        # Orbax lists the checkpoints once, so it starts after any that are damaged have been set aside.
+        self._checkpoints = stack.enter_context(Checkpoints(workdir.checkpoints, config.checkpoint.keep, workdir.id))
+        self._timer = SaveTimer(trainer.mesh, config.checkpoint.every_minutes)
         self._saved_step = self.step
         self._sound_state: TrainState | None = None
         self._metrics: MetricsLog | None = None
@@ -50,10 +57,13 @@ class Fit:
         self._progress = stack.enter_context(Progress(workdir.folder.name, self._metrics, lease, config, steps))
 
     def start(self, normalization: Normalization) -> None:
+        """Gives a new run its first state."""
         self.state = self.trainer.initial_state(normalization)
 
     def advance(self, batch: Array, held_out: HeldOut | None) -> None:
-        trainer, config = self.trainer, self.trainer.config
+        """Takes one step, then does whatever is due: a review, revival, evaluation, a snapshot, a checkpoint."""
+        trainer = self.trainer
+        config = trainer.config
         self.step += 1
         self.state, sums = trainer.step(self.state, batch, bool(self._reviewer and self._reviewer.watches(self.step)))
         self._progress.add(self.step, sums)
@@ -71,12 +81,13 @@ class Fit:
         if self.step in (trainer.steps >> halvings for halvings in range(1, config.checkpoint.snapshots + 1)):
             self._check_sound()
             snapshot(trainer, self.state, self._workdir)
-        if is_last or self.step % config.checkpoint.every_steps == 0:
+        if self._timer.is_due(self.step) or is_last or self.step % config.checkpoint.every_steps == 0:
             self.save()
         self._lease.check_held()
         self._checkpoints.raise_if_failed()
 
     def save(self) -> None:
+        """Starts a checkpoint of this step, unless there is one."""
         if self.step > self._saved_step:
             self._check_sound()
             self._lease.check_held()
@@ -84,6 +95,7 @@ class Fit:
                 self._metrics.publish()  # first, so that no checkpoint is ahead of the metrics
             self._checkpoints.save(self.step, self.state)
             self._saved_step = self.step
+            self._timer.restart()
 
     def conclude(self, held_out: HeldOut | None) -> Evaluation | None:
         """The final evaluation, once the last checkpoint is safe."""

@@ -12,6 +12,7 @@ from bsf_jax.training.metrics import Mirror
 
 
 def open_mirror(config: ConfigDict, workdir: Workdir, stack: contextlib.ExitStack) -> Mirror | None:
+    """Returns a function that sends a line of metrics to Weights & Biases, or None if no project is set."""
     if not config.log.wandb_project:
         return None
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -41,6 +42,8 @@ def open_mirror(config: ConfigDict, workdir: Workdir, stack: contextlib.ExitStac
             settings=quiet,
         )
     except wandb.Error as error:
+        if isinstance(error, wandb.errors.CommError) and not isinstance(error, wandb.errors.AuthenticationError):
+            raise OSError(f"Cannot reach Weights & Biases. {cause_of(error)}") from error
         raise BsfError(f"Weights & Biases refused the run. {cause_of(error)}") from error
     stack.push(lambda error_type, *_: run.finish(exit_code=int(error_type is not None)))
     run.define_metric("*", step_metric="step")  # W&B's own step cannot go back to a checkpoint

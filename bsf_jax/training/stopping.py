@@ -1,8 +1,9 @@
-"""Turns a signal or a cancellation, on any host, into one step at which every host stops."""
+"""Turns what one host notices, such as a signal or the time, into one step at which every host stops or saves."""
 
 import collections
 import signal
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -16,15 +17,37 @@ from bsf_jax.mesh import BY_DEVICE, REPLICATED
 from bsf_jax.training.progress import STEPS_IN_FLIGHT
 
 _VERDICTS = (None, Stopped, Cancelled)  # the later wins
+_STEPS_BETWEEN_CLOCK_VOTES = 4  # more than STEPS_IN_FLIGHT, so that the last vote is counted by the next
 
 
-class StopRequests:
-    def __init__(self, mesh: Mesh, leases: Sequence[Lease]):
-        self._leases, self._is_signalled = leases, False
-        self._handlers: dict[int, Any] = {}
+class Ballot:
+    """Finds the highest of the hosts' votes, on the devices. The result is read later, so that nothing waits for it."""
+
+    def __init__(self, mesh: Mesh, delay: int):
+        self._delay = delay
         self._by_device = NamedSharding(mesh, BY_DEVICE)
         self._count = jax.jit(lambda votes: votes.max(0), out_shardings=NamedSharding(mesh, REPLICATED))
         self._counts: collections.deque[jax.Array] = collections.deque()
+
+    def cast(self, votes: Sequence[int]) -> list[int]:
+        """Returns the highest votes of `delay` calls ago, or zeros before that. A single host gets its own at once."""
+        if jax.process_count() == 1:
+            return list(votes)
+        local = np.tile(np.array(votes, np.int32), (len(self._by_device.addressable_devices), 1))
+        self._counts.append(self._count(jax.make_array_from_process_local_data(self._by_device, local)))
+        if len(self._counts) <= self._delay:
+            return [0] * len(votes)
+        return np.asarray(self._counts.popleft()).tolist()
+
+
+class StopRequests:
+    """Listens for signals and for `bsf cancel`, while its `with` block lasts."""
+
+    def __init__(self, mesh: Mesh, leases: Sequence[Lease]):
+        self._leases = leases
+        self._is_signalled = False
+        self._handlers: dict[int, Any] = {}
+        self._ballot = Ballot(mesh, STEPS_IN_FLIGHT)
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -36,14 +59,34 @@ class StopRequests:
             signal.signal(number, handler)
 
     def poll(self) -> list[type[Stopped] | None]:
-        """For each run, how it is to end now, if at all. Every host calls it at every step, and hears the same."""
-        votes = np.array([2 if lease.is_cancelled else self._is_signalled for lease in self._leases], np.int32)
-        if jax.process_count() > 1:
-            local = np.tile(votes, (len(self._by_device.addressable_devices), 1))
-            self._counts.append(self._count(jax.make_array_from_process_local_data(self._by_device, local)))
-            votes = np.asarray(self._counts.popleft()) if len(self._counts) > STEPS_IN_FLIGHT else 0 * votes
-        return [_VERDICTS[vote] for vote in votes]
+        """Returns how each run is to end now, if at all. Every host calls it at every step, and hears the same."""
+        if_not_cancelled = Stopped if self._is_signalled else None
+        votes = [_VERDICTS.index(Cancelled if lease.is_cancelled else if_not_cancelled) for lease in self._leases]
+        return [_VERDICTS[vote] for vote in self._ballot.cast(votes)]
 
     def _note(self, *_: object) -> None:
         self._is_signalled = True
         signal.signal(signal.SIGINT, self._handlers[signal.SIGINT])  # a second Ctrl-C does not wait
+
+
+class SaveTimer:
+    """Says when `minutes` have passed since the last checkpoint, on any host's clock. With 0 minutes, it never does."""
+
+    def __init__(self, mesh: Mesh, minutes: float):
+        self._seconds = 60 * minutes
+        self._ballot = Ballot(mesh, delay=1)
+        self._lap = 0
+        self.restart()
+
+    def restart(self) -> None:
+        """Counts from now. Every host calls it at each checkpoint."""
+        self._lap += 1
+        self._deadline = time.monotonic() + self._seconds
+
+    def is_due(self, step: int) -> bool:
+        """Returns whether to save now. Every host calls it at every step, and hears the same."""
+        if not self._seconds or (jax.process_count() > 1 and step % _STEPS_BETWEEN_CLOCK_VOTES):
+            return False
+        # A vote names its lap, so that one cast before the last checkpoint does not cause another.
+        (overdue_lap,) = self._ballot.cast([self._lap if time.monotonic() > self._deadline else 0])
+        return overdue_lap == self._lap

@@ -28,7 +28,7 @@ def test_a_full_disk_is_named_and_loses_nothing(planted_file, small_disk, tmp_pa
     room = os.statvfs(small_disk)
     (small_disk / "other").write_bytes(bytes(room.f_bavail * room.f_frsize - 300_000))
     errors = job.communicate(timeout=60)[1]
-    assert job.returncode == 2, errors
+    assert job.returncode == 74, errors
     assert "the disk is full" in errors.splitlines()[-1] and "Traceback" not in errors
     assert "the disk is full" in observe(run).cause
 

@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -13,12 +15,69 @@ import pytest
 from bsf_jax.analysis import load_dictionary
 from bsf_jax.formats.store import Store
 from bsf_jax.jobs.status import observe
+from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.training import train
+from bsf_jax.training.checkpoint_export import read_checkpoint
 from tests import faults
 from tests.commands import ANY_MESH, bsf, is_gone, logged, on, saved_steps, start, train_flags, wait_until
 from tests.helpers import small_config
 
 ENDLESS = {"train__tokens": 1e9, "train__dead_after_tokens": 1e4, "checkpoint__every_steps": 10**6, **ANY_MESH}
+
+# As on a TPU pod, the devices give each host another index than the coordinator does.
+SWAPPED_BSF = """
+import sys
+from jax._src.lib import xla_client
+from bsf_jax.cli.main import main
+
+original = xla_client.make_cpu_client
+
+def make_cpu_client(*, node_id, num_nodes, **options):
+    return original(node_id=num_nodes - 1 - node_id, num_nodes=num_nodes, **options)
+
+xla_client.make_cpu_client = make_cpu_client
+sys.exit(main())
+"""
+FAILING_HOSTS = """
+import errno, time
+from bsf_jax import errors, hosts
+
+def fail(*faults):
+    if fault := hosts.my_share(faults)[0]:
+        raise fault
+
+hosts._FAREWELL_SECONDS, hosts._COORDINATOR_FAREWELL_SECONDS = 0.2, 2
+hosts.join()
+for faults in [
+    (None, TimeoutError()),
+    (None, FileNotFoundError(errno.ENOENT, "Missing")),
+    (None, errors.Damaged("Short")),
+    (errors.Damaged("Short"), OSError(errno.EIO, "Failed")),
+]:
+    try:
+        hosts.gather(lambda: fail(*faults))
+    except Exception as error:
+        print(type(error).__name__, errors.exit_code_of(error), flush=True)
+if hosts.is_first():
+    time.sleep(100)  # stuck, as in a step that the other never takes
+hosts.leave(74, "")
+"""
+
+
+def on_two_hosts(program, *arguments):
+    """Runs Python code as both hosts of a job. Returns the exit code, output and errors of each."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = os.environ | {"BSF_COORDINATOR": f"127.0.0.1:{probe.getsockname()[1]}", "BSF_PROCESSES": "2"}
+    job["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)  # `bsf` sets it too late for a program that imports JAX first
+    command = [sys.executable, "-c", program, *arguments]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen(command, env=job | {"BSF_PROCESS_ID": str(i)}, **options) for i in range(2)]
+    try:
+        outputs = [process.communicate(timeout=200) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [(process.returncode, *output) for process, output in zip(processes, outputs, strict=True)]
 
 
 def assert_same_training(found, expected):
@@ -46,9 +105,20 @@ def test_two_and_four_hosts_train_as_one_does_and_resume_each_other(alone, plant
         path.write_bytes(b"")
     for path in (run / "checkpoints/40").rglob("*process_0/d/*"):
         path.unlink()
-    done = bsf(*on(2), *train_flags(planted_file, run, **ANY_MESH))
-    assert "Going back to step 30" in done.stderr
+    flags = train_flags(planted_file, run, checkpoint__every_minutes=1e-9, **ANY_MESH)
+    coordinator, first = on_two_hosts(SWAPPED_BSF, "train", *flags)
+    assert (coordinator[0], first[0]) == (0, 0), (coordinator, first)
+    assert "Going back to step 30" in first[2]
     assert_same_training(run, alone)
+    # The hosts voted on the time at step 32, and learnt the result at their next vote.
+    assert saved_steps(run) == [36, 40]
+    np.testing.assert_array_equal(read_checkpoint(Workdir(run)).frames, load_dictionary(run).frames)
+
+
+def test_an_error_keeps_its_kind_across_hosts_and_all_end_with_its_code():
+    first, second = on_two_hosts(FAILING_HOSTS)
+    assert first[1].splitlines() == ["OSError 74", "BsfError 2", "Damaged 2", "OSError 74"], first
+    assert (first[0], second[0]) == (74, 74)
 
 
 def test_a_signal_to_any_one_host_saves_and_stops_all(planted_file, tmp_path):

@@ -10,6 +10,8 @@ import pytest
 import yaml
 
 from bsf_jax.cli import main as cli
+from bsf_jax.errors import BAD_INPUT, CANCELLED
+from bsf_jax.jobs import local
 from tests.commands import wait_until
 
 AWKWARD = 'it\'s a "b" $(touch x) `c` $$ \\ {{ d }} # é😀\nEND\n; *'
@@ -28,7 +30,7 @@ def calls(tmp_path, monkeypatch):
     """Returns the arguments, input and environment of each call to a recorded program."""
     log = tmp_path / "calls.jsonl"
     log.touch()
-    for name in ("sbatch", "gcloud", "kubectl", "scontrol", "bsf"):
+    for name in ("sbatch", "gcloud", "kubectl", "scontrol", "bsf", "sleep"):
         (tmp_path / name).write_text(RECORDER.format(python=sys.executable, log=str(log), name=name))
         (tmp_path / name).chmod(0o755)
     (tmp_path / "srun").write_text('#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\nSLURM_PROCID=1 exec "$@"')
@@ -56,7 +58,7 @@ def test_a_dry_run_prints_exactly_what_is_submitted(calls, launch, launcher):
 
 
 @pytest.mark.parametrize(("code", "restarts", "requeues"), [(0, 0, 0), (2, 0, 0), (3, 0, 0), (75, 0, 1), (75, 100, 0)])
-def test_slurm_keeps_values_and_requeues_only_after_a_stop(calls, launch, code, restarts, requeues):
+def test_slurm_keeps_values_and_requeues_after_a_stop(calls, launch, code, restarts, requeues):
     launch("slurm", "--bsf=bsf", "--gpus-per-node=8", "--time=1:00:00", "--", *TRAIN)
     arguments, script, _ = calls()[0]
     assert {"--gpus-per-node=8", "--cpus-per-task=32", "--signal=TERM@120", "--requeue"} <= set(arguments)
@@ -66,7 +68,43 @@ def test_slurm_keeps_values_and_requeues_only_after_a_stop(calls, launch, code, 
     (started, _, variables), *rest = calls()[1:]
     assert started[1:] == ["train", *TRAIN]
     assert (variables["BSF_COORDINATOR"], variables["BSF_PROCESS_ID"]) == ("127.0.0.1:20007", "1")
+    assert variables["JAX_PLATFORMS"] == "cuda,cpu"
     assert [call[0][1:] for call in rest] == [["requeue", "7"]] * requeues
+
+
+def test_slurm_requeues_after_a_few_faults_in_a_row(calls, launch, tmp_path):
+    launch("slurm", "--bsf=bsf", "--retries=2", "--", *TRAIN)
+    requeued = []
+    for code in (74, 134, 75, 74, 1, 74):
+        env = os.environ | {"SLURM_JOB_ID": "7", "EXIT_CODE": str(code)}
+        assert subprocess.run(["bash", "-c", calls()[0][1]], env=env).returncode == code
+        requeued.append(calls()[-1][0][1] == "requeue")
+    assert requeued == [True, True, True, True, True, False]
+    assert not list(tmp_path.glob(".slurm*"))
+
+
+@pytest.mark.parametrize(("code", "starts"), [(0, 1), (2, 1), (3, 1), (75, 1), (74, 3), (1, 3)])
+def test_this_machine_and_a_tpu_restart_only_after_a_fault(calls, launch, tmp_path, monkeypatch, code, starts):
+    launch("tpu", "--tpu=pod", "--restarts=2", "--", *TRAIN)
+    script = calls()[0][0][-1].removeprefix("--command=")
+    monkeypatch.setenv("EXIT_CODE", str(code))
+    subprocess.run(["bash", "-c", f"{script}wait"], check=True)
+    assert sum("train" in call[0] for call in calls()) == starts
+
+    monkeypatch.setattr(local, "THIS_BSF", [tmp_path / "bsf"])
+    monkeypatch.setattr(local, "_FIRST_PAUSE_SECONDS", 0)
+    assert launch("local", "--restarts=2", "--", *TRAIN)[0] == code
+    assert sum("train" in call[0] for call in calls()) == 2 * starts
+
+
+def test_a_jobset_on_gpus_asks_for_them_and_for_a_host_to_feed_them(calls, launch):
+    launch("jobset", "--image=i", "--gpus-per-host=8", "--gib-per-host=500", "--", *TRAIN)
+    job = yaml.safe_load(calls()[0][1])["spec"]["replicatedJobs"][0]["template"]["spec"]
+    (container,) = job["template"]["spec"]["containers"]
+    variables = {variable["name"]: variable.get("value") for variable in container["env"]}
+    assert (variables["JAX_PLATFORMS"], variables["LD_LIBRARY_PATH"]) == ("cuda,cpu", "/usr/local/nvidia/lib64")
+    assert container["resources"] == {"requests": {"cpu": "32", "memory": "500Gi"}, "limits": {"nvidia.com/gpu": "8"}}
+    assert job["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"] == [BAD_INPUT, CANCELLED]
 
 
 def test_a_tpu_worker_gets_the_values(calls, launch):
@@ -76,6 +114,7 @@ def test_a_tpu_worker_gets_the_values(calls, launch):
     subprocess.run(["bash", "-c", command.removeprefix("--command=")], check=True)
     started, _, variables = wait_until(lambda: calls()[1:])[0]
     assert (started[1:], variables["BSF_DETECT_CLUSTER"]) == (["train", *TRAIN], "1")
+    assert variables["JAX_PLATFORMS"] == "tpu,cpu"
 
 
 def test_the_jobset_fits_its_schema_and_keeps_values(calls, launch):
@@ -123,6 +162,7 @@ def test_a_config_file_travels_as_flags(calls, launch, tmp_path):
         ("slurm --gpus-per-node=8 --processes-per-node=2 -- --workdir=w --config.data.path=x", "one for each"),
         ("tpu --tpu=t -- --workdir=w --config.data.path=x", "own disk"),
         ("jobset --image=i -- --workdir=/w --config.data.path=x", "lost with its pod"),
+        ("jobset --image=i --volume=v=/a --volume=v=/b -- --workdir=/a/w --config.data.path=x", "two values"),
     ],
 )
 def test_bad_jobs_are_refused_before_they_are_submitted(calls, launch, arguments, message):

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import os
 import subprocess
@@ -76,6 +78,22 @@ def test_a_job_on_another_machine_runs_only_while_its_heart_beats(tmp_path, monk
     beat_elsewhere(tmp_path, age=29)
     with lease.claim(tmp_path, "run.json", ()):
         assert observe(tmp_path).pid == os.getpid()
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_without_locks_the_heartbeat_decides(tmp_path, monkeypatch, number):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(lease, "_SETTLING_SECONDS", 0)
+    (tmp_path / ".lock").write_text("1234\nfar\n")  # left by a job that was killed
+    beat_elsewhere(tmp_path, age=31)
+    with lease.claim(tmp_path, "run.json", ()):
+        assert observe(tmp_path).pid == os.getpid()
+        with pytest.raises(BsfError, match="Another job"), lease.claim(tmp_path, "run.json", ()):
+            pass
 
 
 def test_a_job_whose_folder_was_taken_over_stops_writing(tmp_path, monkeypatch):

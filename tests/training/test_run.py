@@ -1,14 +1,35 @@
+import gc
+import json
 import shutil
+import types
 
 import numpy as np
 import pytest
 
 from bsf_jax.analysis import load_dictionary
-from bsf_jax.errors import BsfError
+from bsf_jax.errors import BsfError, Damaged, exit_code_of
+from bsf_jax.formats import paths
 from bsf_jax.jobs.lease import claim
-from bsf_jax.training import train
+from bsf_jax.jobs.workdir import Workdir
+from bsf_jax.training import checkpoint_export, checkpoints, train
+from bsf_jax.training.fit import Fit
+from bsf_jax.training.metrics import MetricsLog
 from tests.commands import logged, saved_steps
 from tests.helpers import planted_data, small_config
+
+# When one of Orbax's reads fails, it abandons the others.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collect_abandoned_reads():
+    yield
+    gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def no_pause_between_reads(monkeypatch):
+    monkeypatch.setattr(checkpoints, "_RETRY_SECONDS", (0, 0))
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +118,10 @@ def test_changes_in_a_used_workdir_are_shown_and_refused(interrupted, planted_fi
         train(small_config(planted_file), interrupted)
 
 
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def empty_manifests(checkpoint):
     for path in checkpoint.rglob("manifest.ocdbt"):
         path.write_bytes(b"")
@@ -111,13 +136,120 @@ def flip_a_bit(checkpoint):
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished, planted_file, tmp_path, caplog, damage):
     workdir = shutil.copytree(finished[0], tmp_path / "run", ignore=shutil.ignore_patterns("export"))
     damage(workdir / "checkpoints/40")
+    damaged = contents(workdir / "checkpoints/40")
     assert train(small_config(planted_file), workdir).metrics == finished[1].metrics
     assert "checkpoints/40 is damaged" in caplog.text and "Going back to step 30" in caplog.text
+    assert [contents(folder) for folder in workdir.glob("damaged/40-*")] == [damaged]
+    assert saved_steps(workdir) == [30, 40]
+
+
+@pytest.mark.parametrize("pattern", ["_METADATA", "manifest.ocdbt", "ocdbt.process_0/d/*"])
+def test_a_checkpoint_that_cannot_be_read_stays_where_it_is(finished, planted_file, tmp_path, monkeypatch, pattern):
+    monkeypatch.setattr(Workdir, "check_space", lambda *_: None)  # it would meet the fault first
+    workdir = shutil.copytree(finished[0], tmp_path / "run", ignore=shutil.ignore_patterns("export"))
+    for path in list((workdir / "checkpoints/40/state").glob(pattern)):
+        path.unlink()
+        path.symlink_to(path.name)  # not even root can read a link to itself
+    with pytest.raises(OSError, match=r"Cannot read the checkpoint .*40") as caught:
+        train(small_config(planted_file), workdir)
+    assert exit_code_of(caught.value) == 74
+    assert saved_steps(workdir) == [30, 40] and not (workdir / "damaged").exists()
+
+
+@pytest.fixture
+def in_bucket(finished, bucket):
+    """That run before its export, in a bucket."""
+    for name, content in contents(finished[0]).items():
+        if not name.startswith("export"):
+            bucket.objects[f"run/{name}"] = content, 1
+    yield Workdir(paths.to_path("gs://bucket/run"))
+    bucket.refusal = None
+    bucket.objects.clear()
+
+
+def test_a_read_that_a_bucket_refuses_is_tried_again(in_bucket, bucket):
+    def refuse_once(method, url):
+        if "40/state/manifest.ocdbt" in url:
+            bucket.refusal = None
+            return 403
+
+    bucket.refusal = refuse_once
+    assert checkpoint_export.read_checkpoint(in_bucket).metrics["step"] == 40
+    assert bucket.refusal is None
+
+
+def test_in_a_bucket_damage_is_set_aside_too(in_bucket, bucket, finished, planted_file, monkeypatch):
+    monkeypatch.setattr("bsf_jax.jobs.lease._SETTLING_SECONDS", 0)
+    bucket.objects["run/checkpoints/40/state/manifest.ocdbt"] = b"", 1
+    assert train(small_config(planted_file), in_bucket.folder).metrics == finished[1].metrics
+    aside = {name.split("/", 3)[3] for name in bucket.objects if name.startswith("run/damaged/40-")}
+    assert aside == set(contents(finished[0] / "checkpoints/40"))
+
+
+def test_an_export_passes_over_a_checkpoint_that_is_still_being_written(in_bucket, bucket):
+    del bucket.objects["run/checkpoints/40/commit_success.txt"]
+    assert checkpoint_export.read_checkpoint(in_bucket).metrics["step"] == 30
+    with pytest.raises(BsfError, match=r"no checkpoint of step 40. It has \[30\]"):
+        checkpoint_export.read_checkpoint(in_bucket, 40)
+
+
+def test_an_export_follows_a_run_that_replaces_its_checkpoint(finished, interrupted, monkeypatch):
+    def load_too_late(folder, like):
+        if folder.name == "30":
+            shutil.copytree(finished[0] / "checkpoints/40", folder.with_name("40"))
+            shutil.rmtree(folder / "state")
+            shutil.rmtree(folder)
+        return checkpoints.load_state(folder, like)
+
+    monkeypatch.setattr(checkpoint_export, "load_state", load_too_late)
+    record = checkpoint_export.read_checkpoint(Workdir(interrupted))
+    np.testing.assert_array_equal(record.frames, load_dictionary(finished[0]).frames)
+
+
+def test_metrics_that_fail_to_upload_go_with_the_next(in_bucket, bucket, caplog):
+    with MetricsLog(in_bucket.folder, 0, None) as log:
+        log.write({"step": 1, "time": 0})
+        bucket.refusal = lambda method, url: 403
+        log.publish()
+        bucket.refusal = None
+        log.write({"step": 2, "time": 0})
+    assert [json.loads(line)["step"] for line in bucket.objects["run/metrics.jsonl"][0].splitlines()] == [1, 2]
+    assert "metrics in the bucket are behind" in caplog.text
+
+
+def test_garbled_metrics_do_not_keep_a_run_from_resuming(tmp_path):
+    (tmp_path / "metrics.jsonl").write_bytes(b'{"step": 1, "time": 0}\n\0\0 0}\n{"step": 3, "time": 0}\n{"st')
+    with MetricsLog(tmp_path, 3, None):
+        assert [line["step"] for line in logged(tmp_path)] == [1, 3]
+
+
+@pytest.mark.parametrize(("minutes", "steps"), [(3.5, [30, 34, 38, 40]), (0, [30, 40])])
+def test_checkpoints_come_by_time_too(finished, interrupted, planted_file, monkeypatch, minutes, steps):
+    """On this clock, a step takes a minute."""
+    clock = types.SimpleNamespace(seconds=0, monotonic=lambda: clock.seconds)
+    advance = Fit.advance
+
+    def advance_slowly(*arguments):
+        clock.seconds += 60
+        advance(*arguments)
+
+    monkeypatch.setattr("bsf_jax.training.stopping.time", clock)
+    monkeypatch.setattr(Fit, "advance", advance_slowly)
+    result = train(small_config(planted_file, checkpoint__every_minutes=minutes, checkpoint__keep=9), interrupted)
+    assert (saved_steps(interrupted), result.metrics) == (steps, finished[1].metrics)
+
+
+def test_a_checkpoint_of_another_run_is_not_taken_for_damage(interrupted):
+    for change in ({"model.num_blocks": 16}, {"model.kind": "vanilla"}):
+        workdir = Workdir(interrupted)
+        workdir.record["config"] |= change
+        with pytest.raises(BsfError, match="does not fit this run"):
+            checkpoint_export.read_checkpoint(workdir)
 
 
 def test_with_no_sound_checkpoint_nothing_is_deleted(interrupted, planted_file):
     empty_manifests(interrupted / "checkpoints/30")
-    with pytest.raises(BsfError, match="checkpoints/30 is damaged"):
+    with pytest.raises(Damaged, match="checkpoints/30 is damaged"):
         train(small_config(planted_file), interrupted)
     assert saved_steps(interrupted) == [30]
 
