@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from bsf_jax.cli.arguments import add_config, cell, count_from, overrides_in, pair, refuse, table
-from bsf_jax.errors import BAD_INPUT, CANCELLED, STOPPED, Cancelled, Stopped
+from bsf_jax.errors import BAD_INPUT, CANCELLED, STOPPED, Cancelled, Stopped, exit_code_of
 from bsf_jax.jobs.local import run_locally
 
 _log = logging.getLogger(__name__)
+_RESTARTS = 3  # of each task, after a passing fault or a crash
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     groups = prepare(arguments, extras)
     if arguments.dry_run:
         return {"tasks": groups}
-    code = run_locally([task_command(arguments, group) for group in groups], processes=1, restarts=1)
+    code = run_locally([task_command(arguments, group) for group in groups], processes=1, restarts=_RESTARTS)
     return report(arguments.workdir, code)
 
 
@@ -50,7 +51,9 @@ def prepare(arguments: argparse.Namespace, extras: list[str]) -> list[list[str]]
     from bsf_jax.formats.paths import to_path
     from bsf_jax.jobs import sweep
 
-    over = {key: [value.strip() for value in values.split(",") if value.strip()] for key, values in arguments.over}
+    over: dict[str, list[str]] = {}
+    for key, values in arguments.over:  # a field that is given twice takes both lists
+        over.setdefault(key, []).extend(value.strip() for value in values.split(",") if value.strip())
     members = sweep.expand(arguments.config, overrides_in(extras), over)
     folder = to_path(arguments.workdir)
     groups = sweep.unfinished_groups(folder, members, arguments.together)
@@ -85,13 +88,18 @@ def describe(result: dict[str, Any]) -> str:
         return "\n".join(map(" ".join, result["tasks"]))
     rows = [
         (
-            *(row["run"], row["state"], str(row["active_blocks"]), str(row["active_latents"])),
+            *(row["run"], row["state"], cell(row["active_blocks"], ".5g"), cell(row["active_latents"], ".5g")),
             *(cell(row["eval_fvu"], ".4f"), cell(row["dead"], ".1%"), row["cause"]),
         )
         for row in result["runs"]
     ]
-    lines = [table(("Run", "State", "k", "k*b", "Held-out FVU", "Dead", "Cause"), rows), f"Table: {result['table']}"]
-    return "\n".join(lines + [f"Plot: {result['plot']}"] * bool(result["plot"]))
+    lines = [
+        table(("Run", "State", "Blocks", "Latents", "Held-out FVU", "Dead", "Cause"), rows),
+        f"Table: {result['table']}",
+    ]
+    if result["plot"]:
+        lines.append(f"Plot: {result['plot']}")
+    return "\n".join(lines)
 
 
 def _train(workdir: str, names: list[str]) -> int:
@@ -108,14 +116,16 @@ def _train(workdir: str, names: list[str]) -> int:
 
     try:
         outcomes = train_together({folder / name: config_of(folder / name) for name in names})
-    finally:
-        if hosts.is_first():
+    except Exception:
+        if hosts.is_first():  # the others may be stuck, so it cannot wait for them
             _report_if_last(folder)
+        raise
+    hosts.on_first(lambda: _report_if_last(folder))
     codes = set()
     for name, outcome in zip(names, outcomes, strict=True):
         if isinstance(outcome, Exception):
             _log.warning(outcome if isinstance(outcome, Stopped) else f"{name} failed: {outcome}")
-            codes.add(outcome.exit_code if isinstance(outcome, Stopped) else BAD_INPUT)
+            codes.add(exit_code_of(outcome))
     return next((code for code in (STOPPED, BAD_INPUT, CANCELLED) if code in codes), 0)
 
 

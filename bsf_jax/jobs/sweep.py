@@ -69,19 +69,41 @@ def unfinished_groups(folder: Path, members: Mapping[str, Member], together: int
 
 
 def write_sweep(folder: Path, members: Mapping[str, Member]) -> None:
-    """After this, a task needs only the folder and the names of its runs."""
+    """Adds runs to a sweep, which keeps its earlier ones. After this, a task needs only the folder and runs' names."""
     names = paths.names_in(folder)
+    earlier = {}
     if MANIFEST in names:
-        read_sweep(folder)
+        earlier = read_sweep(folder)
     elif strangers := {TABLE, PLOT} & set(names):
         raise BsfError(f"{folder} already holds {min(strangers)}, which would be overwritten. Choose another folder.")
     for name, member in members.items():
-        paths.make_folder(folder / name)
-        files.write_json(folder / name / _CONFIG, flatten(member.config))
-    runs = {name: member.settings for name, member in members.items()}
-    files.write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "runs": runs})
+        # A finished run keeps the config that it was trained with.
+        if not (name in earlier and Workdir(folder / name).is_finished):
+            paths.make_folder(folder / name)
+            files.write_json(folder / name / _CONFIG, flatten(member.config))
+    runs = {name: settings for name, settings in earlier.items() if name in names}  # less those that the user deleted
+    runs |= {name: member.settings for name, member in members.items()}
+    files.write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "runs": runs, "latest": list(members)})
     if CANCEL in names:
         (folder / CANCEL).unlink()
+
+
+def latest_runs(folder: Path) -> list[str]:
+    """Returns the runs that the last call of the sweep asked for."""
+    manifest = files.read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    return manifest.get("latest", list(manifest["runs"]))
+
+
+def settings_by_run(folder: Path) -> dict[str, dict[str, Any]]:
+    """Returns what tells the runs apart: each field that is swept, and any that calls of the sweep set differently."""
+    swept = read_sweep(folder)
+    configs = {name: flatten(config_of(folder / name)) for name in swept}
+    keys = {key for settings in swept.values() for key in settings}
+    for key, field in FIELDS.items():
+        decides_result = not field.may_change or key.startswith(("data.", "eval.path"))
+        if decides_result and len({config[key] for config in configs.values()}) > 1:
+            keys.add(key)
+    return {name: {key: value for key, value in config.items() if key in keys} for name, config in configs.items()}
 
 
 def read_sweep(folder: Path) -> dict[str, dict[str, Any]]:

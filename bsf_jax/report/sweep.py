@@ -24,7 +24,7 @@ def write_table(path: Path, rows: Sequence[Row]) -> None:
 
 def write_plot(path: Path, rows: Sequence[Row]) -> None:
     """Runs that differ only in k are joined by a line."""
-    lines: dict[str, list[tuple[int, float]]] = {}
+    lines: dict[str, list[tuple[float, float]]] = {}
     for row in rows:
         label = ", ".join(f"{key}={value}" for key, value in row["settings"].items() if key != "model.k")
         lines.setdefault(label, []).append((row["active_latents"], row["eval_fvu"]))
@@ -33,7 +33,7 @@ def write_plot(path: Path, rows: Sequence[Row]) -> None:
     markers = itertools.cycle("".join(10 * marker for marker in "os^Dv"))  # a new one each time the colours repeat
     for (label, points), marker in zip(lines.items(), markers, strict=False):
         axes.plot(*zip(*sorted(points), strict=True), marker=marker, label=label.replace("$", r"\$"))
-    ticks = sorted({row["active_latents"] for row in rows})
+    ticks = _ticks([row["active_latents"] for row in rows])
     axes.set(xscale="log", xlabel="Active latents for each token (k · b)", ylabel="Held-out FVU")
     axes.set_xticks(ticks, map(str, ticks))
     axes.xaxis.set_minor_locator(NullLocator())
@@ -42,6 +42,15 @@ def write_plot(path: Path, rows: Sequence[Row]) -> None:
         axes.legend(loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False, ncols=1 + len(lines) // 25)
     with files.replacing(path) as partial:
         figure.savefig(partial, format="png", dpi=150, bbox_inches="tight")
+
+
+def _ticks(latents: Sequence[float]) -> list[int]:
+    """Returns a tick at each count, less those so close to the one before that their labels would overlap."""
+    ticks: list[int] = []
+    for count in sorted(max(1, round(count)) for count in latents):
+        if not ticks or count > 1.15 * ticks[-1]:
+            ticks.append(count)
+    return ticks
 
 
 def _inert(value: Any) -> Any:

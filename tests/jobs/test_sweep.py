@@ -7,7 +7,8 @@ import pytest
 
 from bsf_jax.analysis import load_dictionary
 from bsf_jax.errors import BsfError
-from bsf_jax.jobs import sweep
+from bsf_jax.formats import files
+from bsf_jax.jobs import survey, sweep
 from bsf_jax.training import train, train_together
 from tests.commands import ANY_MESH, bsf, logged, on, start, train_flags, wait_until
 from tests.helpers import small_config
@@ -58,6 +59,42 @@ def test_only_runs_on_the_same_stream_share_a_task(tmp_path):
     streamed, stored = (sweep.expand("gpt2", data, over) for data in ({"data.text": "a.txt"}, DATA))
     assert [len(group) for group in sweep.unfinished_groups(tmp_path, streamed, 4)] == [4, 2, 4, 2]
     assert [len(group) for group in sweep.unfinished_groups(tmp_path, stored, 4)] == [1] * 12
+
+
+def finish(run, **metrics):
+    """Leaves what marks a run as finished, with the target as `active_blocks`, as the first release wrote it."""
+    (run / "export").mkdir()
+    (run / "export/dictionary.json").touch()
+    target = {"step": 1, "active_blocks": 8, "active_latents": 32}
+    files.write_json(run / "summary.json", {"metrics": target | metrics})
+
+
+def test_a_field_that_is_given_twice_takes_both_lists(run, tmp_path):
+    flags = "--config.data.path=x", "--over=model.k=1,2", "--over=model.k=2,3"
+    assert run("sweep", f"--workdir={tmp_path}", *flags, "--dry-run")[1].split() == ["k=1", "k=2", "k=3"]
+
+
+def test_a_sweep_keeps_its_earlier_rows_and_shows_how_they_differ(tmp_path):
+    sweep.write_sweep(tmp_path, sweep.expand("base", DATA, {"model.k": [8, 9]}))
+    finish(tmp_path / "k=8", eval_fvu=0.5)
+    sweep.write_sweep(tmp_path, sweep.expand("base", DATA | {"model.k": 2, "seed": 1}, {"model.block_size": [3]}))
+    assert not survey.has_ended(tmp_path)
+    finish(tmp_path / "block_size=3", eval_fvu=0.7)
+    assert survey.has_ended(tmp_path)  # nothing will start k=9 now
+    assert [(row["settings"], row["eval_fvu"]) for row in survey.sweep_results(tmp_path)] == [
+        ({"model.block_size": 4, "model.k": 8, "seed": 0}, 0.5),
+        ({"model.block_size": 4, "model.k": 9, "seed": 0}, None),
+        ({"model.block_size": 3, "model.k": 2, "seed": 1}, 0.7),
+    ]
+
+
+def test_a_group_lassos_sparsity_is_the_measured_one(tmp_path):
+    sweep.write_sweep(tmp_path, sweep.expand("base", DATA | {"model.kind": "group_lasso"}, {"seed": [0, 1, 2]}))
+    finish(tmp_path / "seed=0", eval_active_blocks=6.5)
+    finish(tmp_path / "seed=1")
+    (tmp_path / "seed=1/metrics.jsonl").write_text('{"active_blocks": 9.5}\n{"active_blocks": 7.25}\n')
+    rows = survey.sweep_results(tmp_path)
+    assert [(row["active_blocks"], row["active_latents"]) for row in rows] == [(6.5, 26), (7.25, 29), (None, None)]
 
 
 def test_runs_trained_together_equal_runs_trained_alone(streaming, tmp_path):
