@@ -55,8 +55,12 @@ class _PluginErrors(logging.Filter):
         return not self.first
 
 
+def _platforms_asked_for() -> str:
+    return jax.config.jax_platforms or ""  # type: ignore[attr-defined]
+
+
 def _expects_accelerator() -> bool:
-    if platforms := jax.config.jax_platforms:  # JAX itself sets it where it finds libtpu and a TPU
+    if platforms := _platforms_asked_for():  # JAX itself sets it where it finds libtpu and a TPU
         return not platforms.startswith("cpu")
     are_gpus_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     has_plugin = any("cuda" in plugin.value for plugin in importlib.metadata.entry_points(group="jax_plugins"))
@@ -65,7 +69,7 @@ def _expects_accelerator() -> bool:
 
 def _not_started(cause: str) -> BsfError:
     cause = " ".join(cause.partition(" (set JAX_PLATFORMS")[0].split()).rstrip(".") or "JAX found no such device"
-    if "tpu" in (jax.config.jax_platforms or ""):
+    if "tpu" in _platforms_asked_for():
         advice = "Install the `tpu` extra, and check that no other process holds the TPU."
     else:
         advice = "Check `nvidia-smi`, and install the `cuda` extra, or `cuda12` for a driver older than 580."

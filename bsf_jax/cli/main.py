@@ -62,6 +62,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(module=module, prog=command.prog, parser=parser)
     arguments, extras = parser.parse_known_args(argv)
     _prepare_process()
+    if arguments.module in (harvest, encode) and arguments.backend != "jax" and importlib.util.find_spec("torch"):
+        # The model may turn out to need PyTorch. By then JAX has started, and would hold three quarters of each GPU.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if _is_host(arguments):
         _run_as_host(arguments, extras)
     exit_code, message = _run(arguments, extras)
