@@ -4,11 +4,22 @@ import argparse
 import os
 import platform
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # so that PyTorch can have the GPU after JAX
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # so that PyTorch can have the GPU beside JAX
 
 import jax
 
-from benchmarks import accelerator, adaptive, latching, product, quality, scale, step
+from benchmarks import (
+    accelerator,
+    adaptive,
+    device_harvest,
+    latching,
+    packing,
+    product,
+    quality,
+    scale,
+    step,
+    whole_job,
+)
 from benchmarks.common import Shape
 from bsf_jax.kernels.allocator import keep_freed_memory
 
@@ -29,11 +40,17 @@ SUITES = {
     "factors": adaptive.factors,
     "adaptive": adaptive.real,
     "adaptive-step": adaptive.step,
+    "packing": packing.run,
+}
+CPU_SUITES = list(SUITES)
+SUITES |= {
     "compiled": accelerator.compiled,
     "plan": accelerator.plan,
     "device": accelerator.device,
+    "device-harvest": device_harvest.run,
+    "whole-job": whole_job.run,
 }
-CPU_SUITES = list(SUITES)[:-3]
+NEED_TEXT = {"harvest", "sweep", "packing"}
 SELF_SUFFICIENT = {"models", "report", "probes", "latching", "factors"}
 
 
@@ -51,11 +68,12 @@ def table(rows):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", default=CPU_SUITES, help=f"of {', '.join(SUITES)}; by default all but the last three"
+        "suites", nargs="*", default=CPU_SUITES, help=f"of {', '.join(SUITES)}; by default those up to {CPU_SUITES[-1]}"
     )
     parser.add_argument("--data", help="a store of GPT-2's layer 6, of 1.04M tokens")
     parser.add_argument("--second-data", help="as many activations of another model, for `quality`")
-    parser.add_argument("--text", nargs="+", help="text files, for `harvest` and `sweep`")
+    parser.add_argument("--text", nargs="+", help="text files, for the suites that run a model")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, for the suites of gpu.sh")
     parser.add_argument("--shapes", nargs="+", type=Shape.parse, metavar="B,d,G,b,k")
     parser.add_argument("--only", nargs="+", help="contenders in `step` or `adaptive`, such as: saelens")
     parser.add_argument("--saelens-settings", nargs="+", metavar="BATCH:RATE", help="those that `quality` tries")
@@ -63,9 +81,7 @@ def main():
     for suite in arguments.suites:
         if suite not in SUITES:
             parser.error(f"there is no suite {suite}")
-        needed = (
-            "text" if suite in ("harvest", "sweep") else "data" if suite in set(CPU_SUITES) - SELF_SUFFICIENT else None
-        )
+        needed = "text" if suite in NEED_TEXT else "data" if suite in set(CPU_SUITES) - SELF_SUFFICIENT else None
         if needed and not getattr(arguments, needed):
             parser.error(f"{suite} needs --{needed}")
     keep_freed_memory()  # as training on CPU does; the peers get it too

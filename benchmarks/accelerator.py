@@ -48,12 +48,12 @@ def plan(arguments):
 
 def device(arguments):
     """Needs neither data nor a network. Each kernel is also swapped for its reference, to show what it earns."""
-    shape = (arguments.shapes or [LARGE])[0]
+    shape = Shape(64, 128, 256, 2, 4) if arguments.toy else (arguments.shapes or [LARGE])[0]
     kernels = jax_steps.trainer_for(shape).kernels
     print(f"  kernels: {kernels}")
     energies = [jax.random.uniform(jax.random.key(0), (shape.B, shape.G))]
     selections = [jax.jit(lambda e, kernels=each: kernels.top_k(e, shape.k)) for each in (kernels, Kernels())]
-    ours, xla = (median_seconds(lambda e, f=f: f(e).block_until_ready(), energies, 1) for f in selections)
+    ours, xla = (median_seconds(lambda e, f=f: f(e).block_until_ready(), energies, 0.2) for f in selections)
     yield {"what": "selection", "ours (ms)": ours * 1e3, "other (ms)": xla * 1e3, "other / ours": xla / ours}
 
     batches = list(map(jnp.asarray, sample_batches(arguments.data, shape)))
@@ -61,10 +61,10 @@ def device(arguments):
     for operation, reference in _REFERENCES.items():
         if getattr(kernels, operation) == "pallas":
             swapped = jax_steps.ours(shape, **{f"kernels.{operation}": reference})
-            seconds[f"step with {operation}={reference}"] = median_seconds(swapped, batches, 1)
+            seconds[f"step with {operation}={reference}"] = median_seconds(swapped, batches, 0.5)
             del swapped
             gc.collect()
-    seconds |= step.measure(shape, arguments.data, ["ours", "floor", "dense jax", "dense torch"])
+    seconds |= step.measure(shape, arguments.data, ["ours", "floor", "dense torch", "sparsify"])
     for name, other in seconds.items():
         ours = seconds["ours"]
         yield {

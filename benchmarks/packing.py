@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.common import LARGE
 from bsf_jax.data.order import Order
-from bsf_jax.data.passes import ACCELERATOR_POSITIONS, Capacity, pack
+from bsf_jax.data.passes import Capacity, pack
 from bsf_jax.data.shard_writer import default_shard_tokens, shards_per_group
 from bsf_jax.formats.windows import Layout, edges_of
 from bsf_jax.training.defaults import derive_settings
@@ -18,7 +18,7 @@ def useful_shares(document_lengths, context, devices, most=4):
     """For a harvest and a stream of a billion tokens of such documents: the first host's first `most` captures."""
     ids = np.arange(len(document_lengths))
     lengths = np.diff(Layout(ids, ids, edges_of(document_lengths), context).window_edges)
-    capacity = Capacity(min(devices, _DEVICES_OF_A_HOST), ACCELERATOR_POSITIONS)
+    capacity = Capacity.of("gpu", min(devices, _DEVICES_OF_A_HOST))
 
     def positions_run(lengths):
         return sum(each.rows.size for each in pack(np.zeros(lengths.sum(), int), lengths, 0, context, capacity))

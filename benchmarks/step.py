@@ -37,7 +37,9 @@ def contenders(shape, **overrides):
 
     peers = {"floor/torch ": torch_steps.floor, "dense torch/": torch_steps.dense}
     if importlib.util.find_spec("sae_lens"):
-        peers |= {"saelens/": torch_steps.saelens, "sparsify/": torch_steps.sparsify}
+        peers["saelens/"] = torch_steps.saelens
+    if importlib.util.find_spec("sparsify"):
+        peers["sparsify/"] = torch_steps.sparsify
     for dtype in usable_dtypes("torch"):
         for name, build in peers.items():
             yield name + dtype, functools.partial(build, shape, dtype), torch_steps.on_device
@@ -62,11 +64,12 @@ def usable_dtypes(framework):
 def measure(shape, data, only=None):
     batches = sample_batches(data, shape)
     is_small = shape.G * shape.b * shape.d < 2**23  # so that all contenders fit in memory at once
+    is_quick = is_small or jax.default_backend() != "cpu"
     build_once = functools.cache(operator.call) if is_small else operator.call
 
     def time(name, build, on_device):
         gc.collect()
-        seconds = median_seconds(build_once(build), list(map(on_device, batches)), budget=0.5 if is_small else 3)
+        seconds = median_seconds(build_once(build), list(map(on_device, batches)), budget=0.5 if is_quick else 3)
         print(f"  {shape}: {name}: {seconds * 1e3:.1f} ms", flush=True)
         return seconds
 

@@ -3,6 +3,7 @@
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+torch.backends.cuda.matmul.allow_tf32 = True
 torch.set_flush_denormal(True)  # as XLA does: on CPU, denormal numbers would slow the peers down
 
 
@@ -75,7 +76,7 @@ def dense(shape, dtype):
     adam = torch.optim.Adam([raw, gain], 1e-2, fused=True)
 
     def step(x):
-        frames = torch.linalg.qr(raw).Q.mT.reshape(-1, shape.d)
+        frames = _orthonormal_rows(raw).reshape(-1, shape.d)
         with _autocast(dtype):
             codes = (x @ frames.T).unflatten(1, (shape.G, shape.b)) * gain
             norms = codes.detach().norm(dim=-1)
@@ -86,6 +87,14 @@ def dense(shape, dtype):
         adam.zero_grad()
 
     return _waiting(step)
+
+
+def _orthonormal_rows(columns):
+    """On a GPU, PyTorch's QR takes the blocks one at a time. Cholesky QR gives the same frames far sooner."""
+    if DEVICE == "cpu":
+        return torch.linalg.qr(columns).Q.mT
+    factor = torch.linalg.cholesky_ex(columns.mT @ columns).L
+    return torch.linalg.inv_ex(factor).inverse @ columns.mT
 
 
 def floor(shape, dtype):

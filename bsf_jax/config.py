@@ -43,7 +43,11 @@ FIELDS = {
     "data.revision": Field("", "The model's branch, tag or commit. Empty means its main branch.", may_change=True),
     "data.layer": Field(-1, "Stream the residual leaving this block, counted from zero. -1 means not set.", least=-1),
     "data.context_length": Field(128, "Positions in a streamed window, BOS included.", least=2),
-    "data.dtype": Field("float32", "The type of the streamed model's matmuls.", choices=("float32", "bfloat16")),
+    "data.dtype": Field(
+        "auto",
+        "The type of the model's matmuls. `auto` is bfloat16 on an accelerator, and float32 on CPU. Resuming keeps it.",
+        choices=("auto", "float32", "bfloat16"),
+    ),
     "data.backend": Field(
         "auto", "What runs the model. `auto` is JAX where it can.", choices=("auto", "jax", "torch"), may_change=True
     ),

@@ -1,10 +1,8 @@
 """The (data, model) mesh, and what is sharded along each axis."""
 
 import collections
-import contextlib
 import math
 import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +20,6 @@ BY_BLOCK = PartitionSpec(MODEL)
 BY_DEVICE = PartitionSpec((DATA, MODEL))
 REPLICATED = PartitionSpec()
 _GATHERED_BYTES = 2**27
-_DISPATCH = threading.RLock()
 
 
 def mesh_shape(available: int, num_blocks: int, data: int = 0, model: int = 0, node_size: int = 0) -> tuple[int, int]:
@@ -65,11 +62,6 @@ def local_mesh(num_blocks: int) -> Mesh:
     """This host's devices alone, for work that hosts divide among themselves."""
     data, model = mesh_shape(jax.local_device_count(), num_blocks)
     return Mesh(np.reshape(jax.local_devices(), (data, model)), (DATA, MODEL))
-
-
-def in_turn() -> contextlib.AbstractContextManager[Any]:
-    """Held to start a program on several devices. If two threads' reached them in different orders, both would hang."""
-    return _DISPATCH if jax.local_device_count() > 1 else contextlib.nullcontext()
 
 
 def blocks_to_host(array: Shaped[Array, "G ..."], mesh: Mesh) -> Shaped[np.ndarray, "G ..."]:

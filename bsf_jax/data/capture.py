@@ -14,7 +14,6 @@ from bsf_jax.data.passes import Capacity, Pass, pack
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.shard import DTYPE
 from bsf_jax.lm import LanguageModel
-from bsf_jax.mesh import in_turn
 
 _PASSES_IN_FLIGHT = 2
 
@@ -91,8 +90,7 @@ def round_and_check(residual: Float[Any, "*n d"], is_token: Bool[np.ndarray, "*n
     """Rounds to a store's type, and tells whether the tokens' rows are finite. It works where `residual` lies."""
     if not isinstance(residual, jax.Array):
         return _round_and_check(residual, is_token)
-    with in_turn():
-        return _round_and_check_on_devices(residual, is_token)
+    return _round_and_check_on_devices(residual, is_token)
 
 
 def check_finite(model: LanguageModel, layer: int, is_finite: Bool[Any, ""]) -> None:

@@ -13,7 +13,6 @@ from bsf_jax.data.capture import check_finite, progress_bar, round_and_check
 from bsf_jax.data.passes import Pass
 from bsf_jax.formats.shard import DTYPE
 from bsf_jax.lm import LanguageModel
-from bsf_jax.mesh import in_turn
 
 _AXIS = "devices"
 _BY_DEVICE = PartitionSpec(_AXIS)
@@ -30,16 +29,14 @@ class DeviceBuffer:
         self._slot_of_row = np.empty(len(slots), np.int32)
         self._slot_of_row[rows.ravel()[slots]] = slots
 
-        with in_turn():
-            self._activations = jnp.zeros((*rows.shape, model.width), DTYPE, device=self._by_device)
+        self._activations = jnp.zeros((*rows.shape, model.width), DTYPE, device=self._by_device)
         filled = 0
         was_finite = True
         with progress_bar(len(slots)) as bar:
             for each in passes:
                 (residual,) = model.packed_residuals(each.token_ids, each.positions, [layer])
                 rounded, is_finite = round_and_check(residual, each.rows >= 0)
-                with in_turn():
-                    self._activations = _write(self._activations, rounded, filled, self._mesh)
+                self._activations = _write(self._activations, rounded, filled, self._mesh)
                 filled += each.rows.size // self._mesh.size
                 # This waits for the pass before, while the devices already have the next.
                 check_finite(model, layer, was_finite)
@@ -49,8 +46,7 @@ class DeviceBuffer:
 
     def take(self, rows: Int[np.ndarray, "devices n"]) -> list[Float[Array, "n d"]]:
         """Gives each of `jax.local_devices()` the activations of its own rows."""
-        with in_turn():
-            taken = _take(self._activations, self._slot_of_row[rows].ravel(), self._mesh)
+        taken = _take(self._activations, self._slot_of_row[rows].ravel(), self._mesh)
         by_device = {shard.device: shard.data for shard in taken.addressable_shards}
         return [by_device[device] for device in self._mesh.devices]
 

@@ -10,7 +10,7 @@ from jaxtyping import Int
 from bsf_jax.formats.windows import edges_of, ranges
 from bsf_jax.kernels.tiling import round_up
 
-ACCELERATOR_POSITIONS = 2**14
+_ACCELERATOR_POSITIONS = 2**14
 _CPU_POSITIONS = 2**10  # a pass then stays in the cache
 _FEWEST_POSITIONS = 256  # a smaller pass is no faster, since reading the weights takes most of its time
 _SHORTEST_SEQUENCE = 16
@@ -33,9 +33,12 @@ class Capacity(NamedTuple):
     positions: int  # on each device
 
     @classmethod
+    def of(cls, platform: str, devices: int) -> "Capacity":
+        return cls(devices, _CPU_POSITIONS if platform == "cpu" else _ACCELERATOR_POSITIONS)
+
+    @classmethod
     def of_this_host(cls) -> "Capacity":
-        is_cpu = jax.default_backend() == "cpu"
-        return cls(jax.local_device_count(), _CPU_POSITIONS if is_cpu else ACCELERATOR_POSITIONS)
+        return cls.of(jax.default_backend(), jax.local_device_count())
 
 
 def pack(

@@ -1,5 +1,6 @@
 """Applies a dictionary on this host's devices, sharded by block."""
 
+import dataclasses
 import functools
 
 import jax
@@ -12,27 +13,31 @@ from bsf_jax.analysis.dictionary import widened
 from bsf_jax.formats.codes import Codes
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.kernels.allocator import keep_freed_memory
-from bsf_jax.kernels.choice import Hardware, Kernels
+from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
 from bsf_jax.kernels.reconstruct.xla import project
-from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, in_turn, local_mesh, on_each_shard
+from bsf_jax.kernels.trials import failure_of, verified
+from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, local_mesh, on_each_shard
 from bsf_jax.model.selection import select
 
+_REQUESTS = {"select": "auto", "energy": "auto", "decode": "sparse", "update": "xla", "dtype": "auto"}
 _FIRST_CANDIDATES = 64  # where thresholds decide
 _LEAST_THRESHOLD = 1e-12  # energies are in units of the threshold, and a ReLU's is zero
 
 
 class MeshEncoder:
-    """Gives the codes of `Dictionary.encode`. A fast matmul names a few candidates too many, and float32 decides."""
+    """Gives the codes of `Dictionary.encode`.
+
+    It shortlists more than k blocks in bfloat16, then ranks the shortlist in float32.
+    """
 
     def __init__(self, record: DictionaryRecord, batch_size: int = 4096):
         self._record, self._mesh = record, local_mesh(len(record.frames))
         self._batch_size = -(-batch_size // self._mesh.shape[DATA]) * self._mesh.shape[DATA]
         hardware = Hardware.of(self._mesh.local_devices[0])
-        if is_cpu := hardware.platform == "cpu":
+        if hardware.platform == "cpu":
             keep_freed_memory()
-        energy, dtype = "bfloat16" if hardware.has_avx512_bf16 else "xla", "float32" if is_cpu else "bfloat16"
-        self._kernels = Kernels(energy=energy, decode="sparse", dtype=dtype, platform=hardware.platform)
         self._candidates = min(record.k + 3 + record.k // 8 if record.k else _FIRST_CANDIDATES, len(record.frames))
+        self._kernels = self._checked_kernels(hardware)
         bias = np.zeros(record.frames.shape[:2], np.float32) if record.bias is None else record.bias
         unit = np.ones_like(record.gain) if record.threshold is None else record.threshold.clip(_LEAST_THRESHOLD)
         terms = record.encoder_rows * record.gain[:, None, None], bias, 1 / unit
@@ -45,11 +50,21 @@ class MeshEncoder:
         slots = max(part.blocks.shape[1] for part in parts)
         return Codes(*map(np.concatenate, zip(*(widened(part, slots) for part in parts), strict=True)))
 
+    def _checked_kernels(self, hardware: Hardware) -> Kernels:
+        """Those that training would take, less any that fails its trial on this device."""
+        num_blocks, size, width = self._record.frames.shape
+        share = num_blocks // self._mesh.shape[MODEL]
+        sizes = Sizes(share, size, width, min(self._candidates, share), self._record.traits.is_tied)
+        kernels = choose(_REQUESTS, hardware, sizes)
+        if hardware.has_avx512_bf16:  # even for a small dictionary, since float32 has the last word
+            kernels = dataclasses.replace(kernels, energy="bfloat16")
+        tokens = self._batch_size // self._mesh.shape[DATA]
+        return verified(kernels, _REQUESTS, lambda *trial: failure_of(*trial, sizes, tokens))
+
     def _batch(self, x: Float[np.ndarray, "N d"]) -> Codes:
         record, padded = self._record, np.pad(x, ((0, self._batch_size - len(x)), (0, 0)))
         batch = jax.device_put(padded, NamedSharding(self._mesh, BY_TOKEN))
-        with in_turn():
-            found = self._compiled(self._terms, batch, self._candidates)
+        found = self._compiled(self._terms, batch, self._candidates)
         blocks, coordinates = (np.asarray(array)[: len(x)] for array in found)
         strengths = coordinates[..., 0] if record.traits.is_rectified else Codes(blocks, coordinates).norms
         is_active = strengths > (0 if record.traits.is_rectified else -1)

@@ -5,7 +5,8 @@ A kernel runs on whole arrays. Its reference runs only on a sample of their rows
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from bsf_jax.errors import cause_of
-from bsf_jax.kernels.choice import Kernels, Sizes
+from bsf_jax.errors import BsfError, cause_of
+from bsf_jax.kernels.choice import OPERATIONS, Kernels, Sizes
 
+_log = logging.getLogger(__name__)
 _SAMPLED_ROWS = 64
 _TOLERANCE = {"select": 0, "energy": 2e-2, "decode": 2e-2, "update": 1e-4}  # the matmuls may round to bfloat16
 
@@ -23,14 +25,30 @@ _TOLERANCE = {"select": 0, "energy": 2e-2, "decode": 2e-2, "update": 1e-4}  # th
 Trial = Callable[[Kernels, Kernels, Sizes, int], tuple[Any, Any]]
 
 
-def with_reference(kernels: Kernels, operation: str) -> Kernels:
+def verified(kernels: Kernels, requests: Mapping[str, str], try_out: Callable[[str, Kernels], str | None]) -> Kernels:
+    """Returns the kernels to use. `try_out(operation, kernels)` says how a Pallas kernel fails, if it does.
+
+    A kernel that fails gives way to its reference if it was "auto", and stops the command if it was named.
+    """
+    for operation in OPERATIONS:
+        if getattr(kernels, operation) == "pallas" and (failure := try_out(operation, kernels)):
+            message = f"The Pallas kernel for kernels.{operation} failed its check on this device: {failure}"
+            if requests[operation] != "auto":
+                raise BsfError(message)
+            _log.warning(f"{message} Using the reference instead.")
+            kernels = _with_reference(kernels, operation)
+    return kernels
+
+
+def _with_reference(kernels: Kernels, operation: str) -> Kernels:
     """Returns the same kernels, but for this operation."""
     return dataclasses.replace(kernels, **{operation: getattr(Kernels(), operation)})
 
 
-def failure_of(operation: str, trial: Trial, kernels: Kernels, sizes: Sizes, tokens: int) -> str | None:
-    """Says how the operation's kernel failed its trial, or returns None if it passed."""
-    run = jax.jit(functools.partial(trial, kernels, with_reference(kernels, operation), sizes, tokens))
+def failure_of(operation: str, kernels: Kernels, sizes: Sizes, tokens: int, trial: Trial | None = None) -> str | None:
+    """Says how the operation's kernel failed its trial, or returns None. `sizes` and `tokens` are a device's share."""
+    trial = trial or _TRIALS[operation]
+    run = jax.jit(functools.partial(trial, kernels, _with_reference(kernels, operation), sizes, tokens))
     try:
         found, expected = jax.device_get(run())
     except Exception as error:  # lowering, compiling and launching each fail in their own way
@@ -93,4 +111,4 @@ def _decode(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> 
     return (output[rows], of_frames[some], of_gain[some]), (expected_output, *expected_gradients)
 
 
-TRIALS: dict[str, Trial] = {"select": _select, "energy": _energy, "decode": _decode}
+_TRIALS: dict[str, Trial] = {"select": _select, "energy": _energy, "decode": _decode}

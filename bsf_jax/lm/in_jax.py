@@ -17,7 +17,6 @@ from bsf_jax.lm.model import Edit, LanguageModel, Tokens
 from bsf_jax.lm.parts import Affine
 from bsf_jax.lm.repository import Repository
 from bsf_jax.lm.weights import check_nothing_alters
-from bsf_jax.mesh import in_turn
 
 _AXIS = "devices"
 
@@ -100,15 +99,13 @@ class JaxModel(LanguageModel):
 
     def _embed(self, ids: Int[Array, "n T"], positions: Int[Array, "n T"]) -> Float[Array, "n T d"]:
         embedding = self._embedding
-        with in_turn():
-            return decoder.embed(embedding, ids, positions, self.architecture, self._by_sequence)
+        return decoder.embed(embedding, ids, positions, self.architecture, self._by_sequence)
 
     def _apply(
         self, index: int, residual: Array, positions: Array, cache: decoder.Cache | None = None
     ) -> tuple[Float[Array, "n T d"], decoder.Cache | None]:
         options = self.architecture, self.architecture.attention[index], self._by_sequence
-        with in_turn():
-            return decoder.apply_layer(self._layers[index], residual, positions, cache, *options)
+        return decoder.apply_layer(self._layers[index], residual, positions, cache, *options)
 
     def _unembed(self, residual: Float[Array, "n T d"]) -> Float[Array, "n T vocabulary"]:
         return decoder.unembed(*self._head, residual, self.architecture)
@@ -142,8 +139,7 @@ class JaxModel(LanguageModel):
         def to_devices(weight: np.ndarray) -> Array:
             dtype, sharding = placement(weight.shape, self.dtype, self._mesh, axis)
             sent = jax.device_put(weight, sharding)
-            with in_turn():
-                return sent.astype(dtype)
+            return sent.astype(dtype)
 
         # Without the wait, the host would read on, and hold every layer that is not yet sent.
         return jax.block_until_ready(jax.tree.map(to_devices, weights))
@@ -165,5 +161,4 @@ def placement(shape: tuple[int, ...], dtype: str, mesh: Any, axis: int) -> tuple
 
 
 def _first(count: int, array: Array) -> Array:
-    with in_turn():
-        return array if len(array) == count else array[:count]
+    return array if len(array) == count else array[:count]

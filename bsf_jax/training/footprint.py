@@ -7,11 +7,14 @@ from bsf_jax.kernels.choice import Kernels, Sizes
 from bsf_jax.training.adaptive.evidence import no_evidence
 
 _WORKSPACE_BYTES = 8e6  # for the matmul and sorting libraries
+_TOKENS_OF_A_SHORT_RUN = 10**6  # a longer one may last until it saves by time
 
 
 def disk_bytes(config: ConfigDict, sizes: Sizes) -> int:
     """At the most. A checkpoint holds frames and momentum, and the oldest goes only once the newest is whole."""
     saves = -(-(config.train.tokens // config.train.batch_size) // config.checkpoint.every_steps)
+    if config.checkpoint.every_minutes and config.train.tokens > _TOKENS_OF_A_SHORT_RUN:
+        saves = config.checkpoint.keep + 1
     while_saving = min(saves, config.checkpoint.keep + 1)
     at_the_end = min(saves, config.checkpoint.keep)
     export, checkpoint = 4 * sizes.floats, 8 * sizes.floats + _evidence_bytes(config, sizes)
@@ -38,9 +41,14 @@ def step_bytes(config: ConfigDict, sizes: Sizes, kernels: Kernels, data: int, mo
     restarting = (4 if kernels.platform == "cpu" else 2 if data > 1 else 1) * 4 * latents * sizes.width
     if config.model.adaptive:  # a review also mixes the frames and their momentum, and evidence keeps the residuals
         restarting += 2 * frames + batch
-    state = 2 * frames + _evidence_bytes(config, sizes) / model
+    state = state_bytes(config, sizes, model)
     workspace = 0 if kernels.platform == "cpu" else _WORKSPACE_BYTES
     return round(state + max(selecting, copies * frames, restarting) + 3 * batch + workspace)
+
+
+def state_bytes(config: ConfigDict, sizes: Sizes, model: int) -> int:
+    """What each device holds between steps: the weights, their momentum, and an adaptive run's evidence."""
+    return (8 * sizes.floats + _evidence_bytes(config, sizes)) // model
 
 
 def _evidence_bytes(config: ConfigDict, sizes: Sizes) -> int:

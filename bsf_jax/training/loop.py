@@ -17,7 +17,7 @@ from bsf_jax.data.pipeline import batches
 from bsf_jax.errors import BsfError, Stopped
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.normalization import Normalization, fit_normalization
-from bsf_jax.mesh import check_memory, in_turn, make_mesh
+from bsf_jax.mesh import check_memory, make_mesh
 from bsf_jax.training.run import Result, Run
 from bsf_jax.training.stopping import StopRequests
 
@@ -66,18 +66,16 @@ def _fit(runs: list[Run], inputs: Inputs, requests: StopRequests) -> None:
     with contextlib.closing(batches(inputs.training, order, steps, trainer.batch_sharding)) as data:
         if fresh := [run for run in runs if run.fit.step == 0]:
             normalization, data = _statistics(data, config)
-            with in_turn():
-                _each(fresh, lambda run: run.fit.start(normalization))
+            _each(fresh, lambda run: run.fit.start(normalization))
         for step, batch in enumerate(data, start=steps.start + 1):
-            with in_turn():
-                for run, stop in zip(runs, requests.poll(), strict=True):
-                    if run.outcome:
-                        continue
-                    with run.guard():
-                        if run.fit.step < step:
-                            run.fit.advance(batch, held_out)
-                        if stop and run.fit.step < trainer.steps:
-                            run.stop(stop)
+            for run, stop in zip(runs, requests.poll(), strict=True):
+                if run.outcome:
+                    continue
+                with run.guard():
+                    if run.fit.step < step:
+                        run.fit.advance(batch, held_out)
+                    if stop and run.fit.step < trainer.steps:
+                        run.stop(stop)
             if all(run.outcome or run.fit.step == trainer.steps for run in runs):
                 break
     _each(runs, lambda run: run.finish(inputs))
@@ -101,8 +99,7 @@ def _check_same_batches(runs: Sequence[Run]) -> None:
 def _statistics(data: Iterator[Array], config: ConfigDict) -> tuple[Normalization, Iterator[Array]]:
     """Takes them from the first batches, and hands those back to be trained on."""
     first = list(itertools.islice(data, -(-_STATISTICS_TOKENS // config.train.batch_size)))
-    with in_turn():
-        sample = np.concatenate([multihost_utils.process_allgather(batch, tiled=True) for batch in first])
+    sample = np.concatenate([multihost_utils.process_allgather(batch, tiled=True) for batch in first])
     normalization = fit_normalization(sample, config.data.max_norm_ratio)
     with np.errstate(over="ignore"):
         masked = 1 - normalization.keeps(sample.astype(np.float32)).mean()

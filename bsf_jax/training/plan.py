@@ -1,8 +1,6 @@
 """What a config needs of named hardware. Nothing is allocated or compiled, and no weights are downloaded."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import psutil
@@ -11,6 +9,7 @@ from ml_collections import ConfigDict
 from bsf_jax import synthetic
 from bsf_jax.config import checked, flatten, from_settings, split_paths
 from bsf_jax.data.inputs import open_model
+from bsf_jax.data.passes import Capacity
 from bsf_jax.data.pipeline import BATCHES_AHEAD
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
@@ -22,108 +21,159 @@ from bsf_jax.training import footprint
 from bsf_jax.training.defaults import derive_settings
 from bsf_jax.training.step import sizes_of
 
+if TYPE_CHECKING:
+    from bsf_jax.lm import LanguageModel
+
 _GIB = 2**30
 _GPU_SHARE = 0.75  # of its memory, which JAX takes by default
 _MARGIN = 1.2  # the estimate may be this far out
 _MOST_DEVICES = 2**14
-_DEVICES_OF_A_HOST = 4  # as on a TPU. A GPU node often has 8, and so needs less.
+_STORED_ITEM_BYTES = 2
 
 
 class Device(NamedTuple):
     hardware: Hardware
     usable_bytes: float
     peak_rate: float | None  # dense bfloat16 operations a second, as its maker gives them
+    float32_rate: float | None  # a GPU then uses no tensor cores, and a TPU makes six passes in bfloat16
+
+    @property
+    def per_host(self) -> int:
+        """How many a host usually has."""
+        return {"gpu": 8, "tpu": 4}.get(self.hardware.platform, 1)
+
+    def seconds(self, operations: float, dtype: str) -> float | None:
+        """The least time that one device needs."""
+        rate = self.float32_rate if dtype == "float32" else self.peak_rate
+        return rate and operations / rate
+
+
+def _gpu(compute_capability: str, gibibytes: int, peak_rate: float, float32_rate: float) -> Device:
+    return Device(Hardware("gpu", compute_capability), gibibytes * _GIB * _GPU_SHARE, peak_rate, float32_rate)
+
+
+def _tpu(memory_bytes: float, peak_rate: float) -> Device:
+    return Device(Hardware("tpu"), memory_bytes, peak_rate, peak_rate / 6)
 
 
 DEVICES = {
-    "a100-40": Device(Hardware("gpu", "8.0"), 40 * _GIB * _GPU_SHARE, 312e12),
-    "a100-80": Device(Hardware("gpu", "8.0"), 80 * _GIB * _GPU_SHARE, 312e12),
-    "h100": Device(Hardware("gpu", "9.0"), 79 * _GIB * _GPU_SHARE, 989e12),
-    "h200": Device(Hardware("gpu", "9.0"), 139 * _GIB * _GPU_SHARE, 989e12),
-    "b200": Device(Hardware("gpu", "10.0"), 178 * _GIB * _GPU_SHARE, 2250e12),
-    "v4": Device(Hardware("tpu"), 32 * _GIB, 275e12),
-    "v5e": Device(Hardware("tpu"), 16e9, 197e12),
-    "v5p": Device(Hardware("tpu"), 95e9, 459e12),
-    "v6e": Device(Hardware("tpu"), 32e9, 918e12),
+    "a100-40": _gpu("8.0", 40, 312e12, 19.5e12),
+    "a100-80": _gpu("8.0", 80, 312e12, 19.5e12),
+    "h100": _gpu("9.0", 79, 989e12, 67e12),
+    "h200": _gpu("9.0", 139, 989e12, 67e12),
+    "b200": _gpu("10.0", 178, 2250e12, 75e12),
+    "v4": _tpu(32 * _GIB, 275e12),
+    "v5e": _tpu(16e9, 197e12),
+    "v5p": _tpu(95e9, 459e12),
+    "v6e": _tpu(32e9, 918e12),
 }
 
 
-class _Data(NamedTuple):
-    width: int
-    model_cost: Callable[[int], tuple[int, int]] = lambda _: (0, 0)  # of a streamed model, given a host's devices
-
-
 def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[str, Any]:
-    """For `devices`, or else for the config's mesh, or else for the smallest mesh that fits."""
+    """Plans for `devices`, or else for the config's mesh, or else for the smallest mesh that fits."""
     has_data = config.data.path or config.data.text or config.data.images
     config = checked(from_settings(flatten(config) | ({} if has_data else {"data.path": "none"})))
-    device, data = _device(hardware), _inspect(config, bool(has_data))
-    config.update_from_flattened_dict(derive_settings(config, data.width, config.train.tokens))
-    sizes = sizes_of(config, data.width)
-    kernels, batch_size = choose(config.kernels, device.hardware, sizes), config.train.batch_size
+    device = _device(hardware)
+    if config.data.dtype == "auto":
+        config.data.dtype = "float32" if device.hardware.platform == "cpu" else "bfloat16"
+    width, model = _inspect(config, bool(has_data))
+    config.update_from_flattened_dict(derive_settings(config, width, config.train.tokens))
+    sizes = sizes_of(config, width)
+    kernels = choose(config.kernels, device.hardware, sizes)
+    batch_size = config.train.batch_size
+    buffer_bytes = _STORED_ITEM_BYTES * width * min(config.data.shuffle_tokens, config.train.tokens)
+    shuffles_on_devices = model is not None and model.backend == "jax"
 
-    def device_bytes(shape: tuple[int, int]) -> int:
-        waiting = (BATCHES_AHEAD + 1) * 2 * batch_size * data.width // (shape[0] * shape[1])
-        model_bytes = data.model_cost(min(shape[0] * shape[1], _DEVICES_OF_A_HOST))[0]
-        return footprint.step_bytes(config, sizes, kernels, *shape) + waiting + model_bytes
+    def memory(shape: tuple[int, int]) -> dict[str, int]:
+        """In bytes, on each device."""
+        count = shape[0] * shape[1]
+        step = footprint.step_bytes(config, sizes, kernels, *shape)
+        data = (BATCHES_AHEAD + 1) * _STORED_ITEM_BYTES * batch_size * width // count
+        weights, working = _model_bytes(model, config.data, device, count) if model else (0, 0)
+        if shuffles_on_devices:
+            data += buffer_bytes // count
+        # The model's passes and the steps take turns, so their working memory is not needed at once.
+        busiest = max(step, footprint.state_bytes(config, sizes, shape[1]) + working)
+        parts = {"step_bytes": step, "model_bytes": weights, "pass_bytes": working, "data_bytes": data}
+        return parts | {"device_bytes": weights + data + busiest}
 
     def fits(shape: tuple[int, int]) -> bool:
-        return batch_size % shape[0] == 0 and _MARGIN * device_bytes(shape) <= device.usable_bytes
+        return batch_size % shape[0] == 0 and _MARGIN * memory(shape)["device_bytes"] <= device.usable_bytes
 
     counts = [2**power for power in range(_MOST_DEVICES.bit_length())]
-    shapes = [(count // model, model) for count in counts for model in counts[::-1] if model <= count]
-    smallest = next((shape for shape in shapes if sizes.num_blocks % shape[1] == 0 and fits(shape)), None)
+    node_size = device.per_host if device.hardware.platform == "gpu" else 0  # a slice of TPUs is linked throughout
+    shapes = []
+    for count in counts:  # the default mesh first, and then those that shard the blocks further
+        default = mesh_shape(count, sizes.num_blocks, node_size=node_size)
+        wider = [shards for shards in counts if default[1] < shards <= count and sizes.num_blocks % shards == 0]
+        shapes += [default, *((count // shards, shards) for shards in wider)]
+    smallest = next(filter(fits, shapes), None)
     if devices or config.mesh.data or config.mesh.model:
         available = devices or (config.mesh.data or 1) * (config.mesh.model or 1)
-        shape = mesh_shape(available, sizes.num_blocks, config.mesh.data, config.mesh.model)
+        shape = mesh_shape(available, sizes.num_blocks, config.mesh.data, config.mesh.model, node_size)
     else:
         shape = smallest or (1, 1)
+
     steps = config.train.tokens // batch_size
-    operations = steps * batch_size * (footprint.operations_per_token(sizes, kernels) + data.model_cost(1)[1])
+    step_operations = steps * batch_size * footprint.operations_per_token(sizes, kernels)
+    model_operations = (
+        steps * batch_size * model.cost(config.data.layer, 1, config.data.context_length)[1] if model else 0
+    )
+    seconds = device.seconds(step_operations, kernels.dtype), device.seconds(model_operations, config.data.dtype)
+    hosts = -(-shape[0] * shape[1] // device.per_host)
+    held_out_bytes = hosts * _STORED_ITEM_BYTES * width * config.eval.tokens
     return {
         "hardware": hardware.lower(),
         "sizes": sizes._asdict(),
+        "model": model and {"name": model.repository.name, "backend": model.backend, "dtype": model.dtype},
         "steps": steps,
         "batch_size": batch_size,
         "kernels": str(kernels),
         "mesh": {"data": shape[0], "model": shape[1]},
-        "step_bytes": footprint.step_bytes(config, sizes, kernels, *shape),
-        "device_bytes": device_bytes(shape),
+        **memory(shape),
         "usable_bytes": round(device.usable_bytes),
         "fits": fits(shape),
         "smallest_mesh": smallest and {"data": smallest[0], "model": smallest[1]},
-        "host_bytes": 2 * data.width * (3 * min(config.data.shuffle_tokens, config.train.tokens) + config.eval.tokens),
+        "host_bytes": held_out_bytes + (0 if shuffles_on_devices else 3 * buffer_bytes),
         "workdir_bytes": footprint.disk_bytes(config, sizes),
-        "store_bytes": config.train.tokens * store.bytes_per_token(data.width),
-        "operations": operations,
-        "least_seconds": device.peak_rate and operations / (device.peak_rate * shape[0] * shape[1]),
+        "store_bytes": config.train.tokens * store.bytes_per_token(width),
+        "operations": step_operations + model_operations,
+        "model_operations": model_operations,
+        "least_seconds": device.peak_rate and sum(filter(None, seconds)) / (shape[0] * shape[1]),
     }
+
+
+def _model_bytes(model: "LanguageModel", data: ConfigDict, device: Device, count: int) -> tuple[int, int]:
+    """On each of `count` devices: the weights, which each host holds once, and a pass's working memory."""
+    positions = max(data.context_length, Capacity.of(device.hardware.platform, 1).positions)
+    weights, _ = model.cost(data.layer, min(count, device.per_host), data.context_length)
+    return weights, model.working_bytes(positions, data.context_length)
 
 
 def _device(name: str) -> Device:
     if name.lower() == "cpu":
-        return Device(Hardware.of(jax.devices("cpu")[0]), psutil.virtual_memory().total, None)
+        return Device(Hardware.of(jax.devices("cpu")[0]), psutil.virtual_memory().total, None, None)
     if name.lower() not in DEVICES:
         raise BsfError(f"The hardware {name} is not one of {', '.join(DEVICES)}, cpu.")
     return DEVICES[name.lower()]
 
 
-def _inspect(config: ConfigDict, has_data: bool) -> _Data:
-    """Reads only headers."""
+def _inspect(config: ConfigDict, has_data: bool) -> tuple[int, "LanguageModel | None"]:
+    """Returns the data's width, and the model if it is streamed. It reads only headers."""
     data = config.data
     if data.path.startswith(synthetic.PREFIX):
-        return _Data(synthetic.parse(data.path).width)
+        return synthetic.parse(data.path).width, None
     if has_data and data.path:
         first = to_path(split_paths(data.path)[0])
         is_store = (first / store.HEADER).exists()
-        return _Data(store.Store(first).contents.width if is_store else Arrays(split_paths(data.path)).width)
+        return store.Store(first).contents.width if is_store else Arrays(split_paths(data.path)).width, None
     is_stream = data.text or data.images
     if not is_stream and data.width:
-        return _Data(data.width)
+        return data.width, None
     if not data.model:
         raise BsfError("A plan needs the data's width. Set data.path, data.model or data.width.")
     model = open_model(data)
     if not is_stream:
-        return _Data(model.width)
+        return model.width, None
     model.check_site(data.layer, data.context_length)
-    return _Data(model.width, functools.cache(functools.partial(model.cost, data.layer)))
+    return model.width, model

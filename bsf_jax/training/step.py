@@ -26,6 +26,8 @@ from bsf_jax.training.state import TrainState, param_specs, state_shardings
 from bsf_jax.training.verify import verified
 
 _REVIVAL_ENDS_AT = 0.8  # of the run: a later restart would have no time to settle
+# A GPU's scatters add in any order, and a resumed run would then drift from one that was never stopped.
+_REPEATABLE = {"xla_gpu_exclude_nondeterministic_ops": True}
 
 
 class StepSums(NamedTuple):
@@ -66,7 +68,13 @@ class Trainer:
         state, replicated = state_shardings(mesh, list(params)), NamedSharding(mesh, REPLICATED)
         self.state_shardings = state
         self.initial_state = jax.jit(self._initial_state, out_shardings=state)
-        self.step = jax.jit(self._step, out_shardings=(state, replicated), donate_argnums=0, static_argnums=2)
+        self.step = jax.jit(
+            self._step,
+            out_shardings=(state, replicated),
+            donate_argnums=0,
+            static_argnums=2,
+            compiler_options=_REPEATABLE if kernels.platform == "gpu" else None,
+        )
         self.revive = jax.jit(self._revive, out_shardings=state, donate_argnums=0)
         self.score = jax.jit(self._score, out_shardings=replicated)
         self.health = jax.jit(self._health, out_shardings=replicated)

@@ -1,7 +1,5 @@
 """Checks each Pallas kernel against its reference on the real device, before a run trusts it."""
 
-import functools
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,34 +7,24 @@ import jax
 import jax.numpy as jnp
 
 from bsf_jax import hosts
-from bsf_jax.errors import BsfError
 from bsf_jax.kernels import trials
-from bsf_jax.kernels.choice import OPERATIONS, Kernels, Sizes
+from bsf_jax.kernels.choice import Kernels, Sizes
 from bsf_jax.model import grassmann
 from bsf_jax.training.optimizer import BlockMoments, step_frames
 
-_log = logging.getLogger(__name__)
 _DISTINCT_FRAMES = 61  # making all of them orthonormal would take more memory than a step does
 
 
 def verified(kernels: Kernels, requests: Mapping[str, str], sizes: Sizes, tokens: int) -> Kernels:
-    """Returns the kernels to train with. `sizes` and `tokens` are one device's share.
+    """Returns the kernels to train with. `sizes` and `tokens` are one device's share."""
 
-    A kernel that fails gives way to its reference if it was "auto", and stops the run if it was named.
-    """
-    for operation in OPERATIONS:
-        if getattr(kernels, operation) != "pallas":
-            continue
-        trial = _update_trial if operation == "update" else trials.TRIALS[operation]
-        failures = hosts.gather(functools.partial(trials.failure_of, operation, trial, kernels, sizes, tokens))
+    def try_out(operation: str, kernels: Kernels) -> str | None:
+        trial = _update_trial if operation == "update" else None
+        failures = hosts.gather(lambda: trials.failure_of(operation, kernels, sizes, tokens, trial))
         # All hosts must run the same program, so a failure on one counts for all.
-        if failure := next(filter(None, failures), None):
-            message = f"The Pallas kernel for kernels.{operation} failed its check on this device: {failure}"
-            if requests[operation] != "auto":
-                raise BsfError(message)
-            _log.warning(f"{message} Using the reference instead.")
-            kernels = trials.with_reference(kernels, operation)
-    return kernels
+        return next(filter(None, failures), None)
+
+    return trials.verified(kernels, requests, try_out)
 
 
 def _update_trial(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> tuple[Any, Any]:

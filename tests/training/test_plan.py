@@ -1,6 +1,9 @@
+import json
+
 import pytest
 
 from benchmarks import absent
+from benchmarks.absent_model import QWEN_27B
 from benchmarks.common import HEADLINE, Shape
 from benchmarks.jax_steps import trainer_for
 from bsf_jax.cli.plan import describe
@@ -36,12 +39,24 @@ def test_the_smallest_mesh_fits_and_half_of_it_does_not():
     assert "does NOT fit" in describe(plan(config, "v5e", planned["mesh"]["model"] // 2))
 
 
-def test_a_streamed_model_counts(tiny_gpt2):
-    planned = [
-        plan(load_config("base", {"data.model": tiny_gpt2[0], "data.layer": 2} | text), "H100")["device_bytes"]
-        for text in ({}, {"data.text": "a.txt", "data.context_length": 32})
-    ]
-    assert planned[1] - planned[0] == pytest.approx(4 * tiny_gpt2[1].num_parameters(), rel=0.05)
+@pytest.mark.parametrize(("dtype", "item_bytes"), [("auto", 2), ("float32", 4)])
+def test_a_streamed_model_counts_in_its_real_type(tiny_gpt2, dtype, item_bytes):
+    data = {"data.model": tiny_gpt2[0], "data.layer": 2, "data.text": "a.txt", "data.context_length": 32}
+    planned = plan(load_config("base", data | {"data.dtype": dtype}), "H100")
+    assert planned["model_bytes"] == pytest.approx(item_bytes * tiny_gpt2[1].num_parameters(), rel=0.05)
+
+
+def test_the_27b_job_is_planned_from_its_config_alone(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_27B))
+    data = {"data.model": tmp_path, "data.text": "corpus"}
+    eight, many = (plan(load_config("qwen27b", data), "h100", devices) for devices in (8, 64))
+    assert eight["fits"] and many["mesh"] == {"data": 8, "model": 8}
+    # Half of the 24.4B weights outside the embeddings, each multiplied and added for each token.
+    assert eight["model_operations"] == pytest.approx(24.4e9 * 1e9, rel=0.03)
+    assert eight["data_bytes"] > 2 * 5120 * 2**20 / 8  # the shuffle buffer
+    in_float32 = plan(load_config("qwen27b", data | {"data.dtype": "float32"}), "h100", 8)
+    assert in_float32["least_seconds"] > 10 * eight["least_seconds"]
+    assert "in bfloat16, through jax" in describe(eight)
 
 
 @pytest.mark.parametrize(("name", "hardware", "message"), [("base", "h100", "width"), ("d2048", "h1", "not one of")])
