@@ -13,13 +13,16 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     doing = parser.add_mutually_exclusive_group(required=True)
     doing.add_argument("--labels", nargs="+", help="files of spans, sentences or statements")
     doing.add_argument("--score", metavar="ANSWER", help="text to score, token by token")
+    parser.add_argument(
+        "--positive", metavar="WORD", help="the label to detect; by default, 'not supported', or else 1, true or yes"
+    )
     parser.add_argument("--prompt", help="what the text to score answers")
     parser.add_argument("--sae", help="an SAE of the same layer, whose latents join the comparison")
     parser.add_argument("--units", type=count_from(1, 64), default=4, help="each sparse probe's budget (default: 4)")
     parser.add_argument(
         "--group-by", metavar="FIELD", help="records that share this field stay on one side of the split"
     )
-    parser.add_argument("--last-token", action="store_true", help="count only the last token of each span")
+    parser.add_argument("--last-token", action="store_true", help="count only each span's last unmasked token")
     parser.add_argument("--seed", type=count_from(0, 2**32), default=0, help="of the split (default: 0)")
     parser.add_argument("--out", help="a folder to save the probe and the comparison in")
     add_model(parser)
@@ -38,7 +41,7 @@ def _fit(arguments: argparse.Namespace) -> dict[str, Any]:
 
     if arguments.out:
         check_free(arguments.out)
-    labelled = read_labels(arguments.labels, arguments.group_by)
+    labelled = read_labels(arguments.labels, arguments.group_by, arguments.positive)
     dictionary = load_dictionary(arguments.dictionary)
     sae = load_dictionary(arguments.sae) if arguments.sae else None
     if sae and (
@@ -65,22 +68,19 @@ def _score(arguments: argparse.Namespace) -> dict[str, Any]:
 
     if not arguments.score.strip():
         raise BsfError("The text to score is empty.")
+    if arguments.positive is not None:
+        raise BsfError("--positive goes with --labels. A saved probe detects the label that it was fitted for.")
     probe = load_probe(arguments.dictionary)
     before = [{"role": "user", "content": arguments.prompt}] if arguments.prompt else []
     answer = Answer(before, arguments.score, [], "", "The text")
-    return score_answers(probe, model_of(probe.dictionary.site, request_in(arguments)), [answer])[0]
+    (scored,) = score_answers(probe, model_of(probe.dictionary.site, request_in(arguments)), [answer])
+    last_token = probe.comparison.get("last_token", False)
+    return scored | {"positive": probe.positive, "negative": probe.negative, "last_token": last_token}
 
 
 def describe(result: dict[str, Any]) -> str:
     if "tokens" in result:
-        tasks = [key for key in result if key != "tokens"]
-        return table(
-            ["Token", *tasks],
-            [
-                [repr(token), *(cell(result[task][i], ".2f") for task in tasks)]
-                for i, token in enumerate(result["tokens"])
-            ],
-        )
+        return _describe_scores(result)
     tasks = result["tasks"]
     rows = [
         [
@@ -94,8 +94,24 @@ def describe(result: dict[str, Any]) -> str:
         ]
         for name in result["auroc"]
     ]
-    parts = [table([f"AUROC, with {result['units']} units", *tasks], rows)]
+    parts = [table([f"AUROC for {result['positive']!r}, with {result['units']} units", *tasks], rows)]
     return "\n\n".join([*parts, *(_describe_task(name, task) for name, task in tasks.items()), *result["skipped"]])
+
+
+def _describe_scores(result: dict[str, Any]) -> str:
+    headings = {
+        "all_tokens": f"Chance of {result['positive']!r}",
+        "claims_only": f"The same, if it is either that or {result['negative']!r}",
+    }
+    tasks = [task for task in headings if task in result]
+    rows = [
+        [repr(token), *(cell(result[task][i], ".2f") or "masked" for task in tasks)]
+        for i, token in enumerate(result["tokens"])
+    ]
+    lines = [table(["Token", *(headings[task] for task in tasks)], rows)]
+    if result["last_token"]:
+        lines.append("The probe was fitted on last tokens. Read the last one of a claim that is not masked.")
+    return "\n".join(lines)
 
 
 def _describe_task(name: str, task: dict[str, Any]) -> str:
@@ -139,7 +155,8 @@ def _describe_task(name: str, task: dict[str, Any]) -> str:
         )
     lines += [
         f"{file}: group_lasso {of['group_lasso']:.3f}, dense {of['dense']:.3f}"
-        for file, of in task["subsets"].items()
         if of
+        else f"{file}: no AUROC, since its test tokens lack a class"
+        for file, of in task["subsets"].items()
     ]
     return "\n".join(lines)

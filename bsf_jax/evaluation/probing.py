@@ -1,54 +1,28 @@
-"""Takes labelled answers through the model, to tokens that probes can be fitted on."""
+"""Fits probes on labelled answers, and scores new answers with them."""
 
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
-from bsf_jax.analysis import Dictionary, Encoded, LabelledTokens, Probe, compare_probes
+from bsf_jax import left_out
+from bsf_jax.analysis import Dictionary, LabelledTokens, Probe, compare_probes
+from bsf_jax.analysis.probing.features import Units
 from bsf_jax.analysis.probing.sides import check_enough
-from bsf_jax.data.chat import render_chat
-from bsf_jax.data.corpus import encode
 from bsf_jax.errors import BsfError
-from bsf_jax.evaluation.texts import encode_documents, encode_rows
-from bsf_jax.formats.labels import FILLER, LEFT_OUT, NOT_SUPPORTED, Answer, Labelled
-from bsf_jax.formats.text import Document
+from bsf_jax.evaluation.answers import Aligned, align, encode_answers, has_long_prompts
+from bsf_jax.evaluation.texts import encode_rows
+from bsf_jax.formats.label_words import FILLER, LEFT_OUT, POSITIVE
+from bsf_jax.formats.labels import Answer, Labelled
 from bsf_jax.formats.windows import edges_of
 from bsf_jax.lm import LanguageModel
-from bsf_jax.lm.repository import Repository
 
 _log = logging.getLogger(__name__)
 _SHOWN_ANSWERS, _SHOWN_EXAMPLES, _CONTEXT = 8, 5, 14
-
-
-class Aligned(NamedTuple):
-    document: Document  # the prompt and the answer, as the model reads them
-    labels: Int[np.ndarray, " T"]  # a token of the prompt is left out
-    first: int  # the answer's first token
-    unplaced: int  # spans that touch no token
-
-
-def align(repository: Repository, answer: Answer, last_only: bool = False) -> Aligned:
-    """A token takes the label of a span that it overlaps, its own white space aside."""
-    is_chat, body = bool(answer.before and repository.tokenizer.chat_template), answer.text.strip()
-    if is_chat:
-        whole = render_chat(repository, [*answer.before, {"role": "assistant", "content": body}])
-    else:
-        whole = "\n\n".join([*(message["content"] for message in answer.before), body])
-    if (start := whole.rfind(body)) < 0:
-        raise BsfError(f"{answer.origin}: the chat template changes the answer, so its spans cannot be placed.")
-    whole, shift = whole[: start + len(body)], start - answer.text.index(body)
-    offsets = encode(repository.tokenizer, [whole], is_chat, return_offsets_mapping=True)["offset_mapping"][0]
-    stops = np.array([stop for _, stop in offsets], int)
-    starts = stops - np.array([len(whole[slice(*span)].lstrip() or whole[slice(*span)]) for span in offsets], int)
-    labels, unplaced = np.where(stops > start, FILLER, LEFT_OUT), 0
-    for span in sorted(answer.spans, key=lambda span: span.label):
-        inside = np.flatnonzero((stops > max(start, span.start + shift)) & (starts < span.stop + shift))
-        labels[inside] = LEFT_OUT if last_only else span.label
-        labels[inside[-1:]], unplaced = span.label, unplaced + (not len(inside))
-    return Aligned(Document(whole, answer.origin, {}, is_chat), labels, int((stops <= start).sum()), unplaced)
+_MASKED = "masked for an outlying norm, as an attention sink is"
+_NOT_RENDERED = "only white space, or dropped by the chat template"
 
 
 def fit_probes(
@@ -60,74 +34,141 @@ def fit_probes(
     last_only: bool = False,
     seed: int = 0,
 ) -> Probe:
-    """With `last_only`, only a span's last token counts: before it, the model cannot know what the claim is."""
-    answers, aligned = labelled.answers, [align(model.repository, each, last_only) for each in labelled.answers]
-    unplaced = labelled.unplaced + [each.document.origin for each in aligned for _ in range(each.unplaced)]
-    names, groups = np.unique([answer.group for answer in answers], return_inverse=True)
-    check_enough(labels := np.concatenate([each.labels for each in aligned]), len(names))
-    counts = {"answers": len(answers), "groups": len(names), "unannotated": labelled.unannotated}
-    counts |= {
-        "spans": sum(len(answer.spans) for answer in answers) + len(labelled.unplaced),
-        "unplaced": len(unplaced),
-    }
-    _log.info(
-        "{answers:,} answers in {groups:,} groups; {unannotated:,} more have no annotations. "
-        "{unplaced:,} of {spans:,} spans cannot be placed".format(**counts)
-        + (f", the first in {unplaced[0]}." if unplaced else ".")
-    )
-    encoded, x = encode_documents(dictionary, model, [each.document for each in aligned])
-    of, edges = encoded.codes.document_ids, edges_of(np.array([len(each.labels) for each in aligned]))
-    positions = np.arange(len(of)) - (edges[:-1] + [each.first for each in aligned])[of]
-    data = LabelledTokens(
-        dictionary,
-        encoded.codes,
-        labels,
-        groups[of],
-        positions,
-        x,
-        (sae, encode_rows(sae, x, of, of, of)) if sae else None,
-    )
-    files, of_file = np.unique([answer.origin.rpartition(":")[0] for answer in answers], return_inverse=True)
+    """Compares probes for the labels, and returns the group lasso's.
+
+    With `last_only`, only a span's last kept token counts: before it, the model cannot know what the claim is.
+    """
+    aligned = []
+    with left_out.Counts() as omitted:
+        for answer in labelled.answers:
+            if (each := align(model.repository, answer)).answer_tokens:
+                aligned.append(each)
+            else:
+                omitted.add("row", _NOT_RENDERED, answer.origin)
+    names, groups = np.unique([each.answer.group for each in aligned], return_inverse=True)
+    # Labels that cannot be used are refused before the model runs. What is left out is counted afterwards.
+    unmasked = [label_tokens(each, np.ones(each.answer_tokens, bool), last_only, left_out.Counts()) for each in aligned]
+    check_enough(np.concatenate([np.empty(0, int), *unmasked]), len(names))
+    classes = labelled.classes.names
+    _log.info(f"{len(aligned):,} answers in {len(names):,} groups. The probes detect {classes['positive']!r}.")
+
+    whole = has_long_prompts(dictionary, aligned)
+    codes, tokens, x = encode_answers(dictionary, model, aligned, whole)
+    kept = np.split(codes.kept, edges_of(np.array([each.answer_tokens for each in aligned]))[1:-1])
+    with left_out.Counts() as omitted:
+        labels = [label_tokens(each, mask, last_only, omitted) for each, mask in zip(aligned, kept, strict=True)]
+    of = codes.document_ids
+    latents = (sae, encode_rows(sae, x, of, of, of)) if sae else None
+    data = LabelledTokens(dictionary, codes, np.concatenate(labels), groups[of], codes.positions, x, latents)
+
+    origins = [each.answer.origin for each in aligned]
+    files, of_file = np.unique([origin.rpartition(":")[0] for origin in origins], return_inverse=True)
     subsets = {str(name): of_file[of] == i for i, name in enumerate(files)} if len(files) > 1 else {}
-    result = compare_probes(data, units, seed, subsets) | {"labels": counts | {"unplaced_in": sorted(set(unplaced))}}
-    return Probe(dictionary, result | _illustrations(Probe(dictionary, result), encoded, data, seed))
+    result: dict[str, Any] = compare_probes(data, units, seed, subsets) | classes
+    result |= {"last_token": last_only, "whole_windows": whole, "labels": _counts(labelled, aligned, len(names))}
+    shown = np.flatnonzero(data.in_test(seed))
+    result["answers"] = _sample_answers(Probe(dictionary, result), data, tokens, origins, shown, seed)
+    blocks = {block for task in result["tasks"].values() for block in task["probe"]["units"]}
+    result["examples"] = _strongest_tokens(sorted(blocks), data, tokens, shown)
+    return Probe(dictionary, result)
+
+
+def label_tokens(
+    aligned: Aligned, kept: Bool[np.ndarray, " T"], last_only: bool, omitted: left_out.Counts
+) -> Int[np.ndarray, " T"]:
+    """Returns the class of each of an answer's tokens, and adds what that leaves out to `omitted`."""
+    origin = aligned.answer.origin
+    spans = [(span.label, tokens) for span, tokens in zip(aligned.answer.spans, aligned.spans, strict=True)]
+    labels = np.full(aligned.answer_tokens, FILLER)
+    for label, tokens in sorted(spans, key=lambda span: span[0]):
+        labels[tokens] = label
+    omitted.add("token", _MASKED, origin, int((labels[~kept] != LEFT_OUT).sum()))
+    labels[~kept] = LEFT_OUT
+
+    is_early = np.zeros(len(labels), bool)
+    is_last = np.zeros(len(labels), bool)
+    for label, tokens in spans:
+        if label == LEFT_OUT:
+            continue  # the reader has counted it
+        usable = tokens[kept[tokens]]
+        counted = usable[-1:] if last_only else usable
+        is_early[usable] = True
+        if not len(tokens):
+            omitted.add("span", _NOT_RENDERED, origin)
+        elif not len(usable):
+            omitted.add("span", f"every token is {_MASKED}", origin)
+        elif not (labels[counted] == label).any():
+            omitted.add("span", "covered by a span with another label", origin)
+        else:
+            is_last[usable[-1]] = True
+    if last_only:
+        is_early &= ~is_last
+        omitted.add("token", "before the last kept token of a span", count=int(is_early.sum()))
+        labels[is_early] = LEFT_OUT
+    return labels
 
 
 def score_answers(probe: Probe, model: LanguageModel, answers: Sequence[Answer]) -> list[dict[str, list[Any]]]:
-    """For each answer, its tokens, and for each task the chance that each is not supported."""
+    """Returns each answer's tokens, and for each task, the chance that each token is `probe.positive`."""
     aligned = [align(model.repository, answer) for answer in answers]
-    encoded, _ = encode_documents(probe.dictionary, model, [each.document for each in aligned])
-    chances = {task: probe.score_codes(encoded.codes, task) for task in probe.comparison["tasks"]}
-    rows = [np.flatnonzero(encoded.codes.document_ids == i)[each.first :] for i, each in enumerate(aligned)]
-    return [
-        {"tokens": encoded.tokens(some)} | {task: _plain(each[some]) for task, each in chances.items()} for some in rows
-    ]
+    for each in aligned:
+        if not each.answer_tokens:
+            raise BsfError(f"{each.answer.origin} has no token to score: it is {_NOT_RENDERED}.")
+    codes, tokens, _ = encode_answers(probe.dictionary, model, aligned, probe.comparison.get("whole_windows", False))
+    left_out.report(int((~codes.kept).sum()), "token", _MASKED)
+    chances = {task: _plain(probe.score_codes(codes, task)) for task in probe.comparison["tasks"]}
+    edges = edges_of(np.array([each.answer_tokens for each in aligned]))
+    columns = {"tokens": tokens} | chances
+    return [{name: column[rows] for name, column in columns.items()} for rows in map(slice, edges[:-1], edges[1:])]
 
 
-def _illustrations(probe: Probe, encoded: Encoded, data: LabelledTokens, seed: int) -> dict[str, Any]:
-    """From the test side: some answers at random, and each chosen block's strongest tokens."""
-    of, is_shown = encoded.codes.document_ids, data.in_test(seed) & (data.positions >= 0)
-    chances, answers, examples = probe.score_codes(encoded.codes), [], {}
-    for document in np.random.default_rng(seed).permutation(np.unique(of[is_shown]))[:_SHOWN_ANSWERS]:
-        rows = np.flatnonzero(is_shown & (of == document))
-        is_false = (data.labels[rows] == NOT_SUPPORTED).tolist()
-        answers.append(
-            {
-                "origin": encoded.documents[document].origin,
-                "tokens": list(zip(encoded.tokens(rows), is_false, _plain(chances[rows]), strict=True)),
-            }
-        )
-    for block in {block for task in probe.comparison["tasks"].values() for block in task["probe"]["units"]}:
-        firing = encoded.firing(block)
-        strongest = [row for row in firing.rows[np.argsort(-firing.norms)] if is_shown[row]]
-        peaks = list({of[row]: row for row in strongest[:200][::-1]}.values())[::-1][:_SHOWN_EXAMPLES]
+def _counts(labelled: Labelled, aligned: Sequence[Aligned], groups: int) -> dict[str, Any]:
+    unplaced = labelled.unplaced + [each.answer.origin for each in aligned for span in each.spans if not len(span)]
+    return {
+        "answers": len(aligned),
+        "groups": groups,
+        "unannotated": labelled.unannotated,
+        "spans": sum(len(each.spans) for each in aligned) + len(labelled.unplaced),
+        "unplaced": len(unplaced),
+        "unplaced_in": sorted(set(unplaced)),
+    }
+
+
+def _sample_answers(
+    probe: Probe,
+    data: LabelledTokens,
+    tokens: Sequence[str],
+    origins: Sequence[str],
+    shown: Int[np.ndarray, " n"],
+    seed: int,
+) -> list[dict[str, Any]]:
+    """Returns a few random answers from the rows that are `shown`, with each token's label and chance."""
+    of = data.codes.document_ids
+    chances = probe.score_codes(data.codes)
+    answers = []
+    for answer in np.random.default_rng(seed).permutation(np.unique(of[shown]))[:_SHOWN_ANSWERS]:
+        rows = np.flatnonzero(of == answer).tolist()
+        columns = [tokens[row] for row in rows], (data.labels[rows] == POSITIVE).tolist(), _plain(chances[rows])
+        answers.append({"origin": origins[answer], "tokens": list(zip(*columns, strict=True))})
+    return answers
+
+
+def _strongest_tokens(
+    blocks: Sequence[int], data: LabelledTokens, tokens: Sequence[str], shown: Int[np.ndarray, " n"]
+) -> dict[str, list[list[str]]]:
+    """Returns each block's strongest tokens, one from an answer, each with the text before it."""
+    units = Units.of_codes(data.codes, len(data.dictionary.frames), shown)
+    examples = {}
+    for block in blocks:
+        places, coordinates = units.block(block)
+        norms = np.linalg.norm(coordinates @ data.dictionary.stretches[block], axis=1)
+        strongest = shown[places[np.argsort(-norms)]]
+        firsts = np.sort(np.unique(data.codes.document_ids[strongest], return_index=True)[1])
         examples[str(block)] = [
-            ["".join(before), last]
-            for *before, last in (
-                encoded.tokens(slice(row - min(_CONTEXT, data.positions[row]), row + 1)) for row in peaks
-            )
+            ["".join(tokens[row - min(_CONTEXT, data.positions[row]) : row]), tokens[row]]
+            for row in strongest[firsts[:_SHOWN_EXAMPLES]]
         ]
-    return {"answers": answers, "examples": examples}
+    return examples
 
 
 def _plain(chances: np.ndarray) -> list[float | None]:

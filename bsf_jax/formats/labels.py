@@ -1,32 +1,30 @@
-"""Answers whose spans are labelled as supported or not, from five formats. A record's fields tell which it is."""
+"""Answers with labelled spans, from six formats. A record's fields tell which it is."""
 
 import collections
 import dataclasses
+import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bsf_jax import left_out
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import records
+from bsf_jax.formats.conversations import Messages, as_messages
 from bsf_jax.formats.finding import find_files
-from bsf_jax.formats.paths import PathLike
-from bsf_jax.formats.text import Messages, as_messages
+from bsf_jax.formats.label_words import LEFT_OUT, NO_LABEL, Classes, as_word, choose_classes
+from bsf_jax.formats.paths import PathLike, names_in
+from bsf_jax.formats.quotes import Place, find_quote, find_sentence
 
-LEFT_OUT, FILLER, SUPPORTED, NOT_SUPPORTED = -1, 0, 1, 2  # where spans overlap, the last two win, and the later of them
-_WORDS = {
-    **dict.fromkeys(("supported", "s", "true", "1", "1.0", "yes"), SUPPORTED),
-    **dict.fromkeys(("not supported", "unsupported", "ns", "false", "0", "0.0", "no"), NOT_SUPPORTED),
-    **dict.fromkeys(("insufficient information", "unknown"), LEFT_OUT),
-    **dict.fromkeys(("irrelevant", "ir"), FILLER),
-}
-_GAP = r"(?:\s|\[\d+\])*"  # FActScore's sentences leave out citation marks, and some white space
+_log = logging.getLogger(__name__)
+_SOURCES = "source_info"  # RAGTruth keeps its prompts in a file of this name
 
 
 class Span(NamedTuple):
     start: int
     stop: int
-    label: int
+    label: int  # a class from `label_words`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,34 +38,96 @@ class Answer:
 
 @dataclasses.dataclass
 class Labelled:
+    classes: Classes
     answers: list[Answer] = dataclasses.field(default_factory=list)
     unplaced: list[str] = dataclasses.field(default_factory=list)  # the origin of each span that is not in its answer
     unannotated: int = 0
 
 
-def read_labels(patterns: Sequence[PathLike], group_by: str | None = None) -> Labelled:
-    """Without `group_by`, a group is a topic, or a source, or else a prompt or a statement."""
-    labelled = Labelled()
-    paths = find_files(patterns, lambda path: records.suffix_of(path) in records.SUFFIXES, "labels")
+class _Mark(NamedTuple):
+    """A span whose class is not yet known, since that depends on the words in all the files."""
+
+    place: Place | None  # None if it cannot be placed
+    word: str
+    is_moved: bool = False  # its offsets point at other text than it quotes
+
+
+class _Row(NamedTuple):
+    before: Messages
+    text: str
+    marks: list[_Mark] | None  # None if it was never annotated
+    is_statement: bool = False
+
+
+def read_labels(patterns: Sequence[PathLike], group_by: str | None = None, positive: str | None = None) -> Labelled:
+    """Reads files of labels. `positive` names the label to detect, if it is not the usual one.
+
+    Without `group_by`, a group is a topic, or a source, or else a prompt or a statement.
+    """
+    found = find_files(patterns, lambda path: records.suffix_of(path) in records.SUFFIXES, "labels")
+    paths = [path for path in found if not _holds_sources(path)]
+    named_sources = [path for path in found if _holds_sources(path)]
     repeated = collections.Counter(path.name for path in paths)
+    rows: list[tuple[_Row, str, str]] = []
+    words: dict[str, str] = {}
     for path in paths:
-        name, groups_found = path.name if repeated[path.name] == 1 else str(path), 0
+        name = path.name if repeated[path.name] == 1 else str(path)
+        sources = _Sources(path, named_sources)
+        has_groups = False
         for number, fields in records.read_records(path, ["statement"]):
             record = _Record(fields, f"{path}, line {number}")
-            before, text, spans = _parse(record)
-            if spans is None:
-                labelled.unannotated += 1
-                continue
-            placed = [span for span in spans if span]
-            labelled.unplaced += [f"{name}:{number}"] * (len(spans) - len(placed))
-            group = record.get(*([group_by] if group_by else ["topic", "source_id"]))
-            groups_found += group is not None
-            group = str(group).strip().lower() if group not in (None, "") else before[-1]["content"] if before else text
-            labelled.answers.append(Answer(before, text, placed, group, f"{name}:{number}"))
-        if group_by and not groups_found:
+            row = _parse(record, sources)
+            for mark in row.marks or ():
+                words.setdefault(mark.word, record.where)
+            group = record.get(group_by) if group_by else record.get("topic", "source_id")
+            has_groups |= group is not None
+            rows.append((row, _group_of(row, group), f"{name}:{number}"))
+        if group_by and not has_groups:
             raise BsfError(f"{path} has no field {group_by!r} to group by.")
+    has_spans = any(not row.is_statement for row, _, _ in rows)
+    labelled = _classified(rows, choose_classes(words, positive, has_spans))
     if not labelled.answers:
-        raise BsfError(f"{', '.join(map(str, map(Path, patterns)))} holds no labelled answer.")
+        raise BsfError(f"{', '.join(map(str, patterns))} holds no labelled answer.")
+    return labelled
+
+
+def _group_of(row: _Row, given: Any) -> str:
+    if given not in (None, ""):
+        return str(given).strip().lower()
+    return row.before[-1]["content"] if row.before else row.text
+
+
+def _classified(rows: Iterable[tuple[_Row, str, str]], classes: Classes) -> Labelled:
+    """Turns rows, with their groups and origins, into answers, and counts what is left out."""
+    labelled = Labelled(classes)
+    moved = []
+    with left_out.Counts() as omitted:
+        for row, group, origin in rows:
+            if row.marks is None or (row.is_statement and classes.of(row.marks[0].word) == LEFT_OUT):
+                labelled.unannotated += 1
+                omitted.add("row", "no label", origin)
+                continue
+            if not row.text.strip():
+                omitted.add("row", "no text", origin)
+                continue
+            spans = []
+            for mark in row.marks:
+                label = classes.of(mark.word)
+                if mark.place:
+                    spans.append(Span(*mark.place, label))
+                if label == LEFT_OUT:
+                    omitted.add("span", "no label", origin)
+                elif not mark.place:
+                    labelled.unplaced.append(origin)
+                    omitted.add("span", "not in the answer, or there twice with no offset", origin)
+                elif mark.is_moved:
+                    moved.append(origin)
+            labelled.answers.append(Answer(row.before, row.text, spans, group, origin))
+    if moved:
+        _log.warning(
+            f"Spans whose offsets point at other text than they quote: {len(moved):,}, the first in {moved[0]}. "
+            "Each is placed at the nearest copy of its quote."
+        )
     return labelled
 
 
@@ -76,82 +136,171 @@ class _Record:
     fields: Any
     where: str
 
-    def get(self, *names: str) -> Any:
+    def has(self, *names: str) -> bool:
         if not isinstance(self.fields, dict):
             raise BsfError(f"{self.where}: {self.fields!r} should be an object with a field {names[0]!r}.")
-        return self.fields.get(records.key_in(self.fields, *names))
+        return records.key_in(self.fields, *names) is not None
+
+    def get(self, *names: str) -> Any:
+        """Returns the first of these fields that is not null. A table's rows have nulls for fields that they lack."""
+        values = (self.fields[records.key_in(self.fields, name)] for name in names if self.has(name))
+        return next((value for value in values if value is not None), None)
 
     def text(self, *names: str) -> str:
-        if not isinstance(value := self.get(*names), str):
+        value = self.get(*names)
+        if type(value) is int:  # a quoted year, which a table has made a number
+            return str(value)
+        if not isinstance(value, str | None):
             raise BsfError(f"{self.where}: {names[0]!r} must be a string, not {value!r}.")
-        return value.encode(errors="replace").decode()
+        # JSON can spell half a surrogate pair, which no tokenizer accepts.
+        return (value or "").encode(errors="replace").decode()
+
+    def offset(self, name: str) -> int | None:
+        """Spreadsheets and pandas write 4 as 4.0 or "4", and a missing number as NaN."""
+        value = self.get(name)
+        if as_word(value) in NO_LABEL:
+            return None
+        if not re.fullmatch(r"-?\d+", as_word(value)):
+            raise BsfError(f"{self.where}: a span's {name!r} must be a whole number, not {value!r}.")
+        return int(as_word(value))
 
     def each(self, name: str) -> list["_Record"]:
         if not isinstance(items := self.get(name) or [], list):
             raise BsfError(f"{self.where}: {name!r} must be a list.")
         return [_Record(item, self.where) for item in items]
 
+    def word(self, name: str = "label") -> str:
+        return as_word(self.require(name).get(name))
+
+    def require(self, *names: str) -> "_Record":
+        if not self.has(*names):
+            raise BsfError(f"{self.where} has no field {names[0]!r} among {list(self.fields)}.")
+        return self
+
     @property
-    def label(self) -> int:
-        if (word := re.sub(r"[\s_-]+", " ", str(self.get("label")).strip().lower())) not in _WORDS:
-            raise BsfError(f"{self.where}: the label {self.get('label')!r} is not one of {', '.join(_WORDS)}.")
-        return _WORDS[word]
+    def source(self) -> str:
+        return str(self.require("source_id").get("source_id")).strip().removesuffix(".0")
 
 
-def _parse(record: _Record) -> tuple[Messages, str, Sequence[Span | None] | None]:
-    """A span that cannot be placed is None, and so are the spans of an answer that was never annotated."""
-    prompt = record.get("prompt", "input")
-    asked = [{"role": "user", "content": record.text("prompt", "input")}] if prompt else []
+class _Sources:
+    """The prompts of a RAGTruth file's responses. They lie beside it, or else in a file that the user named."""
+
+    def __init__(self, responses: Path, named: Sequence[Path]):
+        self._folder = responses.parent
+        self._named = named
+        self._prompts: dict[str, str] | None = None
+
+    def prompt_of(self, response: _Record) -> str:
+        if self._prompts is None:
+            self._prompts = dict(self._read())
+        source = response.source
+        if not self._prompts.get(source):
+            raise BsfError(
+                f"{response.where}: its labels are judged against source {source}, whose prompt is missing. "
+                f"Put RAGTruth's {_SOURCES}.jsonl in {self._folder}, or give the record a `prompt`."
+            )
+        return self._prompts[source]
+
+    def _read(self) -> Iterator[tuple[str, str]]:
+        beside = [self._folder / name for name in names_in(self._folder) if _holds_sources(Path(name))]
+        for path in beside or self._named:
+            for number, fields in records.read_records(path, ["source_id"]):
+                record = _Record(fields, f"{path}, line {number}")
+                yield record.source, record.text("prompt")
+
+
+def _holds_sources(path: Path) -> bool:
+    return path.name.lower().startswith(_SOURCES) and records.suffix_of(path) in records.SUFFIXES
+
+
+def _parse(record: _Record, sources: _Sources) -> _Row:
+    asked = _asked(record.text("prompt", "input"))
     if record.get("statement") is not None:
         text = record.text("statement").strip()
-        return [], text, [Span(0, len(text), record.label)] if text else None
+        return _Row([], text, [_Mark((0, len(text)), record.word())], is_statement=True)
     if record.get("answer") is not None:
         text = record.text("answer")
-        spans = [_placed(each, text, each.label) for each in record.each("spans")]
-        return asked, text, None if record.get("spans") is None else spans
+        return _Row(asked, text, _marks(record, "spans", text))
     if record.get("conversation"):
-        *before, last = as_messages(
-            [each.fields for each in record.each("conversation") if each.get("role", "from")], record.where
-        ) or [{"content": ""}]
-        spans = [_placed(each, last["content"], each.label) for each in record.each("annotations")]
-        return before, last["content"], None if record.get("annotations") is None else spans
-    if record.get("response") is not None and record.get("labels") is not None:
+        turns = [turn.require("role", "from").fields for turn in record.each("conversation")]
+        *before, last = as_messages(turns, record.where)
+        text = _Record(last, record.where).text("content")
+        return _Row(before, text, _marks(record, "annotations", text))
+    if record.get("response") is not None and record.has("labels"):
         text = record.text("response")
-        return asked, text, [_placed(each, text, NOT_SUPPORTED) for each in record.each("labels")]
+        if not asked and record.get("source_id") is not None:
+            asked = _asked(sources.prompt_of(record))
+        return _Row(asked, text, _marks(record, "labels", text, "not supported"))
+    if record.get("response") is not None and isinstance(record.get("sentences"), dict):
+        text = record.text("response")
+        return _Row(asked, text, list(_sentence_marks(text, _factcheck_sentences(record))))
     if record.get("output") is not None:
         text = record.text("output")
-        return asked, text, list(_sentences(record, text)) if record.get("annotations") else None
+        marks = list(_sentence_marks(text, _factscore_sentences(record)))
+        return _Row(asked, text, marks if record.get("annotations") else None)
+    if record.has("statement", "answer", "conversation", "output"):
+        return _Row([], "", [])  # its text is null
     raise BsfError(
         f"{record.where} is in no format that is known. It needs `statement`, `answer`, `conversation`, `output`, "
-        f"or `response` and `labels`, and it has {list(record.fields)}."
+        f"or `response` with `labels` or `sentences`, and it has {list(record.fields)}."
     )
 
 
-def _placed(span: _Record, text: str, label: int) -> Span | None:
-    start, stop = span.get("start"), span.get("end")
-    if start is not None or stop is not None:
-        if not (isinstance(start, int) and isinstance(stop, int) and 0 <= start < stop <= len(text)):
-            raise BsfError(
-                f"{span.where}: a span runs from {start!r} to {stop!r}, in a text of {len(text)} characters."
-            )
-        return Span(start, stop, label)
-    quoted, hint = span.text("text", "span").strip(), span.get("index")
-    if hint is not None and not (isinstance(hint, int) and 0 <= hint <= len(text)):
-        raise BsfError(f"{span.where}: a span has the index {hint!r}, in a text of {len(text)} characters.")
-    starts = [match.start() for match in re.finditer(re.escape(quoted), text)] if quoted else []
-    if not starts or (len(starts) > 1 and hint is None):
+def _asked(prompt: str) -> Messages:
+    return [{"role": "user", "content": prompt}] if prompt else []
+
+
+def _marks(record: _Record, field: str, text: str, word: str | None = None) -> list[_Mark] | None:
+    """Reads the spans under `field`. `word` is their label, in a format that marks one class only."""
+    if record.get(field) is None:
         return None
-    start = min(starts, key=lambda place: abs(place - (hint or 0)))
-    return Span(start, start + len(quoted), label)
+    return [
+        _Mark(None, "") if span.fields is None else _mark(span, text, word or span.word())
+        for span in record.each(field)
+    ]
 
 
-def _sentences(record: _Record, text: str) -> Iterator[Span | None]:
+def _mark(span: _Record, text: str, word: str) -> _Mark:
+    """Places one span. Its quote is trusted above its offsets, which often count bytes, or another version's text."""
+    start = span.offset("start")
+    stop = span.offset("end")
+    quote = span.text("text", "span")
+    if not quote.strip():
+        if start == stop:
+            return _Mark(None, word)
+        if start is None or stop is None or not 0 <= start < stop <= len(text):
+            raise BsfError(f"{span.where}: a span runs from {start} to {stop}, in a text of {len(text)} characters.")
+        return _Mark((start, stop), word)
+    if start is None or start < 0:
+        index = span.offset("index")
+        return _Mark(find_quote(text, quote, None if index is None or index < 0 else index), word)
+    if stop is not None and stop <= len(text) and text[start:stop].lower().split() == quote.lower().split():
+        return _Mark((start, stop), word)
+    return _Mark(find_quote(text, quote, start), word, is_moved=stop is not None)
+
+
+def _sentence_marks(text: str, sentences: Iterable[tuple[str, str | None]]) -> Iterator[_Mark]:
+    """Places sentences that come in the text's order. One whose word is None makes no claim, and stays filler."""
+    reached = 0
+    for sentence, word in sentences:
+        if place := find_sentence(text, sentence, reached):
+            reached = place[1]
+        if word is not None:
+            yield _Mark(place, word)
+
+
+def _factscore_sentences(record: _Record) -> Iterator[tuple[str, str | None]]:
     """A sentence is not supported if any of its facts is not."""
-    place = 0
     for sentence in record.each("annotations"):
-        label = max((fact.label for fact in sentence.each("human-atomic-facts")), default=FILLER)
-        pattern = re.compile(_GAP.join(map(re.escape, re.sub(_GAP, "", sentence.text("text")))))
-        match = pattern.search(text, place) or pattern.search(text)
-        place = match.end() if match else place
-        if label != FILLER:
-            yield Span(*match.span(), label) if match and match[0] else None
+        words = {fact.word() for fact in sentence.each("human-atomic-facts")} - {"irrelevant"}
+        if others := words - {"supported", "not supported"} - NO_LABEL:
+            raise BsfError(f"{record.where}: a fact's label must be S, NS or IR, not {min(others)!r}.")
+        worst = "not supported" if "not supported" in words else min(words & NO_LABEL or words, default=None)
+        yield sentence.text("text"), worst
+
+
+def _factcheck_sentences(record: _Record) -> Iterator[tuple[str, str | None]]:
+    for fields in filter(None, record.get("sentences").values()):
+        sentence = _Record(fields, record.where)
+        word = sentence.word("sentence_factuality_label")
+        yield sentence.text("text"), None if word == "na" else word  # "NA" is for a sentence with no claim

@@ -4,16 +4,24 @@ import json
 import numpy as np
 import pytest
 import scipy
+import transformers
 from sklearn.metrics import roc_auc_score
 
-from bsf_jax.analysis import Codes, Probe, compare_probes, load_probe, measure_tilt
+from bsf_jax import left_out, lm
+from bsf_jax.analysis import Codes, Probe, compare_probes, load_dictionary, load_probe, measure_tilt
+from bsf_jax.analysis.probing.anatomy import dissect
 from bsf_jax.analysis.probing.auroc import Bootstrap, auroc
 from bsf_jax.analysis.probing.features import Units
+from bsf_jax.analysis.probing.fitting import fit
 from bsf_jax.analysis.probing.lasso import lasso_path
+from bsf_jax.analysis.probing.sides import split
 from bsf_jax.errors import BsfError
+from bsf_jax.evaluation.probing import fit_probes
 from bsf_jax.formats.codes import SparseCodes
-from tests.helpers import as_dense
-from tests.planted_latching import check_latching
+from bsf_jax.formats.dictionary import write_dictionary
+from bsf_jax.formats.labels import read_labels
+from tests.helpers import as_dense, random_dictionary
+from tests.planted_latching import MODEL, check_latching
 
 
 def test_planted_latching(comparison, latched):
@@ -21,10 +29,41 @@ def test_planted_latching(comparison, latched):
     claims = comparison["tasks"]["claims_only"]
     assert claims["auroc"]["block_norms"] < 0.7 < 0.9 < claims["auroc"]["dense"]
     assert claims["auroc"]["group_lasso_one_number"] == pytest.approx(claims["auroc"]["group_lasso"], abs=1e-3)
-    assert claims["latching"]["tilts"]["median_cosine_in_block"] > 0.7
-    assert claims["latching"]["tilts"]["assembled_auroc"] > 0.75  # four tilts at right angles allow 0.92
+    assert claims["latching"]["tilts"]["assembled_auroc"] > 0.9  # four tilts at right angles allow 0.92
     curve = [point["auroc"] for point in claims["curves"]["group_lasso"]]
     assert curve[0] < curve[1] < curve[2]
+
+
+def test_the_tilts_are_the_planted_ones(comparison, latched):
+    """The cosine with the classes' difference is short of 1, even for perfect tilts.
+
+    A block's spare dimensions see other claims, and a chance excess of one kind of claim in a class is as large as a
+    tilt. So the planted directions give the value to expect.
+    """
+    data, blocks = latched
+    latching = comparison["tasks"]["claims_only"]["latching"]
+    planted = dict(zip(blocks, MODEL.directions[MODEL.features :], strict=True))
+    frames = data.dictionary.frames
+    for row in latching["blocks"]:
+        assert row["direction"] @ frames[row["block"]] @ planted[row["block"]] > 0.99
+    true, false = (data.residuals[data.in_test(0) & (data.labels == label)].mean(0) for label in (1, 2))
+    cosines = [
+        tilt @ (false - true) / np.linalg.norm(frames[block] @ (false - true)) for block, tilt in planted.items()
+    ]
+    assert latching["tilts"]["median_cosine_in_block"] == pytest.approx(np.median(cosines), abs=0.02)
+
+
+def test_tilts_make_up_the_difference_when_nothing_else_does(latched):
+    """Each block is one feature and its tilt, with no dimension to spare."""
+    data = latched[0]
+    frames = np.stack([MODEL.directions[: MODEL.claims], MODEL.directions[MODEL.features :]], axis=1)
+    centred = data.dictionary.normalization._replace(mean=np.zeros(MODEL.width, "f"))
+    ideal = dataclasses.replace(data.dictionary, frames=frames, gain=np.ones(MODEL.claims, "f"), normalization=centred)
+    rows = np.arange(len(data.labels))
+    codes = SparseCodes.pack(ideal.encode(data.residuals), data.codes.kept, rows, rows, rows)
+    train, test = split(dataclasses.replace(data, dictionary=ideal, codes=codes), "claims_only", 0)
+    tilts = dissect(ideal, fit(train.blocks, train.y, np.arange(MODEL.claims)), train, test)["tilts"]
+    assert tilts["median_cosine_in_block"] > 0.9 and tilts["assembled_auroc"] > 0.9
 
 
 def test_the_lasso_reaches_the_optimum_that_scipy_finds():
@@ -109,4 +148,43 @@ def test_the_command_finds_a_word_and_scores_new_text(run, trained, texts, tmp_p
     assert result["auroc"]["dense"] > 0.95 and result["auroc"]["group_lasso"] > 0.8
     scored = json.loads(run("probe", tmp_path / "probe", "--score", "abc dead zzz", "--json")[1])
     assert "".join(scored["tokens"]) == "abc dead zzz" and len(scored["claims_only"]) == len(scored["tokens"])
-    assert "shuffled_labels" in run("probe", trained, "--labels", tmp_path / "a.jsonl", "--units=2")[1]
+    assert (scored["positive"], scored["negative"]) == ("false", "1 or true")
+
+
+def test_labels_0_and_1_give_the_chance_of_1_beside_an_sae(run, trained, texts, tmp_path):
+    rows = [f"{text[:20]} {'zzz' if i % 2 else 'qqq'},{i % 2}" for i, text in enumerate(texts[:80])]
+    (tmp_path / "a.csv").write_text("\n".join(["statement,label", *rows]))
+    dictionary = load_dictionary(trained)
+    sae = random_dictionary("sae", num_blocks=64, width=32, k=8)
+    write_dictionary(
+        tmp_path / "sae", dataclasses.replace(sae, site=dictionary.site, normalization=dictionary.normalization)
+    )
+    fitting = "probe", trained, "--labels", tmp_path / "a.csv", "--last-token", "--sae"
+    code, printed, _ = run(*fitting, tmp_path / "sae", "--out", tmp_path / "probe")
+    assert code == 0 and "AUROC for '1'" in printed and "sae_latents" in printed
+    assert load_probe(tmp_path / "probe").comparison["auroc"]["sae_latents"] > 0.8
+    for word, expected in (("zzz", 1), ("qqq", 0)):
+        heading, *_, last, _ = run("probe", tmp_path / "probe", "--score", f"7 abc dead {word}")[1].splitlines()
+        assert "Chance of '1'" in heading and round(float(last.split()[-1])) == expected
+    assert "--sae must be an SAE" in run(*fitting, trained)[2]
+
+
+def test_statements_that_end_in_an_attention_sink_all_count(save_gpt2, tiny_gpt2, trained, texts, tmp_path):
+    (full_stop,) = transformers.AutoTokenizer.from_pretrained(tiny_gpt2[0]).encode(".")
+    folder, _ = save_gpt2(lambda model: model.transformer.wte.weight[full_stop].mul_(5000))
+    rows = [f"{text[:20]} {'zzz' if i % 2 else 'qqq'}.,{i % 2}" for i, text in enumerate(texts[:80])]
+    (tmp_path / "a.csv").write_text("\n".join(["statement,label", *rows]))
+    with left_out.collecting() as omissions:
+        probe = fit_probes(load_dictionary(trained), lm.load(folder), read_labels([tmp_path]), last_only=True)
+    tokens = probe.comparison["tasks"]["all_tokens"]["tokens"]
+    assert tokens["training"] + tokens["test"] == 80 and probe.comparison["auroc"]["dense"] > 0.95
+    assert [each.count for each in omissions if "masked" in each.cause] == [80]
+
+
+def test_a_first_version_probe_still_gives_the_chance_of_not_supported(latched, comparison, tmp_path):
+    data = latched[0]
+    Probe(data.dictionary, comparison).save(tmp_path)
+    (tmp_path / "probe.json").write_text(json.dumps(comparison | {"format_version": 1}))
+    probe = load_probe(tmp_path)
+    assert probe.positive.startswith("not supported")
+    assert roc_auc_score(data.labels == 2, probe.score(data.residuals)) > 0.98

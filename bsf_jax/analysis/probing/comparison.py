@@ -1,4 +1,4 @@
-"""Every probe, on both tasks. All that is chosen or tuned is so on the training side."""
+"""Every probe, on both tasks. Units and penalties are chosen on the training split only."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from bsf_jax.analysis.probing.features import Units
 from bsf_jax.analysis.probing.lasso import first_to_switch_on
 from bsf_jax.analysis.probing.sides import TASKS, LabelledTokens, Side, split
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.labels import FILLER, SUPPORTED
+from bsf_jax.formats.label_words import FILLER, NEGATIVE
 
 _CURVE = (1, 2, 4, 8, 16)
 
@@ -27,8 +27,8 @@ def compare_probes(
     """`auroc` is that of the first task. Each of `subsets` also gets the AUROC of its own test tokens."""
     present, tasks, skipped = np.unique(data.labels), {}, []
     for task in TASKS:
-        if task == "claims_only" and not (FILLER in present and SUPPORTED in present):
-            reason = "it is the same task, with no filler" if SUPPORTED in present else "no span is supported"
+        if task == "claims_only" and not (FILLER in present and NEGATIVE in present):
+            reason = "it is the same task, with no filler" if NEGATIVE in present else "no span has another label"
             skipped.append(f"The task {task} is left out: {reason}.")
             continue
         try:

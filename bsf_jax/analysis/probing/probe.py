@@ -16,7 +16,7 @@ from bsf_jax.formats import files, paths
 from bsf_jax.formats.codes import DICTIONARY, SparseCodes
 from bsf_jax.formats.dictionary import write_dictionary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 names no classes: it always detects what is not supported
 HEADER = "probe.json"
 
 
@@ -27,12 +27,23 @@ class Probe:
     dictionary: Dictionary
     comparison: Mapping[str, Any]
 
+    @property
+    def positive(self) -> str:
+        """The label whose chance the probe gives."""
+        return self.comparison.get("positive", "not supported")
+
+    @property
+    def negative(self) -> str:
+        """The labels that the task `claims_only` tells it from."""
+        return self.comparison.get("negative", "supported")
+
     def score(self, x: Float[np.ndarray, "N d"], task: str = "all_tokens") -> Float[np.ndarray, " N"]:
-        """For raw activations: the chance that each token is not supported. It is NaN for a token that is masked."""
+        """Returns the chance that each raw activation's token is `positive`, or NaN if the token is masked."""
         kept = self.dictionary.keeps(x)
         return self.score_codes(SparseCodes.pack(self.dictionary.encode(np.asarray(x)[kept]), kept, *[kept] * 3), task)
 
     def score_codes(self, codes: SparseCodes, task: str = "all_tokens") -> Float[np.ndarray, " N"]:
+        """Does what `score` does, for tokens that are already encoded."""
         if task not in self.comparison["tasks"]:
             raise BsfError(f"The probe has no task {task!r}. It has {', '.join(self.comparison['tasks'])}.")
         saved = self.comparison["tasks"][task]["probe"]
@@ -41,19 +52,26 @@ class Probe:
         return np.where(codes.kept, scipy.special.expit(scores), np.nan)
 
     def save(self, path: paths.PathLike) -> None:
+        """Writes the probe and its dictionary to a folder."""
         check_free(path)
         write_dictionary(paths.to_path(path) / DICTIONARY, self.dictionary)
-        header = {"format_version": FORMAT_VERSION, "dictionary": self.dictionary.digest, **self.comparison}
+        header = {**self.comparison, "format_version": FORMAT_VERSION, "dictionary": self.dictionary.digest}
         files.write_json(paths.to_path(path) / HEADER, header)
 
 
 def check_free(path: paths.PathLike) -> None:
+    """Raises a `BsfError` if saving a probe there would overwrite something."""
     folder = paths.to_path(path)
     if folder.is_file() or {HEADER, DICTIONARY} & set(paths.names_in(folder)):
         raise BsfError(f"{folder} already holds a probe or a dictionary, or is a file. Choose another folder.")
 
 
 def load_probe(path: paths.PathLike) -> Probe:
+    """Opens what `bsf probe --out` wrote."""
     if not ((folder := paths.to_path(path)) / HEADER).exists():
         raise BsfError(f"{folder} has no {HEADER}. `bsf probe --labels ... --out` writes one.")
+    header = files.read_json(folder / HEADER)
+    if isinstance(header, dict) and header.get("format_version") == 1:
+        classes = {"positive": "not supported (0, false or no)", "negative": "supported (1, true or yes)"}
+        return Probe(load_dictionary(folder), header | classes)
     return Probe(load_dictionary(folder), files.read_versioned(folder / HEADER, FORMAT_VERSION))

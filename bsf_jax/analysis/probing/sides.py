@@ -9,9 +9,9 @@ from bsf_jax.analysis.dictionary import Dictionary, slices
 from bsf_jax.analysis.probing.features import Units
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import SparseCodes
-from bsf_jax.formats.labels import FILLER, NOT_SUPPORTED, SUPPORTED
+from bsf_jax.formats.label_words import FILLER, NEGATIVE, POSITIVE
 
-TASKS = {"all_tokens": FILLER, "claims_only": SUPPORTED}  # the lowest label that each task takes
+TASKS = {"all_tokens": FILLER, "claims_only": NEGATIVE}  # the lowest label that each task takes
 FEWEST_GROUPS = 10
 
 
@@ -19,7 +19,7 @@ FEWEST_GROUPS = 10
 class LabelledTokens:
     dictionary: Dictionary
     codes: SparseCodes
-    labels: Int[np.ndarray, " N"]  # -1 left out, 0 filler, 1 supported, 2 not supported
+    labels: Int[np.ndarray, " N"]  # -1 left out, 0 filler, 1 negative, 2 positive
     groups: Int[np.ndarray, " N"]  # documents or topics
     positions: Int[np.ndarray, " N"]  # in the answer
     residuals: Float[np.ndarray, "N d"] | None = None
@@ -43,9 +43,10 @@ class Side:
 
 
 def check_enough(labels: Int[np.ndarray, " N"], groups: int) -> None:
-    if not (labels == NOT_SUPPORTED).any() or not np.isin(labels, (FILLER, SUPPORTED)).any():
-        lacking = "everything is" if (labels == NOT_SUPPORTED).any() else "nothing is"
-        raise BsfError(f"The labels have one class only: {lacking} labelled as not supported.")
+    """Raises a `BsfError` if the labels have one class, or too few groups to split."""
+    if not (labels == POSITIVE).any() or not np.isin(labels, (FILLER, NEGATIVE)).any():
+        lacking = "everything is" if (labels == POSITIVE).any() else "nothing is"
+        raise BsfError(f"The labels have one class only: {lacking} labelled as the class to detect.")
     if groups < FEWEST_GROUPS:
         raise BsfError(f"The labels cover {groups} documents or topics. A split by document needs {FEWEST_GROUPS}.")
 
@@ -55,8 +56,10 @@ def split(data: LabelledTokens, task: str, seed: int) -> tuple[Side, Side]:
     in_test, is_used = data.in_test(seed), (data.labels >= TASKS[task]) & data.codes.kept
     halves = [np.flatnonzero(is_used & (in_test == side)) for side in (False, True)]
     for name, rows in zip(("training", "test"), halves, strict=True):
-        if len(np.unique(data.labels[rows] == NOT_SUPPORTED)) < 2:
-            raise BsfError(f"The task {task} has one class only on its {name} side.")
+        if len(np.unique(data.labels[rows] == POSITIVE)) < 2:
+            raise BsfError(
+                f"The task {task} has one class only on its {name} side. Label more groups, or try another --seed."
+            )
     sides, mean, spreads = [], np.zeros(1), np.ones(1)
     if data.residuals is not None:
         sample = data.residuals[halves[0][:: 1 + len(halves[0]) // 2**14]].astype(np.float32)
@@ -67,5 +70,5 @@ def split(data: LabelledTokens, task: str, seed: int) -> tuple[Side, Side]:
             for some in slices(*x.shape):
                 x[some] = (data.residuals[rows[some]].astype(np.float32) - mean) / spreads
         blocks = Units.of_codes(data.codes, len(data.dictionary.frames), rows)
-        sides.append(Side(rows, data.labels[rows] == NOT_SUPPORTED, data.labels[rows] >= SUPPORTED, blocks, x, spreads))
+        sides.append(Side(rows, data.labels[rows] == POSITIVE, data.labels[rows] >= NEGATIVE, blocks, x, spreads))
     return sides[0], sides[1]

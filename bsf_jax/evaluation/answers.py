@@ -1,0 +1,175 @@
+"""Puts answers after their prompts, finds their spans' tokens, and runs them through the model."""
+
+import dataclasses
+import itertools
+import logging
+import re
+import uuid
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from tqdm import tqdm
+
+from bsf_jax import left_out
+from bsf_jax.analysis import Dictionary
+from bsf_jax.data.chat import render_chat
+from bsf_jax.data.corpus import encode
+from bsf_jax.errors import BsfError
+from bsf_jax.evaluation.inputs import USUAL_CONTEXT
+from bsf_jax.evaluation.texts import encode_documents
+from bsf_jax.formats.codes import SparseCodes
+from bsf_jax.formats.labels import Answer
+from bsf_jax.formats.shard import DTYPE
+from bsf_jax.formats.text import Document
+from bsf_jax.formats.windows import edges_of, ranges
+from bsf_jax.lm import LanguageModel
+from bsf_jax.lm.repository import Repository
+
+_log = logging.getLogger(__name__)
+_THINKING_TAG = re.compile(r"(</?think>)")
+_TOKENS_AT_ONCE = 2**18
+
+
+class Aligned(NamedTuple):
+    answer: Answer
+    document: Document  # the prompt and the answer, as the model reads them
+    prompt_tokens: int
+    answer_tokens: int
+    spans: list[Int[np.ndarray, " n"]]  # each span's tokens, counted from the answer's first
+
+
+class EncodedAnswers(NamedTuple):
+    """A row for each token of the answers. Their prompts have none."""
+
+    codes: SparseCodes  # a document is an answer, and a position is a place in it, from 0
+    tokens: list[str]
+    residuals: Float[np.ndarray, "N d"]
+
+
+class _Piece(NamedTuple):
+    """A stretch of an answer that the model reads unchanged."""
+
+    start: int  # in the answer
+    stop: int
+    shift: int  # add it to a place in the answer, to get the place in the document
+
+
+def align(repository: Repository, answer: Answer) -> Aligned:
+    """Finds the tokens that each span overlaps. A token's own white space does not count."""
+    is_chat = bool(answer.before and repository.tokenizer.chat_template)
+    text, pieces = _as_chat(repository, answer) if is_chat else _as_plain_text(answer)
+    offsets = encode(repository.tokenizer, [text], is_chat, return_offsets_mapping=True)["offset_mapping"][0]
+    beginning = pieces[0].start + pieces[0].shift if pieces else len(text)
+    own = [(start, stop) for start, stop in offsets if stop > beginning]
+    stops = np.array([stop for _, stop in own], int)
+    starts = stops - np.array([len(text[start:stop].lstrip() or text[start:stop]) for start, stop in own], int)
+    spans = []
+    for span in answer.spans:
+        is_inside = np.zeros(len(own), bool)
+        for piece in pieces:
+            start = max(span.start, piece.start) + piece.shift
+            stop = min(span.stop, piece.stop) + piece.shift
+            if start < stop:
+                is_inside |= (stops > start) & (starts < stop)
+        spans.append(np.flatnonzero(is_inside))
+    return Aligned(answer, Document(text, answer.origin, {}, is_chat), len(offsets) - len(own), len(own), spans)
+
+
+def has_long_prompts(dictionary: Dictionary, aligned: Sequence[Aligned]) -> bool:
+    """Says whether a prompt fills over half a window, as one does that holds the sources of its answer."""
+    return any(2 * each.prompt_tokens > _trained_context(dictionary) for each in aligned)
+
+
+def encode_answers(
+    dictionary: Dictionary, model: LanguageModel, aligned: Sequence[Aligned], whole: bool
+) -> EncodedAnswers:
+    """Encodes in windows of the dictionary's context, or with `whole`, in windows as long as the model allows."""
+    lengths = np.array([each.prompt_tokens + each.answer_tokens for each in aligned])
+    context = _trained_context(dictionary)
+    if whole and dictionary.site and lengths.max() >= context:
+        needed = 2 ** int(lengths.max()).bit_length()
+        longer = min(needed, getattr(model.config, "max_position_embeddings", None) or needed)
+        _log.warning(
+            f"So that the model sees the long prompts, it reads up to {longer:,} tokens at once. The dictionary was "
+            f"trained on windows of {context:,}, and may do worse on longer ones."
+        )
+        context = longer
+        dictionary = dataclasses.replace(dictionary, site=dataclasses.replace(dictionary.site, context_length=context))
+    with left_out.Counts() as omitted:
+        for each, length in zip(aligned, lengths, strict=True):
+            if each.prompt_tokens and length >= context:
+                cause = f"out of sight for some of the answer, since a window has {context:,} tokens"
+                omitted.add("prompt", cause, each.answer.origin)
+
+    # Prompts may be far longer than answers, so their activations are dropped a batch at a time.
+    edges = edges_of(np.array([each.answer_tokens for each in aligned]))
+    residuals = np.empty((edges[-1], model.width), DTYPE)
+    cuts = np.flatnonzero(np.diff(lengths.cumsum() // _TOKENS_AT_ONCE, prepend=-1)).tolist()
+    batches = list(itertools.pairwise([*cuts, len(aligned)]))
+    parts, tokens = [], []
+    for first, stop in tqdm(batches, desc="Reading answers", unit="batch", disable=len(batches) == 1, leave=False):
+        encoded, x = encode_documents(dictionary, model, [each.document for each in aligned[first:stop]])
+        ends = lengths[first:stop].cumsum()
+        rows = ranges(ends - np.diff(edges[first : stop + 1]), ends)
+        residuals[edges[first] : edges[stop]] = x[rows]
+        tokens += encoded.tokens(rows)
+        parts.append(_rows_of(encoded.codes, rows))
+    answer_ids = np.repeat(np.arange(len(aligned)), np.diff(edges))
+    positions = np.arange(edges[-1]) - edges[answer_ids]
+    codes = dataclasses.replace(SparseCodes.join(parts), document_ids=answer_ids, positions=positions)
+    return EncodedAnswers(codes, tokens, residuals)
+
+
+def _as_plain_text(answer: Answer) -> tuple[str, list[_Piece]]:
+    prompt = "".join(f"{message['content']}\n\n" for message in answer.before)
+    body = answer.text.strip()
+    start = answer.text.index(body)
+    return prompt + body, [_Piece(start, start + len(body), len(prompt) - start)]
+
+
+def _as_chat(repository: Repository, answer: Answer) -> tuple[str, list[_Piece]]:
+    """Renders the chat up to the answer's end, and finds where the template puts each part of the answer.
+
+    A template may move or drop the reasoning between <think> tags, and its own words may spell the answer. So the
+    chat is rendered a second time, with a marker in the place of each part.
+    """
+
+    def render(content: str) -> str:
+        return render_chat(repository, [*answer.before, {"role": "assistant", "content": content}])
+
+    key = uuid.uuid4().hex
+    marked = ""
+    stretches: list[tuple[int, int]] = []
+    reached = 0
+    for part in _THINKING_TAG.split(answer.text):
+        body = part.strip()
+        if body and not _THINKING_TAG.fullmatch(body):
+            marked += part.replace(body, f"{key}{len(stretches)}{key}")
+            stretches.append((reached + part.index(body), reached + part.index(body) + len(body)))
+        else:
+            marked += part
+        reached += len(part)
+
+    text = ""
+    pieces = []
+    around = render(marked.strip()).split(key)
+    for template_text, number in zip(around[::2], around[1::2], strict=False):
+        start, stop = stretches[int(number)]
+        text += template_text
+        pieces.append(_Piece(start, stop, len(text) - start))
+        text += answer.text[start:stop]
+    if not render(answer.text.strip()).startswith(text):
+        raise BsfError(f"{answer.origin}: the chat template changes the answer, so its spans cannot be placed.")
+    return text, pieces
+
+
+def _rows_of(codes: SparseCodes, rows: Int[np.ndarray, " n"]) -> SparseCodes:
+    entries = ranges(codes.edges[rows], codes.edges[rows + 1])
+    by_row = [each[rows] for each in (codes.kept, codes.token_ids, codes.document_ids, codes.positions)]
+    return SparseCodes(codes.counts[rows], codes.blocks[entries], codes.coordinates[entries], *by_row)
+
+
+def _trained_context(dictionary: Dictionary) -> int:
+    return (dictionary.site and dictionary.site.context_length) or USUAL_CONTEXT
