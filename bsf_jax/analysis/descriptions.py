@@ -1,14 +1,16 @@
 """Model-labelled descriptions of blocks, and how well they predict activation on other documents."""
 
+import collections
 import dataclasses
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from bsf_jax import left_out
 from bsf_jax.analysis.encoded import Encoded
 from bsf_jax.analysis.judge import Judge, yes_or_no
 from bsf_jax.analysis.passages import Passages
@@ -20,6 +22,7 @@ DOMAINS = (
     *("arts", "sport", "daily life", "grammar"),
 )
 _DECILES, _DRAWS = 10, 2000
+_HEADLINE = ("score", "shuffled", "scorer", "unusable")
 _DESCRIBE = """A feature of a language model fires on the tokens between << and >> in these passages, strongest first.
 
 {examples}
@@ -53,8 +56,12 @@ def describe_blocks(
     dry_run: bool = False,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """`blocks` is how many to draw at random, or their ids. With `per_decile` 0, nothing is scored."""
-    trials, scorer = _trials(encoded, blocks, per_decile, seed), scorer or explainer
+    """Has `explainer` describe blocks, and `scorer` predict from each description where its block fires.
+
+    `blocks` is how many to draw at random, or their ids. With `per_decile` 0, nothing is scored.
+    """
+    trials = _trials(encoded, blocks, per_decile, seed)
+    scorer = scorer or explainer
     calls = sum(2 + 2 * len(trial.tests) for trial in trials)
     _log.info(
         f"Describing {len(trials):,} blocks takes at most {calls:,} calls. Each sends the judge some of your text."
@@ -63,6 +70,8 @@ def describe_blocks(
         return {"calls": calls, "blocks": []}
     answers = explainer.ask([_DESCRIBE.format(examples="\n".join(each.examples)) for each in trials], 48, "Describing")
     described = [(trial, " ".join(answer.split())) for trial, answer in zip(trials, answers, strict=True) if answer]
+    if not described:
+        raise BsfError(f"Every description from {explainer.model} was empty or cut off. Try another judge.")
     questions = [_CLASSIFY.format(description=text, domains=", ".join(domains)) for _, text in described]
     chosen = [_only_one(answer, domains) for answer in explainer.ask(questions, 16, "Choosing domains")]
     rows: list[dict[str, Any]] = [
@@ -76,22 +85,79 @@ def describe_blocks(
         "calls": calls,
     }
     result["unusable"] = {"descriptions": len(trials) - len(described), "domains": chosen.count(None)}
-    if per_decile and len(described) > 1:
-        # The trials are in a random order, so the one before is a random other block.
-        for name, shift in (("score", 0), ("shuffled", 1)):
+    left_out.report(len(trials) - len(described), "block", "the judge's description was empty or cut off")
+    left_out.report(chosen.count(None), "domain", "the judge named none, or several")
+    if per_decile:
+        for row in rows:
+            row |= {"scorer": scorer.model, "counts": {}}
+        for name, shift in (("score", 0), ("shuffled", 1))[: len(described)]:  # a lone block has no other to swap with
+            # The trials are in a random order, so the one before is a random other block.
             pairs = [(trial, described[i - shift][1]) for i, (trial, _) in enumerate(described)]
-            right, usable = _predictions(pairs, scorer)
-            result[name] = _accuracy(right, usable, seed)
-            result["unusable"][name] = sum(len(trial.tests) for trial, _ in pairs) - int(usable.sum())
-            for row, hits, answered in zip(rows, right, usable, strict=True):
-                row[name] = _plain(_balanced(hits, answered)[-1])
+            for row, (trial, _), right, usable in zip(rows, pairs, *_predictions(pairs, scorer), strict=True):
+                row[name] = _plain(_balanced(right, usable)[-1])
+                row["counts"][name] = {"asked": len(trial.tests), "right": right.tolist(), "usable": usable.tolist()}
+        result |= _pooled(rows, result["unusable"], seed)
+        unusable = result["unusable"]["score"] + result["unusable"]["shuffled"]
+        left_out.report(unusable, "prediction", "the scorer said neither yes nor no")
     return result | {"blocks": rows}
+
+
+def merge_descriptions(earlier: Mapping[str, Any] | None, later: Mapping[str, Any], seed: int = 0) -> dict[str, Any]:
+    """Adds a result of `describe_blocks` to those before it, and scores all of one judge's blocks together.
+
+    The latest judge's descriptions are at the top level, and every other judge's are under `other_judges`.
+    """
+    by_judge = dict(earlier.get("other_judges", {})) if earlier else {}
+    if earlier:
+        by_judge[earlier["explainer"]] = {key: value for key, value in earlier.items() if key != "other_judges"}
+    before = by_judge.pop(later["explainer"], {"blocks": []})
+    by_block = {row["block"]: row for row in before["blocks"]}
+    for row in later["blocks"]:
+        by_block[row["block"]] = _updated(by_block.get(row["block"], {}), row)
+    rows = list(by_block.values())
+    merged = {**before, **later, "blocks": rows, "other_judges": by_judge}
+
+    # The first release saved no counts to pool. Its headline stands for as long as it covers the most blocks.
+    scored = [row for row in reversed(rows) if "score" in row]
+    scorers = collections.Counter(row.get("scorer") for row in scored)
+    if not scorers:
+        return {key: value for key, value in merged.items() if key not in ("score", "shuffled", "scored_blocks")}
+    scorer = scorers.most_common(1)[0][0]
+    if scorer is None:
+        return merged | {"scored_blocks": None} | {key: before[key] for key in _HEADLINE if key in before}
+    unusable = {"descriptions": later["unusable"]["descriptions"], "domains": sum(not row["domain"] for row in rows)}
+    return merged | {"scorer": scorer} | _pooled([row for row in rows if row.get("scorer") == scorer], unusable, seed)
+
+
+def _updated(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a block's new row, with those of its old scores that still hold and were not taken again."""
+    if old.get("description") != new["description"]:
+        return dict(new)
+    if "counts" not in new:
+        return {**old, **new}
+    if old.get("scorer") != new["scorer"]:
+        return dict(new)
+    return {**old, **new, "counts": old["counts"] | new["counts"]}
+
+
+def _pooled(rows: Sequence[Mapping[str, Any]], unusable: Mapping[str, int], seed: int) -> dict[str, Any]:
+    """Returns the score of these blocks together, and its control. Their unusable answers join `unusable`."""
+    pooled: dict[str, Any] = {"scored_blocks": len(rows), "unusable": dict(unusable)}
+    for name in ("score", "shuffled"):
+        none = {"asked": 0, "right": [0] * (_DECILES + 1), "usable": [0] * (_DECILES + 1)}
+        counts = [row["counts"].get(name, none) for row in rows]
+        right = np.array([each["right"] for each in counts])
+        usable = np.array([each["usable"] for each in counts])
+        pooled[name] = _accuracy(right, usable, seed)
+        pooled["unusable"][name] = sum(each["asked"] for each in counts) - int(usable.sum())
+    return pooled
 
 
 def _trials(encoded: Encoded, blocks: int | Sequence[int], per_decile: int, seed: int) -> list[_Trial]:
     passages, trials = Passages(encoded), list[_Trial]()
     in_first = encoded.in_first_half(seed)[passages.edges[:-1]]
     is_drawn = isinstance(blocks, int)
+    passed_over = 0
     for block in (
         np.random.default_rng(seed).permutation(encoded.num_blocks if is_drawn else np.unique(blocks)).tolist()
     ):
@@ -101,6 +167,7 @@ def _trials(encoded: Encoded, blocks: int | Sequence[int], per_decile: int, seed
         silent = np.setdiff1d(np.flatnonzero(~in_first), active)
         if min(len(shown), len(tested), len(silent) if per_decile else _DECILES) < _DECILES:
             if is_drawn:
+                passed_over += 1
                 continue
             raise BsfError(
                 f"Block {block} needs {_DECILES} passages in each half of the documents, and as many silent."
@@ -115,6 +182,7 @@ def _trials(encoded: Encoded, blocks: int | Sequence[int], per_decile: int, seed
             break
     if not trials:
         raise BsfError(f"No block is active in {_DECILES} passages of each half of the documents. Encode more text.")
+    left_out.report(passed_over, "block", f"active or silent in under {_DECILES} passages of half of the documents")
     return trials
 
 
@@ -122,7 +190,7 @@ def _predictions(pairs: Sequence[tuple[_Trial, str]], scorer: Judge) -> tuple[np
     """For each block, and each decile and then silence: the right answers, and the usable ones."""
     questions = [_PREDICT.format(description=text, passage=test) for trial, text in pairs for test in trial.tests]
     places = [(i, decile) for i, (trial, _) in enumerate(pairs) for decile in trial.deciles]
-    right, usable = np.zeros((2, len(pairs), _DECILES + 1))
+    right, usable = np.zeros((2, len(pairs), _DECILES + 1), int)
     for place, answer in zip(places, map(yes_or_no, scorer.ask(questions, 4, "Scoring")), strict=True):
         usable[place] += answer is not None
         right[place] += answer == (place[1] < _DECILES)

@@ -6,6 +6,8 @@ from typing import Any
 from bsf_jax.cli import studies
 from bsf_jax.cli.arguments import cell, count_from, refuse, table
 
+_SHOWN = 20
+
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     summary = "have a language model describe blocks, and score its descriptions"
@@ -28,30 +30,33 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     refuse(extras)
 
     from bsf_jax.analysis import describe_blocks, load_codes
-    from bsf_jax.analysis.descriptions import DOMAINS
+    from bsf_jax.analysis.descriptions import DOMAINS, merge_descriptions
     from bsf_jax.formats import files, paths
 
     judges = [studies.judge_in(arguments, arguments.codes, model) for model in (None, arguments.scorer)]
     options = arguments.blocks or arguments.count, arguments.per_decile, arguments.domains or DOMAINS, arguments.dry_run
     result = describe_blocks(load_codes(arguments.codes), judges[0], judges[1], *options)
-    if not arguments.dry_run:
-        earlier = studies.saved(arguments.codes, studies.DESCRIPTIONS)
-        if not earlier or earlier["explainer"] != result["explainer"]:  # the other's answers stay in the cache
-            earlier = {"blocks": []}
-        blocks = {row["block"]: row for row in earlier["blocks"] + result["blocks"]}
-        path = paths.to_path(arguments.codes) / studies.DESCRIPTIONS
-        files.write_json(path, earlier | result | {"blocks": list(blocks.values())})
-    return result
+    if arguments.dry_run:
+        return result
+    merged = merge_descriptions(studies.saved(arguments.codes, studies.DESCRIPTIONS), result)
+    files.write_json(paths.to_path(arguments.codes) / studies.DESCRIPTIONS, merged)
+    # The headline is that of every block described so far, as in the report. The rows are this command's.
+    return {key: value for key, value in merged.items() if key != "other_judges"} | {"blocks": result["blocks"]}
 
 
 def describe(result: dict[str, Any]) -> str:
     if "labels" not in result:
         return f"At most {result['calls']:,} calls."
     rows = [
-        [str(row["block"]), cell(row.get("score"), ".2f"), row["domain"] or "", ascii(row["description"])[1:-1][:100]]
-        for row in result["blocks"][:20]
+        [str(row["block"]), cell(row.get("score"), ".2f"), row["domain"] or "", repr(row["description"])[1:-1][:100]]
+        for row in result["blocks"][:_SHOWN]
     ]
     lines = [table(("Block", "Score", "Domain", f"Description, model-labelled by {result['explainer']}"), rows)]
+    if len(result["blocks"]) > _SHOWN:
+        lines.append(f"These are the first {_SHOWN} of {len(result['blocks']):,}. {studies.DESCRIPTIONS} has them all.")
+    if "score" in result:
+        count = result["scored_blocks"]
+        lines.append(f"Blocks scored so far by {result['scorer']}: {count or 'those of an earlier command'}.")
     for name, key in (("Balanced accuracy", "score"), ("With shuffled descriptions", "shuffled")):
         if (score := result.get(key)) and score["accuracy"] is not None:
             deciles = " ".join(cell(value, ".2f") or "-" for value in score["by_decile"])
@@ -59,6 +64,4 @@ def describe(result: dict[str, Any]) -> str:
             lines.append(
                 f"{name}: {score['accuracy']:.3f} ({low:.3f} to {high:.3f}). From the weakest decile: {deciles}"
             )
-    return "\n".join(
-        [*lines, "Unusable answers: " + ", ".join(f"{key} {count}" for key, count in result["unusable"].items())]
-    )
+    return "\n".join(lines)
