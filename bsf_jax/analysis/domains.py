@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from bsf_jax import left_out
 from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
 from bsf_jax.analysis.encoded import Encoded
 from bsf_jax.analysis.geometry import Neighbours, nearest_blocks
@@ -38,6 +39,9 @@ def document_domains(encoded: Encoded, field: str = "domain") -> list[str | None
     names, of_document = np.unique(
         ["" if name is None else str(name).strip().lower() for name in given], return_inverse=True
     )
+    if len(names) > 1 and not names[0]:
+        lacking = np.intersect1d(np.flatnonzero(of_document == 0), encoded.codes.document_ids)
+        left_out.report(len(lacking), "document", f"no {field!r} field to give a block its domain")
     of_row = of_document[encoded.codes.document_ids]
     tokens = np.bincount(of_row, minlength=len(names))
     labels: list[str | None] = [None] * encoded.num_blocks

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,12 +10,18 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from bsf_jax import left_out
 from bsf_jax.analysis.encoded import Encoded
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import records
 from bsf_jax.formats.paths import to_path
+from bsf_jax.formats.word_lists import read_members
 
+_log = logging.getLogger(__name__)
 FEWEST_MEMBERS, MOST_MEMBERS = 5, 100
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese put no space after a word, and Korean none before a particle.
+_UNSPACED = r"\u0e00-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U000323af"
+# A character that carries a word on. Python's \w leaves out accents and the Indic vowel signs.
+_IN_WORD = rf"(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0970-\u0dff])"
 _ANY_TEMPLATES = (
     *("It was {}", "The answer is {}", "She wrote down {}", "He chose {}", "They had agreed on {}", "Next comes {}"),
     *("I was thinking of {}", "The label said {}", "We settled for {}", "The last one was {}"),
@@ -44,9 +51,11 @@ class Family:
 
     @functools.cached_property
     def pattern(self) -> re.Pattern[str]:
-        """Whole words, in the letter case given. The 5 of 5.2 or 1,500 is no whole word."""
+        """Matches whole words, in the letter case given. The 5 of 5.2 or 1,500 is no whole word."""
         words = "|".join(map(re.escape, sorted(self.member_of, key=len, reverse=True)))
-        return re.compile(rf"(?<!\w)(?<!\d[.,:])(?:{words})(?!\w|(?<=\d)[.,:]\d)")
+        opens = rf"(?:(?=[{_UNSPACED}])|(?<!{_IN_WORD})(?<!\d[.,:]))"
+        closes = rf"(?:(?<=[{_UNSPACED}])|(?!{_IN_WORD}|(?<=\d)[.,:]\d))"
+        return re.compile(f"{opens}(?:{words}){closes}")
 
     def squared_gaps(self, members: Int[np.ndarray, "... m"]) -> Float[np.ndarray, "... pairs"]:
         """Between each pair of members, were they evenly spaced on their ring or line."""
@@ -94,28 +103,27 @@ FAMILIES = {
 
 
 def load_family(name: str, is_ring: bool = False) -> Family:
-    """One of `FAMILIES`, or a file with a member on each line, and commas between its spellings."""
+    """Returns one of `FAMILIES`, or reads a file with a member on each line and commas between its spellings."""
     if name.lower() in FAMILIES:
         return FAMILIES[name.lower()]
     if not (path := to_path(name)).is_file():
         raise BsfError(f"The family {name} is neither a file nor one of {', '.join(FAMILIES)}.")
-    with records.open_text(path) as file:
-        lines = [[word.strip(' "') for word in re.split(r"[,;\t]", line.strip())] for line in file]
-    members = [spellings for line in lines if (spellings := list(filter(None, line)))]
-    members = [[word] for word in members[0]] if len(members) == 1 else members
+    members = read_members(path)
     if not FEWEST_MEMBERS <= len(members) <= MOST_MEMBERS:
         raise BsfError(f"{path} has {len(members)} members. A family has from {FEWEST_MEMBERS} to {MOST_MEMBERS}.")
     words = [word for spellings in members for word in set(spellings)]
     if repeated := [word for word in words if words.count(word) > 1]:
         raise BsfError(f"{path} gives {repeated[0]!r} to two members.")
+    _log.info(f"{path} has {len(members)} members, from {members[0][0]!r} to {members[-1][0]!r}.")
     return Family(path.stem, members, is_ring)
 
 
 def find_family(encoded: Encoded, family: Family) -> Occurrences:
-    """The words that lie inside one window, and are not masked."""
+    """Finds the family's words that lie inside one window, and are not masked."""
     text, edges = encoded.text
     found = [(*match.span(), family.member_of[match[0]]) for match in family.pattern.finditer(text)]
     starts, stops, members = (np.array([each[i] for each in found], int) for i in range(3))
     firsts, lasts = (np.searchsorted(edges, places, side="right") - 1 for places in (starts, stops - 1))
     is_whole = (encoded.codes.positions[lasts] > lasts - firsts) & encoded.codes.kept[lasts]
+    left_out.report(int((~is_whole).sum()), "word", f"of the {family.name}, but masked or cut by a window's end")
     return Occurrences(lasts[is_whole], members[is_whole])

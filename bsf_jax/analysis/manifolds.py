@@ -1,8 +1,9 @@
 """Known manifolds: the block that keeps a family's natural order.
 
 A set of points keeps the order as far as its squared distances correlate with those of an even ring or line. The block
-is chosen on half of the documents and scored on the rest. A word tends to lie at the same place in both halves, so the
-null makes the same search, for each of many shuffled orders.
+is chosen on half of the documents, by its order times how far it spreads the members: many blocks hold a faint copy of
+a manifold, in as good an order. It is scored on the other half. A word tends to lie at the same place in both halves,
+so the null makes the same search, for each of many shuffled orders.
 """
 
 import dataclasses
@@ -12,6 +13,7 @@ import numpy as np
 import scipy
 from jaxtyping import Bool, Float, Int
 
+from bsf_jax import left_out
 from bsf_jax.analysis.encoded import Encoded
 from bsf_jax.analysis.families import FEWEST_MEMBERS, Family, Occurrences, find_family
 from bsf_jax.errors import BsfError
@@ -19,10 +21,21 @@ from bsf_jax.formats.windows import ranges
 
 _LEAST_FIRING = 0.25  # of a member's tokens: on average for a block, and at best for an SAE's latent
 _MOST_CANDIDATES = 512
+_RUNNERS_UP = 3
 
 
 class Unmeasurable(BsfError):
     """The text or the dictionary has too little of a family."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RunnerUp:
+    """A block that came close to being chosen. Its figures are measured as the chosen block's are."""
+
+    block: int
+    firing: float
+    order: float
+    plane_share: float | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,6 +51,7 @@ class Manifold:
     points: Float[np.ndarray, "m b"]  # each member's mean code direction, in the second half
     basis: Float[np.ndarray, "b d"]  # orthonormal
     means: Float[np.ndarray, "m d"] | None  # each member's mean raw activation, if those are at hand
+    runners_up: Sequence[RunnerUp] = ()  # best first; an SAE has none
 
     @property
     def labels(self) -> list[str]:
@@ -50,12 +64,16 @@ class Manifold:
     @property
     def plane_share(self) -> float | None:
         """How much of the two directions that best spread the members' means lies in the block."""
-        return None if self.means is None else float(((principal_axes(self.means)[:2] @ self.basis.T) ** 2).sum() / 2)
+        return _plane_share(self.means, self.basis)
 
     def summary(self) -> dict[str, object]:
-        share, projected = self.plane_share, self.projected_means
+        """Returns its figures as plain values, for JSON."""
+        share = self.plane_share
+        projected = self.projected_means
         plain = {name: getattr(self, name) for name in ("labels", "tokens", "blocks", "firing", "order")}
         return {"family": self.family.name, "shape": "ring" if self.family.is_ring else "line", **plain} | {
+            "family_size": len(self.family.members),
+            "runners_up": [vars(each) for each in self.runners_up],
             "chance_order": self.chance_order,
             "p_value": self.p_value,
             "plane_share": share,
@@ -73,7 +91,7 @@ def find_manifold(
     permutations: int = 4999,
     seed: int = 0,
 ) -> Manifold:
-    """For an SAE, it takes the best `latents` together."""
+    """Finds the block that holds the family, or measures `block`. For an SAE, it takes `latents` together."""
     rng = np.random.default_rng(seed)
     found, members, in_first = _usable(encoded, family, seed)
     is_sae = encoded.dictionary.frames.shape[1] == 1
@@ -87,19 +105,36 @@ def find_manifold(
     )
     orders = np.concatenate([members[None], rng.permuted(np.tile(members, (permutations, 1)), axis=1)])
     ideals = _unit(_centred(family.squared_gaps(orders)))
-    weights = 1 if is_sae else is_active[:, in_first].mean(1)
-    chosen = _choose(_gaps(choosing), ideals, weights, min(latents, len(candidates)) if is_sae else 1)
-    scores = np.einsum("pq,pq->p", _unit(_gaps(scoring)[chosen].sum(1)), ideals)
+    variances = _member_variances(codes[:, in_first], found.members[in_first], members, is_sae)
+    gaps = _gaps(choosing)
+    chosen = _choose(gaps, ideals, variances, min(latents, len(candidates)) if is_sae else 1)
+    held_out_gaps = _gaps(scoring)
+    scores = np.einsum("pq,pq->p", _unit(held_out_gaps[chosen].sum(1)), ideals)
     rows = encoded.dictionary.subspaces[candidates[chosen[0]]].reshape(-1, encoded.dictionary.frames.shape[2])
+    means = _mean_residuals(encoded, found, members, rng)
+    ranking = np.argsort(-(_unit(gaps) @ ideals[0]) * np.sqrt(variances), kind="stable")
+    runners_up = [
+        RunnerUp(
+            int(candidates[place]),
+            float(is_active[place, ~in_first].mean()),
+            float(_unit(held_out_gaps[place]) @ ideals[0]),
+            _plane_share(means, encoded.dictionary.subspaces[candidates[place]]),
+        )
+        for place in ranking[ranking != chosen[0, 0]][: 0 if is_sae else _RUNNERS_UP]
+    ]
     return Manifold(
-        *(family, members, len(found.rows), candidates[chosen[0]].tolist()),
+        family,
+        members,
+        tokens=len(found.rows),
+        blocks=candidates[chosen[0]].tolist(),
         firing=float(is_active[chosen[0]][:, ~in_first].any(0).mean()),
         order=float(scores[0]),
         chance_order=float(scores[1:].mean()),
         p_value=float((scores >= scores[0] - 1e-9).mean()),
         points=np.concatenate(scoring[chosen[0]], axis=1),
         basis=scipy.linalg.orth(rows.T).T if is_sae else rows[rows.any(1)],
-        means=_mean_residuals(encoded, found, members, rng),
+        means=means,
+        runners_up=runners_up,
     )
 
 
@@ -117,7 +152,12 @@ def find_manifolds(
 
 
 def principal_axes(points: Float[np.ndarray, "m d"]) -> Float[np.ndarray, "axes d"]:
+    """Returns the directions in which the points spread, widest first."""
     return np.linalg.svd(points - points.mean(0), full_matrices=False)[2]
+
+
+def _plane_share(means: Float[np.ndarray, "m d"] | None, basis: Float[np.ndarray, "b d"]) -> float | None:
+    return None if means is None else float(((principal_axes(means)[:2] @ basis.T) ** 2).sum() / 2)
 
 
 def _usable(encoded: Encoded, family: Family, seed: int) -> tuple[Occurrences, np.ndarray, Bool[np.ndarray, " n"]]:
@@ -130,6 +170,9 @@ def _usable(encoded: Encoded, family: Family, seed: int) -> tuple[Occurrences, n
             f"Only {len(members)} of the {family.name} occur twice in each half of the documents, "
             f"and {FEWEST_MEMBERS} must. Encode more text, or use --templates."
         )
+    if rare := [label for member, label in enumerate(family.labels) if member not in members]:
+        cause = f"too rare among the {family.name} to occur twice in each half of the documents"
+        left_out.report(len(rare), "member", cause, repr(rare[0]))
     is_used = np.isin(found.members, members)
     return Occurrences(found.rows[is_used], found.members[is_used]), members, in_first[is_used]
 
@@ -151,10 +194,31 @@ def _member_points(
     codes: Float[np.ndarray, "c n b"], of: Int[np.ndarray, " n"], members: Int[np.ndarray, " m"], is_sae: bool
 ) -> Float[np.ndarray, "c m b"]:
     """A block's mean direction where it is active. A latent has no direction, so it gives its mean strength."""
+    if not is_sae:
+        return _means_where_active(_unit(codes), of, members)
     is_member = (members[:, None] == of).astype(np.float32)
+    return is_member @ codes / is_member.sum(1)[:, None]
+
+
+def _member_variances(
+    codes: Float[np.ndarray, "c n b"], of: Int[np.ndarray, " n"], members: Int[np.ndarray, " m"], is_sae: bool
+) -> Float[np.ndarray, " c"]:
+    """Returns how far each candidate spreads the members' mean codes, as a variance.
+
+    A block gets no credit for being silent on some members, and its spread is scaled by how often it fires.
+    """
     if is_sae:
-        return is_member @ codes / is_member.sum(1)[:, None]
-    sums, counts = is_member @ _unit(codes), is_member @ codes.any(-1, keepdims=True)
+        return _member_points(codes, of, members, is_sae).var(1).sum(-1)
+    return _means_where_active(codes, of, members).var(1).sum(-1) * codes.any(-1).mean(1) ** 2
+
+
+def _means_where_active(
+    codes: Float[np.ndarray, "c n b"], of: Int[np.ndarray, " n"], members: Int[np.ndarray, " m"]
+) -> Float[np.ndarray, "c m b"]:
+    """A member on which a block never fires gets the mean of all."""
+    is_member = (members[:, None] == of).astype(np.float32)
+    sums = is_member @ codes
+    counts = is_member @ codes.any(-1, keepdims=True)
     overall = sums.sum(1, keepdims=True) / np.maximum(counts.sum(1, keepdims=True), 1)
     return np.where(counts > 0, sums / np.maximum(counts, 1), overall)
 
@@ -164,14 +228,18 @@ def _gaps(points: Float[np.ndarray, "c m b"]) -> Float[np.ndarray, "c pairs"]:
 
 
 def _choose(
-    gaps: Float[np.ndarray, "c pairs"], ideals: Float[np.ndarray, "p pairs"], weights: np.ndarray | int, count: int
+    gaps: Float[np.ndarray, "c pairs"],
+    ideals: Float[np.ndarray, "p pairs"],
+    variances: Float[np.ndarray, " c"],
+    count: int,
 ) -> Int[np.ndarray, "p count"]:
-    """For each order, adds the candidate that helps most. Squared distances add, so no set is ever measured anew."""
+    """For each order, adds the candidate that helps most. Squared distances add, so no set is measured anew."""
     along, gram, chosen = ideals @ gaps.T, gaps @ gaps.T, np.empty((len(ideals), 0), int)
     for _ in range(count):
         cross = gram[chosen].sum(1)
         own, so_far = (np.take_along_axis(a, chosen, 1).sum(1, keepdims=True) for a in (cross, along))
-        scores = weights * (so_far + along) / np.sqrt(np.maximum(own + 2 * cross + gram.diagonal(), 1e-30))
+        spreads = np.sqrt(variances[chosen].sum(1, keepdims=True) + variances)
+        scores = spreads * (so_far + along) / np.sqrt(np.maximum(own + 2 * cross + gram.diagonal(), 1e-30))
         np.put_along_axis(scores, chosen, -np.inf, 1)
         chosen = np.concatenate([chosen, scores.argmax(1)[:, None]], axis=1)
     return chosen

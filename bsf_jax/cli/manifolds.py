@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from bsf_jax import left_out
 from bsf_jax.cli import studies
 from bsf_jax.cli.arguments import add_model, cell, count_from, refuse, table
 from bsf_jax.errors import BsfError
@@ -55,8 +56,14 @@ def _new(arguments: argparse.Namespace) -> dict[str, Any]:
     for path in arguments.codes:
         judge = studies.judge_in(arguments, path) if arguments.endpoint or arguments.judge else None
         found = discover_manifolds(load_codes(path), arguments.latents)
-        counts[path], found = len(found), found[: arguments.top]
-        best += (found := judge_families(found, judge) if judge else found)
+        counts[path] = len(found)
+        found = found[: arguments.top]
+        if judge:
+            found = judge_families(found, judge)
+            left_out.report(
+                sum(each.is_family is None for each in found), "opinion", "the judge said neither yes nor no"
+            )
+        best += found
         rows += [{"codes": path} | candidate.summary() for candidate in found]
     if arguments.figure and best:
         from bsf_jax.report.figures import candidates_figure
@@ -66,31 +73,39 @@ def _new(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def describe(result: dict[str, Any]) -> str:
-    def blocks(row: dict[str, Any]) -> str:
-        return ",".join(map(str, row["blocks"]))
+    return _describe_new(result) if "candidates" in result else _describe_known(result)
 
-    if "candidates" in result:
-        opinions = {None: "", True: "yes", False: "no"}
-        is_judged = any(row["is_family"] is not None for row in result["candidates"])
-        rows = [
-            [
-                row["codes"],
-                blocks(row),
-                row["shape"],
-                f"{row['score']:.1f}",
-                *[opinions[row["is_family"]]] * is_judged,
-                " ".join(map(repr, row["labels"]))[:100],
-            ]
-            for row in result["candidates"]
-        ]
-        counts = [f"{path}: {count} blocks have a shape." for path, count in result["found"].items()]
-        header = "Codes", "Block", "Shape", "Score", *["Family (model-labelled)"] * is_judged, "Words"
-        return "\n".join([table(header, rows), *counts])
+
+def _describe_new(result: dict[str, Any]) -> str:
+    opinions = {None: "", True: "yes", False: "no"}
+    is_judged = any(row["is_family"] is not None for row in result["candidates"])
+    header = ["Codes", "Block", "Shape", "Score"]
+    if is_judged:
+        header.append("Family (model-labelled)")
+    rows = []
+    for row in result["candidates"]:
+        cells = [row["codes"], _blocks(row), row["shape"], f"{row['score']:.1f}"]
+        if is_judged:
+            cells.append(opinions[row["is_family"]])
+        rows.append([*cells, " ".join(map(repr, row["labels"]))[:100]])
+    counts = [f"{path}: {count} blocks have a shape." for path, count in result["found"].items()]
+    return "\n".join([table([*header, "Words"], rows), *counts])
+
+
+def _describe_known(result: dict[str, Any]) -> str:
+    def figures(row: dict[str, Any]) -> list[str]:
+        return [cell(row.get(key), style) for key, style in styles.items()]
+
     styles = {"tokens": ",", "firing": ".0%", "order": ".2f", "chance_order": ".2f", "p_value": ".4f"}
     styles |= {"plane_share": ".0%", "plane_ratio": ".0f"}
-    header = "Family", "Codes", "Block", "Tokens", "Fires on", "Order", "Null", "p", "Plane", "Times random"
-    rows = [
-        [row["family"], row["codes"], blocks(row), *(cell(row[key], style) for key, style in styles.items())]
-        for row in result["manifolds"]
-    ]
+    header = "Family", "Codes", "Members", "Block", "Tokens", "Fires on", "Order", "Null", "p", "Plane", "Times random"
+    rows = []
+    for row in result["manifolds"]:
+        members = f"{len(row['labels'])} of {row['family_size']}"
+        rows.append([row["family"], row["codes"], members, _blocks(row), *figures(row)])
+        rows += [["", "runner-up", "", str(other["block"]), *figures(other)] for other in row["runners_up"]]
     return "\n".join([table(header, rows), *result["skipped"]])
+
+
+def _blocks(row: dict[str, Any]) -> str:
+    return ",".join(map(str, row["blocks"]))

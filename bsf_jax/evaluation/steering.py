@@ -100,14 +100,18 @@ def _locate(model: LanguageModel, family: Family, prompt: str) -> tuple[list[int
     matches: list[re.Match[str]] = list(family.pattern.finditer(prompt))
     if not matches:
         raise BsfError(f"The prompt holds none of the {family.name}, such as {family.labels[0]!r}.")
-    stops = [stop for _, stop in encoding["offset_mapping"][0]]
-    places = 1 + np.searchsorted(stops, [match.end() for match in matches])
+    # The bytes of one character share its offsets, so count the tokens that start before each word's end.
+    starts = [start for start, _ in encoding["offset_mapping"][0]]
+    places = np.searchsorted(starts, [match.end() for match in matches])
     members = np.array([family.member_of[match[0]] for match in matches])
     return [model.repository.opening_token, *encoding["input_ids"][0]], places, members
 
 
 def _first_tokens(model: LanguageModel, labels: Sequence[str]) -> list[int]:
-    firsts = [ids[0] for ids in encode(model.repository.tokenizer, [f" {label}" for label in labels])["input_ids"]]
+    """Returns the token that each label opens with, after another word."""
+    # A text's first word is spelled in its own way by SentencePiece, so each label follows a word.
+    opening, *texts = encode(model.repository.tokenizer, ["is", *(f"is {label}" for label in labels)])["input_ids"]
+    firsts = [ids[len(opening)] for ids in texts]
     if len(set(firsts)) < len(firsts):
         raise BsfError("Two members begin with the same token, so the next token cannot tell them apart. Use --prompt.")
     return firsts

@@ -22,6 +22,8 @@ def manifolds_figure(manifolds: Sequence[Manifold]) -> Figure:
     figure, axes = panels(columns * len(manifolds), columns)
     for first, manifold in zip(range(0, len(axes), columns), manifolds, strict=True):
         name = ("Block " if len(manifold.blocks) == 1 else "Latents ") + ", ".join(map(str, manifold.blocks))
+        if len(manifold.members) < len(manifold.family.members):
+            name += f", {len(manifold.members)} of {len(manifold.family.members)} members"
         views = {
             f"{name}: mean codes": manifold.points,
             f"Residual stream: the {manifold.family.name}' plane": manifold.means,

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import scipy
@@ -18,6 +20,18 @@ def test_planted_domains_are_enriched_and_random_blocks_are_not():
     assert scipy.stats.binomtest(round(null.agreement * 600), 600, null.chance).pvalue > 0.01
     with pytest.raises(BsfError, match="too few"):
         domain_enrichment(planted.dictionary, document_domains(planted, "topic"))
+
+
+def test_the_command_takes_the_documents_domains_or_the_judges(run, monkeypatch, tmp_path):
+    planted = planted_text()
+    monkeypatch.setattr("bsf_jax.analysis.load_codes", lambda _: planted)
+    found = json.loads(run("cluster", tmp_path, "--json")[1])["codes"][str(tmp_path)]
+    assert found["labelled"] == 60 and found["enrichment"] == pytest.approx(59 / 19, rel=0.02)
+    assert "has no descriptions" in run("cluster", tmp_path, "--labels=judge")[2]
+    rows = [{"block": block, "domain": "abc"[block % 3]} for block in range(45)]
+    (tmp_path / "descriptions.json").write_text(json.dumps({"blocks": rows}))
+    _, row, source = run("cluster", tmp_path, "--labels=judge")[1].splitlines()
+    assert (row.split()[1], row.split()[3], source) == ("45", f"{14 / 44:.1%}", "Domains: model-labelled.")
 
 
 def test_snapshots_get_the_final_labels(codes):

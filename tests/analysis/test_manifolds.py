@@ -1,10 +1,13 @@
 import dataclasses
+import json
 
 import numpy as np
 import pytest
 
+from bsf_jax import left_out
 from bsf_jax.analysis import FAMILIES, Curve, Family, discover_manifolds, find_manifold, load_family
 from bsf_jax.analysis.families import find_family
+from bsf_jax.cli import manifolds as command
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import Codes, SparseCodes
 from tests.helpers import random_dictionary
@@ -38,6 +41,29 @@ def test_a_planted_ring_and_line_are_found(planted):
     line = find_manifold(planted, Family("line", [[f"w{LINE}x{i}"] for i in range(24)]))
     assert line.blocks == [LINE] and line.order > 0.95 and line.p_value < 0.001
     assert find_manifold(planted, MONTHS, block=7).plane_share < 0.05
+
+
+def test_a_faint_copy_in_better_order_is_only_a_runner_up(planted):
+    """Two blocks fire on every month. The one that holds the plane has its months unevenly spaced."""
+    turns = np.pi / 6 * planted.codes.token_ids
+    uneven = turns + 0.5 * np.sin(3 * turns)
+    strong = np.c_[2 + 0 * turns, np.cos(uneven), np.sin(uneven), 0 * turns]
+    faint = np.c_[2 + 0 * turns, 0.1 * np.cos(turns), 0.1 * np.sin(turns), 0 * turns]
+    codes = Codes(np.tile([RING, 7], (len(turns), 1)), np.stack([strong, faint], axis=1).astype("f"))
+    found = find_manifold(with_codes(planted, planted.dictionary, codes), MONTHS, permutations=99)
+    (other,) = found.runners_up
+    assert (found.blocks, other.block) == ([RING], 7)
+    assert other.order > found.order and other.plane_share < 0.05 < 0.95 < found.plane_share
+    table = command.describe({"manifolds": [{"codes": "here"} | found.summary()], "skipped": []})
+    assert table.splitlines()[2].split()[:2] == ["runner-up", "7"]
+
+
+def test_rare_members_are_counted(planted):
+    family = Family("some", [*MONTHS.members[:5], ["Smarch"], ["Brumaire"]])
+    with left_out.collecting() as omissions:
+        found = find_manifold(planted, family, permutations=9)
+    assert [(each.count, each.unit, each.first) for each in omissions] == [(2, "member", "'Smarch'")]
+    assert "5 of 7" in command.describe({"manifolds": [{"codes": "here"} | found.summary()], "skipped": []})
 
 
 def test_an_saes_best_latents_are_taken_together(planted):
@@ -80,6 +106,67 @@ def test_only_whole_words_count(planted):
 def test_a_family_from_a_file(tmp_path, content):
     (tmp_path / "letters.txt").write_bytes(content.encode())
     assert load_family(str(tmp_path / "letters.txt")).members == [["a"], ["b", "B"], ["c"], ["d"], ["e"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "line"),
+    [
+        ("a.txt", "Month\n", "{word}"),
+        ("a.txt", "# In calendar order\n", "{number}. {word}"),
+        ("a.csv", "month_name\n", "{word},"),
+        ("a.csv", "Our calendar\n,\nid,Name,notes\n", "{number},{word},the one at {number}"),
+        ("a.csv", "sep=;\nmese;giorni\n", "{word};3{number}"),
+        ("a.tsv", "\t0\n", "{number}\t{word}"),
+        ("a.csv", "Values,\nname,status\n", "{word},seen {number} times"),
+        ("mesi.csv", "Mesi\n", "{word}"),
+    ],
+)
+def test_headers_and_numbering_are_not_members(tmp_path, name, header, line):
+    lines = [line.format(number=number, word=word) for number, word in enumerate(MONTHS.labels)]
+    (tmp_path / name).write_text(header + "\n".join(lines))
+    assert load_family(str(tmp_path / name)).members == MONTHS.members
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "members"),
+    [
+        ("a.txt", "900\n1,000\n2,000, 2k\n$3,500.50\n1,000,000", "900 1,000 2,000/2k $3,500.50 1,000,000"),
+        ("a.csv", 'amount\n"1,000"\n"1,5"\n1990,1991\n4\n5', "1,000 1,5 1990/1991 4 5"),
+        ("a.txt", "100,200,300,400,500", "100 200 300 400 500"),
+        ("a.txt", "1,000, 2,000, 3,000, 4,000, 5,000", "1,000 2,000 3,000 4,000 5,000"),
+        ("a.txt", "day\nweek\nmonth\nyear\ndecade", "day week month year decade"),
+        ("a.txt", "member\nnone\n1\n2\n3\n4", "none 1 2 3 4"),
+        ("a.csv", "name,abbreviation\nab,a\ncd,\nef,e\ng\nh", "ab/a cd ef/e g h"),
+        ("a.json", '["a", ["b", "B"], 3, "d", "e"]', "a b/B 3 d e"),
+    ],
+)
+def test_members_that_look_like_something_else(tmp_path, name, content, members):
+    (tmp_path / name).write_text(content)
+    assert load_family(str(tmp_path / name)).members == [member.split("/") for member in members.split()]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("Fruit\na\nb\nc\nd\ne", "'Fruit', is unlike the others"), ("1,5\n2,6\n3,7\n4,8\n9", "one number or two")],
+)
+def test_an_ambiguous_family_is_refused(tmp_path, content, message):
+    (tmp_path / "a.txt").write_text(content)
+    with pytest.raises(BsfError, match=message):
+        load_family(str(tmp_path / "a.txt"))
+
+
+def test_words_are_found_in_scripts_with_no_spaces():
+    family = Family("mixed", [["一月"], ["十一月"], ["1990"], ["월요일"], ["maj"], ["कम"]])
+    text = "从十一月到1990年一月 월요일에 maja maj\N{COMBINING ACUTE ACCENT} कमी कम।"
+    assert family.pattern.findall(text) == ["十一月", "1990", "一月", "월요일", "कम"]
+
+
+def test_the_command_lists_new_shapes(run, planted, monkeypatch, tmp_path):
+    monkeypatch.setattr("bsf_jax.analysis.load_codes", lambda _: planted)
+    result = json.loads(run("manifolds", "planted", "--new", "--top=2", "--json", "--figure", tmp_path / "a.png")[1])
+    assert {row["blocks"][0]: row["shape"] for row in result["candidates"]} == {RING: "ring", LINE: "line"}
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert command.describe(result).endswith("planted: 3 blocks have a shape.")
 
 
 def test_new_shapes_are_found_and_nothing_else(planted):
