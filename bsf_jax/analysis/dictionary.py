@@ -40,6 +40,8 @@ class Dictionary(DictionaryRecord):
                 blocks[energies[blocks, tokens] == 0] = -1
                 codes.coordinates[rows][blocks < 0] = 0
             codes.blocks[rows] = blocks
+            if self.traits.is_shrunk:
+                codes.blocks[rows], codes.coordinates[rows] = shrunk(self, Codes(blocks, codes.coordinates[rows]))
         return codes
 
     def decode(self, codes: Codes) -> Float[np.ndarray, "N d"]:
@@ -153,6 +155,18 @@ def widened(codes: Codes, slots: int) -> Codes:
         return codes
     padding = [(0, 0), (0, more), (0, 0)]
     return Codes(np.pad(codes.blocks, padding[:2], constant_values=-1), np.pad(codes.coordinates, padding))
+
+
+def shrunk(record: DictionaryRecord, codes: Codes) -> Codes:
+    """Shortens each active block's code by its threshold, and puts the strongest first again."""
+    assert record.threshold is not None
+    is_active = codes.blocks >= 0
+    norms = np.where(is_active, codes.norms, 1)
+    new_norms = np.maximum(norms - record.threshold[codes.blocks], 0)
+    coordinates = codes.coordinates * (new_norms / norms)[..., None]
+    order = np.argsort(np.where(is_active, -new_norms, 1), axis=1, kind="stable")
+    tokens = np.arange(len(order))[:, None]
+    return Codes(codes.blocks[tokens, order], coordinates[tokens, order])
 
 
 def slices(count: int, floats_per_row: int) -> Iterator[slice]:

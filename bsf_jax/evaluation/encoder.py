@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
-from bsf_jax.analysis.dictionary import widened
+from bsf_jax.analysis.dictionary import shrunk, widened
 from bsf_jax.formats.codes import Codes
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.kernels.allocator import keep_freed_memory
@@ -75,7 +75,8 @@ class MeshEncoder:
                 return self._batch(x)
         order = np.argsort(np.where(is_active, -strengths, 1), axis=1, kind="stable")
         chosen = np.arange(len(x))[:, None], order[:, : record.k or max(1, is_active.sum(1).max(initial=0))]
-        return Codes(np.where(is_active, blocks, -1)[chosen], (coordinates * is_active[..., None])[chosen])
+        codes = Codes(np.where(is_active, blocks, -1)[chosen], (coordinates * is_active[..., None])[chosen])
+        return shrunk(record, codes) if record.traits.is_shrunk else codes
 
     def _encode(self, terms: tuple[Array, ...], raw: Float[Array, "B d"], count: int) -> tuple[Array, Array]:
         on_shard = on_each_shard(functools.partial(self._on_shard, count), self._mesh, (BY_BLOCK, BY_TOKEN), BY_TOKEN)

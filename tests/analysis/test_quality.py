@@ -23,7 +23,10 @@ def test_untied_kinds_follow_their_equations(kind):
     codes = np.maximum(codes, 0) if "sae" in kind else codes
     norms = np.linalg.norm(codes, axis=-1)
     bound = np.sort(norms)[:, -15:-14] if dictionary.k else dictionary.threshold
+    if kind == "soft_group_lasso":
+        codes *= (1 - bound / norms)[..., None]
     found = dictionary.encode(X)
+    assert (np.diff(found.norms) < 1e-6).all()
     np.testing.assert_allclose(as_dense(found, 20), codes * (norms > bound)[..., None], atol=1e-5)
     assert ((found.blocks >= 0) == (found.norms > 0)).all()
 

@@ -47,7 +47,7 @@ def save_saelens(folder, architecture="topk", metadata=None, **options):
     return sae
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "soft_group_lasso"])
 def test_saelens_loads_our_exports(run, tmp_path, kind):
     import sae_lens
 
@@ -414,6 +414,15 @@ def test_we_import_the_papers_state_dicts(run, tmp_path, variant):
     expected = mean + torch.einsum("ngb,gbd->nd", codes * is_active[..., None], atoms).numpy() / scale
     assert relative_error(reconstruct(tmp_path / "ours"), expected) < 1e-5
     assert run(*command, "--raw", "--k=2", "--block-size=3")[0] == 2  # it would overwrite
+
+
+def test_the_papers_own_group_lasso_shrinks_its_codes(run, tmp_path):
+    state = {"W_enc": torch.eye(4), "W_dec": torch.eye(4), "b_enc": torch.zeros(4), "log_theta": torch.zeros(())}
+    torch.save(state, tmp_path / "bsf.pt")
+    assert run("import", tmp_path / "bsf.pt", "--raw", "--block-size=2", "--out", tmp_path / "ours")[0] == 0
+    found = reconstruct(tmp_path / "ours", np.array([[3, 4, 0, 2], [0.6, 0.6, -3, 0], [0, 0, 0, 0]]))
+    np.testing.assert_allclose(found, [[2.4, 3.2, 0, 1], [0, 0, -2, 0], [0, 0, 0, 0]], atol=1e-6)
+    assert "no architecture" in run("export", tmp_path / "ours", "--format=saelens", "--out", tmp_path / "theirs")[2]
 
 
 def test_a_pickle_is_never_run(tmp_path):

@@ -1,4 +1,4 @@
-"""State dicts of the three featurizers in the paper's code. They hold no k, and no mean or scale."""
+"""State dicts of the featurizers in the paper's code. They hold no k, and no mean or scale."""
 
 import dataclasses
 import importlib.util
@@ -27,10 +27,10 @@ def read(path: Path, hints: Hints) -> DictionaryRecord:
     elif "raw_theta" in tensors:
         check_tensors(path, tensors, (*_FREE, "raw_theta"), _OF_TRAINING)
     else:
-        check_tensors(path, tensors, _FREE)
+        check_tensors(path, tensors, _FREE, ["log_theta"])
     needs = {
         "--data, for the mean and scale of its training data, or --raw if it had none": hints.normalization,
-        "--k, its l0": hints.k or "raw_theta" in tensors,
+        "--k, its l0": hints.k or {"raw_theta", "log_theta"} & tensors.keys(),
         "--block-size, its group_size": hints.block_size or {"B_raw", "raw_theta"} & tensors.keys(),
     }
     if hints.normalization is None or not all(needs.values()):
@@ -59,8 +59,12 @@ def _grassmannian(tensors: dict[str, np.ndarray], hints: Hints) -> DictionaryRec
 def _free(tensors: dict[str, np.ndarray], hints: Hints) -> DictionaryRecord:
     decoder = tensors["W_dec"]
     terms = tensors["W_enc"].T, tensors["b_enc"], decoder, np.zeros(decoder.shape[-1])
+    size = hints.block_size or 1
+    if "log_theta" in tensors:  # `paper_version=True`, which has one threshold for all the blocks
+        threshold = np.exp(tensors["log_theta"]).repeat(len(decoder) // size)
+        return untied("soft_group_lasso", *terms, subtracts_offset=True, block_size=size, threshold=threshold)
     if "raw_theta" not in tensors:
-        return untied("vanilla", *terms, subtracts_offset=True, block_size=hints.block_size or 1, k=hints.k)
+        return untied("vanilla", *terms, subtracts_offset=True, block_size=size, k=hints.k)
     threshold = np.logaddexp(0, _THETA_GAIN * tensors["raw_theta"])
     size = max(1, len(decoder) // len(threshold))
     return untied("group_lasso", *terms, subtracts_offset=True, block_size=size, threshold=threshold)

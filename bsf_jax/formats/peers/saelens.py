@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.peers.common import centring, check_tensors, untied
@@ -28,6 +29,8 @@ _DECODER_FACTORS = {"scaling_factor", "finetuning_scaling_factor"}
 
 def write(folder: Path, record: DictionaryRecord) -> None:
     """Writes a folder that SAELens loads. The centring and scaling go into the weights, so it takes raw activations."""
+    if record.kind not in _ARCHITECTURES:
+        raise BsfError(f"SAELens has no architecture that encodes as a {record.kind} dictionary does.")
     (num_blocks, size, width), (mean, scale, _), site = record.frames.shape, record.normalization, record.site
     tensors = {
         "W_enc": (scale * record.gain[:, None, None] * record.encoder_rows).reshape(-1, width).T,
