@@ -44,7 +44,7 @@ FIELDS = {
     "data.layer": Field(-1, "Stream the residual leaving this block, counted from zero. -1 means not set.", least=-1),
     "data.context_length": Field(128, "Positions in a streamed window, BOS included.", least=2),
     "data.dtype": Field(
-        "auto",
+        "float32",
         "The type of the model's matmuls. `auto` is bfloat16 on an accelerator, and float32 on CPU. Resuming keeps it.",
         choices=("auto", "float32", "bfloat16"),
     ),

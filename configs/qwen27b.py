@@ -1,4 +1,4 @@
-"""131,072 latents for the middle of Qwen3.8-27B, streamed. Add `data.text`, or `data.path` for a store of that layer."""
+"""131,072 latents for the middle of Qwen3.8-27B. Add `data.text` to stream, or `data.path` for a store."""
 
 from ml_collections import ConfigDict
 

@@ -43,10 +43,7 @@ def describe(result: dict[str, Any]) -> str:
         model = "{name}, in {dtype}, through {backend}".format(**result["model"])
         model_rows = [("  the model's weights", size("model_bytes")), ("  a pass of the model", size("pass_bytes"))]
     rows = [
-        (
-            "Streamed model",
-            "{name}, in {dtype}, through {backend}".format(**result["model"]) if result["model"] else "none",
-        ),
+        ("Streamed model", model),
         ("Dictionary", "G={num_blocks:,}, b={block_size}, k={k}, d={width:,}".format(**result["sizes"])),
         ("Steps", f"{result['steps']:,} of {result['batch_size']:,} tokens"),
         ("Kernels", result["kernels"]),

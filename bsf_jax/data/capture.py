@@ -74,7 +74,7 @@ def start_gathering(
             if len(in_flight) > _PASSES_IN_FLIGHT:
                 for future in in_flight.popleft():
                     future.result()
-            bar.update(np.count_nonzero(rows >= 0))
+            bar.update(int((rows >= 0).sum()))
     copiers.shutdown(wait=False)
 
     def wait() -> list[Float[np.ndarray, "N d"]]:

@@ -41,7 +41,7 @@ class DeviceBuffer:
                 # This waits for the pass before, while the devices already have the next.
                 check_finite(model, layer, was_finite)
                 was_finite = is_finite
-                bar.update(np.count_nonzero(each.rows >= 0))
+                bar.update(int((each.rows >= 0).sum()))
         check_finite(model, layer, was_finite)
 
     def take(self, rows: Int[np.ndarray, "devices n"]) -> list[Float[Array, "n d"]]:

@@ -59,7 +59,7 @@ class MeshEncoder:
         if hardware.has_avx512_bf16:  # even for a small dictionary, since float32 has the last word
             kernels = dataclasses.replace(kernels, energy="bfloat16")
         tokens = self._batch_size // self._mesh.shape[DATA]
-        return verified(kernels, _REQUESTS, lambda *trial: failure_of(*trial, sizes, tokens))
+        return verified(kernels, _REQUESTS, functools.partial(failure_of, sizes=sizes, tokens=tokens))
 
     def _batch(self, x: Float[np.ndarray, "N d"]) -> Codes:
         record, padded = self._record, np.pad(x, ((0, self._batch_size - len(x)), (0, 0)))

@@ -98,8 +98,10 @@ def _decode(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> 
     blocks = np.sort(np.minimum(spread, sizes.num_blocks))
 
     def with_gradients(kernels: Kernels, frames: Array, gain: Array, blocks: np.ndarray) -> tuple[Array, Array, Array]:
-        output, backward = jax.vjp(lambda *terms: kernels.reconstruct(*terms, jnp.array(blocks), x), frames, gain)
-        return output, *backward(x[::-1])
+        reconstruct = functools.partial(kernels.reconstruct, blocks=jnp.array(blocks), x=x)
+        output, backward = jax.vjp(reconstruct, frames, gain)
+        of_frames, of_gain = backward(x[::-1])
+        return output, of_frames, of_gain
 
     rows = sampled_rows(tokens)
     some = sampled_rows(sizes.num_blocks)

@@ -63,7 +63,8 @@ def _fit(runs: list[Run], inputs: Inputs, requests: StopRequests) -> None:
         _log.info(f"The data has {inputs.training.tokens:,} tokens to train on, so the run makes {passes:.2f} passes.")
     held_out = inputs.held_out  # read first, so that a fault in it costs no training
     steps = range(min(run.fit.step for run in runs), trainer.steps)
-    with contextlib.closing(batches(inputs.training, order, steps, trainer.batch_sharding)) as data:
+    with contextlib.closing(batches(inputs.training, order, steps, trainer.batch_sharding)) as source:
+        data: Iterator[Array] = source
         if fresh := [run for run in runs if run.fit.step == 0]:
             normalization, data = _statistics(data, config)
             _each(fresh, lambda run: run.fit.start(normalization))

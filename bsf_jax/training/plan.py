@@ -116,9 +116,8 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
 
     steps = config.train.tokens // batch_size
     step_operations = steps * batch_size * footprint.operations_per_token(sizes, kernels)
-    model_operations = (
-        steps * batch_size * model.cost(config.data.layer, 1, config.data.context_length)[1] if model else 0
-    )
+    _, operations_per_token = model.cost(config.data.layer, 1, config.data.context_length) if model else (0, 0)
+    model_operations = steps * batch_size * operations_per_token
     seconds = device.seconds(step_operations, kernels.dtype), device.seconds(model_operations, config.data.dtype)
     hosts = -(-shape[0] * shape[1] // device.per_host)
     held_out_bytes = hosts * _STORED_ITEM_BYTES * width * config.eval.tokens

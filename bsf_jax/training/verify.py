@@ -31,10 +31,11 @@ def _update_trial(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: in
     distinct = grassmann.span(trials.noise(0, _DISTINCT_FRAMES, sizes.block_size, sizes.width))
     frames = distinct[jnp.arange(sizes.num_blocks) % _DISTINCT_FRAMES]
     moments = BlockMoments(trials.noise(1, *frames.shape), 1 + trials.noise(2, sizes.num_blocks) / 2)
-    inputs = frames, trials.noise(3, *frames.shape), moments
+    gradient = trials.noise(3, *frames.shape)
     rate = jnp.float32(0.3 / sizes.width**0.5)
 
     def sample(arrays: Any) -> Any:
         return jax.tree.map(lambda array: array[trials.sampled_rows(sizes.num_blocks)], arrays)
 
-    return sample(step_frames(kernels, *inputs, rate)), step_frames(reference, *sample(inputs), rate)
+    found = sample(step_frames(kernels, frames, gradient, moments, rate))
+    return found, step_frames(reference, sample(frames), sample(gradient), sample(moments), rate)
