@@ -57,9 +57,8 @@ def block_figure(encoded: Encoded, block: int, points: int = 2000) -> Figure:
     x, y = plane[chosen].T
     panel.scatter(x, y, c=np.arctan2(y, x), cmap="hsv", vmin=-np.pi, vmax=np.pi, s=6)
     strongest = np.argsort(-firing.norms)[:200]
-    for token, place in list(dict(zip(encoded.tokens(firing.rows[strongest]), plane[strongest], strict=True)).items())[
-        :24
-    ]:
+    places = dict(zip(encoded.labels.at(firing.rows[strongest]), plane[strongest], strict=True))
+    for token, place in list(places.items())[:24]:
         panel.annotate(visible(token), place, size=8, parse_math=False)
     panel.set(title=f"Block {block}", xticks=[], yticks=[])
     return figure
