@@ -41,6 +41,7 @@ SUITES = {
     "adaptive": adaptive.real,
     "adaptive-step": adaptive.step,
     "packing": packing.run,
+    "feeding": feeding.run,
 }
 CPU_SUITES = list(SUITES)
 SUITES |= {

@@ -36,6 +36,14 @@ SHAPES = {
         "num_attention_heads": 8,
         "num_hidden_layers": 2,
     },
+    "wide and thin": {
+        "model_type": "llama",
+        "hidden_size": 5120,
+        "intermediate_size": 8,
+        "num_attention_heads": 1,
+        "head_dim": 8,
+        "num_hidden_layers": 1,
+    },
     "toy": {
         "model_type": "llama",
         "hidden_size": 32,

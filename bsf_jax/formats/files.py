@@ -70,9 +70,25 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    with replacing(path) as partial:
-        # safetensors writes an array's memory as it lies, whatever its strides.
-        partial.write_bytes(safetensors.numpy.save({name: np.asarray(a, order="C") for name, a in tensors.items()}))
+    """Writes a safetensors file from the arrays' own memory.
+
+    The library would copy them twice, and keep every other thread waiting meanwhile.
+    """
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # widest first keeps each one aligned
+    header = {}
+    start = 0
+    for name in names:
+        array = arrays[name]
+        spec = safetensors.TensorSpec(dtype=array.dtype.name, shape=array.shape, data_ptr=0, data_len=0)
+        header[name] = {"dtype": spec.dtype, "shape": array.shape, "data_offsets": [start, start + array.nbytes]}
+        start += array.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(arrays[name].reshape(-1).view(np.uint8).data)
 
 
 def read_tensors(path: Path, *names: str) -> dict[str, np.ndarray]:

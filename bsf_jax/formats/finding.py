@@ -9,7 +9,16 @@ from pathlib import Path
 from bsf_jax import left_out
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.opening import uncompressed_name
-from bsf_jax.formats.paths import PathLike, absolute, bucket_client, in_bucket, is_remote, to_path
+from bsf_jax.formats.paths import (
+    PathLike,
+    absolute,
+    bucket_client,
+    bucket_errors,
+    files_under,
+    in_bucket,
+    is_remote,
+    to_path,
+)
 
 _ABOUT_THE_DATA = re.compile(
     r"""
@@ -66,7 +75,7 @@ def find_files(
 
 def _files_of(folder: Path, wanted: Callable[[Path], bool], train_only: bool) -> dict[Path, str]:
     """Every file under a folder, with the cause for which it is left out, or "" if it is taken."""
-    found = map(in_bucket, bucket_client().find(str(folder))) if is_remote(folder) else _walk(folder, set())
+    found = files_under(folder) if is_remote(folder) else _walk(folder, set())
     inside = {path: Path(*path.parts[len(folder.parts) :]) for path in sorted(found)}
     causes = {
         path: _why_not_data(relative) or ("" if wanted(path) else "its suffix is not one that is read")
@@ -108,7 +117,8 @@ def _split_of(relative: Path, dataset_dicts: set[Path]) -> str | None:
 
 def _glob(pattern: Path) -> list[Path]:
     if is_remote(pattern):
-        return sorted(map(in_bucket, bucket_client().glob(str(pattern))))
+        with bucket_errors("list", pattern):
+            return sorted(map(in_bucket, bucket_client().glob(str(pattern))))
     return sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
 
 

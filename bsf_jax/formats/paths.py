@@ -1,9 +1,10 @@
 """Paths on a disk or in a `gs://` bucket. A bucket's are those of etils, which Orbax uses too."""
 
 import contextlib
+import io
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -123,3 +124,13 @@ def in_bucket(path: PathLike) -> Path:
     from etils import epath
 
     return cast(Path, epath.Path("gs://" + os.fspath(path).removeprefix("gs://")))
+
+
+def read_into(path: Path, start: int, buffers: Sequence[memoryview]) -> int:
+    """Fills the buffers in turn, with the bytes from `start` on. Returns how many there were."""
+    if is_remote(path):
+        file: Any = io.BytesIO(read_range(path, start, start + sum(buffer.nbytes for buffer in buffers)))
+        return sum(map(file.readinto, buffers))
+    with path.open("rb") as file:
+        file.seek(start)
+        return sum(map(file.readinto, buffers))

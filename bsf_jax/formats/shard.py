@@ -1,19 +1,18 @@
 """One file of a store. It is safetensors, read by byte ranges, since the library cannot read part of a remote file."""
 
 import functools
-import itertools
 import json
-import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 from jaxtyping import Float, Int, UInt32
+from zlib_ng import zlib_ng
 
-from bsf_jax.errors import BsfError
+from bsf_jax.errors import Damaged
 from bsf_jax.formats import files
-from bsf_jax.formats.paths import read_range
+from bsf_jax.formats.paths import read_into, read_range
 
 # bfloat16 has float32's range. Some models' residuals pass float16's limit of 65,504.
 DTYPE = np.dtype(ml_dtypes.bfloat16)
@@ -28,25 +27,22 @@ class Shard:
     def write(self, activations: Float[np.ndarray, "N d"], ids: Mapping[str, Int[np.ndarray, " N"]]) -> None:
         activations = activations.astype(DTYPE, copy=False)
         tensors = {name: ids[name].astype(np.int32) for name in ID_ARRAYS}
-        checksums = _checksums(activations, self._edges)
+        checksums = _checksums(np.split(activations, self._edges[1:-1]))
         files.write_tensors(self.path, tensors | {"activations": activations, "checksums": checksums})
 
     def is_whole(self) -> bool:
         try:
             end = max(stop for _, stop in self._spans.values())
             return len(read_range(self.path, end - 1, end + 1)) == 1
-        except BsfError:
+        except Damaged:
             return False
 
-    def read(self, name: str, first: int, stop: int) -> np.ndarray:
-        """The rows of the windows from `first` up to `stop`."""
-        edges = self._edges[first : stop + 1]
-        if name != "activations":
-            return self._elements(name, np.dtype(np.int32), edges[0], edges[-1])
-        rows = self._elements(name, DTYPE, edges[0] * self._width, edges[-1] * self._width).reshape(-1, self._width)
-        if (_checksums(rows, edges - edges[0]) != self._stored_checksums[first:stop]).any():
+    def read(self, name: str, first: int, windows: Sequence[np.ndarray]) -> None:
+        """Fills `windows` with the rows of consecutive windows, from `first` on."""
+        row_bytes = windows[0][0].nbytes
+        self._fill(name, int(self._edges[first]) * row_bytes, windows)
+        if name == "activations" and (_checksums(windows) != self._stored_checksums[first:][: len(windows)]).any():
             raise self._damaged("it fails its checksum")
-        return rows
 
     @functools.cached_property
     def _spans(self) -> dict[str, tuple[int, int]]:
@@ -62,19 +58,25 @@ class Shard:
 
     @functools.cached_property
     def _stored_checksums(self) -> UInt32[np.ndarray, " windows"]:
-        return self._elements("checksums", np.dtype(np.uint32), 0, len(self._edges) - 1)
+        checksums = np.empty(len(self._edges) - 1, np.uint32)
+        self._fill("checksums", 0, [checksums])
+        return checksums
 
-    def _elements(self, name: str, dtype: np.dtype, first: int, stop: int) -> np.ndarray:
-        start, end = (self._spans[name][0] + int(place) * dtype.itemsize for place in (first, stop))
-        content = read_range(self.path, start, end)
-        if len(content) < end - start or end > self._spans[name][1]:
+    def _fill(self, name: str, offset: int, arrays: Sequence[np.ndarray]) -> None:
+        start, stop = self._spans[name]
+        wanted = sum(array.nbytes for array in arrays)
+        found = read_into(self.path, start + offset, [_bytes_of(array) for array in arrays])
+        if found < wanted or start + offset + wanted > stop:
             raise self._damaged("it is truncated")
-        return np.frombuffer(content, dtype)
 
-    def _damaged(self, symptom: str) -> BsfError:
-        return BsfError(f"{self.path} is damaged: {symptom}. Delete it, and run the same `bsf harvest` command again.")
+    def _damaged(self, symptom: str) -> Damaged:
+        return Damaged(f"{self.path} is damaged: {symptom}. Delete it, and run the same `bsf harvest` command again.")
 
 
-def _checksums(rows: Float[np.ndarray, "N d"], edges: Int[np.ndarray, " windows+1"]) -> UInt32[np.ndarray, " windows"]:
-    windows = (rows[start:stop].view(np.uint8) for start, stop in itertools.pairwise(edges))
-    return np.array([zlib.crc32(window.data) for window in windows], np.uint32)
+def _checksums(windows: Sequence[Float[np.ndarray, "rows d"]]) -> UInt32[np.ndarray, " windows"]:
+    """zlib-ng gives zlib's CRC-32 several times sooner."""
+    return np.array([zlib_ng.crc32(_bytes_of(window)) for window in windows], np.uint32)
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.view(np.uint8).data.cast("B")

@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -137,15 +138,12 @@ class Store:
 
         def fill(members: Int[np.ndarray, " run"]) -> None:
             shard, first = divmod(int(windows[members[0]]), self.windows_per_shard)
-            run = self._opened(shard).read(name, first, first + len(members))
-            for i in members:
-                start = edges[windows[i]] - edges[windows[members[0]]]
-                rows[places[i] : places[i + 1]] = run[start : start + places[i + 1] - places[i]]
+            self._opened(shard).read(name, first, [rows[places[i] : places[i + 1]] for i in members])
 
         # Windows that lie side by side in a shard are read together.
         order = np.argsort(windows)
         is_first = (np.diff(windows[order]) != 1) | (windows[order][1:] % self.windows_per_shard == 0)
-        with concurrent.futures.ThreadPoolExecutor(_REQUESTS_AT_ONCE if self.is_remote else 1) as readers:
+        with concurrent.futures.ThreadPoolExecutor(_REQUESTS_AT_ONCE if self.is_remote else os.cpu_count()) as readers:
             list(readers.map(fill, filter(len, np.split(order, 1 + np.flatnonzero(is_first)))))
         return rows
 
