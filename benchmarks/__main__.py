@@ -12,6 +12,7 @@ from benchmarks import (
     accelerator,
     adaptive,
     device_harvest,
+    feeding,
     latching,
     packing,
     product,
@@ -52,7 +53,7 @@ SUITES |= {
     "whole-job": whole_job.run,
 }
 NEED_TEXT = {"harvest", "sweep", "packing"}
-SELF_SUFFICIENT = {"models", "report", "probes", "latching", "factors"}
+SELF_SUFFICIENT = {"models", "report", "probes", "latching", "factors", "feeding"}
 
 
 def table(rows):

@@ -55,8 +55,8 @@ def commands(folder, model, layer, seeds, arguments):
     if labels := arguments.labels:
         probe, tables = ("probe", bsf, "--sae", sae, "--labels"), labels / "true-false"
         yield "factscore", *probe, labels / "factscore", "--out", folder / "probe"
-        yield "cities", *probe, tables / "cities.csv", "--group-by=city", "--last-token"
-        yield "statements", *probe, *(tables / f"{name}.csv" for name in STATEMENTS), "--last-token"
+        yield "cities", *probe, tables / "cities.csv", "--group-by=city", "--last-token", "--positive=0"
+        yield "statements", *probe, *(tables / f"{name}.csv" for name in STATEMENTS), "--last-token", "--positive=0"
     yield "report", "report", codes[0], "--baseline", codes[-1], *(["--probe", folder / "probe"] if labels else [])
 
 
