@@ -1,11 +1,16 @@
 import dataclasses
+import json
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
 
-from bsf_jax.analysis import load_dictionary
+from bsf_jax import left_out
+from bsf_jax.analysis import load_codes, load_dictionary
+from bsf_jax.data.harvest import harvest
 from bsf_jax.data.sources import TextSource, whole
+from bsf_jax.data.stream import TextStream
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation import encode as encoding
 from bsf_jax.evaluation.encoder import MeshEncoder
@@ -43,6 +48,68 @@ def test_codes_keep_their_tokens_and_resume(trained, store, tmp_path, monkeypatc
     assert folder.documents() == list(store.documents())
     with pytest.raises(BsfError, match="holds other codes"):
         encoding.encode(dataclasses.replace(dictionary, k=1), split, tmp_path)
+
+
+@pytest.fixture
+def encode_some(trained, store, tmp_path, monkeypatch):
+    monkeypatch.setattr(encoding, "_SHARD_TOKENS", 500)
+
+    def encode(windows=store, tokens=2000, run=None):
+        split = whole(TextSource(windows))
+        return encoding.encode(load_dictionary(trained), split, tmp_path / "codes", tokens, run).folder
+
+    return encode
+
+
+def test_only_the_encoded_documents_are_copied(encode_some, store, texts):
+    encoded = load_codes(encode_some())
+    ids_in_store = store.layout.documents_at(np.arange(encoded.num_tokens))
+    assert len(encoded.documents) == len(set(ids_in_store)) < len(texts) / 2
+    assert [encoded.documents[i].text for i in encoded.codes.document_ids] == [texts[i] for i in ids_in_store]
+    assert "".join(f"\n{texts[i]}" for i in dict.fromkeys(ids_in_store)).startswith(encoded.text[0])
+
+
+def test_the_same_command_mends_what_is_truncated(encode_some):
+    folder = encode_some()
+    for name in ("codes-000001.safetensors", "documents.jsonl.gz"):
+        content = (folder / name).read_bytes()
+        (folder / name).write_bytes(content[:-20])
+        with pytest.raises(BsfError, match="truncated"):
+            load_codes(folder)
+        assert (encode_some() / name).read_bytes() == content
+
+
+def test_corrected_fields_reach_the_store_and_the_codes(encode_some, stream, texts, tmp_path):
+    for domain in ("wrong", "right"):
+        (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": text, "domain": domain}) for text in texts[:9]))
+        store = harvest(TextStream(stream.model, 1, [tmp_path / "a.jsonl"], 10**6, 32), tmp_path / "store")
+        for documents in (store.documents(), load_codes(encode_some(store)).documents):
+            assert [document.fields for document in documents] == 9 * [{"domain": domain}]
+
+
+def test_codes_disown_a_new_run_in_their_workdir(encode_some, trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    folder = encode_some(run=str(run))
+    assert load_codes(folder).run == run
+    header = json.loads((run / "export/dictionary.json").read_text())
+    header["config"]["seed"] += 1
+    (run / "export/dictionary.json").write_text(json.dumps(header))
+    assert load_codes(folder).run is None
+
+
+def test_codes_are_held_once_and_only_as_many_as_fit(encode_some, monkeypatch):
+    folder = CodesFolder(encode_some(tokens=None))
+    tracemalloc.start()
+    codes = folder.load(lambda rows, entries: True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * sum(array.nbytes for array in vars(codes).values())
+    monkeypatch.setenv("BSF_CODES_GIB", "0.0005")
+    with left_out.collecting() as omissions:
+        part = load_codes(folder.folder).codes
+    assert [each.count for each in omissions] == [len(codes.kept) - len(part.kept)]
+    assert 1000 < len(part.kept) < 3000
+    np.testing.assert_array_equal(part.coordinates, codes.coordinates[: part.edges[-1]])
 
 
 def test_two_hosts_encode_and_the_codes_stand_alone(trained, store, tmp_path):
