@@ -3,12 +3,14 @@
 import hashlib
 
 import numpy as np
-from jaxtyping import Bool, Float, UInt64
+from jaxtyping import Bool, Float, Int, UInt64
 
 from bsf_jax.formats.text import Document
 
 NOTHING: UInt64[np.ndarray, " 0"] = np.empty(0, np.uint64)
 _MOST_COLUMNS = 128
+_SPAN_TOKENS = 64
+_TOKENS_PER_SPAN = 256
 
 
 def content_of(document: Document) -> bytes:
@@ -25,7 +27,19 @@ def row_hashes(rows: Float[np.ndarray, "N d"]) -> UInt64[np.ndarray, " N"]:
     """Hashes up to 128 evenly spaced columns of each row, as float32."""
     columns = rows[:, :: -(-rows.shape[1] // _MOST_COLUMNS)]
     bits = np.ascontiguousarray(columns, np.float32).view(np.uint32).astype(np.uint64)
-    return scramble(bits @ scramble(np.arange(bits.shape[1], dtype=np.uint64)))
+    return scramble(bits @ _WEIGHTS[: bits.shape[1]])
+
+
+def span_hashes(token_ids: Int[np.ndarray, " T"]) -> UInt64[np.ndarray, " n"]:
+    """Hashes spans of 64 tokens, about one for every 256 tokens.
+
+    A span's own first tokens decide whether it is taken. So it is taken again wherever the text is cut or joined.
+    """
+    ids = token_ids.astype(np.uint64)
+    count = max(0, len(ids) - _SPAN_TOKENS + 1)
+    openings = scramble((ids[:count] << 40) + (ids[1 : count + 1] << 20) + ids[2 : count + 2])
+    starts = np.flatnonzero(openings % _TOKENS_PER_SPAN == 0)
+    return scramble(ids[starts[:, None] + np.arange(_SPAN_TOKENS)] @ _WEIGHTS[:_SPAN_TOKENS])
 
 
 def scramble(numbers: UInt64[np.ndarray, " n"]) -> UInt64[np.ndarray, " n"]:
@@ -34,6 +48,9 @@ def scramble(numbers: UInt64[np.ndarray, " n"]) -> UInt64[np.ndarray, " n"]:
     numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
     return numbers ^ (numbers >> 31)
+
+
+_WEIGHTS = scramble(np.arange(_MOST_COLUMNS, dtype=np.uint64))
 
 
 def is_among(hashes: UInt64[np.ndarray, " n"], rising: UInt64[np.ndarray, " m"]) -> Bool[np.ndarray, " n"]:

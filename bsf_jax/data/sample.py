@@ -26,10 +26,10 @@ from bsf_jax.data.tokenizer import Tokenizer
 from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.paths import PathLike
-from bsf_jax.formats.windows import Layout, edges_of
+from bsf_jax.formats.windows import Layout, edges_of, ranges
 from bsf_jax.lm.repository import Repository
 
-_CACHE_VERSION = 1  # raise it when the same files would give other documents, or the cache's files change
+_CACHE_VERSION = 2  # raise it when the same files would give other documents, or the cache's files change
 # A sample is drawn from at least this much text, and from 16 times its own size at about 4 bytes a token.
 _LEAST_SURVEYED_BYTES = 2**29
 _SURVEYED_BYTES_PER_TOKEN = 64
@@ -51,8 +51,11 @@ class Sample:
 
     def corpus(self, context_length: int) -> Corpus:
         """Returns the ids, laid out in windows."""
-        ids, hashes, edges, openings = (self._index[key] for key in ("ids", "hashes", "edges", "opening_hashes"))
-        return Corpus(self._open(self.files[0])["token_ids"], Layout(ids, hashes, edges, context_length, openings))
+        index = self._index
+        layout = Layout(
+            index["ids"], index["hashes"], index["edges"], context_length, index["marks"], index["mark_owners"]
+        )
+        return Corpus(self._open(self.files[0])["token_ids"], layout)
 
     def packed_documents(self, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
         """Yields some documents, as `formats.documents.pack` gives them."""
@@ -119,11 +122,11 @@ class Sampler:
         hashes = survey.hashes[is_new]
         estimates = survey.tokens[is_new]
         for round_number in itertools.count():
-            catalogue = read_catalogue(self._cache)
+            catalogue = read_catalogue(self._cache, trained_on)
             is_done = is_among(places, catalogue.places)
             entries = np.searchsorted(catalogue.places, places)
             is_wanted = ~is_done
-            is_wanted[is_done] = ~is_among(catalogue.opening_hashes[entries[is_done]], trained_on)
+            is_wanted[is_done] = ~catalogue.is_trained_on[entries[is_done]]
             # Each round reads the files again, so it takes some more than the estimates call for.
             lengths = estimates.astype(np.float64) / (1.1 * 2**round_number)
             lengths[is_done] = catalogue.lengths[entries[is_done]]
@@ -168,13 +171,31 @@ def _write_sample(cache: Cache, name: str, choice: _Choice, max_tokens: int, in_
         # For documents in the order of their rows:
         "ids": ids[by_row],
         "hashes": choice.hashes[by_row],
-        "opening_hashes": catalogue.opening_hashes[choice.entries[by_row]],
         "edges": edges,
+        **_marks(cache, catalogue, choice.entries[by_row]),
         # For documents in the order of their ids:
         "shards": shards,
         "slots": catalogue.slots[choice.entries[by_id]],
     }
     cache.write(name, index)
+
+
+def _marks(cache: Cache, catalogue: Catalogue, entries: Int[np.ndarray, " n"]) -> dict[str, np.ndarray]:
+    """Returns the marks of some documents, and which of them each belongs to."""
+    marks = []
+    owners = []
+    shards = catalogue.shards[entries]
+    for number in np.unique(shards):
+        shard = cache.read(catalogue.names[number])
+        members = np.flatnonzero(shards == number).astype(np.int32)
+        slots = catalogue.slots[entries[members]]
+        starts = shard["mark_edges"][slots]
+        stops = shard["mark_edges"][slots + 1]
+        marks.append(shard["marks"][ranges(starts, stops)])
+        owners.append(members.repeat(stops - starts))
+    # In an order that does not depend on how the documents were dealt into shards.
+    order = np.argsort(np.concatenate(owners), kind="stable")
+    return {"marks": np.concatenate(marks)[order], "mark_owners": np.concatenate(owners)[order]}
 
 
 def _write_ids(

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int, UInt64
+from jaxtyping import Bool, Float, Int, UInt64
 from tqdm import tqdm
 
 from bsf_jax import hosts
 from bsf_jax.data.cache import Cache
+from bsf_jax.data.hashes import is_among
 from bsf_jax.data.text_files import TextFiles
 from bsf_jax.data.tokenizer import Tokenized, Tokenizer
 from bsf_jax.formats import documents
@@ -28,20 +29,21 @@ class Catalogue(NamedTuple):
     names: list[str]  # of the shards
     places: Int[np.ndarray, " documents"]
     lengths: Int[np.ndarray, " documents"]
-    opening_hashes: UInt64[np.ndarray, " documents"]
+    is_trained_on: Bool[np.ndarray, " documents"]  # as its marks tell
     shards: Int[np.ndarray, " documents"]
     slots: Int[np.ndarray, " documents"]  # each one's number in its shard
 
 
-def read_catalogue(cache: Cache) -> Catalogue:
+def read_catalogue(cache: Cache, trained_on: UInt64[np.ndarray, " n"]) -> Catalogue:
     """Gives every host the shards that any has, and lists their documents."""
     names = cache.names("shard-")
     cache.spread(names)
-    columns = [[np.empty(0, dtype)] for dtype in (np.int64, np.int64, np.uint64, np.int32, np.int32)]
+    columns = [[np.empty(0, dtype)] for dtype in (np.int64, np.int64, bool, np.int32, np.int32)]
     for number, name in enumerate(names):
         shard = cache.read(name)
         slots = np.arange(len(shard["places"]), dtype=np.int32)
-        found = shard["places"], np.diff(shard["token_edges"]), shard["opening_hashes"], 0 * slots + number, slots
+        is_trained_on = np.logical_or.reduceat(is_among(shard["marks"], trained_on), shard["mark_edges"][:-1])
+        found = shard["places"], np.diff(shard["token_edges"]), is_trained_on, 0 * slots + number, slots
         for column, values in zip(columns, found, strict=True):
             column.append(np.array(values))  # a copy, so that the file is closed
     places, *others = map(np.concatenate, columns)
@@ -83,12 +85,15 @@ def _write_shard(
 ) -> None:
     ids = []
     texts = []
-    for document, token_ids, token_lengths in tokenized:
-        ids.append(token_ids)
-        texts.append(documents.pack(document, token_lengths))
+    marks = []
+    for each in tokenized:
+        ids.append(each.token_ids)
+        texts.append(documents.pack(each.document, each.token_lengths))
+        marks.append(tokenizer.marks(each))
     arrays = {
         "places": places,
-        "opening_hashes": np.array(list(map(tokenizer.opening_hash, ids)), np.uint64),
+        "marks": np.concatenate(marks),
+        "mark_edges": edges_of(np.array(list(map(len, marks)))),
         "token_ids": np.concatenate(ids),
         "token_edges": edges_of(np.array(list(map(len, ids)))),
         "texts": np.frombuffer(b"".join(texts), np.uint8),

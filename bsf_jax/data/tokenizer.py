@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 import transformers
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, UInt64
 
 from bsf_jax.data.corpus import encode
-from bsf_jax.data.hashes import hash_of
+from bsf_jax.data.hashes import hash_of, span_hashes
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.spelling import lengths_from_offsets
 from bsf_jax.formats.text import Document
@@ -38,6 +38,7 @@ class Tokenized(NamedTuple):
     document: Document  # it has text, even if it came as ids
     token_ids: Int[np.ndarray, " tokens"]
     token_lengths: Int[np.ndarray, " tokens"] | None  # in characters of the text; None if the tokenizer has no offsets
+    came_as_ids: bool = False
 
 
 class Tokenizer:
@@ -73,10 +74,16 @@ class Tokenizer:
         """Returns the number of tokens in a text."""
         return len(encode(self._tokenizer, [text])["input_ids"][0])
 
-    def opening_hash(self, token_ids: Int[np.ndarray, " tokens"]) -> int:
-        """Hashes a document's first tokens. It stays the same if the document is lengthened, or comes as ids."""
-        ordinary = token_ids[~self._is_special[token_ids]][:_OPENING_TOKENS]
-        return hash_of(b"opening" + ordinary.tobytes())
+    def marks(self, tokenized: Tokenized) -> UInt64[np.ndarray, " marks"]:
+        """Returns hashes by which a document is recognised if it is lengthened, cut elsewhere, or given as ids."""
+        is_ordinary = ~self._is_special[tokenized.token_ids]
+        ordinary = tokenized.token_ids[is_ordinary]
+        contents = {b"opening" + ordinary[:_OPENING_TOKENS].tobytes()}
+        if tokenized.came_as_ids:  # the text that it may have been made from
+            text = tokenized.document.text.encode()
+            plain = text if is_ordinary.all() else b"".join(self._token_bytes[ordinary].tolist())
+            contents |= {text, plain, plain.removeprefix(b" ")}
+        return np.union1d(np.array(list(map(hash_of, contents)), np.uint64), span_hashes(ordinary))
 
     def vocabulary(self) -> list[str]:
         r"""Returns each token's text in the middle of a document. Part of a character is written like \xe4."""
@@ -100,7 +107,7 @@ class Tokenizer:
             pieces = list(map(codecs.getincrementaldecoder("utf-8")("replace").decode, pieces))
             text = "".join(pieces)
         lengths = np.fromiter(map(len, pieces), np.int32, len(pieces))
-        return Tokenized(dataclasses.replace(document, text=text, token_ids=None), token_ids, lengths)
+        return Tokenized(dataclasses.replace(document, text=text, token_ids=None), token_ids, lengths, True)
 
     @functools.cached_property
     def _is_special(self) -> Bool[np.ndarray, " vocabulary"]:

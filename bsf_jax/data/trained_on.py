@@ -1,7 +1,7 @@
 """Recognises the data that a dictionary was trained on, wherever it turns up.
 
 A source is made of parts: documents, or the chunks of arrays. A part is known by its hash, and by marks that survive
-some changes to it. A document's mark is the hash of its first tokens. A chunk's marks are the hashes of its rows.
+some changes to it. A document's marks are hashes of stretches of its tokens. A chunk's are the hashes of its rows.
 """
 
 from collections.abc import Sequence
@@ -51,15 +51,23 @@ def hashes_of(training: Split) -> TrainedOn:
     return TrainedOn(unit_of(training.source), np.union1d(parts.hashes[is_trained], telling))
 
 
+def known_hashes(trained_on: Sequence[TrainedOn], unit: str) -> UInt64[np.ndarray, " n"]:
+    """Returns all the hashes for parts of one kind, rising."""
+    return np.sort(np.concatenate([NOTHING, *(each.hashes for each in trained_on if each.unit == unit)]), kind="stable")
+
+
 def unseen_part(split: Split, trained_on: Sequence[TrainedOn], cause: str) -> Split:
     """Leaves out the parts that are in any of `trained_on`, and reports them. Every host must call it."""
     unit = unit_of(split.source)
-    known = np.unique(np.concatenate([NOTHING, *(each.hashes for each in trained_on if each.unit == unit)]))
+    known = known_hashes(trained_on, unit)
     if not len(known):
         return split
     parts = _parts(split, known)
+    is_asked = np.zeros(len(parts.hashes), bool)
+    is_asked[parts.of_chunk] = True
+    marks = np.flatnonzero(is_asked[parts.of_mark])
     is_seen = is_among(parts.hashes, known)
-    is_seen[parts.of_mark[is_among(parts.marks, known)]] = True
+    is_seen[parts.of_mark[marks[is_among(parts.marks[marks], known)]]] = True
     is_dropped = is_seen[parts.of_chunk]
     left_out.report(len(np.unique(parts.of_chunk[is_dropped])), unit, cause)
     return Split(split.source, split.start, split.stop, split.chunks[~is_dropped]) if is_dropped.any() else split
@@ -71,9 +79,10 @@ def _parts(split: Split, known: UInt64[np.ndarray, " n"] | None) -> _Parts:
     chunks = split.chunks
     if isinstance(source, TextSource):
         layout = source.windows.layout
-        marks = NOTHING if layout.opening_hashes is None else layout.opening_hashes
         of_chunk = np.searchsorted(layout.first_windows(), chunks, side="right") - 1
-        return _Parts(layout.document_hashes, of_chunk, marks, np.arange(len(marks)))
+        if layout.marks is None or layout.mark_owners is None:
+            return _Parts(layout.document_hashes, of_chunk, NOTHING, np.empty(0, int))
+        return _Parts(layout.document_hashes, of_chunk, layout.marks, layout.mark_owners)
     if isinstance(source, SyntheticSource):
         hashes = scramble(chunks.astype(np.uint64) + np.uint64(hash_of(source.recipe.encode())))
         return _Parts(hashes, np.arange(len(chunks)), NOTHING, np.empty(0, int))

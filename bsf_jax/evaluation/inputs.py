@@ -15,7 +15,7 @@ from bsf_jax.data.hashes import NOTHING
 from bsf_jax.data.held_out import read_held_out
 from bsf_jax.data.inputs import is_same_data, located, open_model, open_stream, open_training_source, training_part
 from bsf_jax.data.sources import Source, Split, TextSource, open_source, report_omissions, whole
-from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON, hashes_of, unit_of, unseen_part
+from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON, hashes_of, known_hashes, unit_of, unseen_part
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn
 from bsf_jax.formats.normalization import Normalization, fit_normalization
@@ -70,11 +70,10 @@ def open_unseen(dictionaries: Mapping[str, Dictionary], request: Request, tokens
             f"{first_name} does not record which documents it was trained on, and its data has changed since. "
             "Give other data, with --data or --text."
         )
-    if source is None:
-        documents = [each.hashes for each in known.values() if each and each.unit == "document"]
-        source = _open(dictionaries, request, tokens, np.unique(np.concatenate([NOTHING, *documents])))
+    trained_on = [each for each in known.values() if each]
+    source = source or _open(dictionaries, request, tokens, known_hashes(trained_on, "document"))
     report_omissions(source)
-    unseen = unseen_part(whole(source), [each for each in known.values() if each], TRAINED_ON)
+    unseen = unseen_part(whole(source), trained_on, TRAINED_ON)
     if not unseen.tokens:
         raise BsfError(ALL_TRAINED_ON)
     unchecked = [name for name, each in known.items() if not each or each.unit != unit_of(source)]

@@ -23,7 +23,7 @@ HEADER = "store.json"
 _INDEX = "index.safetensors"
 VOCABULARY = "vocabulary.json"
 OUTPUTS = (_INDEX, documents.DOCUMENTS, documents.INDEX, VOCABULARY, "shard-*.safetensors")
-_LAYOUT_ARRAYS = ("document_ids", "document_hashes", "document_edges", "opening_hashes")
+_LAYOUT_ARRAYS = ("document_ids", "document_hashes", "document_edges", "marks", "mark_owners")
 _REQUESTS_AT_ONCE = 16
 
 

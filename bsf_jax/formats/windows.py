@@ -15,8 +15,10 @@ class Layout:
     document_hashes: UInt64[np.ndarray, " documents"]
     document_edges: Int[np.ndarray, " documents+1"]
     context_length: int
-    # Of each document's first tokens. Images and the first release's stores have none.
-    opening_hashes: UInt64[np.ndarray, " documents"] | None = None
+    # Hashes by which a document is recognised in another form, and the place above of the one that each belongs to.
+    # Images and the first release's stores have none.
+    marks: UInt64[np.ndarray, " marks"] | None = None
+    mark_owners: Int[np.ndarray, " marks"] | None = None
 
     @functools.cached_property
     def window_edges(self) -> Int[np.ndarray, " windows+1"]:

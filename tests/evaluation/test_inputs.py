@@ -18,6 +18,7 @@ from bsf_jax.data.trained_on import hashes_of
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.inputs import Request, model_of, open_requested, open_unseen
 from bsf_jax.formats.dictionary import write_dictionary
+from bsf_jax.formats.store import Store
 from bsf_jax.training import train
 from tests.helpers import random_dictionary, small_config
 
@@ -74,6 +75,17 @@ def test_eval_on_its_own_text_gives_the_held_out_score(run, trained, text_file, 
     assert [each["count"] for each in from_text["left_out"]] == [len(texts) - len(held_out)]
 
 
+def test_a_long_file_is_recognised_after_its_cuts_have_moved(trained, stream, texts, tmp_path):
+    words, rng = " ".join(texts).split(), np.random.default_rng(0)
+    old, new = ("\n".join(" ".join(rng.choice(words, 20)) for _ in range(lines)) for lines in (1600, 1000))
+    (path := tmp_path / "a.txt").write_text(old)
+    trained_on = hashes_of(whole(TextSource(TextStream(stream.model, 1, [path], 10**6, 32))))
+    path.write_text(f"{new}\n{old}")
+    dictionary = dataclasses.replace(load_dictionary(trained), trained_on=trained_on)
+    (passage,), _, left = scored({"it": dictionary}, text=[str(path)])
+    assert passage in new and left == 3
+
+
 def test_every_dictionary_that_is_compared_counts(trained, stream, text_file, held_out, tmp_path):
     first, *others = sorted(held_out)
     source = TextSource(TextStream(stream.model, 1, [write(tmp_path / "a.jsonl", others)], 10**6, 32))
@@ -86,10 +98,17 @@ def test_every_dictionary_that_is_compared_counts(trained, stream, text_file, he
         scored(dictionaries, text=[str(tmp_path / "a.jsonl")])
 
 
-def test_a_released_dictionary_is_checked_while_its_data_lasts(trained, store, stream, texts, held_out, tmp_path):
+def test_a_released_dictionary_is_checked_while_its_data_lasts(
+    trained, store, stream, texts, held_out, tmp_path, monkeypatch
+):
     changed = write(tmp_path / "a.jsonl", texts + NEW)
     dictionary = load_dictionary(trained)
-    assert scored({"it": as_released(dictionary)}, text=[changed])[:2] == (held_out | set(NEW), [])
+    ids = write(tmp_path / "ids.jsonl", stream.model.repository.tokenizer(texts + NEW)["input_ids"], "input_ids")
+    bare = dataclasses.replace(store.layout, marks=None, mark_owners=None)
+    monkeypatch.setattr(Store, "layout", property(lambda self: bare))  # as that release wrote it
+    for text in (changed, ids):
+        assert scored({"it": as_released(dictionary)}, text=[text])[:2] == (held_out | set(NEW), [])
+    monkeypatch.undo()
     again = harvest(TextStream(stream.model, 1, [changed], 10**6, 32), tmp_path / "store")
     lost = {"it": as_released(dictionary, path=str(again.folder))}
     assert scored(lost, data=[str(store.folder)])[:2] == (held_out, [])
