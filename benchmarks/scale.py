@@ -1,5 +1,6 @@
 """The analyses on made-up codes of a large dictionary. Each runs in a process of its own, for its peak memory."""
 
+import json
 import multiprocessing
 import shutil
 import tempfile
@@ -9,13 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.memory import peak_bytes
-from bsf_jax.analysis import FAMILIES, Codes, Dictionary, Encoded, LabelledTokens, compare_probes
-from bsf_jax.formats.codes import SparseCodes
+from bsf_jax.analysis import FAMILIES, Codes, Dictionary, LabelledTokens, compare_probes, load_codes
+from bsf_jax.formats import documents, files
+from bsf_jax.formats.codes import DICTIONARY, CodesFolder, SparseCodes
+from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.peers.common import UNCHANGED
 from bsf_jax.formats.shard import DTYPE
+from bsf_jax.formats.store import VOCABULARY
 from bsf_jax.formats.text import Document
 
 WORDS = 30000
+REPORT_SIZES = (300_000, 2048), (3_000_000, 2048), (1_000_000, 32768), (10_000_000, 32768)  # tokens and blocks
 
 
 def made_up(tokens, num_blocks, size, k, width):
@@ -36,9 +41,11 @@ def made_up(tokens, num_blocks, size, k, width):
 def report(arguments):
     from playwright.sync_api import sync_playwright
 
-    for tokens, num_blocks in ((300_000, 2048), (3_000_000, 2048), (1_000_000, 32768)):
+    for tokens, num_blocks in REPORT_SIZES:
         with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-            row = _apart(_report, path := Path(folder, "report.html"), tokens, num_blocks)
+            _apart(_write_codes, Path(folder), tokens, num_blocks)
+            row = _apart(_report, path := Path(folder, "report.html"))
+            row["tokens analysed"] = json.loads(path.with_suffix(".json").read_text())
             page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
             start = time.perf_counter()
             page.goto(f"{path.as_uri()}#block={num_blocks - 1}")
@@ -51,16 +58,36 @@ def probes(arguments):
     yield {"tokens": 500_000, "blocks": 32768} | _apart(_probes, 500_000, 32768)
 
 
-def _report(path, tokens, num_blocks):
-    from bsf_jax.report.page import write_report
-
-    dictionary, codes = made_up(tokens, num_blocks, 4, 16, 256)
+def _write_codes(folder, tokens, num_blocks):
+    """The folder that `bsf encode` would write."""
     letters = np.random.default_rng(0).choice(list("etaoinshrdlu"), (WORDS, 5))
     vocabulary = [" " + "".join(word) for word in letters]
     vocabulary[100:112] = [f" {month}" for month in FAMILIES["months"].labels]
-    documents = [Document(str(i), f"a.jsonl:{i}", {"domain": i % 12}) for i in range(codes.document_ids[-1] + 1)]
+    dictionary, codes = made_up(tokens, num_blocks, 4, 16, 256)
+    starts = range(0, tokens, 2**15)
+    header = {"tokens": tokens, "shards": len(starts), "has_text": True, "store": None, "run": None}
+    written = CodesFolder.create(folder, header)
+    for shard, start in enumerate(starts):
+        rows, entries = slice(start, start + 2**15), slice(16 * start, 16 * (start + 2**15))
+        arrays = {name: array[entries if len(array) > tokens else rows] for name, array in vars(codes).items()}
+        written.write(shard, SparseCodes(**arrays))
+
+    def packed(number):
+        words = [vocabulary[token] for token in codes.token_ids[508 * number : 508 * (number + 1)].tolist()]
+        document = Document("".join(words), f"a.jsonl:{number}", {"domain": number % 12})
+        return documents.pack(document, np.array(list(map(len, words))))
+
+    documents.write_documents(folder, map(packed, range(codes.document_ids[-1] + 1)))
+    files.write_json(folder / VOCABULARY, vocabulary)
+    write_dictionary(folder / DICTIONARY, dictionary)
+
+
+def _report(path):
+    from bsf_jax.report.page import write_report
+
     start = time.perf_counter()
-    write_report(path, Encoded(dictionary, codes, documents, vocabulary))
+    write_report(path, encoded := load_codes(path.parent))
+    files.write_json(path.with_suffix(".json"), encoded.num_tokens)
     return time.perf_counter() - start
 
 

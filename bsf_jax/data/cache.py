@@ -45,6 +45,9 @@ class Cache:
     def __init__(self, key: str):
         self.folder = cache_root() / key
 
+    def path(self, name: str) -> Path:
+        return self.folder / f"{name}{_SUFFIX}"
+
     def names(self, prefix: str) -> list[str]:
         """Returns the files with this prefix that any host has."""
         return sorted(set().union(*hosts.gather(lambda: self._own_names(prefix))))
@@ -62,8 +65,8 @@ class Cache:
 
     def read(self, name: str) -> dict[str, np.ndarray]:
         """Returns a file's arrays, memory-mapped."""
-        places = tensor_header.read_header(self._path(name))
-        content = np.asarray(np.memmap(self._path(name), np.uint8, "r"))
+        places = tensor_header.read_header(self.path(name))
+        content = np.asarray(np.memmap(self.path(name), np.uint8, "r"))
         return {
             key: content[place.start : place.stop].view(_DTYPES[place.dtype]).reshape(place.shape)
             for key, place in places.items()
@@ -91,11 +94,11 @@ class Cache:
         """Gives a scratch file its name. It keeps one that is already there, which another job may have mapped."""
         file.flush()
         os.fsync(file.fileno())
-        if not tensor_header.is_whole(self._path(name)):
-            Path(file.name).replace(self._path(name))
+        if not tensor_header.is_whole(self.path(name)):
+            Path(file.name).replace(self.path(name))
 
     def discard(self, name: str) -> None:
-        self._path(name).unlink(missing_ok=True)
+        self.path(name).unlink(missing_ok=True)
 
     def check_space(self, needed: int) -> None:
         """Refuses a disk that is too small, before any long work."""
@@ -124,7 +127,7 @@ class Cache:
         """Sends a file over the devices' own network. The coordinator would keep all that went through it."""
         with self.scratch() if is_receiver else contextlib.nullcontext() as file:
             for start in range(0, size, _SENT_BYTES):
-                content = paths.read_range(self._path(name), start, start + _SENT_BYTES) if is_sender else b""
+                content = paths.read_range(self.path(name), start, start + _SENT_BYTES) if is_sender else b""
                 words = np.frombuffer(content.ljust(_SENT_BYTES, b"\0"), np.uint32)
                 received = multihost_utils.broadcast_one_to_all(words, is_source=bool(is_sender))
                 if file:
@@ -137,10 +140,7 @@ class Cache:
         return list(filter(self._size, names))
 
     def _size(self, name: str) -> int:
-        return self._path(name).stat().st_size if tensor_header.is_whole(self._path(name)) else 0
-
-    def _path(self, name: str) -> Path:
-        return self.folder / f"{name}{_SUFFIX}"
+        return self.path(name).stat().st_size if tensor_header.is_whole(self.path(name)) else 0
 
 
 def header_for_ids(count: int) -> bytes:

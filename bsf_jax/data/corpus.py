@@ -1,18 +1,50 @@
 """Documents as token ids, laid out in windows."""
 
 import dataclasses
+import itertools
+import os
+import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
+from bsf_jax.formats.tensor_header import read_header
 from bsf_jax.formats.windows import Layout, edges_of
+
+_MOST_ROWS_PER_READ = 2**24
+
+
+class IdsOnDisk:
+    """The `token_ids` of a safetensors file, indexed like an array.
+
+    It reads just the rows asked for. A memory map would bring megabytes around each window into the process.
+    """
+
+    def __init__(self, path: Path):
+        self._place = read_header(path)["token_ids"]
+        self._descriptor = os.open(path, os.O_RDONLY)  # it stays valid even if the cache is deleted
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __len__(self) -> int:
+        return self._place.shape[0]
+
+    def __getitem__(self, rows: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        token_ids = np.empty(len(rows), np.int32)
+        # Rows that follow each other are read together.
+        is_first = np.diff(rows, prepend=-2) != 1
+        is_first[::_MOST_ROWS_PER_READ] = True
+        for start, stop in itertools.pairwise([*np.flatnonzero(is_first).tolist(), len(rows)]):
+            content = os.pread(self._descriptor, 4 * (stop - start), self._place.start + 4 * int(rows[start]))
+            token_ids[start:stop] = np.frombuffer(content, np.int32)
+        return token_ids
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    token_ids: Int[np.ndarray, " N"]  # those of text are memory-mapped
+    token_ids: Int[np.ndarray, " N"] | IdsOnDisk
     layout: Layout
 
 

@@ -17,7 +17,7 @@ from jaxtyping import Int, UInt64
 
 from bsf_jax import hosts, left_out
 from bsf_jax.data.cache import Cache, as_array, from_array, header_for_ids
-from bsf_jax.data.corpus import Corpus
+from bsf_jax.data.corpus import Corpus, IdsOnDisk
 from bsf_jax.data.hashes import NOTHING, is_among
 from bsf_jax.data.survey import Survey, survey_at_random, survey_in_turn
 from bsf_jax.data.text_files import TextFiles
@@ -38,10 +38,11 @@ _OPEN_SHARDS = 32
 
 
 class Sample:
-    """Documents that are tokenized, and memory-mapped."""
+    """Documents that lie tokenized in the cache. Only what is asked for is read."""
 
     def __init__(self, cache: Cache, name: str):
         self.stamp = f"{cache.folder.name}/{name}"  # it changes if the files are touched
+        self._cache = cache
         self._index = cache.read(name)
         self._about = from_array(self._index["about"])
         self._open = functools.lru_cache(_OPEN_SHARDS)(cache.read)
@@ -55,7 +56,7 @@ class Sample:
         layout = Layout(
             index["ids"], index["hashes"], index["edges"], context_length, index["marks"], index["mark_owners"]
         )
-        return Corpus(self._open(self.files[0])["token_ids"], layout)
+        return Corpus(IdsOnDisk(self._cache.path(self.files[0])), layout)
 
     def packed_documents(self, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
         """Yields some documents, as `formats.documents.pack` gives them."""

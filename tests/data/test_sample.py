@@ -153,6 +153,7 @@ def test_two_jobs_at_once_get_their_own_samples(draw, text_file, cache):
 
 _HOST = """
 import json, os, sys
+import numpy as np
 os.environ["BSF_TOKEN_CACHE"] += os.environ["BSF_PROCESS_ID"]
 from bsf_jax import hosts
 hosts.join()
@@ -161,7 +162,7 @@ from bsf_jax.lm.repository import Repository
 drawn = Sampler([sys.argv[2]], "text", Repository(sys.argv[1])).draw(3000)
 corpus = drawn.corpus(32)
 texts = len(list(drawn.packed_documents(corpus.layout.document_ids)))
-print(json.dumps(hosts.gather(lambda: [corpus.token_ids.tolist(), texts])))
+print(json.dumps(hosts.gather(lambda: [corpus.token_ids[np.arange(3000)].tolist(), texts])))
 hosts.leave(0, "")
 """
 
