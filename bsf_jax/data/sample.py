@@ -10,6 +10,7 @@ import hashlib
 import importlib.metadata
 import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,6 @@ from bsf_jax.data.token_shards import Catalogue, read_catalogue, tokenize_shards
 from bsf_jax.data.tokenizer import Tokenizer
 from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.paths import PathLike
 from bsf_jax.formats.windows import Layout, edges_of, ranges
 from bsf_jax.lm.repository import Repository
 
@@ -77,9 +77,9 @@ class _Choice(NamedTuple):
 class Sampler:
     """Every host must open it, and draw from it, at the same points."""
 
-    def __init__(self, patterns: Sequence[PathLike], text_field: str, repository: Repository):
+    def __init__(self, files: Sequence[Path | str], text_field: str, repository: Repository):
         self.tokenizer = Tokenizer(repository)
-        self._text = TextFiles(patterns, text_field, repository)
+        self._text = TextFiles(files, text_field, repository)
         key = _CACHE_VERSION, importlib.metadata.version("bsf-jax"), self._text.stamp, self.tokenizer.digest()
         self._cache = Cache(hashlib.sha256(repr(key).encode()).hexdigest()[:32])
 

@@ -1,8 +1,10 @@
 """Activations computed on demand by the model."""
 
 import abc
+import contextlib
 import copy
 import dataclasses
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
@@ -14,15 +16,17 @@ from bsf_jax.data.capture import Piece, gather, run_windows
 from bsf_jax.data.corpus import Corpus
 from bsf_jax.data.hashes import NOTHING
 from bsf_jax.data.sample import Sample, Sampler
+from bsf_jax.data.text_files import files_of_first_release
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
 from bsf_jax.formats.documents import pack, unpack
 from bsf_jax.formats.paths import PathLike
 from bsf_jax.formats.site import Site
-from bsf_jax.formats.text import Document
+from bsf_jax.formats.text import Document, find_text_files
 from bsf_jax.formats.windows import ranges
 from bsf_jax.lm import LanguageModel
 
+_log = logging.getLogger(__name__)
 MAX_TOKENS = 2**32
 
 
@@ -59,8 +63,12 @@ class Stream(abc.ABC):
         """Returns the stream with which to go on with a job whose tokens had this digest."""
         if token_digest in (None, self.contents.token_digest):
             return self
-        released = self.as_first_released()
-        return released if released.contents.token_digest == token_digest else self
+        with contextlib.suppress(BsfError):  # that release could not read this input, so the job is not one of its
+            released = self.as_first_released()
+            if released.contents.token_digest == token_digest:
+                _log.info("This job began in the first release, and keeps the files and the sample that it had.")
+                return released
+        return self
 
     def report_omissions(self) -> None:
         """Says what the input holds that the stream does not."""
@@ -104,13 +112,16 @@ class TextStream(Stream):
         if context_length < 2:
             raise BsfError(f"The context length must be at least 2, for BOS and one token, not {context_length}.")
         model.check_site(layer, context_length)
-        self._sampler = Sampler(text, text_field, model.repository)
+        self._sampler = Sampler(find_text_files(text), text_field, model.repository)
+        self._text = text
+        self._text_field = text_field
         self._max_tokens = max_tokens
         self._take(self._sampler.draw(max_tokens, trained_on), model, layer, context_length)
 
     def as_first_released(self) -> Self:
         other = copy.copy(self)
-        sample = self._sampler.draw(self._max_tokens, in_turn=True)
+        sampler = Sampler(files_of_first_release(self._text), self._text_field, self.model.repository)
+        sample = sampler.draw(self._max_tokens, in_turn=True)
         other._take(sample, self.model, self.contents.site.layer, self.layout.context_length)
         return other
 

@@ -153,13 +153,14 @@ def test_two_jobs_at_once_get_their_own_samples(draw, text_file, cache):
 
 _HOST = """
 import json, os, sys
+from pathlib import Path
 import numpy as np
 os.environ["BSF_TOKEN_CACHE"] += os.environ["BSF_PROCESS_ID"]
 from bsf_jax import hosts
 hosts.join()
 from bsf_jax.data.sample import Sampler
 from bsf_jax.lm.repository import Repository
-drawn = Sampler([sys.argv[2]], "text", Repository(sys.argv[1])).draw(3000)
+drawn = Sampler(list(Path(sys.argv[2]).iterdir()), "text", Repository(sys.argv[1])).draw(3000)
 corpus = drawn.corpus(32)
 texts = len(list(drawn.packed_documents(corpus.layout.document_ids)))
 print(json.dumps(hosts.gather(lambda: [corpus.token_ids[np.arange(3000)].tolist(), texts])))
@@ -205,8 +206,8 @@ def test_one_long_document_is_not_held_out(draw, texts, tmp_path, seed):
 
 
 def test_jobs_of_the_first_release_keep_their_sample(draw, stream, tiny_gpt2, texts, tmp_path):
-    """That release took a document from each file in turn, and laid them out by the hash of their text."""
-    by_file = {f"{file}.jsonl": texts[file::3] for file in range(3)}
+    """That release took a document from each file in turn, of any split, and laid them out by their hashes."""
+    by_file = {f"{name}.jsonl": texts[file::3] for file, name in enumerate(["train-0", "train-1", "test"])}
     for name, some in by_file.items():
         write(tmp_path / "text" / name, [{"text": text} for text in some])
     in_turn = itertools.chain(*zip(*map(by_file.get, sorted(by_file, key=lambda name: zlib.crc32(name.encode())))))  # noqa: B905
