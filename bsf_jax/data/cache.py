@@ -121,7 +121,7 @@ class Cache:
         try:
             yield
         except OSError as error:
-            raise OSError(f"Cannot write to {self.folder}: {error.strerror or error}. {ADVICE}") from error
+            raise type(error)(f"Cannot write to {self.folder}: {error.strerror or error}. {ADVICE}") from error
 
     def _send(self, name: str, size: int, is_sender: bool, is_receiver: bool) -> None:
         """Sends a file over the devices' own network. The coordinator would keep all that went through it."""

@@ -123,7 +123,12 @@ def located(path: str, folders: Sequence[str]) -> str:
     parts = Path(path).parts
     before_any_glob = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
     for folder in folders:
-        if os.path.lexists(Path(folder, *before_any_glob)) if before_any_glob else any(Path(folder).glob(parts[0])):
+        # Only the start of a glob is matched, since all of it may take long.
+        if parts and not before_any_glob:
+            is_there = any(Path(folder).glob(parts[0].replace("**", "*")))
+        else:
+            is_there = os.path.lexists(Path(folder, *before_any_glob))
+        if is_there:
             return str(Path(folder, path)) if folder else path
     return path
 

@@ -1,6 +1,7 @@
 """Runs the language model for an analysis: over a few texts, or over windows that were encoded earlier."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -20,13 +21,14 @@ from bsf_jax.formats.windows import Layout, edges_of, ranges
 from bsf_jax.lm import LanguageModel
 
 _ENCODED_AT_ONCE = 2**15
+_tokenizer_of = functools.lru_cache(maxsize=1)(Tokenizer)  # its vocabulary takes seconds to decode
 
 
 def encode_documents(
     dictionary: Dictionary, model: LanguageModel, documents: Sequence[Document]
 ) -> tuple[Encoded, Float[np.ndarray, "N d"]]:
     """In memory and in order, in windows of the context that the dictionary was trained on. Also their activations."""
-    tokenizer = Tokenizer(model.repository)
+    tokenizer = _tokenizer_of(model.repository)
     tokenized = list(tokenizer.tokenize(documents))
     ids = np.arange(len(tokenized))
     token_ids = np.concatenate([each.token_ids for each in tokenized])
