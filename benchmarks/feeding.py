@@ -5,6 +5,7 @@ import itertools
 import tempfile
 import threading
 import time
+import unittest.mock
 from pathlib import Path
 
 import numpy as np
@@ -75,7 +76,8 @@ def _host_seconds_per_token(stream):
         python = {thread.native_id for thread in threading.enumerate()}
         return sum(each.user_time + each.system_time for each in psutil.Process().threads() if each.id in python)
 
-    with _batches(stream, 100) as data:
+    as_on_a_gpu = unittest.mock.patch("jax.default_backend", return_value="gpu")  # passes then have a GPU's size
+    with as_on_a_gpu, _batches(stream, 100) as data:
         for batch in itertools.islice(data, 2 * _STEPS_PER_BUFFER):  # every shape is compiled meanwhile
             batch.block_until_ready()
         start = host_seconds()

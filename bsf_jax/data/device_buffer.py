@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, Int
 
 from bsf_jax.data.capture import check_finite, progress_bar, round_and_check
 from bsf_jax.data.passes import Pass
-from bsf_jax.formats.shard import DTYPE
 from bsf_jax.lm import LanguageModel
 
 _AXIS = "devices"
@@ -23,20 +22,19 @@ class DeviceBuffer:
 
     def __init__(self, model: LanguageModel, layer: int, passes: Sequence[Pass]):
         self._mesh = Mesh(np.array(jax.local_devices()), (_AXIS,))
-        self._by_device = NamedSharding(self._mesh, _BY_DEVICE)
         rows = np.concatenate([each.rows.reshape(self._mesh.size, -1) for each in passes], axis=1)
         slots = np.flatnonzero(rows >= 0)
         self._slot_of_row = np.empty(len(slots), np.int32)
         self._slot_of_row[rows.ravel()[slots]] = slots
 
-        self._activations = jnp.zeros((*rows.shape, model.width), DTYPE, device=self._by_device)
+        self._activations = None
         filled = 0
         was_finite = True
         with progress_bar(len(slots)) as bar:
             for each in passes:
                 (residual,) = model.packed_residuals(each.token_ids, each.positions, [layer])
                 rounded, is_finite = round_and_check(residual, each.rows >= 0)
-                self._activations = _write(self._activations, rounded, filled, self._mesh)
+                self._activations = _write(self._activations, rounded, filled, rows.shape[1], self._mesh)
                 filled += each.rows.size // self._mesh.size
                 # This waits for the pass before, while the devices already have the next.
                 check_finite(model, layer, was_finite)
@@ -51,11 +49,18 @@ class DeviceBuffer:
         return [by_device[device] for device in self._mesh.devices]
 
 
-@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="buffer")
+@functools.partial(jax.jit, static_argnames=("slots", "mesh"), donate_argnames="buffer")
 def _write(
-    buffer: Float[Array, "devices slots d"], sequences: Float[Array, "n T d"], first_slot: Int[Array, ""], mesh: Mesh
+    buffer: Float[Array, "devices slots d"] | None,
+    sequences: Float[Array, "n T d"],
+    first_slot: Int[Array, ""],
+    slots: int,
+    mesh: Mesh,
 ) -> Float[Array, "devices slots d"]:
-    by_device = sequences.reshape(mesh.size, -1, buffer.shape[2])
+    """Writes a pass into the buffer, in place. The first pass makes the buffer."""
+    by_device = sequences.reshape(mesh.size, -1, sequences.shape[2])
+    if buffer is None:
+        buffer = jnp.zeros((mesh.size, slots, sequences.shape[2]), sequences.dtype)
     written = jax.lax.dynamic_update_slice_in_dim(buffer, by_device, first_slot, axis=1)
     return jax.lax.with_sharding_constraint(written, NamedSharding(mesh, _BY_DEVICE))
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import weakref
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,9 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, Int
 
 from bsf_jax.data.order import Order
-from bsf_jax.data.sources import Source, Split, TextSource
+from bsf_jax.data.sources import Split, TextSource
+from bsf_jax.formats.shard import DTYPE
+from bsf_jax.formats.store import Store
 
 if TYPE_CHECKING:
     from bsf_jax.data.stream import Stream
@@ -39,8 +42,12 @@ def batches(split: Split, order: Order, steps: range, sharding: NamedSharding) -
         indices = grain.MapDataset.range(first, order.buffer_at(steps[-1]) + 1 if steps else first)
         return indices.map(one_buffer).to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=1))
 
-    if stream := _stream_in_jax(split.source):
-        return _shuffled_on_devices(stream, buffers, share)
+    if isinstance(split.source, TextSource):
+        windows = split.source.windows
+        if isinstance(windows, Store):
+            return _shuffled_on_host(buffers(_recycling_reader(windows)), share)
+        if windows.model.backend == "jax":
+            return _shuffled_on_devices(windows, buffers, share)
     return _shuffled_on_host(buffers(split.source.read), share)
 
 
@@ -100,9 +107,20 @@ def _shuffled_on_devices(stream: "Stream", buffers: Callable[..., grain.IterData
             del buffer  # before the next is allocated
 
 
-def _stream_in_jax(source: Source) -> "Stream | None":
-    model = getattr(source.windows, "model", None) if isinstance(source, TextSource) else None
-    return source.windows if model and model.backend == "jax" else None  # type: ignore[attr-defined]
+def _recycling_reader(store: Store) -> Callable[[Int[np.ndarray, " n"]], Float[np.ndarray, "N d"]]:
+    """Reads into the memory of buffers that are done with. Fresh memory takes longer to fault in than to fill."""
+    spare: list[np.ndarray] = []
+
+    def read(windows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
+        count = int(store.layout.lengths_of(windows).sum())
+        memory = spare.pop() if spare else None
+        if memory is None or len(memory) < count:
+            memory = np.empty((count + count // 4, store.contents.width), DTYPE)  # buffers differ a little in size
+        rows = memory[:count]
+        weakref.finalize(rows, spare.append, memory)
+        return store.read(windows, out=rows)
+
+    return read
 
 
 class _EachStep(grain.experimental.FlatMapTransform):

@@ -129,12 +129,21 @@ class Store:
                 f"the first being {self.shard_path(unwritten[0]).name}. {advice}"
             )
 
-    def read(self, windows: Int[np.ndarray, " n"], name: str = "activations") -> np.ndarray:
-        """The rows of some windows, in the order given: `activations`, `token_ids`, `document_ids` or `positions`."""
+    def read(
+        self, windows: Int[np.ndarray, " n"], name: str = "activations", out: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Returns the rows of some windows, in the order given, and in `out` if that is given.
+
+        `name` is `activations`, `token_ids`, `document_ids` or `positions`.
+        """
         edges, windows = self.layout.window_edges, np.asarray(windows)
         places = edges_of(edges[windows + 1] - edges[windows])
-        is_activations = name == "activations"
-        rows = np.empty((places[-1], self.contents.width), DTYPE) if is_activations else np.empty(places[-1], np.int32)
+        if out is not None:
+            rows = out
+        elif name == "activations":
+            rows = np.empty((places[-1], self.contents.width), DTYPE)
+        else:
+            rows = np.empty(places[-1], np.int32)
 
         def fill(members: Int[np.ndarray, " run"]) -> None:
             shard, first = divmod(int(windows[members[0]]), self.windows_per_shard)
