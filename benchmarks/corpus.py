@@ -43,6 +43,7 @@ def run(arguments):
 def _measure(folder, tokens):
     settings = {"data.text": folder / "corpus", "data.model": folder / "model", "data.layer": 0}
     settings |= {"model.num_blocks": 64, "model.k": 4, "train.tokens": tokens, "train.batch_size": 1024}
+    settings["data.shuffle_tokens"] = 2**17  # a longer run would get a larger buffer, which takes longer to fill
     train = ["train", f"--workdir={folder}/run", *(f"--config.{key}={value}" for key, value in settings.items())]
     encode = ["encode", folder / "dictionary", "--tokens=1e5"]
     row = _timed("first start", _run_briefly, *train) | _timed("restart", _run_briefly, *train)

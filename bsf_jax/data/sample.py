@@ -26,6 +26,8 @@ from bsf_jax.data.token_shards import Catalogue, read_catalogue, tokenize_shards
 from bsf_jax.data.tokenizer import Tokenizer
 from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON
 from bsf_jax.errors import BsfError
+from bsf_jax.formats.paths import read_range
+from bsf_jax.formats.tensor_header import read_header
 from bsf_jax.formats.windows import Layout, edges_of, ranges
 from bsf_jax.lm.repository import Repository
 
@@ -34,7 +36,6 @@ _CACHE_VERSION = 2  # raise it when the same files would give other documents, o
 _LEAST_SURVEYED_BYTES = 2**29
 _SURVEYED_BYTES_PER_TOKEN = 64
 _COPIED_TOKENS = 2**26
-_OPEN_SHARDS = 32
 
 
 class Sample:
@@ -45,7 +46,7 @@ class Sample:
         self._cache = cache
         self._index = cache.read(name)
         self._about = from_array(self._index["about"])
-        self._open = functools.lru_cache(_OPEN_SHARDS)(cache.read)
+        self._text_edges = functools.cache(self._read_text_edges)
         self.digest: str = self._about["digest"]
         self.files: list[str] = [f"ids-{self.digest}", *self._about["shards"]]
         self.omissions = [left_out.Omission(*omission) for omission in self._about["omissions"]]
@@ -61,8 +62,13 @@ class Sample:
     def packed_documents(self, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
         """Yields some documents, as `formats.documents.pack` gives them."""
         for number, slot in zip(self._index["shards"][ids], self._index["slots"][ids], strict=True):
-            shard = self._open(self._about["shards"][number])
-            yield shard["texts"][slice(*shard["text_edges"][slot : slot + 2])].tobytes()
+            name = self._about["shards"][number]
+            start, stop = self._text_edges(name)[slot : slot + 2].tolist()
+            yield read_range(self._cache.path(name), start, stop)
+
+    def _read_text_edges(self, name: str) -> Int[np.ndarray, " documents+1"]:
+        """Returns the bytes of a shard's file at which its documents begin and end."""
+        return read_header(self._cache.path(name))["texts"].start + self._cache.read(name)["text_edges"]
 
 
 class _Choice(NamedTuple):
