@@ -46,7 +46,7 @@ def _fit(arguments: argparse.Namespace) -> dict[str, Any]:
     sae = load_dictionary(arguments.sae) if arguments.sae else None
     if sae and (
         sae.frames.shape[1:] != (1, dictionary.frames.shape[2])
-        or (sae.site and dictionary.site and not sae.site.matches(dictionary.site))
+        or (dictionary.site and not (sae.site and sae.site.matches(dictionary.site)))
     ):
         raise BsfError(f"--sae must be an SAE of the same activations as {dictionary}, and it is {sae}.")
 

@@ -19,6 +19,7 @@ from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON, hashes_of, known
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn
 from bsf_jax.formats.normalization import Normalization, fit_normalization
+from bsf_jax.formats.peers import UNKNOWN_SITE_ADVICE
 from bsf_jax.formats.site import Site
 from bsf_jax.jobs.workdir import folders_of_run
 
@@ -85,6 +86,8 @@ def open_unseen(dictionaries: Mapping[str, Dictionary], request: Request, tokens
 def check_fits(name: str, dictionary: Dictionary, source: Source) -> None:
     if (width := dictionary.frames.shape[2]) != source.width:
         raise BsfError(f"{name} has width {width}, and the activations have width {source.width}.")
+    if source.site and not dictionary.site:
+        raise BsfError(f"{name} does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
     if dictionary.site and source.site and not dictionary.site.matches(source.site):
         raise BsfError(
             f"{name} reads {dictionary.site.describe()}, and the activations are of {source.site.describe()}."
@@ -163,11 +166,10 @@ def _own_data(dictionary: Dictionary, request: Request, moved_text: Sequence[str
 
 def _section(site: Site | None, request: Request) -> "ConfigDict":
     """The `data` section of a config that streams from the site."""
-    if site is None or not (request.model or site.model):
-        raise BsfError(
-            "The dictionary does not say which model and layer it reads. "
-            "Give --data, or `bsf import` it with --model and --layer."
-        )
+    if site is None:
+        raise BsfError(f"The dictionary does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
+    if not (request.model or site.model):
+        raise BsfError("The dictionary does not say which model it reads. Give --model.")
     is_folder = site.revision.startswith("local-")
     model = request.model or (located(site.model, folders_of_run(request.dictionary)) if is_folder else site.model)
     is_commit = not request.model and not is_folder

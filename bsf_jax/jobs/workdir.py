@@ -45,8 +45,6 @@ class Workdir:
             earlier |= {"folders": ["", *self.started_in], "data": self.data}
         return earlier
 
-    checksums = earlier
-
     @property
     def started_in(self) -> list[str]:
         """The folders from which the run was started, newest first. The first release did not record them."""

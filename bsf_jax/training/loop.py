@@ -45,7 +45,7 @@ def train_together(configs: Mapping[paths.PathLike, ConfigDict]) -> list[Outcome
         if runs := _each(everyone, Run.open):
             config, num_blocks = runs[0].config, np.gcd.reduce([run.config.model.num_blocks for run in runs])
             mesh = make_mesh(int(num_blocks), config.mesh.data, config.mesh.model)
-            inputs = open_inputs(config, runs[0].workdir.checksums)
+            inputs = open_inputs(config, runs[0].workdir.earlier)
             if runs := _each(runs, lambda run: run.begin(inputs, mesh)):
                 check_memory(mesh, sum(run.fit.trainer.sizes.floats for run in runs))
                 _check_same_batches(runs)
