@@ -11,6 +11,7 @@ import jax
 from benchmarks import (
     accelerator,
     adaptive,
+    corpus,
     device_harvest,
     feeding,
     latching,
@@ -43,6 +44,7 @@ SUITES = {
     "adaptive-step": adaptive.step,
     "packing": packing.run,
     "feeding": feeding.run,
+    "corpus": corpus.run,
 }
 CPU_SUITES = list(SUITES)
 SUITES |= {
@@ -53,7 +55,7 @@ SUITES |= {
     "whole-job": whole_job.run,
 }
 NEED_TEXT = {"harvest", "sweep", "packing"}
-SELF_SUFFICIENT = {"models", "report", "probes", "latching", "factors", "feeding"}
+SELF_SUFFICIENT = {"models", "report", "probes", "latching", "factors", "feeding", "corpus"}
 
 
 def table(rows):

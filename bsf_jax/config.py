@@ -39,14 +39,15 @@ FIELDS = {
         0, "If not 0, data of another width is refused, and `bsf plan` needs no data.", may_change=True
     ),
     "data.text_field": Field("text", "The field or column that holds the text, or the conversation."),
-    "data.model": Field("", "The model to stream from: a name on the Hugging Face Hub, or a folder."),
+    "data.model": Field("", "The model to stream from: a name on the Hugging Face Hub, or a folder.", may_change=True),
     "data.revision": Field("", "The model's branch, tag or commit. Empty means its main branch.", may_change=True),
     "data.layer": Field(-1, "Stream the residual leaving this block, counted from zero. -1 means not set.", least=-1),
     "data.context_length": Field(128, "Positions in a streamed window, BOS included.", least=2),
     "data.dtype": Field(
-        "float32",
+        "auto",
         "The type of the model's matmuls. `auto` is bfloat16 on an accelerator, and float32 on CPU. Resuming keeps it.",
         choices=("auto", "float32", "bfloat16"),
+        may_change=True,
     ),
     "data.backend": Field(
         "auto", "What runs the model. `auto` is JAX where it can.", choices=("auto", "jax", "torch"), may_change=True
@@ -54,7 +55,7 @@ FIELDS = {
     "data.trust_remote_code": Field(False, "Run the code in the model's repository, if it needs any.", may_change=True),
     "data.shuffle_tokens": Field(
         0,
-        "Tokens that are mixed together. Up to three such buffers are in memory. 0 follows `data.read_tokens`.",
+        "Tokens that are mixed together. 0 (automatic): 131,072, or more for a bucket or a long stream.",
         most=2**26,
     ),
     "data.read_tokens": Field(

@@ -8,7 +8,6 @@ from jaxtyping import Float, Int
 from tqdm import tqdm
 
 from bsf_jax.analysis.encoded import Encoded
-from bsf_jax.analysis.geometry import nearest_blocks
 from bsf_jax.analysis.judge import Judge, yes_or_no
 from bsf_jax.analysis.manifolds import principal_axes
 from bsf_jax.analysis.shapes import SHAPES, shape_p_values
@@ -41,7 +40,7 @@ def discover_manifolds(encoded: Encoded, latents: int = 4, level: float = 0.01) 
     words, word_of = np.unique([token.strip().lower() for token in encoded.labels.pieces], return_inverse=True)
     groups = np.arange(encoded.num_blocks)[:, None]
     if encoded.dictionary.frames.shape[1] == 1:
-        groups = np.concatenate([groups, nearest_blocks(encoded.dictionary, latents - 1).blocks], axis=1)
+        groups = np.concatenate([groups, encoded.neighbours(latents - 1, groups[:, 0]).blocks], axis=1)
     row_words, sizes = word_of[encoded.labels.ids], encoded.dictionary.sizes
     tried = [
         found

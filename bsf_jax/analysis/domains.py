@@ -11,7 +11,7 @@ from jaxtyping import Float
 from bsf_jax import left_out
 from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
 from bsf_jax.analysis.encoded import Encoded
-from bsf_jax.analysis.geometry import Neighbours, nearest_blocks
+from bsf_jax.analysis.geometry import Nearest, Neighbours, nearest_blocks
 from bsf_jax.analysis.manifolds import principal_axes
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import paths, records
@@ -66,7 +66,9 @@ def has_enough(labels: Labels) -> bool:
     return len(given) > 2 * NEIGHBOURS and 1 < len(set(given)) < len(given)
 
 
-def domain_enrichment(dictionary: Dictionary, labels: Labels, seed: int = 0) -> Enrichment:
+def domain_enrichment(
+    dictionary: Dictionary, labels: Labels, seed: int = 0, find: Nearest = nearest_blocks
+) -> Enrichment:
     blocks = np.flatnonzero(list(map(bool, labels)))
     _, of, counts = np.unique(np.array(list(filter(None, labels))), return_inverse=True, return_counts=True)
     if not has_enough(labels):
@@ -74,7 +76,7 @@ def domain_enrichment(dictionary: Dictionary, labels: Labels, seed: int = 0) -> 
             f"{len(blocks)} blocks have a domain, among {len(counts)} domains. That is too few: give the documents "
             "a `domain` field, or describe more blocks with `bsf describe`."
         )
-    nearest = np.searchsorted(blocks, nearest_blocks(dictionary, NEIGHBOURS, blocks).blocks)
+    nearest = np.searchsorted(blocks, find(dictionary, NEIGHBOURS, blocks).blocks)
     rng = np.random.default_rng(seed)
     chance = float((counts * (counts - 1)).sum() / (len(blocks) * (len(blocks) - 1)))
     orders = (rng.permutation(of) if shuffle else of for shuffle in range(1 + _SHUFFLES))
@@ -84,15 +86,15 @@ def domain_enrichment(dictionary: Dictionary, labels: Labels, seed: int = 0) -> 
     return Enrichment(len(blocks), found, chance, found / chance, (low / chance, high / chance), p_value)
 
 
-def cluster(encoded: Encoded, labels: Labels) -> dict[str, Any]:
+def cluster(encoded: Encoded, labels: Labels, find: Nearest = nearest_blocks) -> dict[str, Any]:
     """The enrichment, and under `over_training` that of the run's snapshots with these labels, by tokens trained on."""
-    dictionary, final = encoded.dictionary, domain_enrichment(encoded.dictionary, labels)
+    dictionary, final = encoded.dictionary, domain_enrichment(encoded.dictionary, labels, find=find)
     history = {dictionary.metrics["tokens"]: final.enrichment} if "tokens" in dictionary.metrics else {}
     for step in filter(str.isdigit, paths.names_in(encoded.run / "snapshots")) if encoded.run else ():
         snapshot = load_dictionary(f"{encoded.run}/snapshots/{step}")
         # The workdir may since have been given to another run.
         if all(snapshot.config[part] == dictionary.config[part] for part in ("seed", "model", "train")):
-            history[snapshot.metrics["tokens"]] = domain_enrichment(snapshot, labels).enrichment
+            history[snapshot.metrics["tokens"]] = domain_enrichment(snapshot, labels, find=find).enrichment
     return vars(final) | {"over_training": sorted(history.items())}
 
 

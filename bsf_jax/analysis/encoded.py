@@ -13,9 +13,10 @@ from jaxtyping import Bool, Float, Int
 
 from bsf_jax import left_out
 from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
+from bsf_jax.analysis.geometry import Neighbours, nearest_blocks
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import documents, files, store
-from bsf_jax.formats.codes import DICTIONARY, CodesFolder, SparseCodes
+from bsf_jax.formats.codes import DICTIONARY, NEIGHBOURS, CodesFolder, SparseCodes
 from bsf_jax.formats.dictionary import HEADER
 from bsf_jax.formats.paths import PathLike, to_path
 from bsf_jax.formats.spelling import Spelling
@@ -60,6 +61,7 @@ class Encoded:
     groups: Int[np.ndarray, " documents"] | None = None  # of documents that a split keeps together; by default, copies
     samples: int = 200  # of `residuals`, that are worth taking for one mean
     spelling: Spelling | None = None  # by default, each token is spelled as in the vocabulary
+    saved_neighbours: Neighbours | None = None  # of the blocks that are not empty
 
     def __repr__(self) -> str:
         return f"Encoded({self.num_tokens:,} tokens of {len(self.documents):,} documents, by {self.dictionary})"
@@ -82,6 +84,13 @@ class Encoded:
         span = slice(*self._by_block.indptr[block : block + 2])
         coordinates = self.codes.coordinates.take(self._by_block.data[span], axis=0)
         return Firing(self._by_block.indices[span], coordinates @ self.dictionary.stretches[block])
+
+    def neighbours(self, count: int, among: Int[np.ndarray, " n"]) -> Neighbours:
+        """Returns what `nearest_blocks` does. It takes those that `bsf encode` saved, if they serve."""
+        saved = self.saved_neighbours
+        if saved and count <= saved.blocks.shape[1] and np.array_equal(among, np.flatnonzero(self.dictionary.sizes)):
+            return Neighbours(saved.blocks[:, :count], saved.overlaps[:, :count])
+        return nearest_blocks(self.dictionary, count, among)
 
     def in_first_half(self, seed: int = 0) -> Bool[np.ndarray, " N"]:
         """Splits the rows by document, at random."""
@@ -139,7 +148,11 @@ def load_codes(path: PathLike) -> Encoded:
     texts = (stored[document] for document in codes.document_ids[firsts])
     spelling = Spelling.of(zip(texts, np.split(codes.token_ids, firsts[1:]), strict=True), vocabulary)
     plain = [each.document for each in stored]
-    return Encoded(dictionary, codes, plain, vocabulary, _stored(folder), _run(folder), spelling=spelling)
+    path = folder.folder / NEIGHBOURS
+    saved = Neighbours(**files.read_tensors(path, *Neighbours._fields)) if path.exists() else None
+    return Encoded(
+        dictionary, codes, plain, vocabulary, _stored(folder), _run(folder), spelling=spelling, saved_neighbours=saved
+    )
 
 
 def _memory_limit() -> float:

@@ -1,5 +1,6 @@
 """How near blocks' subspaces lie to each other."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -22,18 +23,27 @@ class Neighbours(NamedTuple):
         return np.sqrt(np.maximum(1 - self.overlaps, 0))
 
 
-def nearest_blocks(dictionary: Dictionary, count: int = 10, among: Int[np.ndarray, " n"] | None = None) -> Neighbours:
+Nearest = Callable[[Dictionary, int, Int[np.ndarray, " n"]], Neighbours]  # such as `nearest_blocks`
+
+
+def nearest_blocks(
+    dictionary: Dictionary,
+    count: int = 10,
+    among: Int[np.ndarray, " n"] | None = None,
+    search: Callable[..., Int[np.ndarray, "n candidates"]] | None = None,
+) -> Neighbours:
     """For each block of `among`, the others there that overlap it most.
 
     An overlap is the mean squared cosine of the principal angles, over the larger block's dimensions. An SAE's latents
-    have a sense, so the square keeps the cosine's sign.
+    have a sense, so the square keeps the cosine's sign. `search` takes the place of NumPy's search for candidates.
     """
     ids = np.arange(len(dictionary.frames)) if among is None else np.asarray(among)
     subspaces, sizes = dictionary.subspaces, np.maximum(dictionary.sizes, 1).astype(np.float32)
     count, is_signed = min(count, len(ids) - 1), dictionary.traits.is_rectified
     if count < 1:
         return Neighbours(np.empty((len(ids), 0), int), np.empty((len(ids), 0)))
-    candidates = ids[_candidates(subspaces, sizes, ids, min(count + _SPARE_CANDIDATES, len(ids) - 1), is_signed)]
+    search = search or _candidates
+    candidates = ids[search(subspaces, sizes, ids, min(count + _SPARE_CANDIDATES, len(ids) - 1), is_signed)]
     overlaps = np.empty(candidates.shape)
     for rows in slices(len(ids), 16 * candidates.shape[1] * subspaces[0].size):
         cosines = subspaces[candidates[rows]].astype(np.float64) @ subspaces[ids[rows], None].astype(np.float64).mT

@@ -9,7 +9,7 @@ import scipy.special
 from jaxtyping import Float
 
 from bsf_jax.analysis.dictionary import Dictionary
-from bsf_jax.analysis.geometry import nearest_blocks
+from bsf_jax.analysis.geometry import Nearest, nearest_blocks
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import Codes
 
@@ -96,7 +96,7 @@ class Tally:
         }
 
 
-def duplicate_share(dictionary: Dictionary) -> float:
+def duplicate_share(dictionary: Dictionary, nearest: Nearest = nearest_blocks) -> float:
     """The share of blocks that nearly coincide with another."""
-    overlaps = nearest_blocks(dictionary, 1, np.flatnonzero(dictionary.sizes)).overlaps
+    overlaps = nearest(dictionary, 1, np.flatnonzero(dictionary.sizes)).overlaps
     return float((overlaps > DUPLICATE_FROM).any(1).mean())

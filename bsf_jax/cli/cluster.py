@@ -22,6 +22,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
 
     from bsf_jax.analysis import load_codes, map_blocks
     from bsf_jax.analysis.domains import cluster, document_domains, judged_domains
+    from bsf_jax.evaluation.neighbours import nearest_blocks
 
     found, maps = {}, {}
     for path in arguments.codes:
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
             raise BsfError(f"{path} has no descriptions. Run `bsf describe` first.")
         is_judged = arguments.labels == "judge"
         labels = judged_domains(encoded, described) if is_judged else document_domains(encoded, arguments.field)
-        found[path] = cluster(encoded, labels)
+        found[path] = cluster(encoded, labels, nearest_blocks)
         if arguments.figure:
             maps[path] = map_blocks(encoded.dictionary), labels
     if arguments.figure:

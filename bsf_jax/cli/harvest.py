@@ -33,14 +33,18 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     refuse(extras)
 
-    from bsf_jax.data.harvest import harvest_layers
+    from bsf_jax.data.harvest import earlier_header, harvest_layers
     from bsf_jax.data.inputs import open_stream
     from bsf_jax.formats.paths import to_path
+    from bsf_jax.formats.site import Site
 
     out, layers = to_path(arguments.out), sorted(set(arguments.layers))
     arguments.layer = layers[-1]
-    stream = open_stream(arguments, arguments.text or arguments.images, arguments.tokens)
-    stores = harvest_layers(stream, {layer: out / f"layer-{layer}" if layers[1:] else out for layer in layers})
+    outs = {layer: out / f"layer-{layer}" if layers[1:] else out for layer in layers}
+    earlier = earlier_header(outs.values())
+    site = Site.from_header(earlier) if earlier else None
+    stream = open_stream(arguments, arguments.text or arguments.images, arguments.tokens, earlier=site)
+    stores = harvest_layers(stream, outs)
     counts = {"documents": len(stores[0].layout.document_ids), "shards": stores[0].num_shards}
     folders = {"path": str(out), "stores": [str(store.folder) for store in stores]}
     return folders | stores[-1].contents.flat() | counts | {"tokens_asked": arguments.tokens}

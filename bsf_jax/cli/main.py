@@ -1,6 +1,7 @@
 """Parses the command line, and turns errors that the user can mend into one message."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import importlib.util
 import json
@@ -33,7 +34,9 @@ from bsf_jax.cli import (
     sweep,
     train,
 )
-from bsf_jax.errors import CRASHED, Stopped, cause_of, exit_code_of
+from bsf_jax.cli.arguments import overrides_in
+from bsf_jax.config import load_config
+from bsf_jax.errors import CRASHED, BsfError, Stopped, cause_of, exit_code_of
 from bsf_jax.jobs.local import end_with_launcher
 
 _COMMANDS: tuple[types.ModuleType, ...] = (
@@ -62,8 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(module=module, prog=command.prog, parser=parser)
     arguments, extras = parser.parse_known_args(argv)
     _prepare_process()
-    if arguments.module in (harvest, encode) and arguments.backend != "jax" and importlib.util.find_spec("torch"):
-        # The model may turn out to need PyTorch. By then JAX has started, and would hold three quarters of each GPU.
+    if _may_run_pytorch(arguments, extras):
+        # By the time that is known, JAX has started, and would hold three quarters of each GPU.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if _is_host(arguments):
         _run_as_host(arguments, extras)
@@ -93,6 +96,17 @@ def _run(arguments: argparse.Namespace, extras: list[str]) -> tuple[int, str]:
         except BrokenPipeError:  # as after `| head`. Python would otherwise try again as it exits.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return exit_code, ""
+
+
+def _may_run_pytorch(arguments: argparse.Namespace, extras: list[str]) -> bool:
+    """Whether the command may run a model that the JAX back end lacks."""
+    if not (_is_long_job(arguments) and importlib.util.find_spec("torch")):
+        return False
+    if arguments.module is train:
+        with contextlib.suppress(BsfError):  # the command itself reports it
+            data = load_config(arguments.config, overrides_in(extras)).data
+            return not data.path and data.backend != "jax"
+    return getattr(arguments, "backend", "auto") != "jax"
 
 
 def _is_long_job(arguments: argparse.Namespace) -> bool:

@@ -34,8 +34,10 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
 def describe(result: dict[str, Any]) -> str:
     metrics = result["metrics"]
     lines = [f"Trained on {metrics['tokens']:,} tokens in {metrics['step']:,} steps."]
+    if "masked" in metrics:
+        lines.append(f"Training tokens masked: {metrics['masked']:.2%}")
     if "eval_fvu" in metrics:
-        masked = f"{metrics['eval_masked']:.2%} masked"
+        masked = f"{metrics['eval_masked']:.2%} of those masked"
         lines.append(f"Held-out FVU: {metrics['eval_fvu']:.4f} ({metrics['eval_tokens']:,} tokens, {masked})")
     lines.append(f"Active for each token: {metrics['active_blocks']} blocks, {metrics['active_latents']} latents")
     lines.append(

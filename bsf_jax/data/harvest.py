@@ -1,24 +1,24 @@
 """Writes a stream of activations to a store for each layer. Each host takes a share of the shards."""
 
-import concurrent.futures
 import contextlib
 import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from bsf_jax import hosts
+from bsf_jax.data.shard_writer import default_shard_tokens, write_shards
 from bsf_jax.data.stream import Stream
 from bsf_jax.errors import BsfError, Cancelled
 from bsf_jax.formats import documents, files, paths
 from bsf_jax.formats.store import HEADER, OUTPUTS, Store, bytes_per_token
 from bsf_jax.formats.text import Document
-from bsf_jax.jobs.lease import Lease, claim
-from bsf_jax.jobs.shares import work_through
+from bsf_jax.jobs.lease import claim
 
 _log = logging.getLogger(__name__)
 
@@ -30,25 +30,30 @@ def harvest(stream: Stream, out: paths.PathLike, shard_tokens: int | None = None
 
 def harvest_layers(stream: Stream, outs: Mapping[int, paths.PathLike], shard_tokens: int | None = None) -> list[Store]:
     """A store for each layer, from one pass of the model."""
-    stream = stream.resuming(hosts.on_first(lambda: _earlier_digest(outs.values())))
+    earlier = earlier_header(outs.values())
+    stream = stream.resuming(earlier.get("token_digest"))
     stream.report_omissions()
     streams, contents = {paths.to_path(out): stream.at(layer) for layer, out in outs.items()}, stream.contents
-    # Small stores get small shards, so that a slow machine saves its work often.
-    shard_tokens = shard_tokens or min(max(contents.tokens // 256, 2**14), 2**28 // bytes_per_token(contents.width))
+    shard_tokens = shard_tokens or default_shard_tokens(contents.tokens, contents.width)
     hosts.gather(lambda: _check_same(streams))  # before the claim, which would mark a good store as failed
     with contextlib.ExitStack() as stack:
         leases = [stack.enter_context(claim(folder, HEADER, OUTPUTS)) for folder in streams]
         unwritten = hosts.on_first(lambda: _prepare(streams, shard_tokens))
         hosts.gather(lambda: _check_same(streams))
         stores = list(map(Store, streams))
-        if not all(hosts.gather(lambda: _write_shards(stream, stores, list(map(set, unwritten)), leases))):
+        if not all(hosts.gather(lambda: write_shards(stream, stores, list(map(set, unwritten)), leases))):
             raise Cancelled(f"The harvest into {stores[0].folder} was cancelled. The same command resumes it.")
     return stores
 
 
-def _earlier_digest(outs: Iterable[paths.PathLike]) -> str | None:
-    folders = [folder for folder in map(paths.to_path, outs) if (folder / HEADER).exists()]
-    return Store(folders[0]).contents.token_digest if folders else None
+def earlier_header(outs: Iterable[paths.PathLike]) -> dict[str, Any]:
+    """Returns the header of a store that an earlier start left in one of the folders. It is empty if there is none."""
+
+    def read() -> dict[str, Any]:
+        folders = [folder for folder in map(paths.to_path, outs) if (folder / HEADER).exists()]
+        return Store(folders[0]).header if folders else {}
+
+    return hosts.on_first(read)
 
 
 def _check_same(streams: Mapping[Path, Stream]) -> None:
@@ -95,27 +100,3 @@ def _documents_for(store: Store, stream: Stream) -> Iterator[bytes]:
     packed = stream.packed_documents(ids_in_stream[ids_in_stream >= 0])
     no_rows = documents.pack(Document("", "", {}))
     return (next(packed) if i >= 0 else no_rows for i in ids_in_stream)
-
-
-def _write_shards(stream: Stream, stores: list[Store], unwritten: list[set[int]], leases: list[Lease]) -> bool:
-    first, writing = stores[0], list[concurrent.futures.Future[None]]()
-
-    def wait() -> None:
-        while writing:
-            writing.pop().result()
-
-    def write(shard: int) -> None:
-        lacking = [store for store, shards in zip(stores, unwritten, strict=True) if shard in shards]
-        windows = shard * first.windows_per_shard + np.arange(len(first.shard_edges(shard)) - 1)
-        captured = stream.capture(windows, [store.contents.site.layer for store in lacking])
-        wait()
-        for lease in leases:
-            lease.check_held()
-        for store, activations in zip(lacking, captured, strict=True):
-            writing.append(writer.submit(store.write_shard, shard, activations, stream.read(windows, "token_ids")))
-
-    with concurrent.futures.ThreadPoolExecutor(1) as writer:
-        tokens = np.array([np.ptp(first.shard_edges(shard)) for shard in range(first.num_shards)])
-        is_done = work_through(write, sorted(set().union(*unwritten)), tokens, leases, "Harvesting")
-        wait()
-    return is_done

@@ -16,14 +16,15 @@ from ml_collections import ConfigDict
 from bsf_jax.config import split_paths
 from bsf_jax.data.hashes import NOTHING
 from bsf_jax.data.held_out import HeldOut, check_separate, hold_out, last_held_out, read_held_out, rest_of
+from bsf_jax.data.models import open_model
 from bsf_jax.data.sources import ArraySource, Source, Split, TextSource, open_source, report_omissions, whole
 from bsf_jax.data.trained_on import hashes_of, unseen_part
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn
+from bsf_jax.formats.site import Site
 
 if TYPE_CHECKING:
     from bsf_jax.data.stream import Stream
-    from bsf_jax.lm import LanguageModel
 
 _DOCUMENT_SLACK = 2**14  # whole documents are held out, so they may take more than eval.tokens
 
@@ -97,8 +98,11 @@ def open_training_source(config: ConfigDict, earlier: Mapping[str, Any]) -> Sour
         source = open_source(_paths(data.path, earlier), earlier.get("checksums"))
     else:
         held_out = config.eval.tokens + _DOCUMENT_SLACK if config.eval.tokens and not config.eval.path else 0
-        stream = open_stream(data, _paths(data.text or data.images, earlier), config.train.tokens + held_out)
-        source = TextSource(stream.resuming(earlier.get("data", {}).get("token_digest")))
+        before = earlier.get("data", {})
+        site = Site.from_header(before) if "layer" in before else None
+        inputs = _paths(data.text or data.images, earlier)
+        stream = open_stream(data, inputs, config.train.tokens + held_out, earlier=site)
+        source = TextSource(stream.resuming(before.get("token_digest")))
     _check_site(config, source)
     return source
 
@@ -133,23 +137,24 @@ def located(path: str, folders: Sequence[str]) -> str:
     return path
 
 
-def open_model(data: ConfigDict) -> "LanguageModel":
-    # transformers takes seconds to import, which runs from disk need not wait for.
-    from bsf_jax import lm
-
-    return lm.load(data.model, data.revision or None, data.dtype, data.backend, data.trust_remote_code)
-
-
 def open_stream(
-    data: ConfigDict, inputs: Sequence[str], tokens: int, trained_on: UInt64[np.ndarray, " n"] = NOTHING
+    data: ConfigDict,
+    inputs: Sequence[str],
+    tokens: int,
+    trained_on: UInt64[np.ndarray, " n"] = NOTHING,
+    earlier: Site | None = None,
 ) -> "Stream":
-    """`data` is that section of a config, and `inputs` are its text or its images. See `TextStream` for the rest."""
+    """`data` is that section of a config, and `inputs` are its text or its images.
+
+    See `TextStream` for `trained_on`, and `open_model` for `earlier`.
+    """
     from bsf_jax.data.images import ImageStream
     from bsf_jax.data.stream import TextStream
 
+    model = open_model(data, earlier)
     if data.images:
-        return ImageStream(open_model(data), data.layer, inputs, tokens)
-    return TextStream(open_model(data), data.layer, inputs, tokens, data.context_length, data.text_field, trained_on)
+        return ImageStream(model, data.layer, inputs, tokens)
+    return TextStream(model, data.layer, inputs, tokens, data.context_length, data.text_field, trained_on)
 
 
 def _paths(setting: str, earlier: Mapping[str, Any]) -> list[str]:
@@ -159,8 +164,11 @@ def _paths(setting: str, earlier: Mapping[str, Any]) -> list[str]:
 def _check_site(config: ConfigDict, source: Source) -> None:
     if config.data.width not in (0, source.width):
         raise BsfError(f"data.width is {config.data.width}, but the data has width {source.width}.")
-    for name, unset in (("model", ""), ("layer", -1)):
-        if source.site and config.data[name] not in (unset, getattr(source.site, name)):
-            raise BsfError(
-                f"data.{name} is {config.data[name]}, but the store is of {name} {getattr(source.site, name)}."
-            )
+    if not (config.data.path and source.site):
+        return
+    if config.data.layer not in (-1, source.site.layer):
+        raise BsfError(f"data.layer is {config.data.layer}, but the store is of layer {source.site.layer}.")
+    # A folder's name does not say which model it holds.
+    are_hub_names = not source.site.is_local and not Path(config.data.model).is_dir()
+    if config.data.model not in ("", source.site.model) and are_hub_names:
+        raise BsfError(f"data.model is {config.data.model}, but the store is of model {source.site.model}.")

@@ -5,23 +5,23 @@ import contextlib
 import copy
 import dataclasses
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
 from jaxtyping import Float, Int, UInt64
 
 from bsf_jax import left_out
-from bsf_jax.data.capture import Piece, gather, run_windows
+from bsf_jax.data.capture import Piece, run_windows, start_gathering
 from bsf_jax.data.corpus import Corpus
 from bsf_jax.data.hashes import NOTHING
+from bsf_jax.data.models import site_of
 from bsf_jax.data.sample import Sample, Sampler
 from bsf_jax.data.text_files import files_of_first_release
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
 from bsf_jax.formats.documents import pack, unpack
 from bsf_jax.formats.paths import PathLike
-from bsf_jax.formats.site import Site
 from bsf_jax.formats.text import Document, find_text_files
 from bsf_jax.formats.windows import ranges
 from bsf_jax.lm import LanguageModel
@@ -38,7 +38,7 @@ class Stream(abc.ABC):
 
     def __init__(self, model: LanguageModel, layer: int, corpus: Corpus, digest: str):
         self.model, self.layout, self._token_ids = model, corpus.layout, corpus.token_ids
-        site = Site(model.repository.name, model.repository.revision, layer, corpus.layout.context_length, model.dtype)
+        site = site_of(model, layer, corpus.layout.context_length)
         self.contents = store.Contents(site, model.width, len(corpus.token_ids), digest, model.dtype)
 
     @abc.abstractmethod
@@ -86,10 +86,14 @@ class Stream(abc.ABC):
         """The `activations` or `token_ids` of some windows, in the order given."""
         if name == "token_ids":
             return self._token_ids[ranges(self.layout.window_edges[windows], self.layout.window_edges[windows + 1])]
-        return self.capture(windows, [self.contents.site.layer])[0]
+        return self.start_capture(windows, [self.contents.site.layer])()[0]
 
-    def capture(self, windows: Int[np.ndarray, " n"], layers: Sequence[int]) -> list[Float[np.ndarray, "N d"]]:
-        return gather(self.model, self._run(windows, layers), int(self.layout.lengths_of(windows).sum()), layers)
+    def start_capture(
+        self, windows: Int[np.ndarray, " n"], layers: Sequence[int]
+    ) -> Callable[[], list[Float[np.ndarray, "N d"]]]:
+        """Starts the model on some windows. The function that it returns waits for each layer's activations."""
+        count = int(self.layout.lengths_of(windows).sum())
+        return start_gathering(self.model, self._run(windows, layers), count, layers)
 
 
 class TextStream(Stream):

@@ -10,16 +10,18 @@ from bsf_jax import hosts, left_out
 from bsf_jax.analysis import Dictionary
 from bsf_jax.data.sources import Source, Split, TextSource, report_omissions, stream_of, whole
 from bsf_jax.errors import Cancelled
+from bsf_jax.evaluation import neighbours
 from bsf_jax.evaluation.encoder import MeshEncoder
 from bsf_jax.evaluation.inputs import shared_mask
 from bsf_jax.formats import documents, files, paths, store
-from bsf_jax.formats.codes import DICTIONARY, HEADER, OUTPUTS, CodesFolder, SparseCodes
+from bsf_jax.formats.codes import DICTIONARY, HEADER, NEIGHBOURS, OUTPUTS, CodesFolder, SparseCodes
 from bsf_jax.formats.dictionary import write_dictionary
-from bsf_jax.formats.normalization import Normalization
+from bsf_jax.formats.normalization import MASKED, Normalization
 from bsf_jax.jobs.lease import claim
 from bsf_jax.jobs.shares import work_through
 
 _SHARD_TOKENS = 2**15
+_SAVED_NEIGHBOURS = 10
 
 
 def encode(
@@ -47,16 +49,27 @@ def encode(
         codes = CodesFolder(folder)
         encoder = MeshEncoder(dictionary)
         mask = shared_mask([dictionary], split)
+        masked: list[int] = []
 
         def write(shard: int) -> None:
             packed = _encode_chunks(encoder, mask, source, np.arange(cuts[shard], cuts[shard + 1]), copied)
             lease.check_held()
             codes.write(shard, packed)
+            masked.append(int((~packed.kept).sum()))
 
         sizes = np.diff(source.chunk_edges[cuts])
         if not all(hosts.gather(lambda: work_through(write, left, sizes, [lease], "Encoding"))):
             raise Cancelled(f"Encoding into {folder} was cancelled. The same command resumes it.")
+        left_out.report(sum(hosts.gather(lambda: sum(masked))), "token", MASKED)
+        if neighbours.has_accelerator():  # a report on a laptop then need not search for them
+            hosts.on_first(lambda: _save_neighbours(folder, dictionary))
     return codes
+
+
+def _save_neighbours(folder: Path, dictionary: Dictionary) -> None:
+    if not (folder / NEIGHBOURS).exists():
+        found = neighbours.nearest_blocks(dictionary, _SAVED_NEIGHBOURS, np.flatnonzero(dictionary.sizes))
+        files.write_tensors(folder / NEIGHBOURS, found._asdict())
 
 
 def _documents_to_copy(source: Source, stop: int, keeps_ids: bool) -> Int[np.ndarray, " documents"]:

@@ -13,7 +13,8 @@ from bsf_jax.analysis import Dictionary
 from bsf_jax.config import FIELDS, from_settings, split_paths
 from bsf_jax.data.hashes import NOTHING
 from bsf_jax.data.held_out import read_held_out
-from bsf_jax.data.inputs import is_same_data, located, open_model, open_stream, open_training_source, training_part
+from bsf_jax.data.inputs import is_same_data, located, open_stream, open_training_source, training_part
+from bsf_jax.data.models import open_model, site_of
 from bsf_jax.data.sources import Source, Split, TextSource, open_source, report_omissions, whole
 from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON, hashes_of, known_hashes, unit_of, unseen_part
 from bsf_jax.errors import BsfError
@@ -106,8 +107,9 @@ def fit_to(split: Split) -> Normalization:
 
 
 def model_of(site: Site | None, request: Request) -> "LanguageModel":
-    model = open_model(_section(site, request))
-    found = Site(model.repository.name, model.repository.revision, site.layer if site else 0, 0)
+    """Opens the model that a dictionary reads, and refuses any other."""
+    model = open_model(_section(site, request), site)
+    found = site_of(model, site.layer if site else 0, 0)
     if site and not site.matches(found):
         raise BsfError(f"The model must be {site.describe()}, and this is {found.describe()}.")
     return model
@@ -121,7 +123,7 @@ def _open(
     if request.data:
         source = open_source(request.data)
     elif request.text:
-        source = TextSource(open_stream(_section(first.site, request), request.text, tokens, trained_on))
+        source = TextSource(open_stream(_section(first.site, request), request.text, tokens, trained_on, first.site))
     elif "data" not in first.config:
         raise BsfError("An imported dictionary has no data of its own. Give --data or --text.")
     else:
@@ -170,9 +172,8 @@ def _section(site: Site | None, request: Request) -> "ConfigDict":
         raise BsfError(f"The dictionary does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
     if not (request.model or site.model):
         raise BsfError("The dictionary does not say which model it reads. Give --model.")
-    is_folder = site.revision.startswith("local-")
-    model = request.model or (located(site.model, folders_of_run(request.dictionary)) if is_folder else site.model)
-    is_commit = not request.model and not is_folder
+    model = request.model or (located(site.model, folders_of_run(request.dictionary)) if site.is_local else site.model)
+    is_commit = not request.model and not site.is_local
     settings = {
         "model": model,
         "revision": site.revision if is_commit else "",

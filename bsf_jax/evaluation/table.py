@@ -16,6 +16,7 @@ from bsf_jax.data.held_out import sample_chunks
 from bsf_jax.data.sources import Source, TextSource
 from bsf_jax.evaluation.encoder import MeshEncoder
 from bsf_jax.evaluation.inputs import Request, model_of, open_unseen, shared_mask
+from bsf_jax.evaluation.neighbours import nearest_blocks
 from bsf_jax.formats.store import Store
 from bsf_jax.formats.windows import edges_of
 
@@ -66,7 +67,7 @@ def evaluate(
         codes = {name: encoder(x) for name, encoder in encoders.items()}
         for row, tally in zip(rows, tallies, strict=True):
             tally.add(x, row.fitted(x, codes[row.name]))
-    duplicates = functools.cache(duplicate_share)
+    duplicates = functools.cache(functools.partial(duplicate_share, nearest=nearest_blocks))
     table = [
         _about(row) | tally.metrics(distortion) | {"duplicates": duplicates(row.dictionary)}
         for row, tally in zip(rows, tallies, strict=True)

@@ -18,7 +18,8 @@ from bsf_jax.formats.windows import edges_of
 FORMAT_VERSION = 1
 HEADER = "codes.json"
 DICTIONARY = "dictionary"
-OUTPUTS = (DICTIONARY, documents.DOCUMENTS, documents.INDEX, store.VOCABULARY, "codes-*.safetensors")
+NEIGHBOURS = "neighbours.safetensors"
+OUTPUTS = (DICTIONARY, NEIGHBOURS, documents.DOCUMENTS, documents.INDEX, store.VOCABULARY, "codes-*.safetensors")
 
 
 class Codes(NamedTuple):

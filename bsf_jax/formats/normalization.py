@@ -7,6 +7,8 @@ from jaxtyping import Float
 
 from bsf_jax.errors import BsfError
 
+MASKED = "the mask, which drops rows of zeros, and norms over data.max_norm_ratio times the median"
+
 
 class Normalization(NamedTuple):
     """The methods take NumPy and JAX arrays alike, so statistics, training and analysis share one mask."""

@@ -13,17 +13,25 @@ class Site:
     revision: str
     layer: int
     context_length: int
-    compute_dtype: str = "float32"  # of the model's matmuls
+    compute_dtype: str = "auto"  # of the model's matmuls; an imported dictionary does not say
+    fingerprint: str = dataclasses.field(default="", compare=False)  # a model on the Hub shares it with its copies
 
     @classmethod
     def from_header(cls, header: Mapping[str, Any]) -> "Site":
         dtype = header.get("compute_dtype") or cls.compute_dtype
-        return cls(header["model"], header["revision"], header["layer"], header["context_length"], dtype)
+        fingerprint = header.get("fingerprint") or ""
+        return cls(header["model"], header["revision"], header["layer"], header["context_length"], dtype, fingerprint)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the model was read from a folder, and not by its name on the Hub."""
+        return self.revision.startswith("local-")
 
     def matches(self, other: "Site") -> bool:
         """An imported dictionary may know only its model's name, or not even that."""
         if self.revision and other.revision:
-            return (self.revision, self.layer) == (other.revision, other.layer)
+            is_copy = self.is_local != other.is_local and self.fingerprint == other.fingerprint != ""
+            return (self.revision == other.revision or is_copy) and self.layer == other.layer
         names = {site.model.rstrip("/").rpartition("/")[2].lower() for site in (self, other) if site.model}
         return len(names) < 2 and self.layer == other.layer
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from bsf_jax.errors import BsfError
+from bsf_jax.errors import BsfError, Damaged
 from bsf_jax.formats import documents, files, paths
 from bsf_jax.formats.shard import DTYPE, ID_ARRAYS, Shard
 from bsf_jax.formats.site import Site
@@ -39,7 +39,9 @@ class Contents:
 
     def flat(self) -> dict[str, str | int]:
         fields = dataclasses.asdict(self)
-        return fields.pop("site") | fields
+        site = fields.pop("site")
+        del site["fingerprint"]  # the first release recorded none, and the revision tells models apart
+        return site | fields
 
 
 def bytes_per_token(width: int) -> int:
@@ -52,18 +54,18 @@ class Store:
     def __init__(self, folder: paths.PathLike):
         self.folder, self.is_remote = paths.to_path(folder), paths.is_remote(folder)
         self._opened = functools.lru_cache(maxsize=2**14)(self._open)  # so that a shard's header is read once
-        header = files.read_versioned(self.folder / HEADER, FORMAT_VERSION)
+        self.header = header = files.read_versioned(self.folder / HEADER, FORMAT_VERSION)
         try:
             site = Site.from_header(header)
             self.contents = Contents(site, *(header[field.name] for field in dataclasses.fields(Contents)[1:]))
             self.windows_per_shard: int = header["windows_per_shard"]
         except KeyError as error:
-            raise BsfError(f"{self.folder / HEADER} is damaged: it has no {error}.") from None
+            raise Damaged(f"{self.folder / HEADER} is damaged: it has no {error}.") from None
 
     @classmethod
     def create(cls, folder: Path, contents: Contents, windows_per_shard: int) -> "Store":
         header = {"format_version": FORMAT_VERSION, **contents.flat(), "windows_per_shard": windows_per_shard}
-        files.write_json(folder / HEADER, header)
+        files.write_json(folder / HEADER, header | {"fingerprint": contents.site.fingerprint})
         return cls(folder)
 
     @property

@@ -2,8 +2,6 @@
 
 import dataclasses
 import importlib.util
-import itertools
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +23,6 @@ DATASET = "dataset:"
 _PLAIN = (".txt", ".text", ".md")
 _PLAIN_IF_NAMED = (".markdown", ".py", ".raw", ".rst", ".tex", ".tokens")  # in a folder, these are seldom its data
 _SPREADSHEETS = (".xlsx", ".xls", ".ods")
-_OPEN_FILES = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,20 +65,6 @@ def read_file(
             counts.add("document", "no text", document.origin)
     if is_empty:
         counts.add("file", "empty", str(path))
-
-
-def read_documents(
-    files: Sequence[Path | str], text_field: str = "text", template: Template | None = None
-) -> Iterator[Document]:
-    """Takes a document from each file in turn, so that a reader who stops early has sampled many files."""
-    scattered = sorted(files, key=lambda path: (zlib.crc32(bytes(Path(Path(path).name))), Path(path)))
-    for first in range(0, len(scattered), _OPEN_FILES):
-        readers = [
-            (document for document in _read(path, text_field, template, left_out.Counts()) if document.text.strip())
-            for path in scattered[first : first + _OPEN_FILES]
-        ]
-        for turn in itertools.zip_longest(*readers):
-            yield from filter(None, turn)
 
 
 def _read(path: Path | str, text_field: str, template: Template | None, counts: left_out.Counts) -> Iterator[Document]:

@@ -13,7 +13,18 @@ from bsf_jax.formats import codes, dictionary, files, paths
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
-OUTPUTS = ("checkpoints", "export", "snapshots", "summary.json", "metrics.jsonl", "tensorboard", dictionary.TRAINED_ON)
+MASKED_COUNTS = "masked.json"
+OUTPUTS = (
+    "checkpoints",
+    "export",
+    "snapshots",
+    "summary.json",
+    "metrics.jsonl",
+    MASKED_COUNTS,
+    "tensorboard",
+    dictionary.TRAINED_ON,
+)
+_COMMITTED = "commit_success.txt"  # Orbax writes it last
 
 
 class Workdir:
@@ -54,11 +65,11 @@ class Workdir:
     def data(self) -> dict[str, Any]:
         """What the training data held, and which of its chunks the run trains on."""
         data = {key[5:]: value for key, value in self.record["data"].items() if key.startswith("data ")}
-        return data | {key: value for key, value in self.record.items() if key == "training_chunks"}
+        return data | {key: value for key, value in self.record.items() if key in ("training_chunks", "fingerprint")}
 
     @property
     def saved_steps(self) -> list[int]:
-        return sorted(map(int, filter(str.isdigit, paths.names_in(self.checkpoints))))
+        return complete_steps(self.checkpoints)
 
     def check_config(self, config: ConfigDict) -> None:
         self._refuse_changes(
@@ -72,12 +83,14 @@ class Workdir:
         data: Mapping[str, Any],
         checksums: Mapping[str, int],
         training_chunks: tuple[int, int],
+        fingerprint: str,
     ) -> dict[str, Any]:
         """Writes the record, and returns it. The settings derived at the first start hold even if the rules change."""
         self._refuse_changes("data", data)
         first = self.record if self.is_used else {"id": uuid.uuid4().hex[:16], "derived": derived}
         record = {"format_version": FORMAT_VERSION, "id": first["id"], "derived": first["derived"]}
         record |= {"config": flatten(config), "data": data, "checksums": checksums, "training_chunks": training_chunks}
+        record["fingerprint"] = fingerprint  # of the model
         record["started_in"] = list(dict.fromkeys([str(Path.cwd()), *self.started_in]))
         files.write_json(self.folder / RECORD, record)
         return record
@@ -100,6 +113,14 @@ class Workdir:
             before = {key: FIELDS[key].default for key in now} | before
         advice = f"{self.folder} holds a run with different {part}. Undo the change, or choose a new workdir."
         files.refuse_changes(before, now, advice)
+
+
+def complete_steps(folder: Path) -> list[int]:
+    """Returns the steps whose checkpoints are written to their end, oldest first."""
+    steps = sorted(int(name) for name in paths.names_in(folder) if name.isdigit())
+    if paths.is_remote(folder):  # there, a checkpoint has its final name from the start
+        return [step for step in steps if _COMMITTED in paths.names_in(folder / str(step))]
+    return steps
 
 
 def workdir_around(name: str) -> str | None:

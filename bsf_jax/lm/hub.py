@@ -3,31 +3,14 @@
 import re
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub.errors import HfHubHTTPError, HTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
-
-from bsf_jax.errors import BsfError
+from bsf_jax import downloads
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_TRY_AGAIN = (408, 429)  # a timeout, and too many requests
 
 
 def download(name: str, patterns: list[str], revision: str | None) -> Path:
-    """Returns the cache's folder for a model, once it holds the files that match the patterns.
-
-    A refusal is a `BsfError`. A timeout, a broken connection or a server's error is an `OSError`, and may pass.
-    """
-    try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except (HTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled, ValueError) as error:
-        message = f"The model {name} is no local folder, and the Hub did not supply it: {' '.join(str(error).split())}"
-        # The library wraps what went wrong when it then finds nothing in its cache.
-        cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
-        if isinstance(cause, HfHubHTTPError):
-            may_pass = cause.response.status_code >= 500 or cause.response.status_code in _TRY_AGAIN
-        else:
-            may_pass = isinstance(cause, HTTPError)
-        raise (ConnectionError if may_pass else BsfError)(message) from None
+    """Returns the cache's folder for a model, once it holds the files that match the patterns."""
+    return downloads.download(name, patterns, revision, f"The model {name} is no local folder")
 
 
 def recorded_commit(folder: Path) -> str:

@@ -35,6 +35,7 @@ class Tokens(NamedTuple):
 
 class LanguageModel(abc.ABC):
     backend: str
+    stands_for: tuple[str, str] | None = None  # the name and revision of the model that it is a copy of
 
     def __init__(self, repository: Repository, dtype: str, config: Any):
         """`config` is that of the stack of blocks, which in a multimodal model is a part of the whole."""

@@ -36,10 +36,8 @@ class Repository:
             needed = [*_SMALL_FILES, "*.py"] if is_trusted else _SMALL_FILES
             try:
                 self.folder = hub.download(name, [*needed, _GENERATION], revision)
-            except (
-                BsfError,
-                ConnectionError,
-            ):  # with no network, a cache that lacks that file serves all but generation
+            except (BsfError, ConnectionError):
+                # With no network, a cache that lacks that file serves for everything but generation.
                 self.folder = hub.download(name, needed, revision)
         elif revision:
             raise BsfError(f"{name} is a local folder, so it has no revision {revision!r}.")
@@ -94,9 +92,8 @@ class Repository:
         prefix = (self.full_name("embed_tokens.weight") or "").removesuffix("embed_tokens.weight")
         first_layer = [name for name in self._files if re.match(rf"{re.escape(prefix)}\D*\.0\.", name)]
         file = min(self._files[name] for name in first_layer or self._files)
-        return hashlib.sha256(json.dumps(config, sort_keys=True).encode() + self._opened(file).digest()).hexdigest()[
-            :16
-        ]
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode() + self._opened(file).digest())
+        return digest.hexdigest()[:16]
 
     @functools.cached_property
     def generation_config(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import jinja2
 import numpy as np
 from tqdm import tqdm
 
-from bsf_jax.analysis import FAMILIES, Encoded, Probe, discover_manifolds, domains, nearest_blocks
+from bsf_jax.analysis import FAMILIES, Encoded, Probe, discover_manifolds, domains
 from bsf_jax.analysis.manifolds import find_manifolds
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
@@ -37,7 +37,7 @@ def write_report(
         raise BsfError("The probe was fitted on another dictionary than the one that wrote these codes.")
     paths.make_folder(target.parent)
     labels, labelled_by = _labels(encoded, descriptions)
-    neighbours = nearest_blocks(dictionary, domains.NEIGHBOURS, np.flatnonzero(dictionary.sizes))
+    neighbours = encoded.neighbours(domains.NEIGHBOURS, np.flatnonzero(dictionary.sizes))
     pages, searched, chunks = BlockPages(encoded, neighbours), list[list[str]](), []
     for first in tqdm(range(0, encoded.num_blocks, _BLOCKS_PER_CHUNK), desc="Writing blocks", delay=5, leave=False):
         tokens, details = zip(

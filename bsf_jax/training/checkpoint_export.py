@@ -6,7 +6,7 @@ from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.kernels.choice import Kernels
 from bsf_jax.mesh import make_mesh
-from bsf_jax.training.checkpoints import complete_steps, load_state
+from bsf_jax.training.checkpoints import load_state
 from bsf_jax.training.export import record_of
 from bsf_jax.training.step import Trainer, sizes_of
 
@@ -21,7 +21,7 @@ def read_checkpoint(workdir: Workdir, step: int | None = None) -> DictionaryReco
         try:
             state = load_state(workdir.checkpoints / str(chosen), trainer.abstract_state())
         except (Damaged, OSError):
-            if chosen in complete_steps(workdir.checkpoints):
+            if chosen in workdir.saved_steps:
                 raise
             chosen = _choose_step(workdir, step)  # the run deleted it, having written a newer one
         else:
@@ -29,7 +29,7 @@ def read_checkpoint(workdir: Workdir, step: int | None = None) -> DictionaryReco
 
 
 def _choose_step(workdir: Workdir, step: int | None) -> int:
-    steps = complete_steps(workdir.checkpoints)
+    steps = workdir.saved_steps
     if not steps:
         raise BsfError(f"{workdir.folder} has no checkpoint yet.")
     if step is None:

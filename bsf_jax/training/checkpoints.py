@@ -20,10 +20,10 @@ from orbax.checkpoint import v1 as ocp
 from bsf_jax import hosts
 from bsf_jax.errors import BsfError, Damaged, cause_of
 from bsf_jax.formats import paths
+from bsf_jax.jobs.workdir import complete_steps
 from bsf_jax.training.state import TrainState
 
 _log = logging.getLogger(__name__)
-_COMMITTED = "commit_success.txt"  # Orbax writes it last
 _SET_ASIDE = "damaged"  # beside the checkpoints, since in a bucket Orbax deletes any stranger among them
 _RETRY_SECONDS = (1, 4)
 # How TensorStore's messages begin for a file that is wrong, cut short or missing.
@@ -86,14 +86,6 @@ class Checkpoints:
             cause = "the disk is full" if "No space left" in str(error) else cause_of(error)
             advice = "The earlier ones are whole, and the same command resumes."
             raise OSError(f"Cannot write a checkpoint to {self._folder}: {cause}. {advice}") from error
-
-
-def complete_steps(folder: Path) -> list[int]:
-    """Returns the steps whose checkpoints are written to their end, oldest first."""
-    steps = sorted(int(name) for name in paths.names_in(folder) if name.isdigit())
-    if paths.is_remote(folder):  # there, a checkpoint has its final name from the start
-        return [step for step in steps if _COMMITTED in paths.names_in(folder / str(step))]
-    return steps
 
 
 def restore(folder: Path, like: TrainState) -> TrainState | None:

@@ -25,7 +25,7 @@ _MEASURED_TOKENS = 8192  # of the training data, if none are held out
 
 
 def export(
-    trainer: Trainer, state: TrainState, inputs: Inputs, evaluation: Evaluation | None, workdir: Workdir
+    trainer: Trainer, state: TrainState, inputs: Inputs, evaluation: Evaluation | None, workdir: Workdir, masked: float
 ) -> dict[str, Any]:
     """Returns the summary. It is written last, and so marks the run as finished."""
     config, model = trainer.config, trainer.config.model
@@ -34,6 +34,7 @@ def export(
     metrics: dict[str, Any] = {
         "step": trainer.steps,
         "tokens": trainer.steps * config.train.batch_size,
+        "masked": masked,
         "active_blocks": model.k,
         "active_latents": model.k * model.block_size,
         "dead": float(is_dead[sizes > 0].mean()),

@@ -15,6 +15,7 @@ from bsf_jax.training.adaptive.review import Reviewer
 from bsf_jax.training.checkpoints import Checkpoints, restore
 from bsf_jax.training.evaluate import Evaluation, evaluate
 from bsf_jax.training.export import snapshot
+from bsf_jax.training.masking import MaskedCount
 from bsf_jax.training.metrics import MetricsLog
 from bsf_jax.training.mirror import open_mirror
 from bsf_jax.training.progress import Progress, diverged
@@ -54,7 +55,9 @@ class Fit:
 
         hosts.on_first(open_log)
         steps = range(self.step, trainer.steps)
-        self._progress = stack.enter_context(Progress(workdir.folder.name, self._metrics, lease, config, steps))
+        self.masked = MaskedCount(workdir.folder, self.step)
+        progress = Progress(workdir.folder.name, self._metrics, lease, config, steps, self.masked)
+        self._progress = stack.enter_context(progress)
 
     def start(self, normalization: Normalization) -> None:
         """Gives a new run its first state."""
@@ -93,6 +96,7 @@ class Fit:
             self._lease.check_held()
             if self._metrics:
                 self._metrics.publish()  # first, so that no checkpoint is ahead of the metrics
+                self.masked.save(self.step)
             self._checkpoints.save(self.step, self.state)
             self._saved_step = self.step
             self._timer.restart()

@@ -23,6 +23,7 @@ from bsf_jax.training.stopping import StopRequests
 
 _log = logging.getLogger(__name__)
 _STATISTICS_TOKENS = 16384
+_MOST_SINKS = 0.05  # of all tokens
 
 Outcome = Result | BsfError | Stopped
 
@@ -103,8 +104,14 @@ def _statistics(data: Iterator[Array], config: ConfigDict) -> tuple[Normalizatio
     sample = np.concatenate([multihost_utils.process_allgather(batch, tiled=True) for batch in first])
     normalization = fit_normalization(sample, config.data.max_norm_ratio)
     with np.errstate(over="ignore"):
-        masked = 1 - normalization.keeps(sample.astype(np.float32)).mean()
+        kept = normalization.keeps(sample.astype(np.float32))
+    masked = 1 - kept.mean()
     _log.info(
         f"Masking norms of 0 or over {normalization.max_norm:.4g}: {masked:.2%} of the first {len(sample):,} tokens."
     )
+    if (sample.any(1) & ~kept).mean() > _MOST_SINKS:
+        _log.warning(
+            "That is more than attention sinks account for. If the data's files differ in scale, rescale them. "
+            "To train on the larger norms as they are, raise data.max_norm_ratio."
+        )
     return normalization, itertools.chain(first, data)

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from bsf_jax import synthetic
 from bsf_jax.config import checked, flatten, from_settings, split_paths
-from bsf_jax.data.inputs import open_model
+from bsf_jax.data.models import open_model
 from bsf_jax.data.passes import Capacity
 from bsf_jax.data.pipeline import BATCHES_AHEAD
 from bsf_jax.errors import BsfError

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from bsf_jax.errors import BsfError
 from bsf_jax.jobs.lease import Lease
+from bsf_jax.training.masking import MaskedCount
 from bsf_jax.training.metrics import MetricsLog
 from bsf_jax.training.step import StepSums
 
@@ -27,7 +28,10 @@ def diverged(step: int, symptom: str) -> BsfError:
 
 
 class Progress:
-    def __init__(self, name: str, log: MetricsLog | None, lease: Lease, config: ConfigDict, steps: range):
+    def __init__(
+        self, name: str, log: MetricsLog | None, lease: Lease, config: ConfigDict, steps: range, masked: MaskedCount
+    ):
+        self._masked = masked
         self._log, self._lease, self._config, self._last_step = log, lease, config, steps.stop
         lease.report(step=steps.start, steps=steps.stop)
         self._pending: collections.deque[tuple[int, StepSums]] = collections.deque()
@@ -74,6 +78,7 @@ class Progress:
         if not math.isfinite(sums.error):
             raise diverged(step, f"the loss is {sums.error}")
         self._unlogged.append(sums)
+        self._masked.add(int(sums.kept), self._config.train.batch_size)
         if step % self._config.log.every_steps == 0 or step == self._last_step:
             self._report(step)
         self._bar.update(self._config.train.batch_size)

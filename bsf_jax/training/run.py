@@ -9,13 +9,14 @@ from typing import Any
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from bsf_jax import hosts
+from bsf_jax import hosts, left_out
 from bsf_jax.analysis import BlockTokens
 from bsf_jax.config import checked, flatten
 from bsf_jax.data.inputs import Inputs
 from bsf_jax.errors import BsfError, Stopped
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import TrainedOn
+from bsf_jax.formats.normalization import MASKED
 from bsf_jax.jobs.lease import claim
 from bsf_jax.jobs.workdir import OUTPUTS, RECORD, Workdir
 from bsf_jax.training import footprint
@@ -66,7 +67,8 @@ class Run:
         _check_hosts_agree(flatten(config) | inputs.identity())
         derived = derive_settings(config, source.width, inputs.training.tokens)
         about_data = inputs.identity(), inputs.checksums(), (inputs.training.start, inputs.training.stop)
-        workdir.record = hosts.on_first(lambda: workdir.begin(config, derived, *about_data))
+        fingerprint = source.site.fingerprint if source.site else ""
+        workdir.record = hosts.on_first(lambda: workdir.begin(config, derived, *about_data, fingerprint))
         config.update_from_flattened_dict(workdir.record["derived"])
         if hosts.on_first(lambda: workdir.is_finished):
             return self._sum_up(hosts.on_first(lambda: files.read_json(workdir.summary)))
@@ -88,7 +90,7 @@ class Run:
 
     def finish(self, inputs: Inputs) -> None:
         evaluation = self.fit.conclude(inputs.held_out)
-        self._sum_up(export(self.fit.trainer, self.fit.state, inputs, evaluation, self.workdir))
+        self._sum_up(export(self.fit.trainer, self.fit.state, inputs, evaluation, self.workdir, self.fit.masked.share))
 
     def _record_training_data(self, inputs: Inputs) -> None:
         """Saves the data's hashes for the run's dictionaries. Arrays need a pass for that, so it is done once."""
@@ -100,8 +102,10 @@ class Run:
         inputs.leave_out_copies(saved)
 
     def _sum_up(self, summary: dict[str, Any]) -> None:
+        metrics = summary["metrics"]
+        left_out.report(round(metrics.get("masked", 0) * metrics["tokens"]), "training token", MASKED)
         examples = [BlockTokens(**example) for example in summary["examples"]]
-        self.outcome = Result(str(self.workdir.export), summary["metrics"], examples)
+        self.outcome = Result(str(self.workdir.export), metrics, examples)
 
 
 def _check_hosts_agree(facts: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-from bsf_jax import lm
+from bsf_jax import left_out, lm
 from bsf_jax.data.harvest import harvest, harvest_layers
 from bsf_jax.data.images import ImageStream
 from bsf_jax.data.stream import TextStream
@@ -26,7 +26,8 @@ CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "
 
 
 def read(*patterns):
-    return [{"text": each.text, **each.fields} for each in text.read_documents(text.find_text_files(patterns))]
+    files = [text.read_file(path, "text", None, left_out.Counts()) for path in text.find_text_files(patterns)]
+    return [{"text": each.text, **each.fields} for documents in files for each in documents]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,47 @@
+"""Opens a language model, and recognises it as the one that a run, a store or a dictionary was made with."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from ml_collections import ConfigDict
+
+from bsf_jax.formats.site import Site
+
+if TYPE_CHECKING:
+    from bsf_jax.lm import LanguageModel
+
+_log = logging.getLogger(__name__)
+
+
+def open_model(data: ConfigDict, earlier: Site | None = None) -> "LanguageModel":
+    """Opens the model of a config's `data` section. `earlier` is the site of the work that it is to go on with.
+
+    The model then keeps that work's type, unless `data` names one. A copy of that work's model goes by its name.
+    """
+    # transformers takes seconds to import, which runs from disk need not wait for.
+    from bsf_jax import lm
+
+    dtype = earlier.compute_dtype if earlier and data.dtype == "auto" else data.dtype
+    model = lm.load(data.model, data.revision or None, dtype, data.backend, data.trust_remote_code)
+    if earlier and earlier.revision and _is_the_model_of(earlier, model):
+        model.stands_for = earlier.model, earlier.revision
+    return model
+
+
+def site_of(model: "LanguageModel", layer: int, context_length: int) -> Site:
+    """Returns the site at which this model is read."""
+    name, revision = model.stands_for or (model.repository.name, model.repository.revision)
+    return Site(name, revision, layer, context_length, model.dtype, model.repository.fingerprint)
+
+
+def _is_the_model_of(earlier: Site, model: "LanguageModel") -> bool:
+    found = site_of(model, earlier.layer, earlier.context_length)
+    if found.matches(earlier):
+        return True
+    if earlier.fingerprint or earlier.is_local or not found.is_local:
+        return False
+    # The first release recorded only the Hub's commit, and a plain copy of a model does not say which commit it is.
+    if model.repository.commit:
+        return model.repository.commit == earlier.revision
+    _log.warning(f"Taking {found.model} for a copy of {earlier.model}. Nothing was recorded by which to check that.")
+    return True

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+from bsf_jax.analysis import geometry, load_codes, load_dictionary
+from bsf_jax.data.sources import TextSource, whole
+from bsf_jax.evaluation import neighbours
+from bsf_jax.evaluation.encode import encode
+from tests.helpers import random_dictionary
+
+
+@pytest.fixture(autouse=True)
+def as_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(neighbours, "has_accelerator", lambda: True)
+    monkeypatch.setattr(neighbours, "_COSINES_AT_ONCE", 2000)
+
+
+@pytest.mark.parametrize("kind", ["grassmannian", "sae"])
+def test_the_device_finds_the_neighbours_that_numpy_finds(kind):
+    dictionary, among = random_dictionary(kind, num_blocks=90), np.arange(1, 90, 2)
+    found, expected = (each.nearest_blocks(dictionary, 5, among) for each in (neighbours, geometry))
+    np.testing.assert_array_equal(found.blocks, expected.blocks)
+
+
+def test_analyses_take_the_neighbours_that_encoding_saved(trained, store, tmp_path, monkeypatch):
+    dictionary = load_dictionary(trained)
+    encode(dictionary, whole(TextSource(store)), tmp_path, tokens=100)
+    expected = geometry.nearest_blocks(dictionary, 3)
+    monkeypatch.setattr(geometry, "_candidates", None)
+    found = load_codes(tmp_path).neighbours(3, np.arange(len(dictionary.frames)))
+    np.testing.assert_array_equal(found.blocks, expected.blocks)
+    np.testing.assert_allclose(found.overlaps, expected.overlaps)
