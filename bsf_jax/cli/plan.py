@@ -41,7 +41,10 @@ def describe(result: dict[str, Any]) -> str:
     model, model_rows = "none", []
     if result["model"]:
         model = "{name}, in {dtype}, through {backend}".format(**result["model"])
-        model_rows = [("  the model's weights", size("model_bytes")), ("  a pass of the model", size("pass_bytes"))]
+        model_rows = [
+            ("- the model's weights", size("model_bytes")),
+            ("- a pass of the model, between steps", size("pass_bytes")),
+        ]
     rows = [
         ("Streamed model", model),
         ("Dictionary", "G={num_blocks:,}, b={block_size}, k={k}, d={width:,}".format(**result["sizes"])),
@@ -49,15 +52,15 @@ def describe(result: dict[str, Any]) -> str:
         ("Kernels", result["kernels"]),
         ("Mesh", mesh(result["mesh"])),
         ("Memory on each device", f"{size('device_bytes')}: {verdict} in the {size('usable_bytes')} that JAX may use"),
-        ("  the dictionary and its step", size("step_bytes")),
+        ("- the dictionary and its step", size("step_bytes")),
         *model_rows,
-        ("  activations waiting", size("data_bytes")),
+        ("- activations waiting", size("data_bytes")),
         ("Smallest mesh that fits", mesh(result["smallest_mesh"])),
         ("Memory for data, over all hosts", size("host_bytes")),
         ("Disk for the workdir", size("workdir_bytes")),
         ("Disk for a store of these tokens", size("store_bytes")),
         ("Floating-point operations", f"{result['operations']:.2e}"),
-        ("  the model's share", f"{result['model_operations'] / result['operations']:.0%}"),
+        ("The model's share of those", f"{result['model_operations'] / result['operations']:.0%}"),
     ]
     if result["least_seconds"] is not None:
         rows.append(("Time at the devices' peak rate", str(datetime.timedelta(seconds=round(result["least_seconds"])))))
