@@ -20,7 +20,7 @@ demo: $(VENV)/.has-demo
 # The tests' programs are tiny, so optimising them takes longer than running them. `test-kernels` does optimise.
 test: $(VENV)/.has-demo $(VENV)/.has-test
 	command -v chromium || $(BIN)/playwright install chromium
-	XLA_FLAGS=--xla_backend_optimization_level=0 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile
+	XLA_FLAGS=--xla_backend_optimization_level=0 OMP_NUM_THREADS=1 $(BIN)/pytest -rfEs --numprocesses=2 --dist=loadfile
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -30,7 +30,7 @@ lint: $(VENV)/.has-lint
 
 # The GPU kernels need a newer jax than Python 3.11 gets.
 test-kernels: $(KERNEL_VENV)/.ready
-	JAX_PLATFORMS=cpu $(KERNEL_VENV)/bin/pytest tests/kernels tests/model tests/training/test_step.py
+	JAX_PLATFORMS=cpu $(KERNEL_VENV)/bin/pytest --forbid-skips tests/kernels tests/model tests/training/test_step.py
 
 test-slurm: $(VENV)/.has-test
 	tests/slurm.sh $(BIN)/pytest tests/jobs/test_slurm.py

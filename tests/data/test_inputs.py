@@ -89,12 +89,16 @@ def test_several_layers_in_one_pass(stream, store, tmp_path, monkeypatch):
     first, second = harvest_layers(stream, outs, shard_tokens=2048)
     np.testing.assert_array_equal(second.read(windows), store.read(windows))
     np.testing.assert_array_equal(first.read(windows), harvest(stream.at(0), tmp_path / "alone", 2048).read(windows))
-    first.shard_path(0).unlink(), first.shard_path(1).unlink(), second.shard_path(1).unlink()
-    asked, capture = [], stream.capture
-    monkeypatch.setattr(stream, "capture", lambda windows, layers: asked.append(layers) or capture(windows, layers))
+    deleted = {path: path.read_bytes() for path in (first.shard_path(0), first.shard_path(1), second.shard_path(1))}
+    for path in deleted:
+        path.unlink()
+    untouched = second.shard_path(0).stat().st_ino
+    asked, start = [], stream.start_capture
+    monkeypatch.setattr(stream, "start_capture", lambda windows, layers: asked.append(layers) or start(windows, layers))
     harvest_layers(stream, outs)
-    assert asked == [[0], [0, 1]]
-    assert not first.unwritten_shards() + second.unwritten_shards()
+    assert asked == [[0, 1]]  # both shards are in one group
+    assert {path: path.read_bytes() for path in deleted} == deleted
+    assert second.shard_path(0).stat().st_ino == untouched
 
 
 def test_patches_of_images(tmp_path):

@@ -38,7 +38,7 @@ def windows(tiny_gpt2, texts, tmp_path_factory):
     import datasets
 
     folder, model = tmp_path_factory.mktemp("windows"), lm.load(tiny_gpt2[0])
-    (folder / "a.txt").write_text(" ".join(texts))
+    (folder / "a.txt").write_text(" ".join(texts)[::-1])  # no dictionary was trained on it
     store = harvest(TextStream(model, 1, [folder / "a.txt"], 31 * 8, 32), folder / "store")
     tokens = np.pad(store.read(np.arange(8), "token_ids").reshape(8, 31), ((0, 0), (1, 0)))
     return store, datasets.Dataset.from_dict({"input_ids": tokens.tolist()})
@@ -93,7 +93,8 @@ def test_a_cache_that_saelens_wrote(tiny_gpt2, windows, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"layer": 2}, {"revision": "other"}, {"revision": "", "model": "other/model"}, None]
+    "change",
+    [{"layer": 2}, {"revision": "other", "fingerprint": "other"}, {"revision": "", "model": "other/model"}, None],
 )
 def test_other_activations_are_refused(trained, store, change):
     dictionary = load_dictionary(trained)

@@ -300,7 +300,8 @@ def test_a_diverged_run_saves_nothing_and_frees_its_workdir(planted_file, tmp_pa
     for saving in ({"checkpoint__every_steps": 1}, {"checkpoint__snapshots": 5}):
         with pytest.raises(BsfError, match="diverged"):
             train(small_config(planted_file, train__learning_rate=1e12, **saving), tmp_path)
-        assert not list(tmp_path.rglob("*.safetensors"))
+        assert [path.name for path in tmp_path.rglob("*.safetensors")] == ["dictionary.trained_on.safetensors"]
+        assert not list(tmp_path.glob("checkpoints/*"))
     assert train(small_config(planted_file, eval__tokens=0), tmp_path).metrics["step"] == 40
 
 
