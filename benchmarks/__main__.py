@@ -14,6 +14,7 @@ from benchmarks import (
     corpus,
     device_harvest,
     feeding,
+    large_job,
     latching,
     packing,
     product,
@@ -50,6 +51,7 @@ CPU_SUITES = list(SUITES)
 SUITES |= {
     "compiled": accelerator.compiled,
     "plan": accelerator.plan,
+    "large-job": large_job.run,
     "device": accelerator.device,
     "device-harvest": device_harvest.run,
     "whole-job": whole_job.run,

@@ -115,6 +115,19 @@ def test_two_and_four_hosts_train_as_one_does_and_resume_each_other(alone, plant
     np.testing.assert_array_equal(read_checkpoint(Workdir(run)).frames, load_dictionary(run).frames)
 
 
+def test_a_stream_that_two_hosts_began_goes_on_alike_on_one(tiny_gpt2, text_file, tmp_path):
+    stream = {"data__text": text_file, "data__model": tiny_gpt2[0], "data__layer": 1, "data__context_length": 32}
+    run, whole = tmp_path / "run", tmp_path / "whole"
+    bsf(*on(2), *train_flags("", run, **stream, **ANY_MESH))
+    shutil.rmtree(run / "export")
+    shutil.rmtree(run / "checkpoints/40")
+    for workdir in (run, whole):
+        train(small_config("", **stream), workdir)
+    # Hosts pack other windows together, so a few activations round to the next bfloat16.
+    lines = [[(line["step"], line["fvu"]) for line in logged(each) if "fvu" in line] for each in (run, whole)]
+    np.testing.assert_allclose(*lines, rtol=2e-3)
+
+
 def test_an_error_keeps_its_kind_across_hosts_and_all_end_with_its_code():
     first, second = on_two_hosts(FAILING_HOSTS)
     assert first[1].splitlines() == ["OSError 74", "BsfError 2", "Damaged 2", "OSError 74"], first
