@@ -6,7 +6,6 @@ progress. Hosts may share the folder or have one each.
 
 import contextlib
 import json
-import math
 import os
 import time
 import uuid
@@ -15,12 +14,11 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import safetensors.numpy
 from jax.experimental import multihost_utils
 
 from bsf_jax import hosts
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import paths, tensor_header
+from bsf_jax.formats import files, paths, tensor_header
 
 VARIABLE = "BSF_TOKEN_CACHE"
 ADVICE = f"Set {VARIABLE} to keep tokenized text in another folder."
@@ -75,7 +73,7 @@ class Cache:
     def write(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
         """Writes a file, unless another job has just done so."""
         with self.scratch() as file:
-            file.write(safetensors.numpy.save({key: np.ascontiguousarray(array) for key, array in arrays.items()}))
+            files.dump_tensors(file, arrays)
             self.publish(file, name)
 
     @contextlib.contextmanager
@@ -141,13 +139,6 @@ class Cache:
 
     def _size(self, name: str) -> int:
         return self.path(name).stat().st_size if tensor_header.is_whole(self.path(name)) else 0
-
-
-def header_for_ids(count: int) -> bytes:
-    """Returns the start of a file whose one array, `token_ids`, is too large to be written at once."""
-    header = json.dumps({"token_ids": {"dtype": "I32", "shape": [count], "data_offsets": [0, 4 * count]}})
-    padded = header.ljust(8 * math.ceil(len(header) / 8)).encode()
-    return len(padded).to_bytes(8, "little") + padded
 
 
 def as_array(content: Any) -> np.ndarray:

@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Int, UInt64
 
 from bsf_jax import hosts, left_out
-from bsf_jax.data.cache import Cache, as_array, from_array, header_for_ids
+from bsf_jax.data.cache import Cache, as_array, from_array
 from bsf_jax.data.corpus import Corpus, IdsOnDisk
 from bsf_jax.data.hashes import NOTHING, is_among
 from bsf_jax.data.survey import Survey, survey_at_random, survey_in_turn
@@ -27,7 +27,7 @@ from bsf_jax.data.tokenizer import Tokenizer
 from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.paths import read_range
-from bsf_jax.formats.tensor_header import read_header
+from bsf_jax.formats.tensor_header import make_header, read_header
 from bsf_jax.formats.windows import Layout, edges_of, ranges
 from bsf_jax.lm.repository import Repository
 
@@ -211,7 +211,7 @@ def _write_ids(
     """Copies the documents' ids from their shards into one file, a stretch at a time. Returns their digest."""
     digest = hashlib.sha256(edges.data)
     with cache.scratch() as file:
-        file.write(header_for_ids(int(edges[-1])))
+        file.write(make_header({"token_ids": (np.dtype(np.int32), (int(edges[-1]),))}))
         for stretch in np.split(np.arange(len(entries)), np.flatnonzero(np.diff(edges[:-1] // _COPIED_TOKENS)) + 1):
             local_edges = edges[stretch[0] : stretch[-1] + 2] - edges[stretch[0]]
             token_ids = np.empty(local_edges[-1], np.int32)

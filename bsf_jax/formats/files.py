@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks it for)
 import numpy as np
@@ -15,6 +15,7 @@ import safetensors.numpy
 
 from bsf_jax.errors import BsfError, Damaged, reworded
 from bsf_jax.formats.paths import bucket_client, bucket_errors, is_remote, upload
+from bsf_jax.formats.tensor_header import make_header
 
 
 @contextlib.contextmanager
@@ -70,25 +71,19 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    """Writes a safetensors file from the arrays' own memory.
-
-    The library would copy them twice, and keep every other thread waiting meanwhile.
-    """
-    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # widest first keeps each one aligned
-    header = {}
-    start = 0
-    for name in names:
-        array = arrays[name]
-        spec = safetensors.TensorSpec(dtype=array.dtype.name, shape=array.shape, data_ptr=0, data_len=0)
-        header[name] = {"dtype": spec.dtype, "shape": array.shape, "data_offsets": [start, start + array.nbytes]}
-        start += array.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    """Writes a safetensors file, which appears only once it is whole."""
     with replacing(path) as partial, partial.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            file.write(arrays[name].reshape(-1).view(np.uint8).data)
+        dump_tensors(file, tensors)
+
+
+def dump_tensors(file: IO[bytes], tensors: Mapping[str, np.ndarray]) -> None:
+    """Writes safetensors from the arrays' own memory. The library would copy them twice, and stall other threads."""
+    # Widest first keeps each one aligned.
+    names = sorted(tensors, key=lambda name: (-np.asarray(tensors[name]).itemsize, name))
+    arrays = {name: np.asarray(tensors[name], order="C") for name in names}
+    file.write(make_header({name: (array.dtype, array.shape) for name, array in arrays.items()}))
+    for array in arrays.values():
+        file.write(array.reshape(-1).view(np.uint8).data)
 
 
 def read_tensors(path: Path, *names: str) -> dict[str, np.ndarray]:

@@ -1,7 +1,6 @@
 """One file of a store. It is safetensors, read by byte ranges, since the library cannot read part of a remote file."""
 
 import functools
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,13 +10,12 @@ from jaxtyping import Float, Int, UInt32
 from zlib_ng import zlib_ng
 
 from bsf_jax.errors import Damaged
-from bsf_jax.formats import files
-from bsf_jax.formats.paths import read_into, read_range
+from bsf_jax.formats import files, tensor_header
+from bsf_jax.formats.paths import read_into
 
 # bfloat16 has float32's range. Some models' residuals pass float16's limit of 65,504.
 DTYPE = np.dtype(ml_dtypes.bfloat16)
 ID_ARRAYS = ("token_ids", "document_ids", "positions")
-_LONGEST_HEADER = 4096
 
 
 class Shard:
@@ -31,11 +29,7 @@ class Shard:
         files.write_tensors(self.path, tensors | {"activations": activations, "checksums": checksums})
 
     def is_whole(self) -> bool:
-        try:
-            end = max(stop for _, stop in self._spans.values())
-            return len(read_range(self.path, end - 1, end + 1)) == 1
-        except Damaged:
-            return False
+        return tensor_header.is_whole(self.path)
 
     def read(self, name: str, first: int, windows: Sequence[np.ndarray]) -> None:
         """Fills `windows` with the rows of consecutive windows, from `first` on."""
@@ -45,16 +39,11 @@ class Shard:
             raise self._damaged("it fails its checksum")
 
     @functools.cached_property
-    def _spans(self) -> dict[str, tuple[int, int]]:
-        """The bytes of the file at which each tensor begins and ends."""
+    def _places(self) -> dict[str, tensor_header.TensorPlace]:
         try:
-            head = read_range(self.path, 0, _LONGEST_HEADER)
-            base = 8 + int.from_bytes(head[:8], "little")
-            header = json.loads(head[8:base])
-            offsets = {name: header[name]["data_offsets"] for name in ("activations", "checksums", *ID_ARRAYS)}
-            return {name: (base + start, base + stop) for name, (start, stop) in offsets.items()}
-        except (FileNotFoundError, ValueError, KeyError):
-            raise self._damaged("its header cannot be read") from None
+            return tensor_header.read_header(self.path)
+        except (Damaged, FileNotFoundError):
+            raise self._damaged("it is missing or truncated, or its header cannot be read") from None
 
     @functools.cached_property
     def _stored_checksums(self) -> UInt32[np.ndarray, " windows"]:
@@ -63,7 +52,9 @@ class Shard:
         return checksums
 
     def _fill(self, name: str, offset: int, arrays: Sequence[np.ndarray]) -> None:
-        start, stop = self._spans[name]
+        if name not in self._places:
+            raise self._damaged(f"it has no {name}")
+        _, _, start, stop = self._places[name]
         wanted = sum(array.nbytes for array in arrays)
         found = read_into(self.path, start + offset, [_bytes_of(array) for array in arrays])
         if found < wanted or start + offset + wanted > stop:

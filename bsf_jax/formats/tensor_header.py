@@ -1,8 +1,13 @@
 """The header of a safetensors file, which tells its tensors' shapes, and whether the file is whole, in two reads."""
 
 import json
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+import safetensors
 
 from bsf_jax.errors import Damaged
 from bsf_jax.formats.paths import read_range
@@ -15,6 +20,20 @@ class TensorPlace(NamedTuple):
     shape: tuple[int, ...]
     start: int  # bytes from the start of the file
     stop: int
+
+
+def make_header(tensors: Mapping[str, tuple[np.dtype, tuple[int, ...]]]) -> bytes:
+    """Returns the start of a file in which tensors of these types and shapes follow, in this order."""
+    header = {}
+    start = 0
+    for name, (dtype, shape) in tensors.items():
+        stop = start + dtype.itemsize * math.prod(shape)
+        spec = safetensors.TensorSpec(dtype=dtype.name, shape=shape, data_ptr=0, data_len=0)
+        header[name] = {"dtype": spec.dtype, "shape": shape, "data_offsets": [start, stop]}
+        start = stop
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def read_header(path: Path) -> dict[str, TensorPlace]:
