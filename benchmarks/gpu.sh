@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# On a GPU: the kernels' tests, a whole small job, and the timings of the step and of a harvest. It needs no network.
+# On a Hopper GPU: the kernels' tests, a whole small job, and the timings of the step and of a harvest. It needs no network.
 # Run it where the `cuda` and `test` extras are installed. With --toy, it runs at tiny sizes, on a CPU too.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -15,7 +15,8 @@ if [[ ${1:-} != --toy ]]; then
 fi
 
 # These two are not timed, so they run side by side.
-"$python" -m pytest -q --numprocesses=auto --maxprocesses=4 tests/kernels tests/model -k gpu --ignore-glob='*absent*' &
+"$python" -m pytest -q --numprocesses=auto --maxprocesses=4 -k gpu --ignore-glob='*absent*' \
+  tests/kernels tests/model tests/lm/test_attention.py &
 tests=$!
 "$python" -m benchmarks whole-job "$@" || failed=1
 wait "$tests" || failed=1

@@ -8,10 +8,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from benchmarks.common import Shape
 from bsf_jax.analysis import load_dictionary
+from bsf_jax.kernels.choice import OPERATIONS
 
 _BSF = [sys.executable, "-m", "bsf_jax"]
 _SMALL = Shape(1024, 1024, 8192, 4, 16)  # large enough that a Hopper GPU takes every Pallas kernel
@@ -29,6 +31,8 @@ def run(arguments):
         text = random_models.save_text(folder / "text.jsonl", _STEPS * shape.B)
         settings = shape.settings() | {"train.tokens": _STEPS * shape.B, "checkpoint.every_steps": _STEPS // 4}
         settings |= {"data.shuffle_tokens": 64 * shape.B, "eval.tokens": 8 * shape.B}
+        if jax.default_backend() == "gpu":  # a kernel that is named stops the run if it fails its check
+            settings |= {f"kernels.{operation}": "pallas" for operation in OPERATIONS}
         stream = {"data.model": folder / "model", "data.layer": 1, "data.text": text}
 
         def train(workdir, data):

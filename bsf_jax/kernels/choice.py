@@ -67,7 +67,9 @@ class Kernels:
         return ", ".join(f"{name} {getattr(self, name)}" for name in (*OPERATIONS, "dtype"))
 
     def top_k(self, energies: Array, k: int) -> Array:
-        return (self.pallas("top_k", "top_k") if self.select == "pallas" else top_k_reference.top_k)(energies, k)
+        if self.select == "pallas":
+            return self.pallas("top_k", "top_k")(energies, k)
+        return (top_k_reference.top_k_on_gpu if self.platform == "gpu" else top_k_reference.top_k)(energies, k)
 
     def encoder(
         self, rows: Array, gains: Array, bias: Array | None = None, is_rectified: bool = False
@@ -156,7 +158,7 @@ def _obstacle(operation: str, hardware: Hardware, sizes: Sizes, dtype: str) -> s
     if operation == "update":
         needs["a width of at most 8192 that divides by 128"] = width <= 8192 and width % LANES == 0
         # The factorisation is spelt out, and for blocks of 16 it takes minutes to compile.
-        needs["blocks of at most 8, of which two fit in shared memory"] = (
-            size <= 8 and 8 * size * width <= _SHARED_MEMORY_BYTES
+        needs["blocks of at most 8, which fit in shared memory"] = (
+            size <= 8 and 4 * size * width <= _SHARED_MEMORY_BYTES
         )
     return next((need for need, is_met in needs.items() if not is_met), None)

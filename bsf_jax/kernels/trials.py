@@ -77,7 +77,8 @@ def _select(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> 
     energies = energies.at[rows[1]].set(jnp.round(3 * energies[rows[1]]))
     energies = energies.at[rows[2], ::7].set(jnp.inf)
     energies = energies.at[rows[3], -1].set(jnp.nan)
-    return kernels.top_k(energies, sizes.k)[rows], reference.top_k(energies[rows], sizes.k)
+    ranking = jnp.argsort(energies[rows], descending=True, stable=True)  # NaN comes first
+    return kernels.top_k(energies, sizes.k)[rows], ranking[:, : sizes.k]
 
 
 def _energy(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> tuple[Array, Array]:

@@ -2,17 +2,23 @@
 
 import dataclasses
 import functools
+import logging
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from bsf_jax.errors import cause_of
+from bsf_jax.kernels.tiling import round_up
 from bsf_jax.lm.parts import Affine, Norm, capped, contract, linear
 from bsf_jax.lm.rotary import Rotary, rotate
 
+_log = logging.getLogger(__name__)
 QUERIES_A_BLOCK = 256
+_FUSED_QUERIES_A_BLOCK = 1024  # the kernel keeps no scores, so only the mask grows with a block
+_FUSED_MULTIPLE = 64
 _STAGES = 4  # each is compiled by itself, and skips the keys that come after its last query
 _HIDDEN = -1e30  # not -inf: a query that only fills up a block may see no key, and must still stay finite
 
@@ -47,6 +53,7 @@ class Attention:
     sliding_window: int | None = None  # how many keys a token sees, its own included
     cap: float | None = None
     is_gated: bool = False
+    is_fused: bool = False  # whether cuDNN's kernel may run it
 
     def __call__(
         self,
@@ -101,7 +108,8 @@ class Attention:
         """`first_query` is its index among the keys of a cache. With no cache, queries and keys are the same tokens."""
         n, _, length, width = queries.shape
         num_keys = keys.shape[2]
-        size = min(length, QUERIES_A_BLOCK)
+        is_fused = self.is_fused and first_query is None and length % _FUSED_MULTIPLE == 0
+        size = min(length, _FUSED_QUERIES_A_BLOCK if is_fused else QUERIES_A_BLOCK)
         windows = jnp.where(key_positions >= 0, jnp.cumsum(key_positions == 0, axis=1), -1)
         queries = jnp.pad(queries, ((0, 0), (0, 0), (0, -length % size), (0, 0)))
 
@@ -113,8 +121,11 @@ class Attention:
             distances = query_indices[:, None] - (first_key + jnp.arange(reach))
             is_seen = windows.take(query_indices, axis=1, mode="clip")[:, :, None] == near(windows, axis=1)[:, None]
             is_seen &= (distances >= 0) & (distances < (self.sliding_window or num_keys))
+            block = jax.lax.dynamic_slice_in_dim(queries, start, size, 2)
+            if is_fused:
+                return _fused(block, near(keys, axis=2), near(values, axis=2), is_seen, self.scale)
             # The queries that share a key head are stacked, so its keys are never copied.
-            stacked = jax.lax.dynamic_slice_in_dim(queries, start, size, 2).reshape(n, self.num_key_heads, -1, width)
+            stacked = block.reshape(n, self.num_key_heads, -1, width)
             scores = contract("nhqw,nhkw->nhqk", stacked, near(keys, axis=2), keys.dtype, jnp.float32)
             by_head = capped(self.scale * scores, self.cap).reshape(n, self.num_heads, size, reach)
             shares = jax.nn.softmax(jnp.where(is_seen[:, None], by_head, _HIDDEN)).reshape(scores.shape)
@@ -126,7 +137,50 @@ class Attention:
         for stage in np.array_split(starts, min(_STAGES, len(starts))):
             reach = min(num_keys, int(stage[-1]) + size) if first_query is None else num_keys
             if self.sliding_window:
-                reach = min(reach, self.sliding_window + size)
+                reach = min(reach, round_up(self.sliding_window, _FUSED_MULTIPLE if is_fused else 1) + size)
             blocks.append(jax.lax.map(functools.partial(attend_block, reach), stage))
         attended = jnp.moveaxis(jnp.concatenate(blocks), 0, 2).reshape(queries.shape)
         return attended[:, :, :length].astype(jnp.float32)
+
+
+@functools.cache
+def fused_if_possible(attention: Attention) -> Attention:
+    """Returns the same attention, for bfloat16 on a GPU. It takes cuDNN's kernel if that passes a trial here."""
+    if attention.cap:
+        return attention
+    fused = dataclasses.replace(attention, is_fused=True)
+    length = 2 * _FUSED_MULTIPLE
+    rng = np.random.default_rng(0)
+    queries, keys, values = (
+        rng.standard_normal((1, heads, length, attention.head_width)).astype(jnp.bfloat16)
+        for heads in (attention.num_heads, attention.num_key_heads, attention.num_key_heads)
+    )
+    positions = np.arange(length)[None] % 50
+
+    def attend(each: Attention) -> np.ndarray:
+        return np.asarray(jax.jit(each._attend)(queries, keys, values, positions, None))
+
+    try:
+        found = attend(fused)
+    except Exception as error:  # an old GPU, a width of head and a version of cuDNN each fail in their own way
+        _log.info(f"Attention runs without cuDNN. {cause_of(error)}")
+        return attention
+    return fused if np.allclose(found, attend(attention), atol=0.1) else attention
+
+
+def _fused(
+    queries: Float[Array, "n heads q width"],
+    keys: Float[Array, "n key_heads S width"],
+    values: Float[Array, "n key_heads S width"],
+    is_seen: Bool[Array, "n q S"],
+    scale: float,
+) -> Float[Array, "n heads q width"]:
+    return jax.nn.dot_product_attention(
+        queries.swapaxes(1, 2),
+        keys.swapaxes(1, 2),
+        values.swapaxes(1, 2),
+        mask=is_seen[:, None],
+        scale=scale,
+        is_causal=queries.shape[2] == keys.shape[2],  # the mask says so too, but this way half the work is skipped
+        implementation="cudnn" if jax.default_backend() == "gpu" else "xla",
+    ).swapaxes(1, 2)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from tqdm import tqdm
 
 from bsf_jax.lm import decoder, footprint
+from bsf_jax.lm.attention import Attention, fused_if_possible
 from bsf_jax.lm.families import FAMILIES, affine, architecture_of
 from bsf_jax.lm.model import Edit, LanguageModel, Tokens
 from bsf_jax.lm.parts import Affine
@@ -104,7 +105,10 @@ class JaxModel(LanguageModel):
     def _apply(
         self, index: int, residual: Array, positions: Array, cache: decoder.Cache | None = None
     ) -> tuple[Float[Array, "n T d"], decoder.Cache | None]:
-        options = self.architecture, self.architecture.attention[index], self._by_sequence
+        attention = self.architecture.attention[index]
+        if isinstance(attention, Attention) and self._mesh.devices[0].platform == "gpu" and self.dtype == "bfloat16":
+            attention = fused_if_possible(attention)
+        options = self.architecture, attention, self._by_sequence
         return decoder.apply_layer(self._layers[index], residual, positions, cache, *options)
 
     def _unembed(self, residual: Float[Array, "n T d"]) -> Float[Array, "n T vocabulary"]:

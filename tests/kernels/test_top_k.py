@@ -25,13 +25,24 @@ def hard_energies(rows, width, seed=0):
     return np.resize(energies, (rows, width))
 
 
-@pytest.mark.parametrize("platform", ["reference", TPU, GPU])
+@pytest.mark.parametrize("platform", ["reference", "gpu without Pallas", TPU, GPU])
 @pytest.mark.parametrize(
     ("rows", "width", "k"),
-    [(1, 1, 1), (9, 7, 7), (9, 128, 16), (9, 1000, 3), (9, 1025, 1), (9, 4099, 17), (3, 32768, 32), (3, 1500, 130)],
+    [
+        (1, 1, 1),
+        (9, 7, 7),
+        (9, 128, 16),
+        (9, 1000, 3),
+        (9, 1025, 1),
+        (9, 4099, 17),
+        (9, 8192, 16),
+        (3, 32768, 32),
+        (3, 1500, 130),
+    ],
 )
 def test_selection_is_exact(platform, rows, width, k):
-    kernels, energies = Kernels() if platform == "reference" else pallas(platform, "select"), hard_energies(rows, width)
+    in_xla = {"reference": Kernels(), "gpu without Pallas": Kernels(platform="gpu")}
+    kernels, energies = in_xla.get(platform) or pallas(platform, "select"), hard_energies(rows, width)
     np.testing.assert_array_equal(jax.jit(kernels.top_k, static_argnums=1)(energies, k), stable_top_k(energies, k))
 
 

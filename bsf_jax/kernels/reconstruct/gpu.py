@@ -13,6 +13,7 @@ from bsf_jax.kernels.reconstruct.sparse import Term
 from bsf_jax.kernels.tiling import LANES, largest_tile, pad_to_multiple
 
 _LIVE_FLOATS = 64 * LANES  # a quarter of a warpgroup's registers, so that several share a multiprocessor
+_COMBINED_FLOATS = 4 * LANES  # so narrow a tile of the often used frames stays in L2
 
 
 def project(
@@ -42,7 +43,7 @@ def combine(
 ) -> Float[Array, "B d"]:
     num_blocks, size, width = frames.shape
     frames = _whole_lanes(frames)
-    tile = largest_tile(frames.shape[2], _LIVE_FLOATS // 2, LANES)
+    tile = largest_tile(frames.shape[2], _COMBINED_FLOATS, LANES)
 
     def body(frames_ref: Any, blocks_ref: Any, counts_ref: Any, codes_ref: Any, out_ref: Any) -> None:
         token, _, columns = _place(tile)

@@ -25,10 +25,11 @@ def update_frames(
     frames_ref = jax.new_ref(frames.reshape(folded))
     momentum_ref = jax.new_ref(momentum.reshape(folded))
 
-    def body(gradient_ref: Any, power_ref: Any, rate_ref: Any, new_power_ref: Any, *scratch: Any) -> None:
-        block, (frame, moves, loaded) = jax.lax.axis_index("block"), scratch
+    def body(gradient_ref: Any, power_ref: Any, rate_ref: Any, new_power_ref: Any, frame: Any, loaded: Any) -> None:
+        # Only the frame goes into shared memory. A multiprocessor then holds two blocks, and computes on one of them
+        # while it loads the other.
+        block = jax.lax.axis_index("block")
         plgpu.copy_gmem_to_smem(frames_ref.at[block], frame, loaded)
-        plgpu.copy_gmem_to_smem(gradient_ref.at[block], moves, loaded)
         plgpu.barrier_wait(loaded)
 
         def outside(vector: Array, rows: int) -> Array:
@@ -39,20 +40,19 @@ def update_frames(
 
         squares = jnp.float32(0)
         for row in range(size):
-            tangent = outside(moves[row], size)
+            tangent = outside(gradient_ref[block, row], size)
             squares += jnp.sum(tangent * tangent)
-            move = momentum_decay * momentum_ref[block, row] + (1 - momentum_decay) * tangent
-            momentum_ref[block, row] = moves[row] = move
+            momentum_ref[block, row] = momentum_decay * momentum_ref[block, row] + (1 - momentum_decay) * tangent
         new_power_ref[block] = new_power = power_decay * power_ref[block] + (1 - power_decay) * squares / (size * width)
         length = rate_ref[block] * jax.lax.rsqrt(new_power + epsilon)
         for row in range(size):  # Gram-Schmidt, which gives the frame that Cholesky QR does
-            moved = outside(frame[row] - length * moves[row], row)
+            moved = outside(frame[row] - length * momentum_ref[block, row], row)
             frames_ref[block, row] = frame[row] = moved * jax.lax.rsqrt(jnp.sum(moved * moved) + 1e-30)  # zeros stay
 
     new_power = plgpu.kernel(
         body,
         out_type=jax.ShapeDtypeStruct(power.shape, power.dtype),
-        scratch_types=[*[plgpu.SMEM(folded[1:], jnp.float32)] * 2, plgpu.Barrier(num_arrivals=2)],
+        scratch_types=[plgpu.SMEM(folded[1:], jnp.float32), plgpu.Barrier()],
         grid=(num_blocks,),
         grid_names=("block",),
         interpret=interpret,
