@@ -22,7 +22,8 @@ _RIDGE = 1e-6  # blocks may share a direction, and then least squares has no one
 class Dictionary(DictionaryRecord):
     def __repr__(self) -> str:
         num_blocks, size, width = self.frames.shape
-        return f"Dictionary({self.kind}, G={num_blocks}, b={size}, d={width}, k={self.k}, site={self.site})"
+        site = self.site.describe() if self.site else "an unknown site"
+        return f"Dictionary({self.kind}, G={num_blocks}, b={size}, d={width}, k={self.k}, for {site})"
 
     def encode(self, x: Float[np.ndarray, "N d"]) -> Codes:
         """Encodes every row, even those that training would have masked: `keeps` tells which."""

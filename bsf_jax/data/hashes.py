@@ -9,8 +9,8 @@ from bsf_jax.formats.text import Document
 
 NOTHING: UInt64[np.ndarray, " 0"] = np.empty(0, np.uint64)
 _MOST_COLUMNS = 128
-_SPAN_TOKENS = 64
-_TOKENS_PER_SPAN = 256
+_SPAN_TOKENS = 32
+_TOKENS_PER_SPAN = 64
 
 
 def content_of(document: Document) -> bytes:
@@ -30,15 +30,15 @@ def row_hashes(rows: Float[np.ndarray, "N d"]) -> UInt64[np.ndarray, " N"]:
     return scramble(bits @ _WEIGHTS[: bits.shape[1]])
 
 
-def span_hashes(token_ids: Int[np.ndarray, " T"]) -> UInt64[np.ndarray, " n"]:
-    """Hashes spans of 64 tokens, about one for every 256 tokens.
+def span_hashes(token_ids: Int[np.ndarray, " T"], openings: Int[np.ndarray, " m"]) -> UInt64[np.ndarray, " n"]:
+    """Hashes spans of 32 tokens: those that start at `openings`, and about one more for every 64 tokens.
 
     A span's own first tokens decide whether it is taken. So it is taken again wherever the text is cut or joined.
     """
     ids = token_ids.astype(np.uint64)
     count = max(0, len(ids) - _SPAN_TOKENS + 1)
-    openings = scramble((ids[:count] << 40) + (ids[1 : count + 1] << 20) + ids[2 : count + 2])
-    starts = np.flatnonzero(openings % _TOKENS_PER_SPAN == 0)
+    firsts = scramble((ids[:count] << 40) + (ids[1 : count + 1] << 20) + ids[2 : count + 2])
+    starts = np.union1d(np.flatnonzero(firsts % _TOKENS_PER_SPAN == 0), openings[openings < count])
     return scramble(ids[starts[:, None] + np.arange(_SPAN_TOKENS)] @ _WEIGHTS[:_SPAN_TOKENS])
 
 

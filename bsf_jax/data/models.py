@@ -31,7 +31,7 @@ def open_model(data: ConfigDict, earlier: Site | None = None) -> "LanguageModel"
 def site_of(model: "LanguageModel", layer: int, context_length: int) -> Site:
     """Returns the site at which this model is read."""
     name, revision = model.stands_for or (model.repository.name, model.repository.revision)
-    return Site(name, revision, layer, context_length, model.dtype, model.repository.fingerprint)
+    return Site(name, revision, layer, context_length, model.dtype, model.fingerprint(layer))
 
 
 def _is_the_model_of(earlier: Site, model: "LanguageModel") -> bool:

@@ -31,7 +31,7 @@ from bsf_jax.formats.tensor_header import make_header, read_header
 from bsf_jax.formats.windows import Layout, edges_of, ranges
 from bsf_jax.lm.repository import Repository
 
-_CACHE_VERSION = 2  # raise it when the same files would give other documents, or the cache's files change
+_CACHE_VERSION = 3  # raise it when the same files would give other documents, or the cache's files change
 # A sample is drawn from at least this much text, and from 16 times its own size at about 4 bytes a token.
 _LEAST_SURVEYED_BYTES = 2**29
 _SURVEYED_BYTES_PER_TOKEN = 64

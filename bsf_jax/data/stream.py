@@ -77,8 +77,9 @@ class Stream(abc.ABC):
 
     def at(self, layer: int) -> Self:
         """The same input, at another layer."""
-        other, site = copy.copy(self), dataclasses.replace(self.contents.site, layer=layer)
         self.model.check_site(layer, 1)
+        other = copy.copy(self)
+        site = site_of(self.model, layer, self.layout.context_length)
         other.contents = dataclasses.replace(self.contents, site=site)
         return other
 

@@ -119,6 +119,9 @@ class _Listing:
         content = content_of(document)
         if len(self._places) % _TRIAL_EVERY == 0:
             self._try(document)
+        if document.token_ids is not None:
+            dropped = int(np.sum(~self._tokenizer.is_content(document.token_ids)))
+            self.counts.add("token id", "padding, or a BOS that every window gets anyway", document.origin, dropped)
         self._places.append(place)
         self._hashes.append(hash_of(content))
         self._sizes.append(len(content))

@@ -22,7 +22,7 @@ from bsf_jax.lm.repository import Repository
 
 _CHARACTERS_PER_CALL = 2**20
 _DOCUMENTS_PER_CALL = 4096
-_OPENING_TOKENS = 512
+_PADDING_NAMES = {"<pad>", "[PAD]", "<|pad|>", "<|padding|>"}
 _FILES = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
     *("*.model", "*.tiktoken", "chat_template.*"),
@@ -75,15 +75,28 @@ class Tokenizer:
         return len(encode(self._tokenizer, [text])["input_ids"][0])
 
     def marks(self, tokenized: Tokenized) -> UInt64[np.ndarray, " marks"]:
-        """Returns hashes by which a document is recognised if it is lengthened, cut elsewhere, or given as ids."""
+        """Returns hashes by which a document is recognised if it is spaced or cut otherwise, or given as ids."""
         is_ordinary = ~self._is_special[tokenized.token_ids]
         ordinary = tokenized.token_ids[is_ordinary]
-        contents = {b"opening" + ordinary[:_OPENING_TOKENS].tobytes()}
+        text = tokenized.document.text.encode()
+        contents = {b"ids" + ordinary.tobytes()}
         if tokenized.came_as_ids:  # the text that it may have been made from
-            text = tokenized.document.text.encode()
             plain = text if is_ordinary.all() else b"".join(self._token_bytes[ordinary].tolist())
             contents |= {text, plain, plain.removeprefix(b" ")}
-        return np.union1d(np.array(list(map(hash_of, contents)), np.uint64), span_hashes(ordinary))
+            text = plain
+        contents.add(b"words" + b"".join(text.split()))
+        # Rows of ids often hold several documents, with EOS between them.
+        openings = np.append(0, is_ordinary.cumsum()[~is_ordinary])
+        return np.union1d(np.array(list(map(hash_of, contents)), np.uint64), span_hashes(ordinary, openings))
+
+    def is_content(self, token_ids: Int[np.ndarray, " T"]) -> Bool[np.ndarray, " T"]:
+        """False for padding, and for a BOS at the start, since every window gets one of its own."""
+        is_content = ~np.isin(token_ids, self._padding_ids)
+        # A tokenizer with no padding token pads with EOS. One EOS at the end belongs to the text.
+        is_text = is_content & (token_ids != self._tokenizer.eos_token_id)
+        has_text_from_here = np.logical_or.accumulate(is_text[::-1])[::-1]
+        is_content[1:] &= has_text_from_here[:-1]
+        return is_content & np.logical_or.accumulate(is_content & (token_ids != self._repository.opening_token))
 
     def vocabulary(self) -> list[str]:
         r"""Returns each token's text in the middle of a document. Part of a character is written like \xe4."""
@@ -97,8 +110,7 @@ class Tokenizer:
                 f"{document.origin} has the token id {token_ids[is_outside][0]}, and the ids of "
                 f"{self._repository.name} run from 0 to {len(self._is_special) - 1}. Was it made by another tokenizer?"
             )
-        # Every window gets a BOS of its own.
-        token_ids = token_ids[np.logical_or.accumulate(token_ids != self._repository.opening_token)].astype(np.int32)
+        token_ids = token_ids[self.is_content(token_ids)].astype(np.int32)
         pieces = self._token_bytes[token_ids].tolist()
         content = b"".join(pieces)
         if content.isascii():
@@ -108,6 +120,13 @@ class Tokenizer:
             text = "".join(pieces)
         lengths = np.fromiter(map(len, pieces), np.int32, len(pieces))
         return Tokenized(dataclasses.replace(document, text=text, token_ids=None), token_ids, lengths, True)
+
+    @functools.cached_property
+    def _padding_ids(self) -> list[int]:
+        """Some tokenizers have a padding token, and do not declare it."""
+        added = self._tokenizer.get_added_vocab()
+        ids = {self._tokenizer.pad_token_id, *(added[name] for name in added.keys() & _PADDING_NAMES)}
+        return sorted(ids - {None, self._tokenizer.eos_token_id})
 
     @functools.cached_property
     def _is_special(self) -> Bool[np.ndarray, " vocabulary"]:

@@ -20,6 +20,7 @@ from bsf_jax.formats.windows import edges_of
 TRAINED_ON = "a dictionary was trained on the same data"
 ALL_TRAINED_ON = "A dictionary was trained on all of this data. Give other data, with --data or --text."
 _CHUNKS_AT_ONCE = 32
+_MOST_NEAR_COPIES = 3
 # Of large arrays, only some rows are marks: about so many in all, and at least one in so many.
 _MARKED_ROWS = 2**18
 _MOST_ROWS_PER_MARK = 64
@@ -44,10 +45,12 @@ def hashes_of(training: Split) -> TrainedOn:
     parts = _parts(whole(training.source), None)
     is_trained = np.zeros(len(parts.hashes), bool)
     is_trained[parts.of_chunk[training.chunks]] = True
-    # A mark that several different parts have, such as a long system prompt or BOS's row, tells nothing.
+    # A mark that many different parts have, such as a long system prompt or BOS's row, tells nothing. A few documents
+    # that share one are near copies, but any two windows that open with the same token have a row in common.
+    most_owners = _MOST_NEAR_COPIES if isinstance(training.source, TextSource) else 1
     _, distinct = np.unique(parts.marks + scramble(parts.hashes)[parts.of_mark], return_index=True)
     marks, counts = np.unique(parts.marks[distinct], return_counts=True)
-    telling = np.intersect1d(marks[counts == 1], parts.marks[is_trained[parts.of_mark]])
+    telling = np.intersect1d(marks[counts <= most_owners], parts.marks[is_trained[parts.of_mark]])
     return TrainedOn(unit_of(training.source), np.union1d(parts.hashes[is_trained], telling))
 
 

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 _STATISTICS_TOKENS = 16384
 USUAL_CONTEXT = 128
+_DIFFERENT = "The two differ in their commit, their weights, their config or their tokenizer."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +92,8 @@ def check_fits(name: str, dictionary: Dictionary, source: Source) -> None:
         raise BsfError(f"{name} does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
     if dictionary.site and source.site and not dictionary.site.matches(source.site):
         raise BsfError(
-            f"{name} reads {dictionary.site.describe()}, and the activations are of {source.site.describe()}."
+            f"{name} reads {dictionary.site.describe()}, and the activations are of {source.site.describe()}. "
+            f"{_DIFFERENT if dictionary.site.layer == source.site.layer else ''}".strip()
         )
 
 
@@ -111,7 +113,7 @@ def model_of(site: Site | None, request: Request) -> "LanguageModel":
     model = open_model(_section(site, request), site)
     found = site_of(model, site.layer if site else 0, 0)
     if site and not site.matches(found):
-        raise BsfError(f"The model must be {site.describe()}, and this is {found.describe()}.")
+        raise BsfError(f"The model must be {site.describe()}, and this is {found.describe()}. {_DIFFERENT}")
     return model
 
 

@@ -96,7 +96,7 @@ def _model_to_splice(source: Source, request: Request) -> Any:
         model = model_of(source.site, request) if isinstance(windows, Store) else windows.model
         if model.predicts:
             return model
-    _log.info("The activations are not from a model that predicts text, so nothing is spliced.")
+    _log.info("Nothing is spliced. That needs a store or text, from a model that predicts the next token.")
     return None
 
 

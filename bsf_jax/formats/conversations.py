@@ -49,7 +49,7 @@ def render_record(
     Arrow gives every dict of a column the same keys, filled with nulls, so `from_arrow` drops nulls at any depth.
     """
     messages = [_message(turn, from_arrow, where) for turn in turns]
-    has_system_field = "from" in turns[0] and isinstance(record.get("system"), str) and record["system"].strip()
+    has_system_field = isinstance(record.get("system"), str) and record["system"].strip()
     if has_system_field and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": record.pop("system")})
     variables = _pop_variables(record, from_arrow)

@@ -22,8 +22,11 @@ from bsf_jax.formats.paths import (
 
 _ABOUT_THE_DATA = re.compile(
     r"""
-    (readme|licen[cs]e|copying)([-_.][\w-]+)?(\.(txt|text|md|rst))?
-    | (attribution|authors|changelog|checksums|citation|contributing|datasheet|(md5|sha256)sums|notice|sources)
+    (readme|licen[cs]e|copying)(\.(txt|text|md|rst))?
+    | readme[-_.][\w-]+(\.(txt|text|md|rst))?
+    | licen[cs]e[-_.](apache|bsd|cc|code|data|gpl|mit|odc)([-_.\d][\w.-]*)?
+    | (attribution|authors|changelog|checksums|citation|contributing|datasheet|(md5|sha256)sums|notice|sources
+       |requirements)
       (\.(txt|md|rst|cff|bib))?
     | (attribution|manifest|metadata)\.(json|jsonl|csv|tsv)
     | (cfg|config|croissant|dataset[-_](dict|infos?|metadata)|datapackage|index|meta|state|stats)\.json
@@ -34,6 +37,7 @@ _LICENCE_FOLDERS = {"licences", "licenses"}
 _DATASETS_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")  # `Dataset.map` leaves these copies beside a saved set
 _TRAIN = {"train", "training"}
 _OTHER_SPLITS = {"dev", "eval", "evaluation", "heldout", "holdout", "test", "testing", "val", "valid", "validation"}
+_LAST_WORDS = re.compile(r"([a-z]+)(?:[-_](?:data|set|split|sft|shard|part|chunk))?(?![a-z]|[-_ ][a-z])")
 _NOT_TRAIN = "in a split other than train, which is read only if you name it"
 
 
@@ -107,6 +111,8 @@ def _split_of(relative: Path, dataset_dicts: set[Path]) -> str | None:
         if part.parent in dataset_dicts:
             return "train" if words & _TRAIN else "other"
         # A folder such as `val2017` is a split, and one such as ImageNet's `test_tube` is not.
+        if part == relative:  # likewise `wiki.test.raw` and `test-00-of-08.parquet`, and not `blood_test_results.csv`
+            words = set(_LAST_WORDS.findall(part.name.lower()))
         if part == relative or len(words) == 1:
             if words & _TRAIN:
                 return "train"

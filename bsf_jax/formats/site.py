@@ -30,8 +30,11 @@ class Site:
     def matches(self, other: "Site") -> bool:
         """An imported dictionary may know only its model's name, or not even that."""
         if self.revision and other.revision:
-            is_copy = self.is_local != other.is_local and self.fingerprint == other.fingerprint != ""
-            return (self.revision == other.revision or is_copy) and self.layer == other.layer
+            is_same = self.revision == other.revision
+            if self.fingerprint and other.fingerprint and (self.is_local or other.is_local):
+                is_copy = self.is_local != other.is_local  # a folder's revision says nothing of the Hub's commit
+                is_same = (is_same or is_copy) and self.fingerprint == other.fingerprint
+            return is_same and self.layer == other.layer
         names = {site.model.rstrip("/").rpartition("/")[2].lower() for site in (self, other) if site.model}
         return len(names) < 2 and self.layer == other.layer
 

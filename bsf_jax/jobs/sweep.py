@@ -22,6 +22,7 @@ MANIFEST = "sweep.json"
 TABLE, PLOT = "results.csv", "results.png"
 MAX_RUNS = 10_000
 _CONFIG = "config.json"
+_SIZING_A_STREAM = ("train.tokens", "eval.tokens", "eval.path")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +105,19 @@ def settings_by_run(folder: Path) -> dict[str, dict[str, Any]]:
         if decides_result and len({config[key] for config in configs.values()}) > 1:
             keys.add(key)
     return {name: {key: value for key, value in config.items() if key in keys} for name, config in configs.items()}
+
+
+def check_same_data(run: Path, config: ConfigDict, data: Mapping[str, Any]) -> None:
+    """Refuses a run of a sweep if its data has changed since another run read it. The table would compare the two."""
+    if Workdir(run).is_used or not (run.parent / MANIFEST).exists():
+        return
+    now = flatten(config)
+    naming_the_data = [key for key in now if key.startswith("data.") or key in _SIZING_A_STREAM]
+    for name in read_sweep(run.parent):
+        other = Workdir(run.parent / name)
+        if other.is_used and all(other.record["config"].get(key) == now[key] for key in naming_the_data):
+            advice = f"The data has changed since the sweep's run {name}. Undo the change, or choose a new workdir."
+            return files.refuse_changes(other.record["data"], data, advice)
 
 
 def read_sweep(folder: Path) -> dict[str, dict[str, Any]]:

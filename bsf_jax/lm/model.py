@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
 from bsf_jax.errors import BsfError
+from bsf_jax.lm.fingerprint import fingerprint
 from bsf_jax.lm.repository import Repository
 
 Mask = Bool[ArrayLike, "n T"] | None  # false for padding, on either side
@@ -46,9 +47,16 @@ class LanguageModel(abc.ABC):
         self.repository, self.dtype, self.config = repository, dtype, config
         if not hasattr(config, "hidden_size") or not hasattr(config, "num_hidden_layers"):
             raise BsfError(f"{repository.name} is no stack of blocks on one residual stream.")
+        self._fingerprints: dict[int, str] = {}
         self.width: int = config.hidden_size
         self.num_layers: int = config.num_hidden_layers
         self.vocabulary_size: int = getattr(config, "vocab_size", 0)
+
+    def fingerprint(self, layer: int) -> str:
+        """Returns a digest of the model up to this layer, which its copies share and its fine-tunes do not."""
+        if layer not in self._fingerprints:
+            self._fingerprints[layer] = fingerprint(self.repository, layer)
+        return self._fingerprints[layer]
 
     def check_site(self, layer: int, context_length: int) -> None:
         name, longest = self.repository.name, getattr(self.config, "max_position_embeddings", None) or math.inf

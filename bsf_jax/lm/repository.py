@@ -4,7 +4,6 @@ import errno
 import functools
 import hashlib
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from bsf_jax.lm import hub
 from bsf_jax.lm.weights import WeightsFile
 
 _GENERATION = "generation_config.json"
-_ABOUT_THE_SAVE = ("_name_or_path", "transformers_version")  # fields of a config that say nothing of the model
 _INDEX, _SINGLE, _WEIGHTS = "model.safetensors.index.json", "model.safetensors", "model*.safetensors"
 _SMALL_FILES = [
     *("config.json", "preprocessor_config.json", "chat_template.*", _INDEX),
@@ -81,21 +79,6 @@ class Repository:
         return hub.recorded_commit(self.folder)
 
     @functools.cached_property
-    def fingerprint(self) -> str:
-        """A digest that a model on the Hub shares with its copies, and not with its fine-tunes.
-
-        It covers the config, and samples of every tensor in the file that holds the first layer. So it misses a
-        fine-tune that changed only tensors in other files.
-        """
-        config = {key: value for key, value in self._json("config.json").items() if key not in _ABOUT_THE_SAVE}
-        # A vision tower has a first layer too. The text's layers lie under the same name as its embedding.
-        prefix = (self.full_name("embed_tokens.weight") or "").removesuffix("embed_tokens.weight")
-        first_layer = [name for name in self._files if re.match(rf"{re.escape(prefix)}\D*\.0\.", name)]
-        file = min(self._files[name] for name in first_layer or self._files)
-        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode() + self._opened(file).digest())
-        return digest.hexdigest()[:16]
-
-    @functools.cached_property
     def generation_config(self) -> dict[str, Any]:
         """The fields of generation_config.json, or none if the model has no such file."""
         if not self._is_local and not (self.folder / _GENERATION).exists():
@@ -128,6 +111,10 @@ class Repository:
         if name not in self._files:
             raise BsfError(f"The weights of {self.name} have no tensor {name}.")
         return self._opened(self._files[name]).tensor(name)
+
+    def samples(self, name: str, every_row: bool = False) -> np.ndarray:
+        """Reads some of a tensor's values, as `WeightsFile.samples` does."""
+        return self._opened(self._files[name]).samples(name, every_row)
 
     @functools.cached_property
     def _files(self) -> dict[str, str]:

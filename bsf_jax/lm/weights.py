@@ -1,6 +1,5 @@
 """Reads tensors from safetensors files, and refuses quantized ones that would be taken for plain weights."""
 
-import hashlib
 import json
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +9,15 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import safetensors
+from jaxtyping import Float
 
 from bsf_jax.errors import BsfError
 
 _PLAIN_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _PIECE_BYTES = 2**23
 _READERS = 16
-_SAMPLES, _SAMPLE_BYTES = 4, 4096
+_SAMPLES = 4  # of each tensor. Released fingerprints depend on these two.
+_SAMPLE_VALUES = 1024
 # The scales are for a quantized cache of keys and values. They do not change what the weights mean.
 _BESIDE_A_WEIGHT = ("weight", "bias", "q_scale", "k_scale", "v_scale")
 _ADVICE = "Its weights are quantized or altered in a way that no back end reads. Use the unquantized model."
@@ -64,17 +65,17 @@ class WeightsFile:
             if entry["dtype"] not in _PLAIN_TYPES and (entry["dtype"].startswith("F") or name.endswith("weight")):
                 raise self._misread(name)
 
-    def digest(self) -> bytes:
-        """Returns a hash of each tensor's name, and of a few samples of its bytes."""
-        digest = hashlib.sha256()
-        with self.path.open("rb") as file:
-            for name, entry in sorted(self.entries.items()):
-                digest.update(name.encode())
-                start, end = entry["data_offsets"]
-                for offset in range(start, end, max(_SAMPLE_BYTES, (end - start) // _SAMPLES)):
-                    file.seek(self._data_start + offset)
-                    digest.update(file.read(min(_SAMPLE_BYTES, end - offset)))
-        return digest.digest()
+    def samples(self, name: str, every_row: bool) -> Float[np.ndarray, " n"]:
+        """Returns some of a tensor's values as float32: a few short runs, or the first of every row."""
+        entry = self.entries[name]
+        start, end = entry["data_offsets"]
+        # Quantized weights are sampled as bytes.
+        dtype = _PLAIN_TYPES.get(entry["dtype"], np.uint8)
+        values = np.memmap(self.path, np.uint8, "r", self._data_start + start, end - start).view(dtype)
+        if every_row:
+            return np.array(values[:: len(values) // entry["shape"][0]], np.float32)
+        firsts = range(0, len(values), max(_SAMPLE_VALUES, len(values) // _SAMPLES))
+        return np.concatenate([values[first : first + _SAMPLE_VALUES] for first in firsts]).astype(np.float32)
 
     def _misread(self, name: str) -> BsfError:
         return BsfError(f"{self.path} stores {name} as {self.entries[name]['dtype']}. {_ADVICE}")

@@ -17,6 +17,7 @@ from bsf_jax.errors import BsfError, Stopped
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import TrainedOn
 from bsf_jax.formats.normalization import MASKED
+from bsf_jax.jobs import sweep
 from bsf_jax.jobs.lease import claim
 from bsf_jax.jobs.workdir import OUTPUTS, RECORD, Workdir
 from bsf_jax.training import footprint
@@ -65,6 +66,7 @@ class Run:
         if config.model.block_size > source.width:
             raise BsfError(f"model.block_size={config.model.block_size} is more than the data's width, {source.width}.")
         _check_hosts_agree(flatten(config) | inputs.identity())
+        hosts.on_first(lambda: sweep.check_same_data(workdir.folder, config, inputs.identity()))
         derived = derive_settings(config, source.width, inputs.training.tokens)
         about_data = inputs.identity(), inputs.checksums(), (inputs.training.start, inputs.training.stop)
         fingerprint = source.site.fingerprint if source.site else ""

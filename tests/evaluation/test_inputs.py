@@ -53,6 +53,21 @@ def as_released(dictionary, **data):
     return dataclasses.replace(dictionary, trained_on=None, data=before, config=config)
 
 
+@pytest.mark.parametrize("change", ["{}\n", " {}", "{:.120}", "{} and a little more"])
+def test_near_copies_of_training_documents_are_left_out(trained, texts, held_out, tmp_path, change):
+    seen = [text for text in texts if text not in held_out and len(text) > 120]
+    changed = write(tmp_path / "a.jsonl", [*map(change.format, seen), *NEW])
+    assert scored({"run": load_dictionary(trained)}, text=[changed]) == (set(NEW), [], len(seen))
+
+
+def test_training_documents_are_found_in_packed_rows_of_ids(trained, stream, texts, held_out, tmp_path):
+    tokenize = stream.model.repository.tokenizer
+    seen = [ids for ids in tokenize([text for text in texts if text not in held_out])["input_ids"] if len(ids) >= 32]
+    new, *others = tokenize(NEW)["input_ids"]
+    rows = write(tmp_path / "ids.jsonl", [*([*new, 0, *ids[:32]] for ids in seen), *others], "input_ids")
+    assert scored({"run": load_dictionary(trained)}, text=[rows]) == ({NEW[1]}, [], len(seen))
+
+
 def test_training_documents_are_left_out_whatever_the_source(trained, stream, texts, held_out, tmp_path):
     changed = write(tmp_path / "a.jsonl", [NEW[0], *texts[::-1], NEW[1]])
     store = harvest(TextStream(stream.model, 1, [changed], 10**6, 20), tmp_path / "store")

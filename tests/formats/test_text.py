@@ -182,6 +182,8 @@ SPLIT = ("file", "in a split other than train")
         (["train/00.jsonl.zst"], ["README.md", "LICENSE.txt", "dataset_infos.json", "licenses/mit.txt"], {ABOUT: 4}),
         (["a.jsonl", "b.jsonl.zst", "notice_of_appeal.txt"], [], {}),
         (["a.txt"], ["b.pdf", ".c.txt"], {("file", "its suffix is not one that is read"): 1, ("file", "hidden"): 1}),
+        (["blood_test_results.jsonl", "license_plates.txt", "train_schedules.jsonl"], ["LICENSE-MIT"], {ABOUT: 1}),
+        (["blood_test_results.txt", "wiki.train.txt"], ["wiki.test.txt", "test_data_0.txt"], {SPLIT: 2}),
         (["data/train-00000-of-00001.jsonl"], ["data/test-00000-of-00001.jsonl", "data/validation.jsonl"], {SPLIT: 2}),
         (["en/c4-train.00000.json.gz", "extra.jsonl"], ["en/c4-validation.00000.json.gz"], {SPLIT: 1}),
         (["test_tube/a.txt", "train2017/test.txt"], ["val2017/train.txt"], {SPLIT: 1}),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from bsf_jax.analysis import load_dictionary
+from bsf_jax.cli.arguments import overrides_in
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files
 from bsf_jax.jobs import survey, sweep
@@ -133,3 +134,14 @@ def test_a_cancelled_sweep_starts_no_more_runs(planted_file, tmp_path):
     bsf("cancel", tmp_path)
     assert job.communicate(timeout=60)[0].count(" cancelled ") == 2
     assert job.returncode == 3 and not logged(tmp_path / "seed=1")
+
+
+def test_a_later_run_is_refused_if_the_data_has_changed(run, planted_file, tmp_path):
+    data = shutil.copy(planted_file, tmp_path / "x.npy")
+    flags = [flag for flag in train_flags(data, tmp_path / "sweep") if "model.k=" not in flag]
+    members = sweep.expand("base", overrides_in(flags[1:]), {"model.k": [1, 2]})
+    sweep.write_sweep(tmp_path / "sweep", members)
+    assert run("sweep", flags[0], "--task", "k=1")[0] == 0
+    np.save(data, np.load(data)[::-1])
+    with pytest.raises(BsfError, match="data has changed since the sweep's run k=1"):
+        train(members["k=2"].config, tmp_path / "sweep/k=2")

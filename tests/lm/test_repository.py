@@ -15,6 +15,7 @@ import torch
 
 from bsf_jax import lm
 from bsf_jax.errors import BsfError
+from bsf_jax.lm.fingerprint import fingerprint
 from bsf_jax.lm.repository import Repository
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,9 +81,11 @@ def test_copies_of_a_hub_model_have_its_fingerprint_and_commit(tmp_path):
     copied.mkdir()
     shutil.copy(original.folder / "config.json", copied)
     for folder in (downloaded, copied):
+        for path in original.folder.glob("tokenizer*"):
+            shutil.copy(path, folder)
         (folder / weights.name).symlink_to(weights)
     copies = [Repository(str(folder)) for folder in (original.folder, downloaded, copied)]
-    assert {copy.fingerprint for copy in copies} == {original.fingerprint}
+    assert {fingerprint(copy, 2) for copy in copies} == {fingerprint(original, 2)}
     assert [copy.commit for copy in (original, *copies)] == [original.revision] * 3 + [""]
 
 
@@ -100,27 +103,44 @@ def test_a_clone_records_its_commit(tiny_gpt2, tmp_path):
         assert Repository(str(tmp_path)).commit == git("rev-parse", "HEAD")
 
 
-def test_a_fine_tune_or_another_config_changes_the_fingerprint(tiny_gpt2, tmp_path):
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-70m-deduped"])
+def test_a_model_that_was_saved_again_keeps_its_fingerprint(name, tmp_path):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model.save_pretrained(tmp_path, max_shard_size="100MB")
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path)
+    assert fingerprint(Repository(str(tmp_path)), 3) == fingerprint(Repository(name), 3)
+
+
+def test_any_change_up_to_the_layer_changes_the_fingerprint(tiny_gpt2, save_gpt2, tmp_path):
+    other_tokens = shutil.copytree(tiny_gpt2[0], tmp_path / "other-tokens")
+    tokenizer = json.loads((other_tokens / "tokenizer.json").read_text())
+    tokenizer["model"]["merges"] = []
+    (other_tokens / "tokenizer.json").write_text(json.dumps(tokenizer))
     folders = [
         tiny_gpt2[0],
-        altered(tiny_gpt2[0], tmp_path / "saved-again", lambda weight: {}, transformers_version="9.0"),
-        altered(tiny_gpt2[0], tmp_path / "tuned", lambda weight: {"weight": 1.001 * weight}),
-        altered(tiny_gpt2[0], tmp_path / "other", lambda weight: {}, layer_norm_epsilon=0.1),
+        save_gpt2(lambda model: model.transformer.h[2].mlp.c_fc.weight.mul_(1.001))[0],
+        save_gpt2(lambda model: model.transformer.h[1].mlp.c_fc.weight.mul_(1.001))[0],
+        save_gpt2(lambda model: model.transformer.wte.weight[177].zero_())[0],
+        save_gpt2(layer_norm_epsilon=0.1)[0],
+        other_tokens,
     ]
-    original, saved_again, *others = (Repository(str(folder)).fingerprint for folder in folders)
-    assert original == saved_again
+    original, tuned_later, *others = (fingerprint(Repository(str(folder)), 1) for folder in folders)
+    assert original == tuned_later
     assert original not in others
 
 
-def test_the_fingerprint_needs_only_the_file_of_the_first_layer(tiny_gpt2, tmp_path):
+def test_the_fingerprint_needs_no_file_of_later_layers(tiny_gpt2, tmp_path):
     tiny_gpt2[1].save_pretrained(tmp_path, max_shard_size="60KB")
-    expected = Repository(str(tmp_path)).fingerprint
+    expected = fingerprint(Repository(str(tmp_path)), 0)
     files = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
-    later = set(files.values()) - {min(file for name, file in files.items() if ".h.0." in name)}
+    later = set(files.values()) - {file for name, file in files.items() if ".h.0." in name or "wte" in name}
     for file in later:
         (tmp_path / file).unlink()
     assert later
-    assert Repository(str(tmp_path)).fingerprint == expected
+    assert fingerprint(Repository(str(tmp_path)), 0) == expected
 
 
 @pytest.mark.parametrize(
