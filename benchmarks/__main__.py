@@ -44,6 +44,7 @@ SUITES = {
     "adaptive": adaptive.real,
     "adaptive-step": adaptive.step,
     "packing": packing.run,
+    "model-type": quality.model_type,
     "feeding": feeding.run,
     "corpus": corpus.run,
 }
@@ -56,7 +57,7 @@ SUITES |= {
     "device-harvest": device_harvest.run,
     "whole-job": whole_job.run,
 }
-NEED_TEXT = {"harvest", "sweep", "packing"}
+NEED_TEXT = {"harvest", "sweep", "packing", "model-type"}
 SELF_SUFFICIENT = {"models", "report", "probes", "latching", "factors", "feeding", "corpus"}
 
 

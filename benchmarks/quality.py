@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import Prepared, Shape
+from benchmarks.common import Prepared, Shape, trained
 from bsf_jax.config import load_config
 from bsf_jax.training import train
 
@@ -97,3 +97,26 @@ def sae(arguments):
     prepared = Prepared(arguments.data)
     for setting in arguments.saelens_settings or SAE_SETTINGS:
         yield saelens(prepared, setting, is_sae=True)
+
+
+def model_type(arguments):
+    """What it costs to run the model in bfloat16: each dictionary is scored on the activations of both types."""
+    from bsf_jax import lm
+    from bsf_jax.data.harvest import harvest
+    from bsf_jax.data.stream import TextStream
+    from bsf_jax.evaluation.inputs import Request
+    from bsf_jax.evaluation.table import evaluate
+
+    settings = {"model.num_blocks": 512, "model.k": 8, "train.tokens": 4e5, "eval.tokens": 16384}
+    for name, layer in (("openai-community/gpt2", 6), ("EleutherAI/pythia-70m-deduped", 3)):
+        with tempfile.TemporaryDirectory() as folder:
+            stores = {dtype: f"{folder}/{dtype}" for dtype in ("float32", "bfloat16")}
+            for dtype, path in stores.items():
+                harvest(TextStream(lm.load(name, dtype=dtype), layer, arguments.text, 200_000), path)
+            for dtype, seed in (("float32", 0), ("float32", 1), ("bfloat16", 0)):
+                dictionary = trained(settings | {"data.path": stores[dtype], "seed": seed})
+                row = {"model": name, "trained on": dtype, "seed": seed}
+                for scored, path in stores.items():
+                    table = evaluate({"it": dictionary}, Request([path]), splice_tokens=0)
+                    row[f"FVU on {scored}"] = table["dictionaries"][0]["fvu"]
+                yield row

@@ -100,7 +100,7 @@ def encode_answers(
     with left_out.Counts() as omitted:
         for each, length in zip(aligned, lengths, strict=True):
             if each.prompt_tokens and length >= context:
-                cause = f"out of sight for some of the answer, since a window has {context:,} tokens"
+                cause = f"the model reads {context:,} tokens at a time, so the end of the answer is read without it"
                 omitted.add("prompt", cause, each.answer.origin)
 
     # Prompts may be far longer than answers, so their activations are dropped a batch at a time.
