@@ -15,5 +15,5 @@ def top_k(energies: Float[Array, "B G"], k: int) -> Int[Array, "B k"]:
 
 
 def top_k_on_gpu(energies: Float[Array, "B G"], k: int) -> Int[Array, "B k"]:
-    """Sorts two short rows, where XLA's own top-k would sort whole ones."""
+    """Sorts two short rows. On a GPU, XLA's own top-k is slower, and does not rank NaN first."""
     return top_k_by_groups(lambda keys, k: jnp.argsort(keys, descending=True, stable=True)[:, :k], energies, k)
