@@ -16,7 +16,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedShar
 from benchmarks.absent import TPU_KINDS, bytes_per_device, h100_mesh
 from bsf_jax import lm
 from bsf_jax.lm import decoder
-from bsf_jax.lm.families import FAMILIES
+from bsf_jax.lm.architectures import FAMILIES
 from bsf_jax.lm.in_jax import placement
 
 QWEN_27B = {

@@ -16,8 +16,8 @@ from bsf_jax.analysis.families import find_family
 from bsf_jax.analysis.manifolds import principal_axes
 from bsf_jax.analysis.quality import Tally
 from bsf_jax.data.sources import whole
-from bsf_jax.evaluation.encode import encode
-from bsf_jax.evaluation.encoder import MeshEncoder
+from bsf_jax.encoding.encoder import MeshEncoder
+from bsf_jax.encoding.write import write_codes
 from bsf_jax.synthetic.scores import is_recovered, r_squared
 
 SEEDS = 0, 1, 2
@@ -74,7 +74,7 @@ def real(arguments):
     prepared, common = Prepared(arguments.data), (arguments.data, 5e5, 4096)
     held_out = prepared.normalization.undo(prepared.held_out())
     with tempfile.TemporaryDirectory() as folder:  # any codes will do, to find the months by
-        encode(ours(arguments.data, 1e3, 1, 1, 1)[1](0), whole(prepared.source), folder)
+        write_codes(ours(arguments.data, 1e3, 1, 1, 1)[1](0), whole(prepared.source), folder)
         encoded = load_codes(folder)
     found = find_family(encoded, FAMILIES["months"])
     months = encoded.residuals(found.rows)

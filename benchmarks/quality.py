@@ -104,7 +104,7 @@ def model_type(arguments):
     from bsf_jax import lm
     from bsf_jax.data.harvest import harvest
     from bsf_jax.data.stream import TextStream
-    from bsf_jax.evaluation.inputs import Request
+    from bsf_jax.encoding.request import Request
     from bsf_jax.evaluation.table import evaluate
 
     settings = {"model.num_blocks": 512, "model.k": 8, "train.tokens": 4e5, "eval.tokens": 16384}

@@ -12,9 +12,9 @@ import numpy as np
 from benchmarks.memory import peak_bytes
 from bsf_jax.analysis import FAMILIES, Codes, Dictionary, LabelledTokens, compare_probes, load_codes
 from bsf_jax.formats import documents, files
-from bsf_jax.formats.codes import DICTIONARY, CodesFolder, SparseCodes
+from bsf_jax.formats.codes import DICTIONARY, CodesFolder, PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
-from bsf_jax.formats.peers.common import UNCHANGED
+from bsf_jax.formats.importers.common import UNCHANGED
 from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.store import VOCABULARY
 from bsf_jax.formats.text import Document
@@ -35,7 +35,7 @@ def made_up(tokens, num_blocks, size, k, width):
     blocks = np.c_[own, rng.integers(0, num_blocks // k, (tokens, k // 2), np.int32)] * k + np.arange(k, dtype=np.int32)
     coordinates = rng.standard_normal((tokens, k, size), "f")
     coordinates[..., 0] += 3
-    return dictionary, SparseCodes.pack(Codes(blocks, coordinates), rows >= 0, words, rows // 508, 1 + rows % 127)
+    return dictionary, PackedCodes.pack(Codes(blocks, coordinates), rows >= 0, words, rows // 508, 1 + rows % 127)
 
 
 def report(arguments):
@@ -70,7 +70,7 @@ def _write_codes(folder, tokens, num_blocks):
     for shard, start in enumerate(starts):
         rows, entries = slice(start, start + 2**15), slice(16 * start, 16 * (start + 2**15))
         arrays = {name: array[entries if len(array) > tokens else rows] for name, array in vars(codes).items()}
-        written.write(shard, SparseCodes(**arrays))
+        written.write(shard, PackedCodes(**arrays))
 
     def packed(number):
         words = [vocabulary[token] for token in codes.token_ids[508 * number : 508 * (number + 1)].tolist()]

@@ -42,6 +42,11 @@ FIELDS = {
     "data.model": Field("", "The model to stream from: a name on the Hugging Face Hub, or a folder.", may_change=True),
     "data.revision": Field("", "The model's branch, tag or commit. Empty means its main branch.", may_change=True),
     "data.layer": Field(-1, "Stream the residual leaving this block, counted from zero. -1 means not set.", least=-1),
+    "data.site": Field(
+        "residual",
+        "What to read at `data.layer`: the residual stream that leaves the block, or what its MLP or attention adds.",
+        choices=("residual", "mlp", "attention"),
+    ),
     "data.context_length": Field(128, "Positions in a streamed window, BOS included.", least=2),
     "data.dtype": Field(
         "auto",

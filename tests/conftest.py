@@ -145,9 +145,9 @@ def trained(store, tmp_path_factory):
 def codes(trained, store, tmp_path_factory):
     from bsf_jax.analysis import load_dictionary
     from bsf_jax.data.sources import TextSource, whole
-    from bsf_jax.evaluation.encode import encode
+    from bsf_jax.encoding.write import write_codes
 
-    return encode(
+    return write_codes(
         load_dictionary(trained), whole(TextSource(store)), tmp_path_factory.mktemp("codes"), run=str(trained)
     ).folder
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from bsf_jax import synthetic
 from bsf_jax.analysis import LabelledTokens, load_dictionary
-from bsf_jax.formats.codes import SparseCodes
+from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.training import train
 from tests.helpers import small_config
 
@@ -19,7 +19,7 @@ def labelled_latching(workdir, **overrides):
     dictionary, (x, feature, is_false) = load_dictionary(workdir), MODEL.sample(20000, np.random.default_rng(1))
     codes, rows = dictionary.encode(x), np.arange(len(x))
     packed, labels = (
-        SparseCodes.pack(codes, np.ones(len(x), bool), rows, rows, rows),
+        PackedCodes.pack(codes, np.ones(len(x), bool), rows, rows, rows),
         1 * (feature < MODEL.claims) + is_false,
     )
     planted = [int(np.bincount(codes.blocks[feature == claim, 0]).argmax()) for claim in range(MODEL.claims)]

@@ -4,10 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from bsf_jax.analysis import FAMILIES, Encoded
-from bsf_jax.formats.codes import Codes, SparseCodes
-from bsf_jax.formats.peers.common import UNCHANGED
+from bsf_jax.analysis import FAMILIES, EncodedCorpus
+from bsf_jax.formats.codes import PackedCodes
+from bsf_jax.formats.importers.common import UNCHANGED
 from bsf_jax.formats.text import Document
+from bsf_jax.formats.token_codes import Codes
 from tests.helpers import random_dictionary
 
 RING, LINE, CLUSTERS, BLOCKS = 0, 1, 2, 60
@@ -44,12 +45,12 @@ def planted_text(tokens=24000, num_blocks=BLOCKS, size=4, width=256, seed=0, has
     vocabulary = [f" w{block}x{word}" for block in range(num_blocks) for word in range(words)]
     vocabulary[:12], vocabulary[5 * words] = [f" {month}" for month in FAMILIES["months"].labels], HOSTILE
     ids = blocks * words + members, documents, 1 + np.arange(tokens) % 100
-    codes = SparseCodes.pack(Codes(blocks[:, None], coordinates[:, None]), np.ones(tokens, bool), *ids)
+    codes = PackedCodes.pack(Codes(blocks[:, None], coordinates[:, None]), np.ones(tokens, bool), *ids)
     texts = [
         Document(f"text {i}", f"{HOSTILE}:{i}", {"Domain": ["law", "art", HOSTILE][i % 3]})
         for i in range(documents[-1] + 1)
     ]
-    return Encoded(
+    return EncodedCorpus(
         dictionary,
         codes,
         texts,

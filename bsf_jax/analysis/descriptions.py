@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from bsf_jax import left_out
-from bsf_jax.analysis.encoded import Encoded
+from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.analysis.judge import Judge, yes_or_no
 from bsf_jax.analysis.passages import Passages
 from bsf_jax.errors import BsfError
@@ -47,7 +47,7 @@ class _Trial:
 
 
 def describe_blocks(
-    encoded: Encoded,
+    encoded: EncodedCorpus,
     explainer: Judge,
     scorer: Judge | None = None,
     blocks: int | Sequence[int] = 100,
@@ -153,7 +153,7 @@ def _pooled(rows: Sequence[Mapping[str, Any]], unusable: Mapping[str, int], seed
     return pooled
 
 
-def _trials(encoded: Encoded, blocks: int | Sequence[int], per_decile: int, seed: int) -> list[_Trial]:
+def _trials(encoded: EncodedCorpus, blocks: int | Sequence[int], per_decile: int, seed: int) -> list[_Trial]:
     passages, trials = Passages(encoded), list[_Trial]()
     in_first = encoded.in_first_half(seed)[passages.edges[:-1]]
     is_drawn = isinstance(blocks, int)

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.codes import Codes
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.hub import locate
+from bsf_jax.formats.importers import read_any
 from bsf_jax.formats.paths import PathLike
-from bsf_jax.formats.peers import read_any
+from bsf_jax.formats.token_codes import Codes
 
 _WORKING_FLOATS = 2**24  # 64 MiB, however many tokens there are
 _RIDGE = 1e-6  # blocks may share a direction, and then least squares has no one answer

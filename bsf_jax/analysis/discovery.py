@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from tqdm import tqdm
 
-from bsf_jax.analysis.encoded import Encoded
+from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.analysis.judge import Judge, yes_or_no
 from bsf_jax.analysis.manifolds import principal_axes
 from bsf_jax.analysis.shapes import SHAPES, shape_p_values
@@ -35,7 +35,7 @@ class Candidate:
         return vars(self) | {"score": self.score, "points": self.points.tolist()}
 
 
-def discover_manifolds(encoded: Encoded, latents: int = 4, level: float = 0.01) -> list[Candidate]:
+def discover_manifolds(encoded: EncodedCorpus, latents: int = 4, level: float = 0.01) -> list[Candidate]:
     """Best first. Were every block's words placed at random, any would be found with a chance of at most `level`."""
     words, word_of = np.unique([token.strip().lower() for token in encoded.labels.pieces], return_inverse=True)
     groups = np.arange(encoded.num_blocks)[:, None]
@@ -70,7 +70,7 @@ def judge_families(candidates: Sequence[Candidate], judge: Judge) -> list[Candid
 
 
 def _measure(
-    encoded: Encoded, group: Int[np.ndarray, " n"], row_words: Int[np.ndarray, " N"], sizes: Int[np.ndarray, " G"]
+    encoded: EncodedCorpus, group: Int[np.ndarray, " n"], row_words: Int[np.ndarray, " N"], sizes: Int[np.ndarray, " G"]
 ) -> tuple[np.ndarray, Int[np.ndarray, " m"], Float[np.ndarray, "m b"], float] | None:
     """The words that bring the block most energy, and their mean directions, unless those are noise."""
     firing = encoded.firing(group[0])

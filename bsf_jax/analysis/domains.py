@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from bsf_jax import left_out
 from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
-from bsf_jax.analysis.encoded import Encoded
+from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.analysis.geometry import Nearest, Neighbours, nearest_blocks
 from bsf_jax.analysis.manifolds import principal_axes
 from bsf_jax.errors import BsfError
@@ -33,7 +33,7 @@ class Enrichment:
     p_value: float
 
 
-def document_domains(encoded: Encoded, field: str = "domain") -> list[str | None]:
+def document_domains(encoded: EncodedCorpus, field: str = "domain") -> list[str | None]:
     """The domain in which a block is strongest for each token, if it is twice as strong there as elsewhere."""
     given = [each.fields.get(records.key_in(each.fields, field) or "") for each in encoded.documents]
     names, of_document = np.unique(
@@ -56,7 +56,7 @@ def document_domains(encoded: Encoded, field: str = "domain") -> list[str | None
     return labels
 
 
-def judged_domains(encoded: Encoded, descriptions: Mapping[str, Any]) -> list[str | None]:
+def judged_domains(encoded: EncodedCorpus, descriptions: Mapping[str, Any]) -> list[str | None]:
     """The model-labelled ones, from what `describe_blocks` returns."""
     return list(map({row["block"]: row["domain"] for row in descriptions["blocks"]}.get, range(encoded.num_blocks)))
 
@@ -86,7 +86,7 @@ def domain_enrichment(
     return Enrichment(len(blocks), found, chance, found / chance, (low / chance, high / chance), p_value)
 
 
-def cluster(encoded: Encoded, labels: Labels, find: Nearest = nearest_blocks) -> dict[str, Any]:
+def cluster(encoded: EncodedCorpus, labels: Labels, find: Nearest = nearest_blocks) -> dict[str, Any]:
     """The enrichment, and under `over_training` that of the run's snapshots with these labels, by tokens trained on."""
     dictionary, final = encoded.dictionary, domain_enrichment(encoded.dictionary, labels, find=find)
     history = {dictionary.metrics["tokens"]: final.enrichment} if "tokens" in dictionary.metrics else {}

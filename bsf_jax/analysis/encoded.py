@@ -16,7 +16,7 @@ from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
 from bsf_jax.analysis.geometry import Neighbours, nearest_blocks
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import documents, files, store
-from bsf_jax.formats.codes import DICTIONARY, NEIGHBOURS, CodesFolder, SparseCodes
+from bsf_jax.formats.codes import DICTIONARY, NEIGHBOURS, CodesFolder, PackedCodes
 from bsf_jax.formats.dictionary import HEADER
 from bsf_jax.formats.paths import PathLike, to_path
 from bsf_jax.formats.spelling import Spelling
@@ -51,9 +51,9 @@ class Firing(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Encoded:
+class EncodedCorpus:
     dictionary: Dictionary
-    codes: SparseCodes
+    codes: PackedCodes
     documents: Sequence[Document]
     vocabulary: Sequence[str]
     residuals: Residuals | None = None  # the raw activations of some rows, if they can be had
@@ -64,7 +64,7 @@ class Encoded:
     saved_neighbours: Neighbours | None = None  # of the blocks that are not empty
 
     def __repr__(self) -> str:
-        return f"Encoded({self.num_tokens:,} tokens of {len(self.documents):,} documents, by {self.dictionary})"
+        return f"EncodedCorpus({self.num_tokens:,} tokens of {len(self.documents):,} documents, by {self.dictionary})"
 
     @property
     def num_tokens(self) -> int:
@@ -128,7 +128,7 @@ class Encoded:
         return scipy.sparse.csr_array(places, (self.num_tokens, self.num_blocks)).tocsc()
 
 
-def load_codes(path: PathLike) -> Encoded:
+def load_codes(path: PathLike) -> EncodedCorpus:
     """Opens what `bsf encode` wrote. Raw activations come from the store that was encoded, if it is still there.
 
     Of codes that would take more than BSF_CODES_GIB of memory, it loads the first tokens, which are a fair sample.
@@ -150,7 +150,7 @@ def load_codes(path: PathLike) -> Encoded:
     plain = [each.document for each in stored]
     path = folder.folder / NEIGHBOURS
     saved = Neighbours(**files.read_tensors(path, *Neighbours._fields)) if path.exists() else None
-    return Encoded(
+    return EncodedCorpus(
         dictionary, codes, plain, vocabulary, _stored(folder), _run(folder), spelling=spelling, saved_neighbours=saved
     )
 

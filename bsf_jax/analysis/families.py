@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bsf_jax import left_out
-from bsf_jax.analysis.encoded import Encoded
+from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.paths import to_path
 from bsf_jax.formats.word_lists import read_members
@@ -118,7 +118,7 @@ def load_family(name: str, is_ring: bool = False) -> Family:
     return Family(path.stem, members, is_ring)
 
 
-def find_family(encoded: Encoded, family: Family) -> Occurrences:
+def find_family(encoded: EncodedCorpus, family: Family) -> Occurrences:
     """Finds the family's words that lie inside one window, and are not masked."""
     text, edges = encoded.text
     found = [(*match.span(), family.member_of[match[0]]) for match in family.pattern.finditer(text)]

@@ -14,7 +14,7 @@ import scipy
 from jaxtyping import Bool, Float, Int
 
 from bsf_jax import left_out
-from bsf_jax.analysis.encoded import Encoded
+from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.analysis.families import FEWEST_MEMBERS, Family, Occurrences, find_family
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.windows import ranges
@@ -84,7 +84,7 @@ class Manifold:
 
 
 def find_manifold(
-    encoded: Encoded,
+    encoded: EncodedCorpus,
     family: Family,
     latents: int = 4,
     block: int | None = None,
@@ -139,7 +139,7 @@ def find_manifold(
 
 
 def find_manifolds(
-    texts: Callable[[Family], Encoded], families: Sequence[Family], latents: int = 4
+    texts: Callable[[Family], EncodedCorpus], families: Sequence[Family], latents: int = 4
 ) -> tuple[list[Manifold], list[str]]:
     """Those that can be measured, and the reason for each family that cannot."""
     found, reasons = [], []
@@ -160,7 +160,9 @@ def _plane_share(means: Float[np.ndarray, "m d"] | None, basis: Float[np.ndarray
     return None if means is None else float(((principal_axes(means)[:2] @ basis.T) ** 2).sum() / 2)
 
 
-def _usable(encoded: Encoded, family: Family, seed: int) -> tuple[Occurrences, np.ndarray, Bool[np.ndarray, " n"]]:
+def _usable(
+    encoded: EncodedCorpus, family: Family, seed: int
+) -> tuple[Occurrences, np.ndarray, Bool[np.ndarray, " n"]]:
     found = find_family(encoded, family)
     in_first = encoded.in_first_half(seed)[found.rows]
     counts = [np.bincount(found.members[side], minlength=len(family.members)) for side in (in_first, ~in_first)]
@@ -177,7 +179,9 @@ def _usable(encoded: Encoded, family: Family, seed: int) -> tuple[Occurrences, n
     return Occurrences(found.rows[is_used], found.members[is_used]), members, in_first[is_used]
 
 
-def _candidates(encoded: Encoded, found: Occurrences, in_first: np.ndarray, is_sae: bool) -> Int[np.ndarray, " c"]:
+def _candidates(
+    encoded: EncodedCorpus, found: Occurrences, in_first: np.ndarray, is_sae: bool
+) -> Int[np.ndarray, " c"]:
     rows, codes = found.rows[in_first], encoded.codes
     groups = np.unique(found.members[in_first], return_inverse=True)[1]
     hits = np.zeros((groups.max() + 1, encoded.num_blocks))
@@ -246,7 +250,7 @@ def _choose(
 
 
 def _mean_residuals(
-    encoded: Encoded, found: Occurrences, members: np.ndarray, rng: np.random.Generator
+    encoded: EncodedCorpus, found: Occurrences, members: np.ndarray, rng: np.random.Generator
 ) -> Float[np.ndarray, "m d"] | None:
     if encoded.residuals is None:
         return None

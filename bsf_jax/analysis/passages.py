@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float, Int
 
-from bsf_jax.analysis.encoded import Encoded, Firing
+from bsf_jax.analysis.encoded import EncodedCorpus, Firing
 
 PASSAGE_TOKENS = 32
 
@@ -19,7 +19,7 @@ def shown_at(tokens: list[str]) -> Int[np.ndarray, " n"]:
 class Passages:
     """Each window is cut into passages, so none overlaps another or spans two documents."""
 
-    def __init__(self, encoded: Encoded):
+    def __init__(self, encoded: EncodedCorpus):
         self._encoded = encoded
         is_first = (encoded.codes.positions - 1) % PASSAGE_TOKENS == 0
         self.edges = np.append(np.flatnonzero(is_first), len(is_first))

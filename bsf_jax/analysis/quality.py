@@ -11,7 +11,7 @@ from jaxtyping import Float
 from bsf_jax.analysis.dictionary import Dictionary
 from bsf_jax.analysis.geometry import Nearest, nearest_blocks
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.codes import Codes
+from bsf_jax.formats.token_codes import Codes
 
 DISTORTION = 0.1  # the FVU at which description lengths are given
 DENSE_FROM = 0.1  # of the tokens

@@ -44,7 +44,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def request_in(arguments: argparse.Namespace) -> Any:
-    from bsf_jax.evaluation.inputs import Request
+    from bsf_jax.encoding.request import Request
 
     return Request(**{name: value for name, value in vars(arguments).items() if name in Request.__annotations__})
 

@@ -10,7 +10,7 @@ from bsf_jax.cli.arguments import refuse
 from bsf_jax.errors import BsfError
 
 _log = logging.getLogger(__name__)
-describe = status.describe
+format_result = status.format_result
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:

@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
 
     from bsf_jax.analysis import load_codes, map_blocks
     from bsf_jax.analysis.domains import cluster, document_domains, judged_domains
-    from bsf_jax.evaluation.neighbours import nearest_blocks
+    from bsf_jax.encoding.neighbours import nearest_blocks
 
     found, maps = {}, {}
     for path in arguments.codes:
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     return {"labels": "model-labelled" if arguments.labels == "judge" else "documents", "codes": found}
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     rows = [
         [
             *(

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     return {key: value for key, value in merged.items() if key != "other_judges"} | {"blocks": result["blocks"]}
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     if "labels" not in result:
         return f"At most {result['calls']:,} calls."
     rows = [

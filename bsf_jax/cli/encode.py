@@ -22,15 +22,15 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     refuse(extras)
 
     from bsf_jax.analysis import load_dictionary
-    from bsf_jax.evaluation.encode import encode
-    from bsf_jax.evaluation.inputs import open_requested
+    from bsf_jax.encoding.request import open_requested
+    from bsf_jax.encoding.write import write_codes
     from bsf_jax.jobs.workdir import workdir_around
 
     dictionary = load_dictionary(arguments.dictionary)
     split = open_requested({arguments.dictionary: dictionary}, request_in(arguments), arguments.tokens)
-    codes = encode(dictionary, split, arguments.out, arguments.tokens, workdir_around(arguments.dictionary))
+    codes = write_codes(dictionary, split, arguments.out, arguments.tokens, workdir_around(arguments.dictionary))
     return {"path": str(codes.folder), "tokens": codes.header["tokens"], "shards": codes.header["shards"]}
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     return f"{result['path']} holds the codes of {result['tokens']:,} tokens."

@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     return evaluate(dictionaries, request_in(arguments), **options)
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     rows = result["dictionaries"]
     lines = [["Kind", *(f"{row['kind']} {row['blocks']} x {row['block_size']}" for row in rows)]]
     lines += [

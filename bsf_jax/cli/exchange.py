@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
 
     from bsf_jax.analysis.dictionary import as_dictionary
     from bsf_jax.formats import dictionary, paths
-    from bsf_jax.formats.peers import saelens
+    from bsf_jax.formats.importers import saelens
 
     out = paths.to_path(arguments.out)
     is_ours = arguments.format == "bsf"
@@ -54,13 +54,13 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     return {"path": str(out), "format": arguments.format, "dictionary": repr(as_dictionary(record))}
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     return f"Wrote {result['dictionary']} to {result['path']}."
 
 
 def _read_ours(arguments: argparse.Namespace) -> Any:
     from bsf_jax.formats.hub import locate
-    from bsf_jax.formats.peers import read_any
+    from bsf_jax.formats.importers import read_any
     from bsf_jax.jobs.workdir import Workdir
 
     folder, step = locate(arguments.source), arguments.step
@@ -77,8 +77,8 @@ def _read_ours(arguments: argparse.Namespace) -> Any:
 
 def _read_theirs(arguments: argparse.Namespace) -> Any:
     from bsf_jax.formats.hub import locate
-    from bsf_jax.formats.peers import Hints, read_any
-    from bsf_jax.formats.peers.common import UNCHANGED, not_the_residual
+    from bsf_jax.formats.importers import Hints, read_any
+    from bsf_jax.formats.importers.common import UNCHANGED, not_the_residual
 
     if arguments.site not in (None, "residual"):
         raise not_the_residual(f"the {arguments.site} output")
@@ -94,7 +94,7 @@ def _read_theirs(arguments: argparse.Namespace) -> Any:
     )
     if arguments.data:
         from bsf_jax.data.sources import open_source, whole
-        from bsf_jax.evaluation.inputs import fit_to
+        from bsf_jax.encoding.request import fit_to
 
         source = open_source(arguments.data)
         hints = hints._replace(normalization=fit_to(whole(source)))

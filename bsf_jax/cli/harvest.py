@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     return folders | stores[-1].contents.flat() | counts | {"tokens_asked": arguments.tokens}
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     holding = f"{result['tokens']:,} tokens of width {result['width']}, from {result['documents']:,} documents."
     shortfall = [f"The input ran out before {result['tokens_asked']:,}."] * (result["tokens"] < result["tokens_asked"])
     return "\n".join([f"{store} holds {holding}" for store in result["stores"]] + shortfall)

@@ -125,9 +125,9 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     return {"name": name, "submitted": [submission.submit() for submission in submissions], "folder": folder}
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     if "runs" in result:
-        return sweep.describe(result)
+        return sweep.format_result(result)
     if "script" in result:
         return result["script"]
     follow = f"Follow {result['name']} with: {shlex.join(['bsf', 'status', result['folder']])}"

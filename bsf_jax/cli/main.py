@@ -92,7 +92,7 @@ def _run(arguments: argparse.Namespace, extras: list[str]) -> tuple[int, str]:
     if result:
         result["left_out"] = [vars(omission) for omission in omissions]
         try:
-            print(json.dumps(result) if arguments.json else arguments.module.describe(result), flush=True)
+            print(json.dumps(result) if arguments.json else arguments.module.format_result(result), flush=True)
         except BrokenPipeError:  # as after `| head`. Python would otherwise try again as it exits.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return exit_code, ""

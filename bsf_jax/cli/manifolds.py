@@ -72,7 +72,7 @@ def _new(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"candidates": rows, "found": counts}
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     return _describe_new(result) if "candidates" in result else _describe_known(result)
 
 

@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     return plan(config, arguments.hardware, arguments.devices)
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     def size(name: str) -> str:
         return f"{result[name] / 1e9:,.2f} GB"
 

@@ -50,7 +50,7 @@ def _fit(arguments: argparse.Namespace) -> dict[str, Any]:
     ):
         raise BsfError(f"--sae must be an SAE of the same activations as {dictionary}, and it is {sae}.")
 
-    from bsf_jax.evaluation.inputs import model_of
+    from bsf_jax.encoding.request import model_of
     from bsf_jax.evaluation.probing import fit_probes
 
     model = model_of(dictionary.site, request_in(arguments))
@@ -62,7 +62,7 @@ def _fit(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _score(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import load_probe
-    from bsf_jax.evaluation.inputs import model_of
+    from bsf_jax.encoding.request import model_of
     from bsf_jax.evaluation.probing import score_answers
     from bsf_jax.formats.labels import Answer
 
@@ -78,7 +78,7 @@ def _score(arguments: argparse.Namespace) -> dict[str, Any]:
     return scored | {"positive": probe.positive, "negative": probe.negative, "last_token": last_token}
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     if "tokens" in result:
         return _describe_scores(result)
     tasks = result["tasks"]

@@ -33,5 +33,5 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     return {"path": str(out)}
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     return f"Open {result['path']} in a browser. It quotes the text that was encoded."

@@ -34,11 +34,11 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
         print(clear, end="")
         if not (arguments.watch and any(status.is_alive or status.state == "pending" for status in found.values())):
             return {"runs": runs}
-        print(json.dumps({"runs": runs}) if arguments.json else describe({"runs": runs}) + "\n", flush=True)
+        print(json.dumps({"runs": runs}) if arguments.json else format_result({"runs": runs}) + "\n", flush=True)
         time.sleep(_REFRESH_SECONDS)
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     rows = [
         (
             run["run"],

@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     return result | {"prompt": arguments.prompt, "by": arguments.by} | texts
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     members = f"{len(result['labels'])} of the {result['family_size']} {result['family']}"
     title = f"{members}, in block {','.join(map(str, result['blocks']))}, at strength {result['strength']:g}"
     if "prompt" in result:

@@ -53,7 +53,7 @@ def model_loader(arguments: argparse.Namespace) -> Callable[[Any], Any]:
 
     @functools.cache
     def load(site: Any) -> Any:
-        from bsf_jax.evaluation.inputs import model_of
+        from bsf_jax.encoding.request import model_of
 
         codes = arguments.codes if isinstance(arguments.codes, str) else arguments.codes[0]
         return model_of(site, request_in(arguments).for_run_of(codes))
@@ -68,7 +68,7 @@ def open_codes(path: str, load_model: Callable[[Any], Any]) -> Any:
     if (encoded := load_codes(path)).residuals:
         return encoded
 
-    from bsf_jax.evaluation.texts import with_residuals
+    from bsf_jax.encoding.texts import with_residuals
 
     return with_residuals(encoded, lambda: load_model(encoded.dictionary.site))
 
@@ -80,7 +80,7 @@ def family_texts(path: str, from_templates: bool, load_model: Callable[[Any], An
         return lambda family: encoded
 
     from bsf_jax.analysis import load_dictionary
-    from bsf_jax.evaluation.texts import encode_templates
+    from bsf_jax.encoding.texts import encode_templates
 
     dictionary = load_dictionary(path)
     return functools.partial(encode_templates, dictionary, load_model(dictionary.site))

@@ -83,7 +83,7 @@ def report(workdir: str, exit_code: int = 0) -> dict[str, Any]:
     return {"runs": rows, "table": str(folder / TABLE), "plot": plot, "exit_code": exit_code}
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     if "tasks" in result:
         return "\n".join(map(" ".join, result["tasks"]))
     rows = [

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     return dataclasses.asdict(train(config, arguments.workdir))
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_result(result: dict[str, Any]) -> str:
     metrics = result["metrics"]
     lines = [f"Trained on {metrics['tokens']:,} tokens in {metrics['step']:,} steps."]
     if "masked" in metrics:

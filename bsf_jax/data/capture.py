@@ -40,7 +40,7 @@ def run_windows(
         yield each.rows, model.packed_residuals(each.token_ids, each.positions, layers)
 
 
-def gather(
+def collect_activations(
     model: LanguageModel, pieces: Iterable[Piece], count: int, layers: Sequence[int]
 ) -> list[Float[np.ndarray, "N d"]]:
     """Returns the `count` rows of each layer, in order, and rounded as a store rounds them."""
@@ -52,7 +52,7 @@ def start_gathering(
 ) -> Callable[[], list[Float[np.ndarray, "N d"]]]:
     """Returns as soon as the last pass has started, so that the devices can be given their next work.
 
-    The function that it returns waits for the result of `gather`.
+    The function that it returns waits for the result of `collect_activations`.
     """
     activations = [np.empty((count, model.width), DTYPE) for _ in layers]
     in_flight = collections.deque[list[concurrent.futures.Future[None]]]()

@@ -58,7 +58,7 @@ def lay_out(documents: Sequence[Int[np.ndarray, " tokens"]], hashes: Sequence[by
     return Corpus(np.concatenate([documents[i] for i in order]), layout)
 
 
-def encode(tokenizer: Any, texts: list[str], is_chat: bool = False, **options: Any) -> Any:
+def tokenize(tokenizer: Any, texts: list[str], is_chat: bool = False, **options: Any) -> Any:
     """Tokenizes texts. One that spells out "<|endoftext|>" gets those characters, not an attention sink."""
     plain = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
     return tokenizer(texts, split_special_tokens=not is_chat, **plain, **options)

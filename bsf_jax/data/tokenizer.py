@@ -13,7 +13,7 @@ import numpy as np
 import transformers
 from jaxtyping import Bool, Int, UInt64
 
-from bsf_jax.data.corpus import encode
+from bsf_jax.data.corpus import tokenize
 from bsf_jax.data.hashes import hash_of, span_hashes
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.spelling import lengths_from_offsets
@@ -65,14 +65,14 @@ class Tokenizer:
             has_offsets = self._tokenizer.is_fast
             while some := _next_documents(alike):
                 texts = [document.text for document in some]
-                found = encode(self._tokenizer, texts, is_chat, return_offsets_mapping=has_offsets)
+                found = tokenize(self._tokenizer, texts, is_chat, return_offsets_mapping=has_offsets)
                 for i, document in enumerate(some):
                     lengths = lengths_from_offsets(found["offset_mapping"][i], len(texts[i])) if has_offsets else None
                     yield Tokenized(document, np.array(found["input_ids"][i], np.int32), lengths)
 
     def count(self, text: str) -> int:
         """Returns the number of tokens in a text."""
-        return len(encode(self._tokenizer, [text])["input_ids"][0])
+        return len(tokenize(self._tokenizer, [text])["input_ids"][0])
 
     def marks(self, tokenized: Tokenized) -> UInt64[np.ndarray, " marks"]:
         """Returns hashes by which a document is recognised if it is spaced or cut otherwise, or given as ids."""
@@ -136,7 +136,7 @@ class Tokenizer:
     def _token_bytes(self) -> np.ndarray:
         """Each token is decoded after a word, since a token that is decoded alone may lose its space."""
         ids = list(range(len(self._tokenizer)))
-        word = encode(self._tokenizer, ["a"])["input_ids"][0]
+        word = tokenize(self._tokenizer, ["a"])["input_ids"][0]
         sequences = [word, *([*word, token] for token in ids)]
         alone, *texts = self._tokenizer.batch_decode(sequences, clean_up_tokenization_spaces=False)
         names = self._tokenizer.convert_ids_to_tokens(ids)

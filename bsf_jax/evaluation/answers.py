@@ -15,11 +15,10 @@ from tqdm import tqdm
 from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary
 from bsf_jax.data.chat import render_chat
-from bsf_jax.data.corpus import encode
+from bsf_jax.encoding.request import USUAL_CONTEXT
+from bsf_jax.encoding.texts import encode_documents
 from bsf_jax.errors import BsfError
-from bsf_jax.evaluation.inputs import USUAL_CONTEXT
-from bsf_jax.evaluation.texts import encode_documents
-from bsf_jax.formats.codes import SparseCodes
+from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.labels import Answer
 from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.text import Document
@@ -43,7 +42,7 @@ class Aligned(NamedTuple):
 class EncodedAnswers(NamedTuple):
     """A row for each token of the answers. Their prompts have none."""
 
-    codes: SparseCodes  # a document is an answer, and a position is a place in it, from 0
+    codes: PackedCodes  # a document is an answer, and a position is a place in it, from 0
     tokens: list[str]
     residuals: Float[np.ndarray, "N d"]
 
@@ -60,7 +59,7 @@ def align(repository: Repository, answer: Answer) -> Aligned:
     """Finds the tokens that each span overlaps. A token's own white space does not count."""
     is_chat = bool(answer.before and repository.tokenizer.chat_template)
     text, pieces = _as_chat(repository, answer) if is_chat else _as_plain_text(answer)
-    offsets = encode(repository.tokenizer, [text], is_chat, return_offsets_mapping=True)["offset_mapping"][0]
+    offsets = tokenize(repository.tokenizer, [text], is_chat, return_offsets_mapping=True)["offset_mapping"][0]
     beginning = pieces[0].start + pieces[0].shift if pieces else len(text)
     own = [(start, stop) for start, stop in offsets if stop > beginning]
     stops = np.array([stop for _, stop in own], int)
@@ -118,7 +117,7 @@ def encode_answers(
         parts.append(_rows_of(encoded.codes, rows))
     answer_ids = np.repeat(np.arange(len(aligned)), np.diff(edges))
     positions = np.arange(edges[-1]) - edges[answer_ids]
-    codes = dataclasses.replace(SparseCodes.join(parts), document_ids=answer_ids, positions=positions)
+    codes = dataclasses.replace(PackedCodes.join(parts), document_ids=answer_ids, positions=positions)
     return EncodedAnswers(codes, tokens, residuals)
 
 
@@ -165,10 +164,10 @@ def _as_chat(repository: Repository, answer: Answer) -> tuple[str, list[_Piece]]
     return text, pieces
 
 
-def _rows_of(codes: SparseCodes, rows: Int[np.ndarray, " n"]) -> SparseCodes:
+def _rows_of(codes: PackedCodes, rows: Int[np.ndarray, " n"]) -> PackedCodes:
     entries = ranges(codes.edges[rows], codes.edges[rows + 1])
     by_row = [each[rows] for each in (codes.kept, codes.token_ids, codes.document_ids, codes.positions)]
-    return SparseCodes(codes.counts[rows], codes.blocks[entries], codes.coordinates[entries], *by_row)
+    return PackedCodes(codes.counts[rows], codes.blocks[entries], codes.coordinates[entries], *by_row)
 
 
 def _trained_context(dictionary: Dictionary) -> int:

@@ -11,9 +11,9 @@ from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary, LabelledTokens, Probe, compare_probes
 from bsf_jax.analysis.probing.features import Units
 from bsf_jax.analysis.probing.sides import check_enough
+from bsf_jax.encoding.texts import encode_rows
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.answers import Aligned, align, encode_answers, has_long_prompts
-from bsf_jax.evaluation.texts import encode_rows
 from bsf_jax.formats.label_words import FILLER, LEFT_OUT, POSITIVE
 from bsf_jax.formats.labels import Answer, Labelled
 from bsf_jax.formats.windows import edges_of

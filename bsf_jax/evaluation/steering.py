@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from bsf_jax.analysis import Curve, Family
 from bsf_jax.analysis.manifolds import Manifold
-from bsf_jax.data.corpus import encode
+from bsf_jax.data.corpus import tokenize
 from bsf_jax.errors import BsfError
 from bsf_jax.lm import Edit, LanguageModel
 
@@ -96,7 +96,7 @@ def _walks(manifold: Manifold, seed: int) -> list[tuple[Int[np.ndarray, " m"], d
 
 def _locate(model: LanguageModel, family: Family, prompt: str) -> tuple[list[int], np.ndarray, np.ndarray]:
     """The prompt's tokens after BOS, the last token of each of the family's words in it, and their members."""
-    encoding = encode(model.repository.tokenizer, [prompt], return_offsets_mapping=True)
+    encoding = tokenize(model.repository.tokenizer, [prompt], return_offsets_mapping=True)
     matches: list[re.Match[str]] = list(family.pattern.finditer(prompt))
     if not matches:
         raise BsfError(f"The prompt holds none of the {family.name}, such as {family.labels[0]!r}.")
@@ -110,7 +110,7 @@ def _locate(model: LanguageModel, family: Family, prompt: str) -> tuple[list[int
 def _first_tokens(model: LanguageModel, labels: Sequence[str]) -> list[int]:
     """Returns the token that each label opens with, after another word."""
     # A text's first word is spelled in its own way by SentencePiece, so each label follows a word.
-    opening, *texts = encode(model.repository.tokenizer, ["is", *(f"is {label}" for label in labels)])["input_ids"]
+    opening, *texts = tokenize(model.repository.tokenizer, ["is", *(f"is {label}" for label in labels)])["input_ids"]
     firsts = [ids[len(opening)] for ids in texts]
     if len(set(firsts)) < len(firsts):
         raise BsfError("Two members begin with the same token, so the next token cannot tell them apart. Use --prompt.")

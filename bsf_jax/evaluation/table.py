@@ -14,9 +14,9 @@ from bsf_jax.analysis import Codes, Dictionary
 from bsf_jax.analysis.quality import DISTORTION, Tally, duplicate_share
 from bsf_jax.data.held_out import sample_chunks
 from bsf_jax.data.sources import Source, TextSource
-from bsf_jax.evaluation.encoder import MeshEncoder
-from bsf_jax.evaluation.inputs import Request, model_of, open_unseen, shared_mask
-from bsf_jax.evaluation.neighbours import nearest_blocks
+from bsf_jax.encoding.encoder import MeshEncoder
+from bsf_jax.encoding.neighbours import nearest_blocks
+from bsf_jax.encoding.request import Request, model_of, open_unseen, shared_mask
 from bsf_jax.formats.store import Store
 from bsf_jax.formats.windows import edges_of
 

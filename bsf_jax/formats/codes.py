@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, Int
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import documents, files, paths, store, tensor_header
 from bsf_jax.formats.text import Document
+from bsf_jax.formats.token_codes import Codes
 from bsf_jax.formats.windows import edges_of
 
 FORMAT_VERSION = 1
@@ -22,19 +23,8 @@ NEIGHBOURS = "neighbours.safetensors"
 OUTPUTS = (DICTIONARY, NEIGHBOURS, documents.DOCUMENTS, documents.INDEX, store.VOCABULARY, "codes-*.safetensors")
 
 
-class Codes(NamedTuple):
-    """Each token's active blocks, strongest first, and its signed coordinates in them. A slot that is empty has -1."""
-
-    blocks: Int[np.ndarray, "N k"]
-    coordinates: Float[np.ndarray, "N k b"]
-
-    @property
-    def norms(self) -> Float[np.ndarray, "N k"]:
-        return np.linalg.norm(self.coordinates, axis=-1)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class SparseCodes:
+class PackedCodes:
     """A row for each token, and an entry for each block that is active for one, in the order of the rows."""
 
     counts: Int[np.ndarray, " N"]  # of each row's entries
@@ -46,7 +36,7 @@ class SparseCodes:
     positions: Int[np.ndarray, " N"]
 
     @classmethod
-    def pack(cls, codes: Codes, kept: Bool[np.ndarray, " N"], *ids: Int[np.ndarray, " N"]) -> "SparseCodes":
+    def pack(cls, codes: Codes, kept: Bool[np.ndarray, " N"], *ids: Int[np.ndarray, " N"]) -> "PackedCodes":
         """`codes` are those of the tokens that are kept."""
         is_active, counts = codes.blocks >= 0, np.zeros(len(kept), np.int32)
         counts[kept] = is_active.sum(1)
@@ -54,7 +44,7 @@ class SparseCodes:
         return cls(counts, *entries, kept, *(np.asarray(each, np.int32) for each in ids))
 
     @classmethod
-    def join(cls, parts: Sequence["SparseCodes"]) -> "SparseCodes":
+    def join(cls, parts: Sequence["PackedCodes"]) -> "PackedCodes":
         return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS))
 
     @functools.cached_property
@@ -62,7 +52,7 @@ class SparseCodes:
         return edges_of(self.counts)
 
 
-_ARRAYS = [field.name for field in dataclasses.fields(SparseCodes)]
+_ARRAYS = [field.name for field in dataclasses.fields(PackedCodes)]
 
 
 class CodesFolder:
@@ -76,7 +66,7 @@ class CodesFolder:
         files.write_json(folder / HEADER, {"format_version": FORMAT_VERSION} | header)
         return cls(folder)
 
-    def write(self, shard: int, codes: SparseCodes) -> None:
+    def write(self, shard: int, codes: PackedCodes) -> None:
         files.write_tensors(self._path(shard), {name: getattr(codes, name) for name in _ARRAYS})
 
     def unwritten_shards(self) -> list[int]:
@@ -85,12 +75,12 @@ class CodesFolder:
         shards = map(self._path, range(self.header["shards"]))
         return [i for i, path in enumerate(shards) if not (path.name in present and tensor_header.is_whole(path))]
 
-    def shards(self) -> Iterator[SparseCodes]:
+    def shards(self) -> Iterator[PackedCodes]:
         """Yields each shard's codes, in order."""
         self._check_complete()
         return map(self._read, range(self.header["shards"]))
 
-    def load(self, fits: Callable[[int, int], bool]) -> SparseCodes:
+    def load(self, fits: Callable[[int, int], bool]) -> PackedCodes:
         """Reads shards into one set of arrays, for as long as `fits(rows, entries)`. It always reads the first."""
         self._check_complete()
         shapes: list[dict[str, tuple[int, ...]]] = []
@@ -110,7 +100,7 @@ class CodesFolder:
                     arrays[name] = np.empty((totals[name], *part.shape[1:]), part.dtype)
                 arrays[name][filled[name] : filled[name] + len(part)] = part
                 filled[name] += len(part)
-        return SparseCodes(**arrays)
+        return PackedCodes(**arrays)
 
     def documents(self) -> list[Document]:
         """Returns the documents in the order of their ids."""
@@ -126,8 +116,8 @@ class CodesFolder:
                 "Run the same `bsf encode` command again."
             )
 
-    def _read(self, shard: int) -> SparseCodes:
-        return SparseCodes(**files.read_tensors(self._path(shard), *_ARRAYS))
+    def _read(self, shard: int) -> PackedCodes:
+        return PackedCodes(**files.read_tensors(self._path(shard), *_ARRAYS))
 
     def _path(self, shard: int) -> Path:
         return self.folder / f"codes-{shard:06d}.safetensors"

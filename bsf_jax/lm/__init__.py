@@ -5,7 +5,7 @@ import logging
 import os
 
 from bsf_jax.errors import BsfError
-from bsf_jax.lm.families import architecture_of
+from bsf_jax.lm.architectures import architecture_of
 from bsf_jax.lm.in_jax import JaxModel
 from bsf_jax.lm.model import Edit, LanguageModel
 from bsf_jax.lm.repository import Repository

@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, Int
 from tqdm import tqdm
 
 from bsf_jax.lm import decoder, footprint
+from bsf_jax.lm.architectures import FAMILIES, affine, architecture_of
 from bsf_jax.lm.attention import Attention, fused_if_possible
-from bsf_jax.lm.families import FAMILIES, affine, architecture_of
 from bsf_jax.lm.model import Edit, LanguageModel, Tokens
 from bsf_jax.lm.parts import Affine
 from bsf_jax.lm.repository import Repository

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from bsf_jax.analysis import Encoded
+from bsf_jax.analysis import EncodedCorpus
 from bsf_jax.analysis.encoded import Firing
 from bsf_jax.analysis.geometry import Neighbours
 from bsf_jax.analysis.passages import Passages, shown_at
@@ -28,7 +28,7 @@ def code_plane(firing: Firing) -> Float[np.ndarray, "n 2"]:
 
 
 class BlockPages:
-    def __init__(self, encoded: Encoded, neighbours: Neighbours):
+    def __init__(self, encoded: EncodedCorpus, neighbours: Neighbours):
         self._encoded, self._neighbours, self._passages = encoded, neighbours, Passages(encoded)
         self._present = np.flatnonzero(encoded.dictionary.sizes)  # the blocks that have neighbours
         is_detailed = encoded.num_blocks <= _MOST_DETAILED_BLOCKS

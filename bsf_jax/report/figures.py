@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.figure import Figure
 
-from bsf_jax.analysis import Dictionary, Encoded
+from bsf_jax.analysis import Dictionary, EncodedCorpus
 from bsf_jax.analysis.discovery import Candidate
 from bsf_jax.analysis.domains import Labels
 from bsf_jax.analysis.manifolds import Manifold
@@ -50,7 +50,7 @@ def candidates_figure(candidates: Sequence[Candidate]) -> Figure:
     return figure
 
 
-def block_figure(encoded: Encoded, block: int, points: int = 2000) -> Figure:
+def block_figure(encoded: EncodedCorpus, block: int, points: int = 2000) -> Figure:
     """A sample of a block's codes, coloured by direction, with its strongest tokens named."""
     firing, (figure, (panel,)) = encoded.firing(block), panels(1, 1, 5, 4.5)
     plane, chosen = code_plane(firing), np.random.default_rng(0).permutation(len(firing.rows))[:points]

@@ -10,7 +10,7 @@ import jinja2
 import numpy as np
 from tqdm import tqdm
 
-from bsf_jax.analysis import FAMILIES, Encoded, Probe, discover_manifolds, domains
+from bsf_jax.analysis import FAMILIES, EncodedCorpus, Probe, discover_manifolds, domains
 from bsf_jax.analysis.manifolds import find_manifolds
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
@@ -24,8 +24,8 @@ SIGNATURE = '<meta name="generator" content="bsf_jax">'
 
 def write_report(
     path: paths.PathLike,
-    encoded: Encoded,
-    baseline: Encoded | None = None,
+    encoded: EncodedCorpus,
+    baseline: EncodedCorpus | None = None,
     descriptions: Mapping[str, Any] | None = None,
     probe: Probe | None = None,
 ) -> None:
@@ -69,7 +69,7 @@ def write_report(
         )
 
 
-def _labels(encoded: Encoded, descriptions: Mapping[str, Any] | None) -> tuple[Sequence[str | None], str]:
+def _labels(encoded: EncodedCorpus, descriptions: Mapping[str, Any] | None) -> tuple[Sequence[str | None], str]:
     """The judge's domains, where it has labelled more blocks than the documents do."""
     options = [(domains.document_domains(encoded), "the documents' domain field")]
     if descriptions:
@@ -77,7 +77,7 @@ def _labels(encoded: Encoded, descriptions: Mapping[str, Any] | None) -> tuple[S
     return max(options, key=lambda option: sum(map(bool, option[0])))
 
 
-def _gallery(encoded: Encoded, baseline: Encoded | None) -> dict[str, Any]:
+def _gallery(encoded: EncodedCorpus, baseline: EncodedCorpus | None) -> dict[str, Any]:
     families = list(FAMILIES.values())
     size = max(2, encoded.dictionary.frames.shape[1] if baseline else 4)
     known, skipped = find_manifolds(lambda _: encoded, families)
@@ -93,7 +93,7 @@ def _gallery(encoded: Encoded, baseline: Encoded | None) -> dict[str, Any]:
     }
 
 
-def _metrics(encoded: Encoded, baseline: Encoded | None, labels: Sequence[str | None]) -> dict[str, Any]:
+def _metrics(encoded: EncodedCorpus, baseline: EncodedCorpus | None, labels: Sequence[str | None]) -> dict[str, Any]:
     clusterings = {}
     for each, its_labels in [
         (encoded, labels),

@@ -17,11 +17,11 @@ from bsf_jax.training.evaluate import Evaluation, evaluate
 from bsf_jax.training.export import snapshot
 from bsf_jax.training.masking import MaskedCount
 from bsf_jax.training.metrics import MetricsLog
-from bsf_jax.training.mirror import open_mirror
 from bsf_jax.training.progress import Progress, diverged
 from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import Trainer
 from bsf_jax.training.stopping import SaveTimer
+from bsf_jax.training.wandb import open_mirror
 
 _log = logging.getLogger(__name__)
 _MAX_FRAME_ERROR = 1e-4

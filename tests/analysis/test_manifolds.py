@@ -9,7 +9,8 @@ from bsf_jax.analysis import FAMILIES, Curve, Family, discover_manifolds, find_m
 from bsf_jax.analysis.families import find_family
 from bsf_jax.cli import manifolds as command
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.codes import Codes, SparseCodes
+from bsf_jax.formats.codes import PackedCodes
+from bsf_jax.formats.token_codes import Codes
 from tests.helpers import random_dictionary
 from tests.planted_text import CLUSTERS, LINE, RING, planted_text
 
@@ -23,7 +24,7 @@ def planted():
 
 def with_codes(encoded, dictionary, codes):
     ids = encoded.codes.token_ids, encoded.codes.document_ids, encoded.codes.positions
-    return dataclasses.replace(encoded, dictionary=dictionary, codes=SparseCodes.pack(codes, encoded.codes.kept, *ids))
+    return dataclasses.replace(encoded, dictionary=dictionary, codes=PackedCodes.pack(codes, encoded.codes.kept, *ids))
 
 
 def as_sae(encoded):
@@ -54,7 +55,7 @@ def test_a_faint_copy_in_better_order_is_only_a_runner_up(planted):
     (other,) = found.runners_up
     assert (found.blocks, other.block) == ([RING], 7)
     assert other.order > found.order and other.plane_share < 0.05 < 0.95 < found.plane_share
-    table = command.describe({"manifolds": [{"codes": "here"} | found.summary()], "skipped": []})
+    table = command.format_result({"manifolds": [{"codes": "here"} | found.summary()], "skipped": []})
     assert table.splitlines()[2].split()[:2] == ["runner-up", "7"]
 
 
@@ -63,7 +64,7 @@ def test_rare_members_are_counted(planted):
     with left_out.collecting() as omissions:
         found = find_manifold(planted, family, permutations=9)
     assert [(each.count, each.unit, each.first) for each in omissions] == [(2, "member", "'Smarch'")]
-    assert "5 of 7" in command.describe({"manifolds": [{"codes": "here"} | found.summary()], "skipped": []})
+    assert "5 of 7" in command.format_result({"manifolds": [{"codes": "here"} | found.summary()], "skipped": []})
 
 
 def test_an_saes_best_latents_are_taken_together(planted):
@@ -79,7 +80,7 @@ def test_the_null_allows_for_the_search(planted):
         rows = find_family(planted, MONTHS).rows
         blocks, coordinates = np.tile(np.arange(200), (len(rows), 1)), places[planted.codes.token_ids[rows]]
         ids = (each[rows] for each in (planted.codes.token_ids, planted.codes.document_ids, planted.codes.positions))
-        codes = SparseCodes.pack(Codes(blocks, coordinates), np.ones(len(rows), bool), *ids)
+        codes = PackedCodes.pack(Codes(blocks, coordinates), np.ones(len(rows), bool), *ids)
         noise = dataclasses.replace(
             planted, dictionary=random_dictionary(num_blocks=200, size=4), codes=codes, residuals=None
         )
@@ -92,7 +93,7 @@ def test_only_whole_words_count(planted):
     vocabulary = [" 1", "2", ".", "5", " May", "or", " may", ",", " 19", "87"]
     ids = np.array([0, 1, 0, 2, 3, 4, 5, 6, 4, 7, 8, 9, 0, 2, 8, 9])  # 12 1.5 Mayor may May, 1987 1. 1987
     positions = np.append(1 + np.arange(15), 1)  # the last word is cut by a window's end
-    codes = SparseCodes.pack(
+    codes = PackedCodes.pack(
         Codes(np.zeros((16, 1), int), np.ones((16, 1, 4))), np.ones(16, bool), ids, 0 * ids, positions
     )
     encoded = dataclasses.replace(planted, codes=codes, vocabulary=vocabulary)
@@ -166,7 +167,7 @@ def test_the_command_lists_new_shapes(run, planted, monkeypatch, tmp_path):
     result = json.loads(run("manifolds", "planted", "--new", "--top=2", "--json", "--figure", tmp_path / "a.png")[1])
     assert {row["blocks"][0]: row["shape"] for row in result["candidates"]} == {RING: "ring", LINE: "line"}
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    assert command.describe(result).endswith("planted: 3 blocks have a shape.")
+    assert command.format_result(result).endswith("planted: 3 blocks have a shape.")
 
 
 def test_new_shapes_are_found_and_nothing_else(planted):

@@ -17,7 +17,7 @@ from bsf_jax.analysis.probing.lasso import lasso_path
 from bsf_jax.analysis.probing.sides import split
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.probing import fit_probes
-from bsf_jax.formats.codes import SparseCodes
+from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.labels import read_labels
 from tests.helpers import as_dense, random_dictionary
@@ -60,7 +60,7 @@ def test_tilts_make_up_the_difference_when_nothing_else_does(latched):
     centred = data.dictionary.normalization._replace(mean=np.zeros(MODEL.width, "f"))
     ideal = dataclasses.replace(data.dictionary, frames=frames, gain=np.ones(MODEL.claims, "f"), normalization=centred)
     rows = np.arange(len(data.labels))
-    codes = SparseCodes.pack(ideal.encode(data.residuals), data.codes.kept, rows, rows, rows)
+    codes = PackedCodes.pack(ideal.encode(data.residuals), data.codes.kept, rows, rows, rows)
     train, test = split(dataclasses.replace(data, dictionary=ideal, codes=codes), "claims_only", 0)
     tilts = dissect(ideal, fit(train.blocks, train.y, np.arange(MODEL.claims)), train, test)["tilts"]
     assert tilts["median_cosine_in_block"] > 0.9 and tilts["assembled_auroc"] > 0.9
@@ -71,7 +71,7 @@ def test_the_lasso_reaches_the_optimum_that_scipy_finds():
     codes = Codes(
         rng.random((3000, 12)).argsort()[:, :3], (rng.standard_normal((3000, 3, 2)) * [5, 1] + [9, 0]).astype("f")
     )
-    units = Units.of_codes(SparseCodes.pack(codes, rows >= 0, rows, rows, rows), 12, rows)
+    units = Units.of_codes(PackedCodes.pack(codes, rows >= 0, rows, rows, rows), 12, rows)
     x = np.einsum("ngb,gbc->ngc", as_dense(codes, 12), units.whitening)
     np.testing.assert_allclose(np.cov(x[:, 3].T, bias=True), np.eye(2), atol=1e-4)
     y = rng.random(3000) < scipy.special.expit(x[:, 3, 0] - 0.5 * x[:, 7, 1] + 0.3 * x[:, 1].sum(1) - 1)

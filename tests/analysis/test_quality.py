@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from bsf_jax.analysis import Codes, geometry
 from bsf_jax.analysis.quality import Tally, duplicate_share
-from bsf_jax.formats.peers.common import UNCHANGED
+from bsf_jax.formats.importers.common import UNCHANGED
 from bsf_jax.kinds import KINDS
 from tests.helpers import as_dense, random_dictionary
 

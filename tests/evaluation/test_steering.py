@@ -6,9 +6,9 @@ import pytest
 
 from bsf_jax import lm
 from bsf_jax.analysis import FAMILIES, find_manifold, load_codes
+from bsf_jax.encoding.texts import encode_templates, with_residuals
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.steering import measure_steering, steer
-from bsf_jax.evaluation.texts import encode_templates, with_residuals
 from bsf_jax.formats.site import Site
 from tests.helpers import random_dictionary, worst_token_error
 

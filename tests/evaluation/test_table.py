@@ -9,10 +9,10 @@ from bsf_jax.analysis import load_dictionary
 from bsf_jax.data.harvest import harvest
 from bsf_jax.data.sources import open_source
 from bsf_jax.data.stream import TextStream
+from bsf_jax.encoding.request import Request
 from bsf_jax.errors import BsfError
-from bsf_jax.evaluation.inputs import Request
 from bsf_jax.evaluation.table import evaluate
-from bsf_jax.formats.peers import saelens
+from bsf_jax.formats.importers import saelens
 from tests.helpers import random_dictionary
 
 

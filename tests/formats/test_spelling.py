@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import transformers
 
-from bsf_jax.analysis import Codes, Encoded, Family
+from bsf_jax.analysis import Codes, EncodedCorpus, Family
 from bsf_jax.analysis.families import find_family
 from bsf_jax.analysis.passages import Passages
 from bsf_jax.data.tokenizer import Tokenizer
-from bsf_jax.formats.codes import SparseCodes
+from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.documents import StoredDocument, pack, unpack
 from bsf_jax.formats.spelling import Spelling
 from bsf_jax.formats.text import Document
@@ -58,9 +58,9 @@ def encode(name, is_released):
     owners = np.repeat(range(len(ids)), list(map(len, ids)))
     positions = np.concatenate([1 + np.arange(len(each)) for each in ids])
     codes = Codes(np.zeros((count, 1), int), np.ones((count, 1, 3), "f"))
-    codes = SparseCodes.pack(codes, np.ones(count, bool), np.concatenate(ids), owners, positions)
+    codes = PackedCodes.pack(codes, np.ones(count, bool), np.concatenate(ids), owners, positions)
     spelling = Spelling.of(zip(stored, ids, strict=True), vocabulary)
-    return Encoded(random_dictionary(), codes, [each.document for each in stored], vocabulary, spelling=spelling)
+    return EncodedCorpus(random_dictionary(), codes, [each.document for each in stored], vocabulary, spelling=spelling)
 
 
 @pytest.mark.parametrize("is_released", [False, True])

@@ -6,7 +6,7 @@ from benchmarks import absent
 from benchmarks.absent_model import QWEN_27B
 from benchmarks.common import HEADLINE, Shape
 from benchmarks.jax_steps import trainer_for
-from bsf_jax.cli.plan import describe
+from bsf_jax.cli.plan import format_result
 from bsf_jax.config import load_config
 from bsf_jax.errors import BsfError
 from bsf_jax.training import train
@@ -36,7 +36,7 @@ def test_the_smallest_mesh_fits_and_half_of_it_does_not():
     config = load_config("d5120", {"model.num_blocks": 2**18})
     planned = plan(config, "v5e")
     assert planned["fits"] and planned["mesh"] == planned["smallest_mesh"]
-    assert "does NOT fit" in describe(plan(config, "v5e", planned["mesh"]["model"] // 2))
+    assert "does NOT fit" in format_result(plan(config, "v5e", planned["mesh"]["model"] // 2))
 
 
 @pytest.mark.parametrize(("dtype", "item_bytes"), [("auto", 2), ("float32", 4)])
@@ -56,7 +56,7 @@ def test_the_27b_job_is_planned_from_its_config_alone(tmp_path):
     assert eight["data_bytes"] > 2 * 5120 * 2**20 / 8  # the shuffle buffer
     in_float32 = plan(load_config("qwen27b", data | {"data.dtype": "float32"}), "h100", 8)
     assert in_float32["least_seconds"] > 10 * eight["least_seconds"]
-    assert "in bfloat16, through jax" in describe(eight)
+    assert "in bfloat16, through jax" in format_result(eight)
 
 
 @pytest.mark.parametrize(("name", "hardware", "message"), [("base", "h100", "width"), ("d2048", "h1", "not one of")])

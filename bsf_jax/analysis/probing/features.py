@@ -9,7 +9,7 @@ import scipy
 from jaxtyping import Float, Int
 
 from bsf_jax.analysis.dictionary import slices
-from bsf_jax.formats.codes import SparseCodes
+from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.windows import edges_of, ranges
 
 _FEWEST_USES = 10
@@ -23,7 +23,7 @@ class Units:
     values: Float[np.ndarray, "entries b"] | Float[np.ndarray, "N d"]
 
     @classmethod
-    def of_codes(cls, codes: SparseCodes, num_blocks: int, rows: Int[np.ndarray, " n"]) -> "Units":
+    def of_codes(cls, codes: PackedCodes, num_blocks: int, rows: Int[np.ndarray, " n"]) -> "Units":
         places = ranges(codes.edges[rows], codes.edges[rows + 1])
         by_row = scipy.sparse.csr_array(
             (places, codes.blocks[places], edges_of(codes.counts[rows])), (len(rows), num_blocks)

@@ -13,7 +13,7 @@ from bsf_jax.analysis.probing.features import Units
 from bsf_jax.analysis.probing.fitting import Fitted
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
-from bsf_jax.formats.codes import DICTIONARY, SparseCodes
+from bsf_jax.formats.codes import DICTIONARY, PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
 
 FORMAT_VERSION = 2  # version 1 names no classes: it always detects what is not supported
@@ -40,9 +40,9 @@ class Probe:
     def score(self, x: Float[np.ndarray, "N d"], task: str = "all_tokens") -> Float[np.ndarray, " N"]:
         """Returns the chance that each raw activation's token is `positive`, or NaN if the token is masked."""
         kept = self.dictionary.keeps(x)
-        return self.score_codes(SparseCodes.pack(self.dictionary.encode(np.asarray(x)[kept]), kept, *[kept] * 3), task)
+        return self.score_codes(PackedCodes.pack(self.dictionary.encode(np.asarray(x)[kept]), kept, *[kept] * 3), task)
 
-    def score_codes(self, codes: SparseCodes, task: str = "all_tokens") -> Float[np.ndarray, " N"]:
+    def score_codes(self, codes: PackedCodes, task: str = "all_tokens") -> Float[np.ndarray, " N"]:
         """Does what `score` does, for tokens that are already encoded."""
         if task not in self.comparison["tasks"]:
             raise BsfError(f"The probe has no task {task!r}. It has {', '.join(self.comparison['tasks'])}.")

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from bsf_jax.analysis.dictionary import Dictionary, slices
 from bsf_jax.analysis.probing.features import Units
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.codes import SparseCodes
+from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.label_words import FILLER, NEGATIVE, POSITIVE
 
 TASKS = {"all_tokens": FILLER, "claims_only": NEGATIVE}  # the lowest label that each task takes
@@ -18,12 +18,12 @@ FEWEST_GROUPS = 10
 @dataclasses.dataclass(frozen=True, eq=False)
 class LabelledTokens:
     dictionary: Dictionary
-    codes: SparseCodes
+    codes: PackedCodes
     labels: Int[np.ndarray, " N"]  # -1 left out, 0 filler, 1 negative, 2 positive
     groups: Int[np.ndarray, " N"]  # documents or topics
     positions: Int[np.ndarray, " N"]  # in the answer
     residuals: Float[np.ndarray, "N d"] | None = None
-    sae: tuple[Dictionary, SparseCodes] | None = None
+    sae: tuple[Dictionary, PackedCodes] | None = None
 
     def in_test(self, seed: int) -> Bool[np.ndarray, " N"]:
         """Half of the groups."""

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from bsf_jax.analysis import Dictionary, Encoded, Family
-from bsf_jax.data.capture import gather, run_windows
+from bsf_jax.analysis import Dictionary, EncodedCorpus, Family
+from bsf_jax.data.capture import collect_activations, run_windows
 from bsf_jax.data.tokenizer import Tokenizer
+from bsf_jax.encoding.encoder import MeshEncoder
+from bsf_jax.encoding.request import USUAL_CONTEXT
 from bsf_jax.errors import BsfError
-from bsf_jax.evaluation.encoder import MeshEncoder
-from bsf_jax.evaluation.inputs import USUAL_CONTEXT
-from bsf_jax.formats.codes import SparseCodes
+from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.documents import StoredDocument
 from bsf_jax.formats.spelling import Spelling
 from bsf_jax.formats.text import Document
@@ -26,7 +26,7 @@ _tokenizer_of = functools.lru_cache(maxsize=1)(Tokenizer)  # its vocabulary take
 
 def encode_documents(
     dictionary: Dictionary, model: LanguageModel, documents: Sequence[Document]
-) -> tuple[Encoded, Float[np.ndarray, "N d"]]:
+) -> tuple[EncodedCorpus, Float[np.ndarray, "N d"]]:
     """In memory and in order, in windows of the context that the dictionary was trained on. Also their activations."""
     tokenizer = _tokenizer_of(model.repository)
     tokenized = list(tokenizer.tokenize(documents))
@@ -40,19 +40,19 @@ def encode_documents(
     vocabulary = tokenizer.vocabulary()
     texts = ((StoredDocument(each.document, each.token_lengths), each.token_ids) for each in tokenized)
     spelling = Spelling.of(texts, vocabulary)
-    return Encoded(
+    return EncodedCorpus(
         dictionary, codes, documents, vocabulary, lambda rows: x[rows].astype(np.float32), spelling=spelling
     ), x
 
 
-def encode_rows(dictionary: Dictionary, x: Float[np.ndarray, "N d"], *ids: Int[np.ndarray, " N"]) -> SparseCodes:
+def encode_rows(dictionary: Dictionary, x: Float[np.ndarray, "N d"], *ids: Int[np.ndarray, " N"]) -> PackedCodes:
     encoder, kept, parts = MeshEncoder(dictionary, 1024), dictionary.keeps(x), []
     for rows in (slice(start, start + _ENCODED_AT_ONCE) for start in range(0, len(x), _ENCODED_AT_ONCE)):
-        parts.append(SparseCodes.pack(encoder(x[rows][kept[rows]]), kept[rows], *(each[rows] for each in ids)))
-    return SparseCodes.join(parts)
+        parts.append(PackedCodes.pack(encoder(x[rows][kept[rows]]), kept[rows], *(each[rows] for each in ids)))
+    return PackedCodes.join(parts)
 
 
-def encode_templates(dictionary: Dictionary, model: LanguageModel, family: Family) -> Encoded:
+def encode_templates(dictionary: Dictionary, model: LanguageModel, family: Family) -> EncodedCorpus:
     """Each member in each template. The halves of a split then have no template in common."""
     words = [word for spellings in family.members for word in spellings[:3]]
     sentences = [Document(template.replace("{}", word), "", {}) for template in family.templates for word in words]
@@ -60,7 +60,7 @@ def encode_templates(dictionary: Dictionary, model: LanguageModel, family: Famil
     return dataclasses.replace(encoded, groups=np.arange(len(sentences)) // len(words))
 
 
-def with_residuals(encoded: Encoded, load_model: Callable[[], LanguageModel]) -> Encoded:
+def with_residuals(encoded: EncodedCorpus, load_model: Callable[[], LanguageModel]) -> EncodedCorpus:
     """For codes whose raw activations no store has: the model computes them again."""
 
     def residuals(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
@@ -75,7 +75,9 @@ def _residuals(dictionary: Dictionary, model: LanguageModel, token_ids: np.ndarr
     if not dictionary.site or model.width != dictionary.frames.shape[2]:
         raise BsfError(f"{dictionary} does not read {model.repository.name}, whose width is {model.width}.")
     layers, longest = [dictionary.site.layer], max(_context(dictionary), int(lengths.max()) + 1)
-    return gather(model, run_windows(model, token_ids, lengths, layers, longest), len(token_ids), layers)[0]
+    return collect_activations(model, run_windows(model, token_ids, lengths, layers, longest), len(token_ids), layers)[
+        0
+    ]
 
 
 def _context(dictionary: Dictionary) -> int:

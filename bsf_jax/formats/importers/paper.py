@@ -10,7 +10,7 @@ import numpy as np
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.peers.common import UNCHANGED, Hints, check_tensors, untied
+from bsf_jax.formats.importers.common import UNCHANGED, Hints, check_tensors, untied
 
 _THETA_GAIN = 10.0  # its default, which the state dict does not hold
 _FREE = ("W_enc", "b_enc", "W_dec")  # of those whose encoder is not tied to their decoder

@@ -15,8 +15,8 @@ from bsf_jax.data.inputs import open_inputs
 from bsf_jax.data.sources import TextSource, open_source, whole
 from bsf_jax.data.stream import TextStream
 from bsf_jax.data.trained_on import hashes_of
+from bsf_jax.encoding.request import Request, model_of, open_requested, open_unseen
 from bsf_jax.errors import BsfError
-from bsf_jax.evaluation.inputs import Request, model_of, open_requested, open_unseen
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.store import Store
 from bsf_jax.training import train

@@ -3,8 +3,8 @@ import pytest
 
 from bsf_jax.analysis import geometry, load_codes, load_dictionary
 from bsf_jax.data.sources import TextSource, whole
-from bsf_jax.evaluation import neighbours
-from bsf_jax.evaluation.encode import encode
+from bsf_jax.encoding import neighbours
+from bsf_jax.encoding.write import write_codes
 from tests.helpers import random_dictionary
 
 
@@ -23,7 +23,7 @@ def test_the_device_finds_the_neighbours_that_numpy_finds(kind):
 
 def test_analyses_take_the_neighbours_that_encoding_saved(trained, store, tmp_path, monkeypatch):
     dictionary = load_dictionary(trained)
-    encode(dictionary, whole(TextSource(store)), tmp_path, tokens=100)
+    write_codes(dictionary, whole(TextSource(store)), tmp_path, tokens=100)
     expected = geometry.nearest_blocks(dictionary, 3)
     monkeypatch.setattr(geometry, "_candidates", None)
     found = load_codes(tmp_path).neighbours(3, np.arange(len(dictionary.frames)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.peers.common import block_of, check_options, check_tensors, not_the_residual, site_at, untied
+from bsf_jax.formats.importers.common import block_of, check_options, check_tensors, not_the_residual, site_at, untied
 from bsf_jax.formats.site import Site
 
 WEIGHTS = "sae.safetensors"

@@ -7,8 +7,8 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats import paths
 from bsf_jax.formats.codes import DICTIONARY
 from bsf_jax.formats.dictionary import HEADER, DictionaryRecord, read_dictionary
-from bsf_jax.formats.peers import gemma_scope, paper, saelens, sparsify
-from bsf_jax.formats.peers.common import Hints, centring
+from bsf_jax.formats.importers import gemma_scope, paper, saelens, sparsify
+from bsf_jax.formats.importers.common import Hints, centring
 from bsf_jax.formats.site import Site
 
 __all__ = ["UNKNOWN_SITE_ADVICE", "Hints", "read_any"]

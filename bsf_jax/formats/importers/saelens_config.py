@@ -8,8 +8,8 @@ from typing import Any
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
-from bsf_jax.formats.peers.common import block_of, check_options, not_the_residual, site_at
-from bsf_jax.formats.peers.model_names import has_rms_norm, hub_name
+from bsf_jax.formats.importers.common import block_of, check_options, not_the_residual, site_at
+from bsf_jax.formats.importers.model_names import has_rms_norm, hub_name
 from bsf_jax.formats.site import Site
 
 # Options that this file reads, or that the tensors bear out.

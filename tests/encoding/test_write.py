@@ -11,10 +11,10 @@ from bsf_jax.analysis import load_codes, load_dictionary
 from bsf_jax.data.harvest import harvest
 from bsf_jax.data.sources import TextSource, whole
 from bsf_jax.data.stream import TextStream
+from bsf_jax.encoding import write as encoding
+from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.errors import BsfError
-from bsf_jax.evaluation import encode as encoding
-from bsf_jax.evaluation.encoder import MeshEncoder
-from bsf_jax.formats.codes import CodesFolder, SparseCodes
+from bsf_jax.formats.codes import CodesFolder, PackedCodes
 from bsf_jax.kinds import KINDS
 from tests.commands import bsf, on
 from tests.helpers import as_dense, random_dictionary
@@ -36,18 +36,21 @@ def test_codes_keep_their_tokens_and_resume(trained, store, tmp_path, monkeypatc
     x = store.read(windows).astype(np.float32)
     strict = dictionary.normalization._replace(max_norm=np.quantile(np.linalg.norm(x, axis=1), 0.9))
     dictionary = dataclasses.replace(dictionary, normalization=strict)
-    folder = encoding.encode(dictionary, split, tmp_path)
+    folder = encoding.write_codes(dictionary, split, tmp_path)
     (tmp_path / "codes-000002.safetensors").unlink()
     with pytest.raises(BsfError, match="lacks 1 of its shards"):
         folder.shards()
-    codes, kept = SparseCodes.join(list(encoding.encode(dictionary, split, tmp_path).shards())), dictionary.keeps(x)
+    codes, kept = (
+        PackedCodes.join(list(encoding.write_codes(dictionary, split, tmp_path).shards())),
+        dictionary.keeps(x),
+    )
     np.testing.assert_array_equal(codes.counts, dictionary.k * kept)
     np.testing.assert_allclose(codes.coordinates, dictionary.encode(x[kept]).coordinates.reshape(-1, 2), atol=1e-4)
     for name in ("token_ids", "document_ids", "positions"):
         np.testing.assert_array_equal(getattr(codes, name), store.read(windows, name))
     assert folder.documents() == list(store.documents())
     with pytest.raises(BsfError, match="holds other codes"):
-        encoding.encode(dataclasses.replace(dictionary, k=1), split, tmp_path)
+        encoding.write_codes(dataclasses.replace(dictionary, k=1), split, tmp_path)
 
 
 @pytest.fixture
@@ -56,7 +59,7 @@ def encode_some(trained, store, tmp_path, monkeypatch):
 
     def encode(windows=store, tokens=2000, run=None):
         split = whole(TextSource(windows))
-        return encoding.encode(load_dictionary(trained), split, tmp_path / "codes", tokens, run).folder
+        return encoding.write_codes(load_dictionary(trained), split, tmp_path / "codes", tokens, run).folder
 
     return encode
 

@@ -10,8 +10,8 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
 from bsf_jax.analysis.dictionary import shrunk, widened
-from bsf_jax.formats.codes import Codes
 from bsf_jax.formats.dictionary import DictionaryRecord
+from bsf_jax.formats.token_codes import Codes
 from bsf_jax.kernels.allocator import keep_freed_memory
 from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
 from bsf_jax.kernels.reconstruct.xla import project

@@ -9,7 +9,7 @@ import numpy as np
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.peers.common import block_of, check_options, check_tensors, not_the_residual, untied
+from bsf_jax.formats.importers.common import block_of, check_options, check_tensors, not_the_residual, untied
 from bsf_jax.formats.site import Site
 
 WEIGHTS = ("params.npz", "params.safetensors")

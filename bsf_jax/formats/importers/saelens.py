@@ -10,8 +10,8 @@ from jaxtyping import Float
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.peers.common import centring, check_tensors, untied
-from bsf_jax.formats.peers.saelens_config import read_config
+from bsf_jax.formats.importers.common import centring, check_tensors, untied
+from bsf_jax.formats.importers.saelens_config import read_config
 
 WEIGHTS, CONFIG = "sae_weights.safetensors", "cfg.json"
 _VERSION = "6.61.5"  # SAELens reads a config that names none as one from before its version 6

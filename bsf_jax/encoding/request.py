@@ -19,8 +19,8 @@ from bsf_jax.data.sources import Source, Split, TextSource, open_source, report_
 from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON, hashes_of, known_hashes, unit_of, unseen_part
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn
+from bsf_jax.formats.importers import UNKNOWN_SITE_ADVICE
 from bsf_jax.formats.normalization import Normalization, fit_normalization
-from bsf_jax.formats.peers import UNKNOWN_SITE_ADVICE
 from bsf_jax.formats.site import Site
 from bsf_jax.jobs.workdir import folders_of_run
 

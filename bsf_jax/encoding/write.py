@@ -9,12 +9,12 @@ from jaxtyping import Int
 from bsf_jax import hosts, left_out
 from bsf_jax.analysis import Dictionary
 from bsf_jax.data.sources import Source, Split, TextSource, report_omissions, stream_of, whole
+from bsf_jax.encoding import neighbours
+from bsf_jax.encoding.encoder import MeshEncoder
+from bsf_jax.encoding.request import shared_mask
 from bsf_jax.errors import Cancelled
-from bsf_jax.evaluation import neighbours
-from bsf_jax.evaluation.encoder import MeshEncoder
-from bsf_jax.evaluation.inputs import shared_mask
 from bsf_jax.formats import documents, files, paths, store
-from bsf_jax.formats.codes import DICTIONARY, HEADER, NEIGHBOURS, OUTPUTS, CodesFolder, SparseCodes
+from bsf_jax.formats.codes import DICTIONARY, HEADER, NEIGHBOURS, OUTPUTS, CodesFolder, PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.normalization import MASKED, Normalization
 from bsf_jax.jobs.lease import claim
@@ -24,7 +24,7 @@ _SHARD_TOKENS = 2**15
 _SAVED_NEIGHBOURS = 10
 
 
-def encode(
+def write_codes(
     dictionary: Dictionary, split: Split, out: paths.PathLike, tokens: int | None = None, run: str | None = None
 ) -> CodesFolder:
     """Writes the shards that `out` lacks. `run` is the dictionary's workdir, where a report finds its curves."""
@@ -117,7 +117,7 @@ def _encode_chunks(
     source: Source,
     chunks: Int[np.ndarray, " n"],
     copied: Int[np.ndarray, " documents"],
-) -> SparseCodes:
+) -> PackedCodes:
     x = source.read(chunks)
     ids = [np.full(len(x), -1)] * 3
     if isinstance(source, TextSource):
@@ -127,4 +127,4 @@ def _encode_chunks(
         ids = [source.windows.read(chunks, "token_ids"), document_ids, layout.positions_at(rows)]
     with np.errstate(over="ignore"):
         kept = mask.keeps(x.astype(np.float32))
-    return SparseCodes.pack(encoder(x[kept]), kept, *ids)
+    return PackedCodes.pack(encoder(x[kept]), kept, *ids)

@@ -18,7 +18,7 @@ import yaml
 from bsf_jax.analysis import load_dictionary
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import write_dictionary
-from bsf_jax.formats.peers.model_names import hub_name
+from bsf_jax.formats.importers.model_names import hub_name
 from bsf_jax.kinds import KINDS
 from tests.helpers import random_dictionary, relative_error
 

@@ -1,0 +1,1 @@
+"""Applies a dictionary to data on the devices, and writes the codes."""
