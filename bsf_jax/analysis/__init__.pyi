@@ -13,6 +13,7 @@ from .probing.latching import measure_tilt
 from .probing.probe import Probe, load_probe
 from .probing.sides import LabelledTokens
 from .tokens import BlockTokens, top_tokens
+from .toy import toy_codes
 
 __all__ = [
     "FAMILIES",
@@ -41,4 +42,5 @@ __all__ = [
     "measure_tilt",
     "nearest_blocks",
     "top_tokens",
+    "toy_codes",
 ]

@@ -1,5 +1,6 @@
-"""Families of words with a natural order, and where they occur."""
+"""Families of words with a natural order, and the places where they occur in a text."""
 
+import collections
 import dataclasses
 import functools
 import logging
@@ -8,122 +9,204 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from bsf_jax import left_out
 from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.paths import to_path
+from bsf_jax.formats.paths import PathLike, to_path
 from bsf_jax.formats.word_lists import read_members
 
 _log = logging.getLogger(__name__)
-FEWEST_MEMBERS, MOST_MEMBERS = 5, 100
+FEWEST_MEMBERS = 5
+MOST_MEMBERS = 100
 # Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese put no space after a word, and Korean none before a particle.
 _UNSPACED = r"\u0e00-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U000323af"
-# A character that carries a word on. Python's \w leaves out accents and the Indic vowel signs.
+# A character that continues a word. Python's \w leaves out accents and the Indic vowel signs.
 _IN_WORD = rf"(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0970-\u0dff])"
-_ANY_TEMPLATES = (
-    *("It was {}", "The answer is {}", "She wrote down {}", "He chose {}", "They had agreed on {}", "Next comes {}"),
-    *("I was thinking of {}", "The label said {}", "We settled for {}", "The last one was {}"),
+_WORD_START = rf"(?:(?=[{_UNSPACED}])|(?<!{_IN_WORD})(?<!\d[.,:]))"
+_WORD_END = rf"(?:(?<=[{_UNSPACED}])|(?!{_IN_WORD}|(?<=\d)[.,:]\d))"
+_GENERAL_TEMPLATES = (
+    "It was {}",
+    "The answer is {}",
+    "She wrote down {}",
+    "He chose {}",
+    "They had agreed on {}",
+    "Next comes {}",
+    "I was thinking of {}",
+    "The label said {}",
+    "We settled for {}",
+    "The last one was {}",
 )
-_TIME_TEMPLATES = (
-    *("It happened {in} {{}}", "The meeting will be held {in} {{}}", "She was born {in} {{}}", "They left {in} {{}}"),
-    *("The report came out {in} {{}}", "He had not been seen since {{}}", "The work went on until {{}}"),
-    *("The shop opened {in} {{}}", "We first met {in} {{}}", "It must be finished by {{}}"),
-)
+
+
+class Unmeasurable(BsfError):
+    """The text or the dictionary has too little of a family."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Family:
+    """Words that have a natural order.
+
+    Attributes:
+        name: What tables and figures call it.
+        members: The members in order. Each is a list of one spelling or more.
+        is_ring: Whether the last member leads back to the first, as December does.
+        templates: Sentences with {} for a member. They can stand in for a corpus.
+        prompts: Prompts with {} for a member, after which a model should name a member. Steering is scored on them.
+        captions: What a figure calls each member, where its first spelling would mislead, such as "1920s".
+    """
+
     name: str
-    members: Sequence[Sequence[str]]  # in order; each has one spelling or more
+    members: Sequence[Sequence[str]]
     is_ring: bool = False
-    templates: Sequence[str] = _ANY_TEMPLATES
+    templates: Sequence[str] = _GENERAL_TEMPLATES
     prompts: Sequence[str] = ("In order: {},", "What comes after {} is", "The word was {}. Again, the word was")
+    captions: Sequence[str] = ()
 
     @property
     def labels(self) -> list[str]:
+        """Each member's first spelling."""
         return [spellings[0] for spellings in self.members]
 
     @functools.cached_property
     def member_of(self) -> dict[str, int]:
+        """Maps each spelling to its member's place in the family."""
         return {word: index for index, spellings in enumerate(self.members) for word in spellings}
 
     @functools.cached_property
     def pattern(self) -> re.Pattern[str]:
-        """Matches whole words, in the letter case given. The 5 of 5.2 or 1,500 is no whole word."""
-        words = "|".join(map(re.escape, sorted(self.member_of, key=len, reverse=True)))
-        opens = rf"(?:(?=[{_UNSPACED}])|(?<!{_IN_WORD})(?<!\d[.,:]))"
-        closes = rf"(?:(?<=[{_UNSPACED}])|(?!{_IN_WORD}|(?<=\d)[.,:]\d))"
-        return re.compile(f"{opens}(?:{words}){closes}")
+        """Matches the spellings as whole words, in the letter case given. The 5 of 5.2 or 1,500 is not a whole word."""
+        longest_first = sorted(self.member_of, key=len, reverse=True)
+        words = "|".join(map(re.escape, longest_first))
+        return re.compile(f"{_WORD_START}(?:{words}){_WORD_END}")
 
     def squared_gaps(self, members: Int[np.ndarray, "... m"]) -> Float[np.ndarray, "... pairs"]:
-        """Between each pair of members, were they evenly spaced on their ring or line."""
+        """Returns the squared distance, up to a factor, between each pair of members on an even ring or line."""
         first, second = np.triu_indices(members.shape[-1], 1)
-        steps = members[..., first] - members[..., second]
-        return 1 - np.cos(2 * np.pi * steps / len(self.members)) if self.is_ring else 1.0 * steps**2
+        steps = (members[..., first] - members[..., second]).astype(float)
+        if self.is_ring:
+            return 1 - np.cos(2 * np.pi * steps / len(self.members))
+        return steps**2
 
 
 class Occurrences(NamedTuple):
-    rows: Int[np.ndarray, " n"]  # of each word's last token
+    """Where a family's words occur: the row of each word's last token, and its member's place in the family."""
+
+    rows: Int[np.ndarray, " n"]
     members: Int[np.ndarray, " n"]
 
+    def subset(self, is_kept: Bool[np.ndarray, " n"]) -> "Occurrences":
+        """Returns the occurrences for which `is_kept` is true."""
+        return Occurrences(self.rows[is_kept], self.members[is_kept])
 
-def _words(text: str) -> list[list[str]]:
+
+class SplitFamily(NamedTuple):
+    """A family's occurrences, split in two by document."""
+
+    found: Occurrences
+    members: Int[np.ndarray, " m"]  # those that occur often enough in both halves
+    in_first: Bool[np.ndarray, " n"]  # for each occurrence
+
+
+def _members(text: str) -> list[list[str]]:
     return [word.split("/") for word in text.split()]
 
 
-def _timed(preposition: str) -> list[str]:
-    return [template.format(**{"in": preposition}) for template in _TIME_TEMPLATES]
+def _time_templates(preposition: str) -> list[str]:
+    return [
+        f"It happened {preposition} {{}}",
+        f"The meeting will be held {preposition} {{}}",
+        f"She was born {preposition} {{}}",
+        f"They left {preposition} {{}}",
+        f"The report came out {preposition} {{}}",
+        "He had not been seen since {}",
+        "The work went on until {}",
+        f"The shop opened {preposition} {{}}",
+        f"We first met {preposition} {{}}",
+        "It must be finished by {}",
+    ]
 
 
-def _asked(unit: str, preposition: str) -> list[str]:
-    echo = f"The party is {preposition} {{}}. Remember, the party is {preposition}"
-    return [f"The {unit} after {{}} is", f"The {unit}s are {{}},", "It is open from {} to", echo]
+def _time_prompts(unit: str, preposition: str) -> list[str]:
+    return [
+        f"The {unit} after {{}} is",
+        f"The {unit}s are {{}},",
+        "It is open from {} to",
+        f"The party is {preposition} {{}}. Remember, the party is {preposition}",
+    ]
 
 
-_MONTHS = "January February March April May June July August September October November December"
-_WEEKDAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
+_MONTHS = _members("January February March April May June July August September October November December")
+_WEEKDAYS = _members("Monday Tuesday Wednesday Thursday Friday Saturday Sunday")
+_DECADES = [[str(year) for year in range(decade, decade + 10)] for decade in range(1900, 2020, 10)]
 FAMILIES = {
     family.name: family
     for family in (
-        Family("months", _words(_MONTHS), True, _timed("in"), _asked("month", "in")),
-        Family("weekdays", _words(_WEEKDAYS), True, _timed("on"), _asked("day", "on")),
-        Family("numbers", [[str(number)] for number in range(1, 21)]),
-        Family("number-words", _words("two three four five six seven eight nine ten eleven twelve")),
+        Family("months", _MONTHS, is_ring=True, templates=_time_templates("in"), prompts=_time_prompts("month", "in")),
         Family(
-            "years",
-            [[str(decade + year) for year in range(10)] for decade in range(1900, 2020, 10)],
-            False,
-            _timed("in"),
+            "weekdays", _WEEKDAYS, is_ring=True, templates=_time_templates("on"), prompts=_time_prompts("day", "on")
         ),
-        Family("colours", _words("red orange yellow green blue purple/violet pink"), True),
+        Family("numbers", [[str(number)] for number in range(1, 21)]),
+        Family("number-words", _members("two three four five six seven eight nine ten eleven twelve")),
+        Family("years", _DECADES, templates=_time_templates("in"), captions=[f"{years[0]}s" for years in _DECADES]),
+        Family("colours", _members("red orange yellow green blue purple/violet pink"), is_ring=True),
     )
 }
 
 
-def load_family(name: str, is_ring: bool = False) -> Family:
-    """Returns one of `FAMILIES`, or reads a file with a member on each line and commas between its spellings."""
-    if name.lower() in FAMILIES:
+def load_family(name: PathLike, is_ring: bool = False) -> Family:
+    """Returns one of `FAMILIES`, or reads a family from a file.
+
+    Args:
+        name: The name of a built-in family, or a file with a member on each line and commas between its spellings.
+        is_ring: Whether the file's last member leads back to its first.
+
+    >>> load_family("weekdays").labels[:3]
+    ['Monday', 'Tuesday', 'Wednesday']
+    """
+    if isinstance(name, str) and name.lower() in FAMILIES:
         return FAMILIES[name.lower()]
-    if not (path := to_path(name)).is_file():
+    path = to_path(name)
+    if not path.is_file():
         raise BsfError(f"The family {name} is neither a file nor one of {', '.join(FAMILIES)}.")
     members = read_members(path)
     if not FEWEST_MEMBERS <= len(members) <= MOST_MEMBERS:
         raise BsfError(f"{path} has {len(members)} members. A family has from {FEWEST_MEMBERS} to {MOST_MEMBERS}.")
-    words = [word for spellings in members for word in set(spellings)]
-    if repeated := [word for word in words if words.count(word) > 1]:
+    owners = collections.Counter(word for spellings in members for word in set(spellings))
+    if repeated := [word for word, count in owners.items() if count > 1]:
         raise BsfError(f"{path} gives {repeated[0]!r} to two members.")
     _log.info(f"{path} has {len(members)} members, from {members[0][0]!r} to {members[-1][0]!r}.")
     return Family(path.stem, members, is_ring)
 
 
 def find_family(encoded: EncodedCorpus, family: Family) -> Occurrences:
-    """Finds the family's words that lie inside one window, and are not masked."""
-    text, edges = encoded.text
-    found = [(*match.span(), family.member_of[match[0]]) for match in family.pattern.finditer(text)]
-    starts, stops, members = (np.array([each[i] for each in found], int) for i in range(3))
-    firsts, lasts = (np.searchsorted(edges, places, side="right") - 1 for places in (starts, stops - 1))
-    is_whole = (encoded.codes.positions[lasts] > lasts - firsts) & encoded.codes.kept[lasts]
-    left_out.report(int((~is_whole).sum()), "word", f"of the {family.name}, but masked or cut by a window's end")
-    return Occurrences(lasts[is_whole], members[is_whole])
+    """Finds the family's words. It leaves out those that are masked, or that the end of a window cuts in two."""
+    text, token_starts = encoded.text
+    matches = list(family.pattern.finditer(text))
+    members = np.array([family.member_of[match[0]] for match in matches], int)
+    first_rows = np.searchsorted(token_starts, [match.start() for match in matches], side="right") - 1
+    last_rows = np.searchsorted(token_starts, [match.end() - 1 for match in matches], side="right") - 1
+    is_in_one_window = encoded.codes.positions[last_rows] > last_rows - first_rows
+    is_usable = is_in_one_window & encoded.codes.kept[last_rows]
+    left_out.report(int((~is_usable).sum()), "word", f"of the {family.name}, but masked or cut by a window's end")
+    return Occurrences(last_rows, members).subset(is_usable)
+
+
+def split_family(encoded: EncodedCorpus, family: Family, seed: int = 0) -> SplitFamily:
+    """Finds the family's words, splits them by document, and keeps the members that occur twice in each half."""
+    found = find_family(encoded, family)
+    in_first = encoded.in_first_half(seed)[found.rows]
+    first_counts = np.bincount(found.members[in_first], minlength=len(family.members))
+    second_counts = np.bincount(found.members[~in_first], minlength=len(family.members))
+    members = np.flatnonzero(np.minimum(first_counts, second_counts) >= 2)
+    if len(members) < FEWEST_MEMBERS:
+        raise Unmeasurable(
+            f"Only {len(members)} of the {family.name} occur twice in each half of the documents, "
+            f"and {FEWEST_MEMBERS} must. Encode more text, or run `bsf manifolds --templates`."
+        )
+    if rare := [label for member, label in enumerate(family.labels) if member not in members]:
+        cause = f"too rare among the {family.name} to occur twice in each half of the documents"
+        left_out.report(len(rare), "member", cause, repr(rare[0]))
+    is_used = np.isin(found.members, members)
+    return SplitFamily(found.subset(is_used), members, in_first[is_used])

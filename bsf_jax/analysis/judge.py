@@ -1,4 +1,4 @@
-"""A language model behind an OpenAI-compatible endpoint. Every answer is kept, so no question is paid for twice."""
+"""Asks a language model behind an OpenAI-compatible endpoint. Answers are saved, so no question is paid for twice."""
 
 import concurrent.futures
 import hashlib
@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from bsf_jax.errors import BsfError, cause_of
+from bsf_jax.formats.paths import PathLike
 
 _RETRIES = 5
 _SPARE_TOKENS = 512  # for a model that says more than it was asked to
 _THINKING_TOKENS = 16384
-_PASSING_STATUSES = (408, 409, 429)  # and all from 500
+_BUSY_STATUSES = (408, 409, 429)  # HTTP statuses that are worth a later try, as are all from 500
 _THINKING_STARTS = re.compile(r"<(?:\w+:)?think(?:ing)?>|\[THINK\]")
 _THINKING_ENDS = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]")
 
@@ -27,81 +28,103 @@ class _Reply(NamedTuple):
 
 
 class Judge:
-    """Asks first for a short reply at temperature 0. A model that turns out to think gets room to, from then on."""
+    """A language model that describes blocks and answers questions about them.
 
-    def __init__(self, endpoint: str, model: str, cache: Path, api_key: str | None = None, concurrency: int = 8):
+    It is first asked for a short reply at temperature 0. If it turns out to be a reasoning model, it gets a large
+    budget of tokens from then on, and only the text after its thinking is read.
+
+    Args:
+        endpoint: The server's URL, which usually ends in /v1. Nothing is sent until a question is asked.
+        model: The model's name on that server.
+        cache: The file in which answers are saved, and from which they are reused.
+        api_key: The server's key. No key is taken from the environment.
+        concurrency: How many requests to make at once.
+
+    >>> Judge("http://127.0.0.1:8000/v1", "my-model", "answers.jsonl").model
+    'my-model'
+    """
+
+    def __init__(self, endpoint: str, model: str, cache: PathLike, api_key: str | None = None, concurrency: int = 8):
         import openai
 
         if not re.match("https?://", endpoint):
             raise BsfError(f"The endpoint must be a URL, such as http://127.0.0.1:8000/v1, not {endpoint!r}.")
         self.model = model
         self._endpoint = endpoint
-        self._cache = cache
+        self._cache = Path(cache).expanduser()
         self._concurrency = concurrency
         # Left unset, these would be taken from the environment, and sent to whatever the endpoint is.
         hidden: Any = {"OpenAI-Organization": openai.omit, "OpenAI-Project": openai.omit}
         self._client = openai.OpenAI(
             base_url=endpoint, api_key=api_key or "none", max_retries=_RETRIES, default_headers=hidden
         )
-        lines = cache.read_bytes().split(b"\n") if cache.exists() else []
-        self._answers: dict[str, str] = dict(json.loads(line) for line in lines if line.endswith(b'"] '))
+        self._answers = _read_cache(self._cache)
         self._thinks: bool | None = None  # None until a reply shows which
         self._refused: set[str] = set()  # the options that the endpoint does not take
 
-    def ask(self, questions: Sequence[str], most_tokens: int, doing: str) -> list[str]:
-        """Returns an answer for each question, which should fit in `most_tokens`. `doing` names the progress bar.
+    def ask(self, questions: Sequence[str], most_tokens: int, title: str) -> list[str]:
+        """Returns an answer for each question.
 
-        A reply that is empty or cut off gives "". It is not kept, so the next command asks again.
+        A reply that is empty or cut off gives "". It is not saved, so a later call asks again.
+
+        Args:
+            questions: Each is sent as a chat of one message.
+            most_tokens: About how long an answer should be.
+            title: The label of the progress bar.
         """
         import openai
 
-        answers = {question: self._kept_answer(question, most_tokens) for question in questions}
-        left = [question for question, answer in answers.items() if not answer]
+        answers = {question: self._saved_answer(question, most_tokens) for question in questions}
+        unanswered = [question for question, answer in answers.items() if not answer]
         self._cache.parent.mkdir(parents=True, exist_ok=True)
-        with self._cache.open("ab", 0) as cache, concurrent.futures.ThreadPoolExecutor(self._concurrency) as pool:
+        with (
+            self._cache.open("ab", buffering=0) as cache,
+            concurrent.futures.ThreadPoolExecutor(self._concurrency) as pool,
+        ):
 
             def fetch(question: str) -> None:
                 answers[question] = self._answer(question, most_tokens)
                 if answers[question]:
                     self._answers[self._key(question)] = answers[question]
-                    # A line that a kill cuts short lacks its last space, and is skipped when read.
-                    cache.write(f"\n{json.dumps([self._key(question), answers[question]])} ".encode())
+                    cache.write(_cache_line(self._key(question), answers[question]))
 
             try:
-                list(tqdm(pool.map(fetch, left), total=len(left), desc=doing, unit="call", delay=1))
+                list(tqdm(pool.map(fetch, unanswered), total=len(unanswered), desc=title, unit="call", delay=1))
             except openai.OpenAIError as error:
                 advice = "The answers so far are kept, and the same command resumes."
-                kind = ConnectionError if _is_passing(error) else BsfError
+                kind = ConnectionError if _may_work_later(error) else BsfError
                 raise kind(f"The judge at {self._endpoint} failed ({cause_of(error)}). {advice}") from error
         return [answers[question] for question in questions]
 
     def _key(self, *request: object) -> str:
         return hashlib.sha256(json.dumps([self._endpoint, self.model, *request]).encode()).hexdigest()
 
-    def _kept_answer(self, question: str, most_tokens: int) -> str:
+    def _saved_answer(self, question: str, most_tokens: int) -> str:
         """Returns the cache's answer, or "" if it has none that is whole."""
         if answer := self._answers.get(self._key(question)):
             return answer
-        # The first release kept every reply, under a key with its budget. One that comes near that may be cut off.
+        # Version 0.1 saved every reply, under a key that includes the budget. A reply near its budget may be cut off.
         reply = self._answers.get(self._key(most_tokens, question), "")
         estimated_tokens = len(re.findall(r"[A-Za-z]{1,8}|\S", reply))
         return _without_thinking(reply) if estimated_tokens < 0.75 * most_tokens else ""
 
     def _answer(self, question: str, most_tokens: int) -> str:
+        """Asks one question, with a short budget unless the model is known to think."""
         if not self._thinks:
             reply = self._call(question, {"max_completion_tokens": most_tokens + _SPARE_TOKENS, "temperature": 0})
             self._learn_from(reply)
             if not reply.is_cut_off:
                 return reply.answer
             if self._thinks is False:
-                return ""  # it rambles, and more room would only be slower
+                return ""  # the model rambles, and a larger budget would only be slower
         # At temperature 0, long thinking tends to repeat itself for ever.
         reply = self._call(question, {"max_completion_tokens": _THINKING_TOKENS})
         self._learn_from(reply)
         return "" if reply.is_cut_off else reply.answer
 
     def _learn_from(self, reply: _Reply) -> None:
-        # Some templates open the thinking themselves, so text that is cut off says nothing either way.
+        """Notes whether the model thinks before it answers, if this reply shows it."""
+        # Some chat templates write <think> themselves. Text that is cut off may then be thinking, or may not.
         if reply.shows_thinking or (reply.is_cut_off and not reply.answer):
             self._thinks = True
         elif not reply.is_cut_off and self._thinks is None:
@@ -127,17 +150,28 @@ class Judge:
             return self._call(question, wanted)
         if not getattr(completion, "choices", None):
             raise BsfError(f"{self._endpoint} did not answer with a chat completion. Its URL usually ends in /v1.")
-        return _read(completion)
+        return _read_reply(completion)
 
 
 def yes_or_no(answer: str) -> bool | None:
-    """None unless it opens with one of the two."""
+    """Returns True if an answer starts with "yes", False if it starts with "no", and otherwise None."""
     found = re.match(r"\W*(?:answer\W+)?(yes|no)\b", answer, re.IGNORECASE)
     return found[1].lower() == "yes" if found else None
 
 
-def _read(completion: Any) -> _Reply:
-    """Thinking may be in the text, in a field of its own as under vLLM, or only counted, as by OpenAI."""
+def _cache_line(key: str, answer: str) -> bytes:
+    """Returns a line of the cache. Its last space shows that it was written to its end."""
+    return f"\n{json.dumps([key, answer])} ".encode()
+
+
+def _read_cache(path: Path) -> dict[str, str]:
+    """Returns the saved answers by key. It skips any line that was cut short when a process was killed."""
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    return dict(json.loads(line) for line in lines if line.endswith(b'"] '))
+
+
+def _read_reply(completion: Any) -> _Reply:
+    """Reads a chat completion. Thinking may be in its text, in a field of its own (vLLM), or only counted (OpenAI)."""
     choice = completion.choices[0]
     text = choice.message.content or ""
     details = getattr(completion.usage, "completion_tokens_details", None)
@@ -150,15 +184,16 @@ def _read(completion: Any) -> _Reply:
 
 
 def _without_thinking(text: str) -> str:
+    """Returns the text after the model's thinking, or "" if the thinking never ends."""
     after = _THINKING_ENDS.split(text)[-1]
     return "" if _THINKING_STARTS.search(after) else after.strip()
 
 
-def _is_passing(error: Exception) -> bool:
+def _may_work_later(error: Exception) -> bool:
     """Says whether the same request might work later: after a timeout, a rate limit or a server's error."""
     import openai
 
     if isinstance(error, openai.APIStatusError):
-        is_busy = error.status_code in _PASSING_STATUSES and error.code != "insufficient_quota"
+        is_busy = error.status_code in _BUSY_STATUSES and error.code != "insufficient_quota"
         return is_busy or error.status_code >= 500
     return isinstance(error, openai.APIConnectionError)

@@ -1,11 +1,10 @@
-"""A dictionary's reconstruction and sparsity. Batches only add to sums, so their size does not matter."""
+"""Measures how well a dictionary reconstructs, how sparse it is, and how many bits its description takes."""
 
 import math
 from typing import Any
 
 import numpy as np
-import scipy.optimize
-import scipy.special
+import scipy
 from jaxtyping import Float
 
 from bsf_jax.analysis.dictionary import Dictionary
@@ -14,89 +13,131 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats.token_codes import Codes
 
 DISTORTION = 0.1  # the FVU at which description lengths are given
-DENSE_FROM = 0.1  # of the tokens
-DUPLICATE_FROM = 0.9  # in overlap
-_BITS_PER_WEIGHT, _TOKENS_SHARING_THE_DICTIONARY = 16, 1e8
+_DENSE_RATE = 0.1  # a block is dense if it is active on more than this share of the tokens
+_DUPLICATE_OVERLAP = 0.9  # two blocks are near-duplicates if they overlap more than this
+_BITS_PER_WEIGHT = 16
+_TOKENS_SHARING_THE_DICTIONARY = 1e8
+_TINY = 1e-300
 
 
 class Tally:
-    """Sums over tokens, in the dictionary's normalised space."""
+    """Collects sums over batches of tokens, and turns them into metrics. The batch size does not change the result.
+
+    The sums are in the dictionary's normalised space.
+    """
 
     def __init__(self, dictionary: Dictionary):
         num_blocks, size, width = dictionary.frames.shape
-        self.dictionary, self.tokens = dictionary, 0
-        self._x, self._squares, self._support_bits = np.zeros(width), 0.0, 0.0
-        self._residual, self._residual_outer = np.zeros(width), np.zeros((width, width))
+        self.dictionary = dictionary
+        self.tokens = 0
+        self._x_sum = np.zeros(width)
+        self._x_squares = 0.0
+        self._residual_sum = np.zeros(width)
+        self._residual_outer = np.zeros((width, width))
         self._uses = np.zeros(num_blocks)
-        self._code = np.zeros((num_blocks, size))
+        self._code_sum = np.zeros((num_blocks, size))
         self._code_outer = np.zeros((num_blocks, size, size))
+        self._support_bits = 0.0
 
     def add(self, x: Float[np.ndarray, "N d"], codes: Codes) -> None:
-        """`x` is raw, and holds only tokens that pass the mask."""
-        dictionary, is_active = self.dictionary, codes.blocks >= 0
-        normalized = dictionary.normalization.apply(x.astype(np.float32))
-        residual = normalized - dictionary.normalization.apply(dictionary.decode(codes))
+        """Adds a batch of raw activations and their codes. Leave out masked tokens first."""
+        normalize = self.dictionary.normalization.apply
+        normalized = normalize(x.astype(np.float32))
+        residual = normalized - normalize(self.dictionary.decode(codes))
         self.tokens += len(x)
-        self._x += normalized.sum(0, dtype=np.float64)
-        self._squares += np.einsum("nd,nd->", normalized, normalized, dtype=np.float64)
-        self._residual += residual.sum(0, dtype=np.float64)
+        self._x_sum += normalized.sum(0, dtype=np.float64)
+        self._x_squares += np.einsum("nd,nd->", normalized, normalized, dtype=np.float64)
+        self._residual_sum += residual.sum(0, dtype=np.float64)
         self._residual_outer += residual.T @ residual
-        blocks, coordinates = codes.blocks[is_active], codes.coordinates[is_active].astype(np.float64)
+
+        is_active = codes.blocks >= 0
+        blocks = codes.blocks[is_active]
+        coordinates = codes.coordinates[is_active].astype(np.float64)
         self._uses += np.bincount(blocks, minlength=len(self._uses))
-        np.add.at(self._code, blocks, coordinates)
+        np.add.at(self._code_sum, blocks, coordinates)
         np.add.at(self._code_outer, blocks, coordinates[:, :, None] * coordinates[:, None])
-        active, total = is_active.sum(1), np.count_nonzero(dictionary.sizes)
-        self._support_bits += (
-            -np.log(total + 1) - scipy.special.betaln(total - active + 1, active + 1)
-        ).sum() / math.log(2)
+        self._support_bits += _log2_binomial(np.count_nonzero(self.dictionary.sizes), is_active.sum(1)).sum()
 
     def metrics(self, distortion: float = DISTORTION) -> dict[str, Any]:
-        variance = self._squares / max(1, self.tokens) - ((self._x / max(1, self.tokens)) ** 2).sum()
+        """Returns the metrics of `bsf eval` so far, with description lengths at an FVU of `distortion`."""
+        count = max(1, self.tokens)
+        variance = self._x_squares / count - ((self._x_sum / count) ** 2).sum()
         if self.tokens < 2 or variance <= 0:
-            raise BsfError(f"There is no FVU to give: the {self.tokens} tokens that pass the mask do not vary.")
-        rates, energies = self._uses / self.tokens, self._spectra(self._code_outer)
-        dimensions = energies.sum(1) ** 2 / np.maximum((energies**2).sum(1), 1e-300)
-        bits = self._description(rates, distortion * variance)
+            raise BsfError(f"The FVU is undefined: the {self.tokens} tokens that pass the mask do not vary.")
+        sizes = self.dictionary.sizes
+        rates = self._uses / self.tokens
+        energies = self._principal_energies(self._code_outer)
+        dimensions = energies.sum(1) ** 2 / np.maximum((energies**2).sum(1), _TINY)
+        bits = self._description_bits(rates, distortion * variance)
         return {
             "fvu": float(np.trace(self._residual_outer) / self.tokens / variance),
             "active_blocks": float(rates.sum()),
-            "active_latents": float(rates @ self.dictionary.sizes),
-            "dead": float((rates[self.dictionary.sizes > 0] == 0).mean()),
-            "dense": float((rates[self.dictionary.sizes > 0] > DENSE_FROM).mean()),
-            "effective_dimensions": float(rates @ dimensions / max(rates.sum(), 1e-300)),
+            "active_latents": float(rates @ sizes),
+            "dead": float((rates[sizes > 0] == 0).mean()),
+            "dense": float((rates[sizes > 0] > _DENSE_RATE).mean()),
+            "effective_dimensions": float(rates @ dimensions / max(rates.sum(), _TINY)),
             "description_bits": sum(bits.values()),
             "description_parts": bits,
         }
 
-    def _spectra(self, outer: Float[np.ndarray, "G b b"]) -> Float[np.ndarray, "G b"]:
+    def _principal_energies(self, moments: Float[np.ndarray, "G b b"]) -> Float[np.ndarray, "G b"]:
+        """Returns the energy along each block's principal axes, given second moments of its codes."""
         stretches = self.dictionary.stretches
-        return np.maximum(np.linalg.eigvalsh(stretches.mT @ outer @ stretches), 0)
+        return np.maximum(np.linalg.eigvalsh(stretches.mT @ moments @ stretches), 0)
 
-    def _description(self, rates: Float[np.ndarray, " G"], distortion: float) -> dict[str, float]:
-        """Reverse water-filling, with one level for the codes' principal axes and the residual's."""
-        uses, sizes, width = self._uses[:, None, None], self.dictionary.sizes, len(self._x)
-        # A block that is seen too seldom to have a mean is coded about zero.
-        has_mean = uses > self._code.shape[1]
-        scatter = self._code_outer - has_mean * self._code[:, :, None] * self._code[:, None] / np.maximum(uses, 1)
-        codes = self._spectra(scatter / np.maximum(uses - has_mean, 1))
-        mean = self._residual / self.tokens
-        residual = np.maximum(np.linalg.eigvalsh(self._residual_outer / self.tokens - np.outer(mean, mean)), 0)
+    def _code_variances(self) -> Float[np.ndarray, "G b"]:
+        """Returns the variance along each block's principal axes. A block with too few uses is taken about zero."""
+        uses = self._uses[:, None, None]
+        has_mean = uses > self._code_sum.shape[1]
+        outer_of_sums = self._code_sum[:, :, None] * self._code_sum[:, None]
+        scatter = self._code_outer - has_mean * outer_of_sums / np.maximum(uses, 1)
+        return self._principal_energies(scatter / np.maximum(uses - has_mean, 1))
 
-        def excess(level: float) -> float:
-            return rates @ np.minimum(codes, level).sum(1) + np.minimum(residual, level).sum() - distortion
+    def _residual_variances(self) -> Float[np.ndarray, " d"]:
+        """Returns the variance along each principal axis of the reconstruction error."""
+        mean = self._residual_sum / self.tokens
+        covariance = self._residual_outer / self.tokens - np.outer(mean, mean)
+        return np.maximum(np.linalg.eigvalsh(covariance), 0)
 
-        top = max(codes.max(), residual.max(), distortion)
-        level = scipy.optimize.brentq(excess, 0, top, xtol=1e-300, rtol=1e-10) if excess(top) > 0 else top
-        weights = (sizes * (width - sizes)).sum() + (0 if self.dictionary.traits.is_tied else sizes.sum() * width)
+    def _description_bits(self, rates: Float[np.ndarray, " G"], allowed_error: float) -> dict[str, float]:
+        """Returns the bits that a token takes, by part, if its squared error may be `allowed_error`.
+
+        This is reverse water-filling: every axis of the codes and of the residual is stored to one level of error, and
+        an axis whose variance is below that level is not stored.
+        """
+        codes = self._code_variances()
+        residual = self._residual_variances()
+
+        def excess_error(level: float) -> float:
+            return rates @ np.minimum(codes, level).sum(1) + np.minimum(residual, level).sum() - allowed_error
+
+        level = max(codes.max(), residual.max(), allowed_error)
+        if excess_error(level) > 0:
+            level = scipy.optimize.brentq(excess_error, 0, level, xtol=_TINY, rtol=1e-10)
         return {
             "support": float(self._support_bits / self.tokens),
             "codes": float(rates @ np.log2(np.maximum(codes / level, 1)).sum(1) / 2),
             "residual": float(np.log2(np.maximum(residual / level, 1)).sum() / 2),
-            "dictionary": float(weights * _BITS_PER_WEIGHT / _TOKENS_SHARING_THE_DICTIONARY),
+            "dictionary": float(_free_weights(self.dictionary) * _BITS_PER_WEIGHT / _TOKENS_SHARING_THE_DICTIONARY),
         }
 
 
 def duplicate_share(dictionary: Dictionary, nearest: Nearest = nearest_blocks) -> float:
-    """The share of blocks that nearly coincide with another."""
+    """Returns the share of blocks that nearly coincide with another."""
     overlaps = nearest(dictionary, 1, np.flatnonzero(dictionary.sizes)).overlaps
-    return float((overlaps > DUPLICATE_FROM).any(1).mean())
+    return float((overlaps > _DUPLICATE_OVERLAP).any(1).mean())
+
+
+def _free_weights(dictionary: Dictionary) -> int:
+    """Counts the numbers that define a dictionary. A subspace of b dimensions takes b (d - b)."""
+    sizes = dictionary.sizes
+    width = dictionary.frames.shape[2]
+    weights = (sizes * (width - sizes)).sum()
+    if not dictionary.traits.is_tied:
+        weights += sizes.sum() * width
+    return int(weights)
+
+
+def _log2_binomial(total: int, chosen: np.ndarray) -> np.ndarray:
+    """Returns the bits that say which `chosen` of `total` blocks are active."""
+    return (-np.log(total + 1) - scipy.special.betaln(total - chosen + 1, chosen + 1)) / math.log(2)

@@ -1,60 +1,88 @@
-"""`bsf cluster`."""
+"""`bsf cluster`: measures whether blocks of one domain, such as law or sport, lie near each other."""
 
 import argparse
 from typing import Any
 
 from bsf_jax.cli import studies
 from bsf_jax.cli.arguments import refuse, table
+from bsf_jax.cli.legends import legend
 from bsf_jax.errors import BsfError
+
+_COLUMNS = {
+    "Labelled": "How many blocks have a domain.",
+    "Same domain": "How often one of a block's ten nearest labelled blocks has the same domain.",
+    "Chance": "How often any two labelled blocks have the same domain.",
+    "Enrichment": "Same domain divided by chance. At 1, domains do not cluster.",
+    "Shuffled": "The control: the range of 95% of the enrichments when the domains are shuffled among the blocks.",
+    "Over training": "The enrichment of each snapshot that the run saved, earliest first.",
+}
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
-    parser = commands.add_parser("cluster", help="measure how far blocks of one domain lie together, and map them")
+    """Declares the command and its flags."""
+    parser = commands.add_parser("cluster", help="measure whether blocks of one domain lie together, and map them")
     parser.add_argument("codes", nargs="+", help="folders from `bsf encode`")
-    parser.add_argument("--labels", choices=("documents", "judge"), default="documents", help="whose domains to use")
-    parser.add_argument("--field", default="domain", help="the documents' field that holds theirs (default: domain)")
-    parser.add_argument("--figure", type=studies.png_path, metavar="FILE.png", help="draw the maps, and the training")
+    parser.add_argument(
+        "--labels",
+        choices=("documents", "judge"),
+        default="documents",
+        help="where a block's domain comes from: the documents in which it fires most, or `bsf describe` "
+        "(default: documents)",
+    )
+    parser.add_argument("--field", default="domain", help="the field that holds a document's domain (default: domain)")
+    parser.add_argument(
+        "--figure", type=studies.png_path, metavar="FILE.png", help="also draw a map of the blocks in this file"
+    )
     return [parser]
 
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    """Runs the command, and returns its result."""
     refuse(extras)
 
-    from bsf_jax.analysis import load_codes, map_blocks
-    from bsf_jax.analysis.domains import cluster, document_domains, judged_domains
+    from bsf_jax.analysis import cluster, load_codes, map_blocks
     from bsf_jax.encoding.neighbours import nearest_blocks
 
-    found, maps = {}, {}
+    found = {}
+    maps = {}
     for path in arguments.codes:
-        encoded, described = load_codes(path), studies.saved(path, studies.DESCRIPTIONS)
-        if arguments.labels == "judge" and not described:
-            raise BsfError(f"{path} has no descriptions. Run `bsf describe` first.")
-        is_judged = arguments.labels == "judge"
-        labels = judged_domains(encoded, described) if is_judged else document_domains(encoded, arguments.field)
-        found[path] = cluster(encoded, labels, nearest_blocks)
+        encoded = load_codes(path)
+        domains = _domains(arguments, path, encoded)
+        found[path] = cluster(encoded, domains, nearest_blocks)
         if arguments.figure:
-            maps[path] = map_blocks(encoded.dictionary), labels
+            maps[path] = (map_blocks(encoded.dictionary), domains)
     if arguments.figure:
         from bsf_jax.report.figures import domains_figure
 
         studies.save_figure(domains_figure(found, maps), arguments.figure)
-    return {"labels": "model-labelled" if arguments.labels == "judge" else "documents", "codes": found}
+    return {"labels": "documents" if arguments.labels == "documents" else "model-labelled", "codes": found}
 
 
 def format_result(result: dict[str, Any]) -> str:
+    """Returns the result as a table with a legend."""
     rows = [
         [
-            *(
-                path,
-                f"{row['labelled']:,}",
-                f"{row['agreement']:.1%}",
-                f"{row['chance']:.1%}",
-                f"{row['enrichment']:.2f}",
-            ),
+            path,
+            f"{row['labelled']:,}",
+            f"{row['agreement']:.1%}",
+            f"{row['chance']:.1%}",
+            f"{row['enrichment']:.2f}",
             "{:.2f} to {:.2f}".format(*row["shuffled"]),
-            " ".join(f"{value:.2f}" for _, value in row["over_training"]),
+            " ".join(f"{enrichment:.2f}" for _, enrichment in row["over_training"]),
         ]
         for path, row in result["codes"].items()
     ]
-    header = "Codes", "Labelled", "Same domain", "Chance", "Enrichment", "Shuffled", "Over training"
-    return f"{table(header, rows)}\nDomains: {result['labels']}."
+    source = "those of the documents" if result["labels"] == "documents" else result["labels"]
+    return "\n".join([table(["Codes", *_COLUMNS], rows), legend(_COLUMNS), "", f"The domains are {source}."])
+
+
+def _domains(arguments: argparse.Namespace, path: str, encoded: Any) -> list[str | None]:
+    """Returns each block's domain, from where --labels says."""
+    from bsf_jax.analysis.domains import document_domains, judged_domains
+
+    if arguments.labels == "documents":
+        return document_domains(encoded, arguments.field)
+    descriptions = studies.saved(path, studies.DESCRIPTIONS)
+    if not descriptions:
+        raise BsfError(f"{path} has no descriptions. Run `bsf describe` first.")
+    return judged_domains(encoded, descriptions)

@@ -1,67 +1,101 @@
-"""`bsf describe`."""
+"""`bsf describe`: has a language model describe blocks, and scores its descriptions."""
 
 import argparse
 from typing import Any
 
 from bsf_jax.cli import studies
 from bsf_jax.cli.arguments import cell, count_from, refuse, table
+from bsf_jax.cli.legends import legend
 
-_SHOWN = 20
+_ROWS_SHOWN = 20
+_SCORE_MEANING = (
+    "Balanced accuracy of the scorer, which reads the description and says whether the block fires in passages from "
+    "other documents. Guessing gets 0.5."
+)
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
-    summary = "have a language model describe blocks, and score its descriptions"
-    parser = commands.add_parser("describe", help=summary, description=f"Run it again to resume: {summary}.")
-    parser.add_argument("codes", help="a folder from `bsf encode`, which gets the descriptions too")
-    which = parser.add_mutually_exclusive_group()
-    which.add_argument("--count", type=count_from(1, 2**24), default=100, help="blocks drawn at random (default: 100)")
-    which.add_argument("--blocks", type=count_from(0, 2**24), nargs="+", help="these blocks")
-    parser.add_argument(
-        "--per-decile", type=count_from(0, 100), default=2, help="passages to score; 0 scores nothing (default: 2)"
+    """Declares the command and its flags."""
+    parser = commands.add_parser(
+        "describe",
+        help="have a language model describe blocks, and score its descriptions",
+        description="Have a language model describe blocks, and score its descriptions. The same command resumes.",
     )
-    parser.add_argument("--domains", nargs="+", help="those to choose among")
-    parser.add_argument("--scorer", metavar="MODEL", help="the model that predicts; by default, the judge")
-    parser.add_argument("--dry-run", action="store_true", help="only count the calls")
+    parser.add_argument("codes", help="a folder from `bsf encode`; the descriptions are saved in it")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument(
+        "--count", type=count_from(1, 2**24), default=100, help="how many blocks to draw at random (default: 100)"
+    )
+    which.add_argument("--blocks", type=count_from(0, 2**24), nargs="+", help="describe the blocks with these ids")
+    parser.add_argument(
+        "--per-decile",
+        type=count_from(0, 100),
+        default=2,
+        help="test passages from each tenth of a block's activations; 0 skips the scoring (default: 2)",
+    )
+    parser.add_argument("--domains", nargs="+", help="the domains that the judge sorts blocks into, such as law sport")
+    parser.add_argument(
+        "--scorer", metavar="MODEL", help="the model that tests each description on new passages (default: the judge)"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="count the calls that it would make, and send nothing")
     studies.add_judge(parser, required=True)
     return [parser]
 
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    """Runs the command, and returns its result."""
     refuse(extras)
 
     from bsf_jax.analysis import describe_blocks, load_codes
     from bsf_jax.analysis.descriptions import DOMAINS, merge_descriptions
     from bsf_jax.formats import files, paths
 
-    judges = [studies.judge_in(arguments, arguments.codes, model) for model in (None, arguments.scorer)]
-    options = arguments.blocks or arguments.count, arguments.per_decile, arguments.domains or DOMAINS, arguments.dry_run
-    result = describe_blocks(load_codes(arguments.codes), judges[0], judges[1], *options)
+    explainer = studies.judge_in(arguments, arguments.codes)
+    scorer = studies.judge_in(arguments, arguments.codes, arguments.scorer)
+    result = describe_blocks(
+        load_codes(arguments.codes),
+        explainer,
+        scorer,
+        blocks=arguments.blocks or arguments.count,
+        per_decile=arguments.per_decile,
+        domains=arguments.domains or DOMAINS,
+        dry_run=arguments.dry_run,
+    )
     if arguments.dry_run:
         return result
     merged = merge_descriptions(studies.saved(arguments.codes, studies.DESCRIPTIONS), result)
     files.write_json(paths.to_path(arguments.codes) / studies.DESCRIPTIONS, merged)
-    # The headline is that of every block described so far, as in the report. The rows are this command's.
-    return {key: value for key, value in merged.items() if key != "other_judges"} | {"blocks": result["blocks"]}
+    # The overall score covers every block described so far, as in the report. The rows are this command's only.
+    del merged["other_judges"]
+    return merged | {"blocks": result["blocks"]}
 
 
 def format_result(result: dict[str, Any]) -> str:
+    """Returns the first descriptions as a table, and the overall scores."""
     if "labels" not in result:
         return f"At most {result['calls']:,} calls."
+    header = ["Block", "Score", "Domain", f"Description, model-labelled by {result['explainer']}"]
     rows = [
-        [str(row["block"]), cell(row.get("score"), ".2f"), row["domain"] or "", repr(row["description"])[1:-1][:100]]
-        for row in result["blocks"][:_SHOWN]
+        [str(row["block"]), cell(row.get("score"), ".2f"), row["domain"] or "", _printable(row["description"])]
+        for row in result["blocks"][:_ROWS_SHOWN]
     ]
-    lines = [table(("Block", "Score", "Domain", f"Description, model-labelled by {result['explainer']}"), rows)]
-    if len(result["blocks"]) > _SHOWN:
-        lines.append(f"These are the first {_SHOWN} of {len(result['blocks']):,}. {studies.DESCRIPTIONS} has them all.")
+    lines = [table(header, rows)]
+    if len(result["blocks"]) > _ROWS_SHOWN:
+        total = len(result["blocks"])
+        lines.append(f"These are the first {_ROWS_SHOWN} of {total:,}. {studies.DESCRIPTIONS} has them all.")
     if "score" in result:
-        count = result["scored_blocks"]
-        lines.append(f"Blocks scored so far by {result['scorer']}: {count or 'those of an earlier command'}.")
-    for name, key in (("Balanced accuracy", "score"), ("With shuffled descriptions", "shuffled")):
-        if (score := result.get(key)) and score["accuracy"] is not None:
-            deciles = " ".join(cell(value, ".2f") or "-" for value in score["by_decile"])
+        scored = result["scored_blocks"] or "those of an earlier command"
+        lines += [legend({"Score": _SCORE_MEANING}), "", f"Blocks scored so far by {result['scorer']}: {scored}."]
+    for label, key in (("Balanced accuracy", "score"), ("Control, with other blocks' descriptions", "shuffled")):
+        score = result.get(key)
+        if score and score["accuracy"] is not None:
             low, high = score["interval"]
-            lines.append(
-                f"{name}: {score['accuracy']:.3f} ({low:.3f} to {high:.3f}). From the weakest decile: {deciles}"
-            )
+            deciles = " ".join(cell(value, ".2f") or "-" for value in score["by_decile"])
+            lines.append(f"{label}: {score['accuracy']:.3f} (95% interval {low:.3f} to {high:.3f})")
+            lines.append(f"  by decile of activation, weakest first: {deciles}")
     return "\n".join(lines)
+
+
+def _printable(text: str) -> str:
+    """Shortens a model's text, and escapes its control characters so that they cannot act on the terminal."""
+    return repr(text)[1:-1][:100]

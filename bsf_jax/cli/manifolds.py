@@ -1,4 +1,4 @@
-"""`bsf manifolds`."""
+"""`bsf manifolds`: finds the blocks that keep a word family's order, or blocks that hold new shapes."""
 
 import argparse
 from typing import Any
@@ -6,34 +6,73 @@ from typing import Any
 from bsf_jax import left_out
 from bsf_jax.cli import studies
 from bsf_jax.cli.arguments import add_model, cell, count_from, refuse, table
+from bsf_jax.cli.legends import Metric, legend
 from bsf_jax.errors import BsfError
+
+_KNOWN_COLUMNS = {
+    "Members": "How many of the family's members occur often enough to be scored.",
+    "Block": "The best block, chosen on half of the documents and scored on the others. For an SAE, its best latents.",
+}
+_KNOWN_METRICS = {
+    "tokens": Metric("Tokens", ",", "How often the members occur."),
+    "firing": Metric("Fires on", ".0%", "The share of those tokens on which the block is active."),
+    "order": Metric("Order", ".2f", "How like an even ring or line the members lie in the block. The best is 1."),
+    "chance_order": Metric(
+        "Shuffled", ".2f", "The order that the same search finds for shuffled members. Compare by order minus this."
+    ),
+    "p_value": Metric("p", ".4f", "The share of the shuffled searches that find as good an order."),
+    "plane_share": Metric(
+        "Plane", ".0%", "The share of the family's main plane, in the model's activations, that lies in the block."
+    ),
+    "plane_ratio": Metric("Times random", ".0f", "That share, divided by what a random block of the same size holds."),
+}
+_NEW_COLUMNS = {
+    "Shape": "What the block's most frequent words form inside it.",
+    "Score": "-log10 of the shape's p-value, reduced if most of the evidence comes from one document.",
+    "Words": "Those words, in their order along the shape.",
+}
+_OPINION = "Family (model-labelled)"
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
-    parser = commands.add_parser("manifolds", help="find the blocks that keep a family's order, or new shapes")
-    parser.add_argument("codes", nargs="+", help="folders from `bsf encode`; with --templates, dictionaries will do")
+    """Declares the command and its flags."""
+    parser = commands.add_parser(
+        "manifolds", help="find the blocks that hold word families, such as the months, in order; or find new shapes"
+    )
+    parser.add_argument("codes", nargs="+", help="folders from `bsf encode`; with --templates, dictionaries also work")
     studies.add_family(parser, nargs="+", default=[])
-    parser.add_argument("--new", action="store_true", help="look for shapes with no family given")
-    parser.add_argument("--top", type=count_from(1), default=12, help="how many new ones to give (default: 12)")
-    parser.add_argument("--figure", type=studies.png_path, metavar="FILE.png", help="draw them")
+    parser.add_argument("--new", action="store_true", help="search all blocks for rings, lines and clusters of words")
+    parser.add_argument("--top", type=count_from(1), default=12, help="how many shapes --new lists (default: 12)")
+    parser.add_argument(
+        "--figure", type=studies.png_path, metavar="FILE.png", help="also draw the results in this file"
+    )
     add_model(parser)
     studies.add_judge(parser, required=False)
     return [parser]
 
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    """Runs the command, and returns its result."""
     refuse(extras)
     if arguments.new and (arguments.family or arguments.templates):
         raise BsfError("--new takes neither --family nor --templates.")
-    return _new(arguments) if arguments.new else _known(arguments)
+    return _find_new(arguments) if arguments.new else _find_known(arguments)
 
 
-def _known(arguments: argparse.Namespace) -> dict[str, Any]:
+def format_result(result: dict[str, Any]) -> str:
+    """Returns the result as a table with a legend."""
+    return _format_new(result) if "candidates" in result else _format_known(result)
+
+
+def _find_known(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import FAMILIES, load_family
     from bsf_jax.analysis.manifolds import find_manifolds
 
     families = [load_family(name, arguments.ring) for name in arguments.family or FAMILIES]
-    found, rows, skipped, load_model = [], [], [], studies.model_loader(arguments)
+    load_model = studies.model_loader(arguments)
+    found = []
+    rows = []
+    skipped = []
     for path in arguments.codes:
         texts = studies.family_texts(path, arguments.templates, load_model)
         manifolds, reasons = find_manifolds(texts, families, arguments.latents)
@@ -49,63 +88,63 @@ def _known(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"manifolds": sorted(rows, key=lambda row: row["family"]), "skipped": skipped}
 
 
-def _new(arguments: argparse.Namespace) -> dict[str, Any]:
+def _find_new(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import discover_manifolds, judge_families, load_codes
 
-    best, rows, counts = [], [], {}
+    found = []
+    rows = []
+    counts = {}
     for path in arguments.codes:
         judge = studies.judge_in(arguments, path) if arguments.endpoint or arguments.judge else None
-        found = discover_manifolds(load_codes(path), arguments.latents)
-        counts[path] = len(found)
-        found = found[: arguments.top]
+        candidates = discover_manifolds(load_codes(path), arguments.latents)
+        counts[path] = len(candidates)
+        best = candidates[: arguments.top]
         if judge:
-            found = judge_families(found, judge)
-            left_out.report(
-                sum(each.is_family is None for each in found), "opinion", "the judge said neither yes nor no"
-            )
-        best += found
-        rows += [{"codes": path} | candidate.summary() for candidate in found]
-    if arguments.figure and best:
+            best = judge_families(best, judge)
+            unanswered = sum(each.is_family is None for each in best)
+            left_out.report(unanswered, "opinion", "the judge said neither yes nor no")
+        found += best
+        rows += [{"codes": path} | candidate.summary() for candidate in best]
+    if arguments.figure and found:
         from bsf_jax.report.figures import candidates_figure
 
-        studies.save_figure(candidates_figure(best), arguments.figure)
+        studies.save_figure(candidates_figure(found), arguments.figure)
     return {"candidates": rows, "found": counts}
 
 
-def format_result(result: dict[str, Any]) -> str:
-    return _describe_new(result) if "candidates" in result else _describe_known(result)
+def _format_known(result: dict[str, Any]) -> str:
+    def numbers(row: dict[str, Any]) -> list[str]:
+        return [cell(row.get(key), metric.style) for key, metric in _KNOWN_METRICS.items()]
 
-
-def _describe_new(result: dict[str, Any]) -> str:
-    opinions = {None: "", True: "yes", False: "no"}
-    is_judged = any(row["is_family"] is not None for row in result["candidates"])
-    header = ["Codes", "Block", "Shape", "Score"]
-    if is_judged:
-        header.append("Family (model-labelled)")
-    rows = []
-    for row in result["candidates"]:
-        cells = [row["codes"], _blocks(row), row["shape"], f"{row['score']:.1f}"]
-        if is_judged:
-            cells.append(opinions[row["is_family"]])
-        rows.append([*cells, " ".join(map(repr, row["labels"]))[:100]])
-    counts = [f"{path}: {count} blocks have a shape." for path, count in result["found"].items()]
-    return "\n".join([table([*header, "Words"], rows), *counts])
-
-
-def _describe_known(result: dict[str, Any]) -> str:
-    def figures(row: dict[str, Any]) -> list[str]:
-        return [cell(row.get(key), style) for key, style in styles.items()]
-
-    styles = {"tokens": ",", "firing": ".0%", "order": ".2f", "chance_order": ".2f", "p_value": ".4f"}
-    styles |= {"plane_share": ".0%", "plane_ratio": ".0f"}
-    header = "Family", "Codes", "Members", "Block", "Tokens", "Fires on", "Order", "Null", "p", "Plane", "Times random"
     rows = []
     for row in result["manifolds"]:
         members = f"{len(row['labels'])} of {row['family_size']}"
-        rows.append([row["family"], row["codes"], members, _blocks(row), *figures(row)])
-        rows += [["", "runner-up", "", str(other["block"]), *figures(other)] for other in row["runners_up"]]
-    return "\n".join([table(header, rows), *result["skipped"]])
+        rows.append([row["family"], row["codes"], members, _block_ids(row), *numbers(row)])
+        rows += [["", "runner-up", "", str(other["block"]), *numbers(other)] for other in row["runners_up"]]
+    meanings = _KNOWN_COLUMNS | {metric.label: metric.meaning for metric in _KNOWN_METRICS.values()}
+    lines = [table(["Family", "Codes", *meanings], rows), legend(meanings)]
+    if result["skipped"]:
+        lines += ["", *result["skipped"]]
+    return "\n".join(lines)
 
 
-def _blocks(row: dict[str, Any]) -> str:
-    return ",".join(map(str, row["blocks"]))
+def _format_new(result: dict[str, Any]) -> str:
+    is_judged = any(row["is_family"] is not None for row in result["candidates"])
+    header = ["Codes", "Block", "Shape", "Score"]
+    meanings = dict(_NEW_COLUMNS)
+    if is_judged:
+        header.append(_OPINION)
+        meanings[_OPINION] = "Whether the judge thinks that the words belong together."
+    rows = []
+    for row in result["candidates"]:
+        cells = [row["codes"], _block_ids(row), row["shape"], f"{row['score']:.1f}"]
+        if is_judged:
+            cells.append({None: "", True: "yes", False: "no"}[row["is_family"]])
+        words = " ".join(repr(word) for word in row["labels"])
+        rows.append([*cells, words[:100]])
+    counts = [f"{path}: {count} blocks have a shape." for path, count in result["found"].items()]
+    return "\n".join([table([*header, "Words"], rows), legend(meanings), "", *counts])
+
+
+def _block_ids(row: dict[str, Any]) -> str:
+    return ",".join(str(block) for block in row["blocks"])

@@ -1,4 +1,4 @@
-"""What the commands that study codes share."""
+"""Flags and loaders that are shared by the commands that study codes."""
 
 import argparse
 import functools
@@ -15,41 +15,60 @@ DESCRIPTIONS = "descriptions.json"
 
 
 def add_family(parser: argparse.ArgumentParser, **options: Any) -> None:
+    """Adds the flags that name a word family. `options` go to --family."""
     known = "months, weekdays, numbers, number-words, years, colours"
-    parser.add_argument("--family", help=f"{known}, or a file with a member on each line", **options)
-    parser.add_argument("--ring", action="store_true", help="the file's last member leads back to its first")
-    parser.add_argument("--templates", action="store_true", help="put the members in sentences, in place of the corpus")
-    parser.add_argument("--latents", type=count_from(2, 64), default=4, help="of an SAE, to take together (default: 4)")
+    parser.add_argument(
+        "--family", help=f"words with a natural order: {known}, or a file with a member on each line", **options
+    )
+    parser.add_argument(
+        "--ring", action="store_true", help="the family in the file is a cycle: its last member leads back to its first"
+    )
+    parser.add_argument(
+        "--templates",
+        action="store_true",
+        help="run the model on ten made-up sentences for each member, instead of finding the members in the corpus",
+    )
+    parser.add_argument(
+        "--latents",
+        type=count_from(2, 64),
+        default=4,
+        help="for an SAE, how many latents to take together in the place of one block (default: 4)",
+    )
 
 
 def add_judge(parser: argparse.ArgumentParser, required: bool) -> None:
-    judge = parser.add_argument_group("the judge")
+    """Adds the flags that name a judge."""
+    judge = parser.add_argument_group("the judge, a language model that is sent passages of your text")
+    judge.add_argument("--endpoint", required=required, metavar="URL", help="an OpenAI-compatible server")
+    judge.add_argument("--judge", required=required, metavar="MODEL", help="the model's name on that server")
     judge.add_argument(
-        "--endpoint", required=required, help="an OpenAI-compatible URL, which is sent some of your text"
+        "--api-key-env", metavar="NAME", help="the environment variable that holds the server's key (default: no key)"
     )
-    judge.add_argument("--judge", required=required, metavar="MODEL", help="the model to ask there")
-    judge.add_argument("--api-key-env", metavar="NAME", help="the variable that holds its key; by default none is sent")
-    judge.add_argument("--concurrency", type=count_from(1, 1024), default=8, help="calls at once (default: 8)")
+    judge.add_argument(
+        "--concurrency", type=count_from(1, 1024), default=8, help="how many requests to make at once (default: 8)"
+    )
 
 
 def judge_in(arguments: argparse.Namespace, codes: str, model: str | None = None) -> Any:
+    """Returns the `Judge` that the flags name, or `model` on the same server. It saves its answers in `codes`."""
     from bsf_jax.analysis import Judge
     from bsf_jax.formats import paths
 
     if not (arguments.endpoint and arguments.judge):
         raise BsfError("A judge needs both --endpoint and --judge.")
     if paths.is_remote(codes):
-        raise BsfError("The judge's answers are kept beside the codes, so copy those to a disk first.")
+        raise BsfError("The judge's answers are saved beside the codes, so copy the codes to a local disk first.")
     is_openai = urllib.parse.urlsplit(arguments.endpoint).hostname == "api.openai.com"
-    name = arguments.api_key_env or ("OPENAI_API_KEY" if is_openai else "")
-    if name and not os.environ.get(name):
-        raise BsfError(f"The variable {name} is not set. It should hold the judge's key.")
+    variable = arguments.api_key_env or ("OPENAI_API_KEY" if is_openai else "")
+    key = os.environ.get(variable)
+    if variable and not key:
+        raise BsfError(f"The variable {variable} is not set. It should hold the judge's key.")
     cache = Path(codes).expanduser() / "answers.jsonl"
-    return Judge(arguments.endpoint, model or arguments.judge, cache, os.environ.get(name), arguments.concurrency)
+    return Judge(arguments.endpoint, model or arguments.judge, cache, key, arguments.concurrency)
 
 
 def model_loader(arguments: argparse.Namespace) -> Callable[[Any], Any]:
-    """A function from a dictionary's site to its model, which is loaded when first needed, and once."""
+    """Returns a function from a dictionary's site to its language model. A model is loaded once, on first use."""
 
     @functools.cache
     def load(site: Any) -> Any:
@@ -62,10 +81,11 @@ def model_loader(arguments: argparse.Namespace) -> Callable[[Any], Any]:
 
 
 def open_codes(path: str, load_model: Callable[[Any], Any]) -> Any:
-    """With raw activations: from the store, or else from the model."""
+    """Loads codes with access to their raw activations: from their store if it exists, or else from the model."""
     from bsf_jax.analysis import load_codes
 
-    if (encoded := load_codes(path)).residuals:
+    encoded = load_codes(path)
+    if encoded.residuals:
         return encoded
 
     from bsf_jax.encoding.texts import with_residuals
@@ -74,7 +94,7 @@ def open_codes(path: str, load_model: Callable[[Any], Any]) -> Any:
 
 
 def family_texts(path: str, from_templates: bool, load_model: Callable[[Any], Any]) -> Any:
-    """A function from a family to the encoded text in which to look for it."""
+    """Returns a function from a family to the encoded text in which to look for it."""
     if not from_templates:
         encoded = open_codes(path, load_model)
         return lambda family: encoded
@@ -87,7 +107,7 @@ def family_texts(path: str, from_templates: bool, load_model: Callable[[Any], An
 
 
 def saved(codes: str, name: str) -> Any:
-    """What an earlier command left beside the codes, or None."""
+    """Returns the JSON file `name` that an earlier command saved beside the codes, or None if there is none."""
     from bsf_jax.formats import files, paths
 
     path = paths.to_path(codes) / name
@@ -95,15 +115,18 @@ def saved(codes: str, name: str) -> Any:
 
 
 def save_figure(figure: Any, path: str) -> None:
+    """Writes a Matplotlib figure as a PNG file."""
     from bsf_jax.formats import files, paths
     from bsf_jax.report.drawing import as_png
 
-    paths.make_folder((target := paths.to_path(path)).parent)
+    target = paths.to_path(path)
+    paths.make_folder(target.parent)
     with files.replacing(target) as partial:
         partial.write_bytes(as_png(figure))
 
 
 def png_path(text: str) -> str:
+    """Checks a flag's value, for argparse."""
     if not text.lower().endswith(".png"):
         raise argparse.ArgumentTypeError("must end in .png")
     return text

@@ -1,9 +1,8 @@
-"""One table for several dictionaries, all on the same tokens."""
+"""Measures the reconstruction and sparsity of several dictionaries, all on the same held-out tokens."""
 
 import dataclasses
-import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,25 +16,38 @@ from bsf_jax.data.sources import Source, TextSource
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.encoding.neighbours import nearest_blocks
 from bsf_jax.encoding.request import Request, model_of, open_unseen, shared_mask
+from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.store import Store
 from bsf_jax.formats.windows import edges_of
 
 _log = logging.getLogger(__name__)
-_READ_TOKENS = 2**14
+_TOKENS_PER_READ = 2**14
 
 
 @dataclasses.dataclass
-class _Row:
+class _Entry:
+    """One entry of the table: a dictionary, with its own codes or with those codes refitted by least squares."""
+
     name: str
     dictionary: Dictionary
     encoder: MeshEncoder
     is_refitted: bool
 
-    def fitted(self, x: Float[np.ndarray, "N d"], codes: Codes) -> Codes:
+    def final_codes(self, x: Float[np.ndarray, "N d"], codes: Codes) -> Codes:
         return self.dictionary.refit(x, codes) if self.is_refitted else codes
 
     def reconstruct(self, x: Float[np.ndarray, "N d"]) -> Float[np.ndarray, "N d"]:
-        return self.dictionary.decode(self.fitted(x, self.encoder(x)))
+        return self.dictionary.decode(self.final_codes(x, self.encoder(x)))
+
+    def heading(self) -> dict[str, Any]:
+        num_blocks, size, _ = self.dictionary.frames.shape
+        return {
+            "name": self.name,
+            "kind": self.dictionary.kind,
+            "refitted": self.is_refitted,
+            "blocks": num_blocks,
+            "block_size": size,
+        }
 
 
 def evaluate(
@@ -47,30 +59,35 @@ def evaluate(
     distortion: float = DISTORTION,
     batch_size: int = 1024,
 ) -> dict[str, Any]:
-    """A row for each dictionary, and with `refit` another for its codes refitted by least squares."""
+    """Measures dictionaries on tokens that none of them was trained on. Returns what `bsf eval --json` prints.
+
+    Args:
+        dictionaries: The dictionaries, by their paths.
+        request: The activations to use. By default, those of the first dictionary's own run.
+        tokens: The most tokens to use.
+        splice_tokens: How many of those tokens to use for the spliced loss.
+        refit: Also measures each dictionary with its codes refitted by least squares.
+        distortion: The FVU at which description lengths are given.
+        batch_size: How many tokens are encoded at once.
+    """
     request = request.for_run_of(next(iter(dictionaries)))
     split, unchecked = open_unseen(dictionaries, request, tokens)
-    source, chunks, mask = split.source, sample_chunks(split, tokens), shared_mask([*dictionaries.values()], split)
+    source = split.source
+    chunks = sample_chunks(split, tokens)
+    lengths = np.diff(source.chunk_edges)[chunks]
+    mask = shared_mask(list(dictionaries.values()), split)
     model = _model_to_splice(source, request) if splice_tokens else None
-    encoders = {name: MeshEncoder(dictionary, batch_size) for name, dictionary in dictionaries.items()}
-    rows = [
-        _Row(name, dictionaries[name], encoders[name], again)
-        for name in encoders
-        for again in [False, True][: 1 + refit]
-    ]
-    tallies, lengths = [Tally(row.dictionary) for row in rows], np.diff(source.chunk_edges)[chunks]
-    groups = np.split(chunks, np.flatnonzero(np.diff(edges_of(lengths)[:-1] // _READ_TOKENS)) + 1)
-    for group in tqdm(groups, desc="Evaluating", unit="batch", delay=2, leave=False):
-        x = source.read(group).astype(np.float32)
-        with np.errstate(over="ignore"):
-            x = x[mask.keeps(x)]
-        codes = {name: encoder(x) for name, encoder in encoders.items()}
-        for row, tally in zip(rows, tallies, strict=True):
-            tally.add(x, row.fitted(x, codes[row.name]))
-    duplicates = functools.cache(functools.partial(duplicate_share, nearest=nearest_blocks))
+
+    entries = []
+    for name, dictionary in dictionaries.items():
+        entries.append(_Entry(name, dictionary, MeshEncoder(dictionary, batch_size), is_refitted=False))
+        if refit:
+            entries.append(dataclasses.replace(entries[-1], is_refitted=True))
+    tallies = _tally(entries, source, chunks, mask)
+    duplicates = {name: duplicate_share(dictionary, nearest_blocks) for name, dictionary in dictionaries.items()}
     table = [
-        _about(row) | tally.metrics(distortion) | {"duplicates": duplicates(row.dictionary)}
-        for row, tally in zip(rows, tallies, strict=True)
+        entry.heading() | tally.metrics(distortion) | {"duplicates": duplicates[entry.name]}
+        for entry, tally in zip(entries, tallies, strict=True)
     ]
     result = {
         "tokens": int(lengths.sum()),
@@ -79,33 +96,43 @@ def evaluate(
         "held_out": not unchecked,
         "training_data_unknown": unchecked,
     }
+
     if model and isinstance(source, TextSource):
         from bsf_jax.evaluation.splice import spliced_losses
 
-        spliced: Int[np.ndarray, " n"] = chunks[: np.searchsorted(lengths.cumsum(), splice_tokens) + 1]
-        windows = source.windows.read(spliced, "token_ids"), lengths[: len(spliced)]
-        losses = spliced_losses(model, source.windows.contents.site, *windows, mask, [row.reconstruct for row in rows])
+        count = np.searchsorted(lengths.cumsum(), splice_tokens) + 1
+        token_ids = source.windows.read(chunks[:count], "token_ids")
+        reconstructions = [entry.reconstruct for entry in entries]
+        losses = spliced_losses(model, source.windows.contents.site, token_ids, lengths[:count], mask, reconstructions)
         table = [row | loss for row, loss in zip(table, losses, strict=True)]
-        result["spliced_tokens"] = len(windows[0])
+        result["spliced_tokens"] = len(token_ids)
     return result | {"dictionaries": table}
 
 
+def _tally(
+    entries: Sequence[_Entry], source: Source, chunks: Int[np.ndarray, " n"], mask: Normalization
+) -> list[Tally]:
+    """Reads the chunks once, and adds the tokens that pass the mask to a tally for each entry."""
+    tallies = [Tally(entry.dictionary) for entry in entries]
+    encoders = {entry.name: entry.encoder for entry in entries}
+    first_tokens = edges_of(np.diff(source.chunk_edges)[chunks])[:-1]
+    reads = np.split(chunks, np.flatnonzero(np.diff(first_tokens // _TOKENS_PER_READ)) + 1)
+    for some_chunks in tqdm(reads, desc="Evaluating", unit="batch", delay=2, leave=False):
+        x = source.read(some_chunks).astype(np.float32)
+        with np.errstate(over="ignore"):
+            x = x[mask.keeps(x)]
+        codes = {name: encoder(x) for name, encoder in encoders.items()}
+        for entry, tally in zip(entries, tallies, strict=True):
+            tally.add(x, entry.final_codes(x, codes[entry.name]))
+    return tallies
+
+
 def _model_to_splice(source: Source, request: Request) -> Any:
+    """Returns the language model behind the activations, or None if there is no loss to measure."""
     if isinstance(source, TextSource):
         windows = source.windows
         model = model_of(source.site, request) if isinstance(windows, Store) else windows.model
         if model.predicts:
             return model
-    _log.info("Nothing is spliced. That needs a store or text, from a model that predicts the next token.")
+    _log.info("The spliced loss is left out. It needs a store or text, from a model that predicts the next token.")
     return None
-
-
-def _about(row: _Row) -> dict[str, Any]:
-    num_blocks, size, _ = row.dictionary.frames.shape
-    return {
-        "name": row.name,
-        "kind": row.dictionary.kind,
-        "refitted": row.is_refitted,
-        "blocks": num_blocks,
-        "block_size": size,
-    }
