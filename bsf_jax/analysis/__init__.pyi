@@ -11,7 +11,7 @@ from .manifolds import find_manifold
 from .probing.comparison import compare_probes
 from .probing.latching import measure_tilt
 from .probing.probe import Probe, load_probe
-from .probing.sides import LabelledTokens
+from .probing.splits import LabelledTokens
 from .tokens import BlockTokens, top_tokens
 from .toy import toy_codes
 

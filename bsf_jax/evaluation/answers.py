@@ -15,6 +15,7 @@ from tqdm import tqdm
 from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary
 from bsf_jax.data.chat import render_chat
+from bsf_jax.data.corpus import tokenize
 from bsf_jax.encoding.request import USUAL_CONTEXT
 from bsf_jax.encoding.texts import encode_documents
 from bsf_jax.errors import BsfError
@@ -32,6 +33,8 @@ _TOKENS_AT_ONCE = 2**18
 
 
 class Aligned(NamedTuple):
+    """An answer after its prompt, with its spans changed from characters to tokens."""
+
     answer: Answer
     document: Document  # the prompt and the answer, as the model reads them
     prompt_tokens: int
@@ -60,20 +63,22 @@ def align(repository: Repository, answer: Answer) -> Aligned:
     is_chat = bool(answer.before and repository.tokenizer.chat_template)
     text, pieces = _as_chat(repository, answer) if is_chat else _as_plain_text(answer)
     offsets = tokenize(repository.tokenizer, [text], is_chat, return_offsets_mapping=True)["offset_mapping"][0]
-    beginning = pieces[0].start + pieces[0].shift if pieces else len(text)
-    own = [(start, stop) for start, stop in offsets if stop > beginning]
-    stops = np.array([stop for _, stop in own], int)
-    starts = stops - np.array([len(text[start:stop].lstrip() or text[start:stop]) for start, stop in own], int)
+    answer_start = pieces[0].start + pieces[0].shift if pieces else len(text)
+    answer_offsets = [(start, stop) for start, stop in offsets if stop > answer_start]
+    tokens = [text[start:stop] for start, stop in answer_offsets]
+    stops = np.array([stop for _, stop in answer_offsets], int)
+    starts = stops - np.array([len(token.lstrip() or token) for token in tokens], int)
     spans = []
     for span in answer.spans:
-        is_inside = np.zeros(len(own), bool)
+        is_inside = np.zeros(len(tokens), bool)
         for piece in pieces:
             start = max(span.start, piece.start) + piece.shift
             stop = min(span.stop, piece.stop) + piece.shift
             if start < stop:
                 is_inside |= (stops > start) & (starts < stop)
         spans.append(np.flatnonzero(is_inside))
-    return Aligned(answer, Document(text, answer.origin, {}, is_chat), len(offsets) - len(own), len(own), spans)
+    document = Document(text, answer.origin, {}, is_chat)
+    return Aligned(answer, document, len(offsets) - len(tokens), len(tokens), spans)
 
 
 def has_long_prompts(dictionary: Dictionary, aligned: Sequence[Aligned]) -> bool:
@@ -84,7 +89,10 @@ def has_long_prompts(dictionary: Dictionary, aligned: Sequence[Aligned]) -> bool
 def encode_answers(
     dictionary: Dictionary, model: LanguageModel, aligned: Sequence[Aligned], whole: bool
 ) -> EncodedAnswers:
-    """Encodes in windows of the dictionary's context, or with `whole`, in windows as long as the model allows."""
+    """Runs the model over the prompts and answers, and encodes the answers' tokens.
+
+    The model reads windows of the dictionary's context length. With `whole`, it reads windows as long as it can.
+    """
     lengths = np.array([each.prompt_tokens + each.answer_tokens for each in aligned])
     context = _trained_context(dictionary)
     if whole and dictionary.site and lengths.max() >= context:
@@ -103,19 +111,22 @@ def encode_answers(
                 omitted.add("prompt", cause, each.answer.origin)
 
     # Prompts may be far longer than answers, so their activations are dropped a batch at a time.
-    edges = edges_of(np.array([each.answer_tokens for each in aligned]))
+    answer_lengths = np.array([each.answer_tokens for each in aligned])
+    edges = edges_of(answer_lengths)
     residuals = np.empty((edges[-1], model.width), DTYPE)
-    cuts = np.flatnonzero(np.diff(lengths.cumsum() // _TOKENS_AT_ONCE, prepend=-1)).tolist()
-    batches = list(itertools.pairwise([*cuts, len(aligned)]))
-    parts, tokens = [], []
+    batch_numbers = lengths.cumsum() // _TOKENS_AT_ONCE
+    batch_starts = np.flatnonzero(np.diff(batch_numbers, prepend=-1)).tolist()
+    batches = list(itertools.pairwise([*batch_starts, len(aligned)]))
+    parts = []
+    tokens = []
     for first, stop in tqdm(batches, desc="Reading answers", unit="batch", disable=len(batches) == 1, leave=False):
         encoded, x = encode_documents(dictionary, model, [each.document for each in aligned[first:stop]])
         ends = lengths[first:stop].cumsum()
-        rows = ranges(ends - np.diff(edges[first : stop + 1]), ends)
+        rows = ranges(ends - answer_lengths[first:stop], ends)  # an answer is the end of its document
         residuals[edges[first] : edges[stop]] = x[rows]
         tokens += encoded.tokens(rows)
         parts.append(_rows_of(encoded.codes, rows))
-    answer_ids = np.repeat(np.arange(len(aligned)), np.diff(edges))
+    answer_ids = np.repeat(np.arange(len(aligned)), answer_lengths)
     positions = np.arange(edges[-1]) - edges[answer_ids]
     codes = dataclasses.replace(PackedCodes.join(parts), document_ids=answer_ids, positions=positions)
     return EncodedAnswers(codes, tokens, residuals)
@@ -166,8 +177,15 @@ def _as_chat(repository: Repository, answer: Answer) -> tuple[str, list[_Piece]]
 
 def _rows_of(codes: PackedCodes, rows: Int[np.ndarray, " n"]) -> PackedCodes:
     entries = ranges(codes.edges[rows], codes.edges[rows + 1])
-    by_row = [each[rows] for each in (codes.kept, codes.token_ids, codes.document_ids, codes.positions)]
-    return PackedCodes(codes.counts[rows], codes.blocks[entries], codes.coordinates[entries], *by_row)
+    return PackedCodes(
+        counts=codes.counts[rows],
+        blocks=codes.blocks[entries],
+        coordinates=codes.coordinates[entries],
+        kept=codes.kept[rows],
+        token_ids=codes.token_ids[rows],
+        document_ids=codes.document_ids[rows],
+        positions=codes.positions[rows],
+    )
 
 
 def _trained_context(dictionary: Dictionary) -> int:

@@ -9,8 +9,9 @@ from jaxtyping import Bool, Int
 
 from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary, LabelledTokens, Probe, compare_probes
-from bsf_jax.analysis.probing.features import Units
-from bsf_jax.analysis.probing.sides import check_enough
+from bsf_jax.analysis.probing.comparison import check_two_classes
+from bsf_jax.analysis.probing.features import SparseUnits
+from bsf_jax.analysis.probing.splits import check_enough_groups
 from bsf_jax.encoding.texts import encode_rows
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.answers import Aligned, align, encode_answers, has_long_prompts
@@ -48,7 +49,8 @@ def fit_probes(
     names, groups = np.unique([each.answer.group for each in aligned], return_inverse=True)
     # Labels that cannot be used are refused before the model runs. What is left out is counted afterwards.
     unmasked = [label_tokens(each, np.ones(each.answer_tokens, bool), last_only, left_out.Counts()) for each in aligned]
-    check_enough(np.concatenate([np.empty(0, int), *unmasked]), len(names))
+    check_two_classes(np.concatenate([np.empty(0, int), *unmasked]))
+    check_enough_groups(len(names))
     classes = labelled.classes.names
     _log.info(f"{len(aligned):,} answers in {len(names):,} groups. The probes detect {classes['positive']!r}.")
 
@@ -157,7 +159,7 @@ def _strongest_tokens(
     blocks: Sequence[int], data: LabelledTokens, tokens: Sequence[str], shown: Int[np.ndarray, " n"]
 ) -> dict[str, list[list[str]]]:
     """Returns each block's strongest tokens, one from an answer, each with the text before it."""
-    units = Units.of_codes(data.codes, len(data.dictionary.frames), shown)
+    units = SparseUnits.of_codes(data.codes, len(data.dictionary.frames), shown)
     examples = {}
     for block in blocks:
         places, coordinates = units.block(block)

@@ -14,17 +14,17 @@ import numpy as np
 from jaxtyping import Int
 
 _MARK = "\N{REPLACEMENT CHARACTER}"
-_SPACES = re.compile(b" *")
+_SPACES = re.compile(b" +")
 # WordPiece takes each Chinese character and each mark of punctuation for a word.
 _CHINESE = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f"
 _WORDS = re.compile(r"\S+"), re.compile(rf"[^\W{_CHINESE}]+|\S")
 _UNKNOWN = ("<unk>", "[UNK]")
 _MOST_PATHS = 8
-_TOKENS_TO_FIND_THE_WAY = 3
+_LANDMARK_TOKENS = 3  # how many known tokens are searched for, to find where unknown ones end
 
 
 class Aligner:
-    """`vocabulary` holds what each token decodes to alone."""
+    """Finds the characters that each token spells. `vocabulary` holds what each token decodes to alone."""
 
     def __init__(self, vocabulary: Sequence[str]):
         self._vocabulary = vocabulary
@@ -40,7 +40,7 @@ class Aligner:
         return np.diff(ends, prepend=0)
 
     def _ends_by_bytes(self, text: str, token_ids: list[int]) -> Int[np.ndarray, " tokens"] | None:
-        """For tokenizers that keep every byte. Returns None if the tokens do not fit the text.
+        """Returns the character at which each token ends, or None if the tokens do not spell the text byte for byte.
 
         A replacement mark stands for one to three bytes. So this follows several paths, until the wrong ones fail.
         """
@@ -55,26 +55,34 @@ class Aligner:
                         reached[stop] = cost + is_unlikely, start
             if not reached:
                 return None
-            steps.append(dict(sorted(reached.items(), key=lambda item: item[1])[:_MOST_PATHS]))
+            likeliest_first = sorted(reached.items(), key=lambda item: item[1])
+            steps.append(dict(likeliest_first[:_MOST_PATHS]))
+
+        # Follow the likeliest path back from the last token.
         stops = [next(iter(steps[-1]))]
-        for step in steps[:1:-1]:
-            stops.append(step[stops[-1]][1])
-        is_boundary = np.frombuffer(content + b" ", np.uint8) & 0xC0 != 0x80
-        return is_boundary.cumsum()[stops[::-1]] - 1
+        for step in reversed(steps[2:]):
+            _, previous_stop = step[stops[-1]]
+            stops.append(previous_stop)
+        # In UTF-8, a byte that continues a character starts with the bits 10.
+        starts_character = np.frombuffer(content + b" ", np.uint8) & 0xC0 != 0x80
+        return starts_character.cumsum()[stops[::-1]] - 1
 
     def _stops(self, content: bytes, start: int, token: int) -> Iterator[tuple[int, bool]]:
         """Yields the bytes at which a token may end, and whether each is unlikely."""
         piece = self._vocabulary[token]
         longest = len(piece.encode())
-        spaces = _SPACES.match(content, start)
-        for first in (start, spaces.end()) if spaces and spaces[0] else (start,):
+        firsts = [start]
+        if spaces := _SPACES.match(content, start):  # a decoded token may lack its space
+            firsts.append(spaces.end())
+        for first in firsts:
             sizes = [
                 size
                 for size in range(longest - 2 * piece.count(_MARK), min(longest, len(content) - first) + 1)
                 if content[first : first + size].decode(errors="replace") == piece
             ]
             for size in sizes:
-                yield first + size, piece == _MARK and (size == 1) != (token in self._single_bytes)
+                is_unlikely = piece == _MARK and (size == 1) != (token in self._single_bytes)
+                yield first + size, is_unlikely
             if sizes:
                 return
 
@@ -87,7 +95,7 @@ class Aligner:
 
 
 def _ends_by_letters(text: str, pieces: list[str]) -> Int[np.ndarray, " tokens"]:
-    """For tokenizers that change the text. It compares letters without their case, accents and spaces."""
+    """Returns where each token ends, for a tokenizer that changes the text. It ignores case, accents and spaces."""
     folded = list(map(_fold, text))
     letters = "".join(folded)
     owners = np.append(np.repeat(np.arange(len(text)), list(map(len, folded))), len(text))  # each letter's character
@@ -104,7 +112,7 @@ def _ends_by_letters(text: str, pieces: list[str]) -> Int[np.ndarray, " tokens"]
         first = len(stops)
         known = next((i for i in range(first + 1, len(pieces)) if wanted[i]), len(pieces))
         unknown = [i for i in range(first, known) if wanted[i] != ""]
-        ahead = itertools.takewhile(lambda each: each is not None, wanted[known : known + _TOKENS_TO_FIND_THE_WAY])
+        ahead = itertools.takewhile(lambda each: each is not None, wanted[known : known + _LANDMARK_TOKENS])
         landmark = "".join(filter(None, ahead))
         end = max(place, letters.find(landmark, place + len(unknown))) if landmark else len(letters)
         cuts = _word_ends(text, int(owners[place]), int(owners[end]), len(unknown))

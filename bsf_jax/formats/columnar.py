@@ -44,7 +44,7 @@ def read_batches(path: Path) -> Iterator[Any]:
 
 
 def is_feather(path: Path) -> bool:
-    """Arrow's two formats share the suffix `.arrow`, and its specification tells them apart by their first bytes."""
+    """Says whether a file is Feather, and not an Arrow stream. Both use the suffix `.arrow`."""
     with path.open("rb") as file:
         return file.read(len(_FEATHER_MAGIC)) == _FEATHER_MAGIC
 
@@ -64,7 +64,7 @@ def _is_list_of_integers(kind: Any) -> bool:
 
 
 def _with_json_decoded(value: Any, kind: Any) -> Any:
-    """`datasets` saves values of mixed types, such as messages, as Arrow's JSON type."""
+    """Parses the parts that have Arrow's JSON type, in which `datasets` saves mixed values such as messages."""
     if isinstance(value, str) and isinstance(kind, pyarrow.JsonType):
         return json.loads(value)
     if isinstance(value, list):

@@ -22,12 +22,17 @@ Messages = list[dict[str, Any]]
 
 
 class Template(Protocol):
+    """A model's chat template."""
+
     def __call__(self, messages: Messages, /, **variables: Any) -> str:
-        """Returns a conversation's text. `variables` are such as `tools`."""
+        """Returns a conversation's text. `variables` are the template's other inputs, such as `tools`."""
 
 
 def turns_in(value: Any, must_decode: bool, where: str) -> Messages | None:
-    """Returns the turns that a field holds, or None if it is no conversation."""
+    """Returns the turns that a field holds, or None if it is no conversation.
+
+    With `must_decode`, a string that starts like a JSON list of objects and is no conversation is refused.
+    """
     turns = _decoded(value)
     if isinstance(turns, dict) and turns and all(isinstance(column, list) for column in turns.values()):
         # `datasets` used to turn a sequence of dicts into a dict of lists.
@@ -62,7 +67,7 @@ def render_record(
 
 
 def as_messages(turns: Any, where: str) -> Messages:
-    """From `role` and `content`, or from ShareGPT's `from` and `value`. Each `content` is a string."""
+    """Returns messages with a `role` and a string as `content`. It also reads ShareGPT's `from` and `value`."""
     return [with_text_content(_message(turn, False, where)) for turn in turns]
 
 
@@ -83,7 +88,7 @@ def with_decoded_arguments(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_parts(content: Any) -> bool:
-    """Whether a message's content is a list of parts, such as `[{"type": "text", "text": "Hello"}]`."""
+    """Says whether a message's content is a list of parts, such as `[{"type": "text", "text": "Hello"}]`."""
     return isinstance(content, list) and all(
         isinstance(part, str) or (isinstance(part, dict) and ("type" in part or "text" in part)) for part in content
     )
@@ -95,7 +100,7 @@ def _text_of_part(part: Any) -> str | None:
 
 
 def _message(turn: dict[str, Any], from_arrow: bool, where: str) -> dict[str, Any]:
-    """Keeps every other key of the turn, since a template may read any."""
+    """Gives a turn the usual keys and role names. It keeps its other keys, since a template may read any."""
     message = {key: _without_nulls(value) if from_arrow else value for key, value in turn.items() if value is not None}
     role_key = key_in(message, "role", "from")
     if not role_key or not key_in(turn, "content", "value", "tool_calls", "function_call", *_REASONING):
@@ -120,7 +125,7 @@ def _message(turn: dict[str, Any], from_arrow: bool, where: str) -> dict[str, An
 
 
 def _pop_variables(record: dict[str, Any], from_arrow: bool) -> dict[str, Any]:
-    """What the record gives the template beside its messages."""
+    """Takes out of the record what a template needs besides the messages."""
     variables: dict[str, Any] = {}
     for name in ("chat_template_kwargs", "tools", "documents"):
         key = key_in(record, name)
@@ -133,11 +138,12 @@ def _pop_variables(record: dict[str, Any], from_arrow: bool) -> dict[str, Any]:
 def _count_skipped(
     messages: Messages, variables: dict[str, Any], template: Template, counts: left_out.Counts, where: str
 ) -> None:
-    """Renders the conversation again with a mark on each piece, and looks for the marks.
+    """Counts the pieces of a conversation that the template skips.
 
+    It renders the conversation again with a mark on each piece, and looks for the marks.
     Looking for the pieces themselves would not do: templates trim and escape them, and "Yes" may stand anywhere.
     """
-    units: list[str] = []
+    units: list[str] = []  # what kind of piece each mark is on
 
     def mark(unit: str) -> str:
         units.append(unit)
@@ -165,7 +171,7 @@ def _count_skipped(
         variables = variables | {"tools": [_updated(tool, name=mark("tool definition")) for tool in variables["tools"]]}
     try:
         text = template(marked, **variables)
-    except BsfError:  # it checks or parses a piece, so the marks cannot tell, and the real conversation is sound
+    except BsfError:  # the template refuses a mark, but it has accepted the real conversation
         return
     missing = {number for number in range(len(units)) if _mark(number) not in text}
     for turn in turns:
@@ -181,16 +187,16 @@ def _mark(number: int) -> str:
 
 
 def _function(tool: dict[str, Any]) -> dict[str, Any]:
-    """A tool, or a call of one, may have its name and arguments under `function`, or directly."""
+    """Returns the dict with a tool's or a call's name and arguments. It may be nested under `function`."""
     return tool["function"] if isinstance(tool.get("function"), dict) else tool
 
 
 def _updated(tool: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    """Returns a tool or a call with these fields changed, wherever it keeps them."""
     if _function(tool) is tool:
         return tool | changes
-    return (
-        tool | {key: value for key, value in changes.items() if key in tool} | {"function": _function(tool) | changes}
-    )
+    outer_changes = {key: value for key, value in changes.items() if key in tool}
+    return tool | outer_changes | {"function": _function(tool) | changes}
 
 
 def _dicts_in(value: Any) -> list[dict[str, Any]]:
@@ -201,7 +207,7 @@ def _dicts_in(value: Any) -> list[dict[str, Any]]:
 
 
 def _decoded(value: Any) -> Any:
-    """A table's cell may hold a list or a dict as JSON, or as pandas prints it. Any other value comes back as it is."""
+    """Parses a cell that holds a list or a dict, as JSON or as pandas prints it. Other values come back unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -78,13 +78,14 @@ def find_files(
 
 
 def _files_of(folder: Path, wanted: Callable[[Path], bool], train_only: bool) -> dict[Path, str]:
-    """Every file under a folder, with the cause for which it is left out, or "" if it is taken."""
+    """Returns every file under a folder, with why it is left out, or "" if it is taken."""
     found = files_under(folder) if is_remote(folder) else _walk(folder, set())
     inside = {path: Path(*path.parts[len(folder.parts) :]) for path in sorted(found)}
-    causes = {
-        path: _why_not_data(relative) or ("" if wanted(path) else "its suffix is not one that is read")
-        for path, relative in inside.items()
-    }
+    causes = {}
+    for path, relative in inside.items():
+        causes[path] = _why_not_data(relative)
+        if not causes[path] and not wanted(path):
+            causes[path] = "its suffix is not one that is read"
     if train_only:
         dataset_dicts = {relative.parent for relative in inside.values() if relative.name == "dataset_dict.json"}
         splits = {path: _split_of(inside[path], dataset_dicts) for path, cause in causes.items() if not cause}
@@ -106,7 +107,8 @@ def _why_not_data(relative: Path) -> str:
 
 def _split_of(relative: Path, dataset_dicts: set[Path]) -> str | None:
     """Returns "train", "other" or None, from the outermost part of the path that names a split."""
-    for part in [*reversed(relative.parents), relative][1:]:
+    folders = list(reversed(relative.parents))[1:]  # outermost first, without "."
+    for part in [*folders, relative]:
         words = set(re.findall("[a-z]+", part.name.lower()))
         if part.parent in dataset_dicts:
             return "train" if words & _TRAIN else "other"
@@ -129,7 +131,7 @@ def _glob(pattern: Path) -> list[Path]:
 
 
 def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
-    """Unlike `Path.rglob`, it follows links to folders, and fails on a folder that it may not list."""
+    """Yields all files below. Unlike `Path.rglob`, it follows links, and fails on a folder that it may not list."""
     if folder.resolve() in above:
         return
     for entry in list(os.scandir(folder)):

@@ -8,7 +8,11 @@ from typing import Any
 
 from bsf_jax.errors import BsfError
 
-LEFT_OUT, FILLER, NEGATIVE, POSITIVE = -1, 0, 1, 2  # where spans overlap, the highest wins
+# A token's class. Where spans overlap, the highest wins.
+LEFT_OUT = -1
+FILLER = 0  # in no labelled span
+NEGATIVE = 1
+POSITIVE = 2
 
 _SUPPORTED = {"supported"}
 _NOT_SUPPORTED = {"not supported", "insufficient information"}  # as LongFact's authors count them

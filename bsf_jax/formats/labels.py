@@ -214,7 +214,7 @@ def _holds_sources(path: Path) -> bool:
 
 
 def _parse(record: _Record, sources: _Sources) -> _Row:
-    asked = _asked(record.text("prompt", "input"))
+    asked = as_prompt(record.text("prompt", "input"))
     if record.get("statement") is not None:
         text = record.text("statement").strip()
         return _Row([], text, [_Mark((0, len(text)), record.word())], is_statement=True)
@@ -229,7 +229,7 @@ def _parse(record: _Record, sources: _Sources) -> _Row:
     if record.get("response") is not None and record.has("labels"):
         text = record.text("response")
         if not asked and record.get("source_id") is not None:
-            asked = _asked(sources.prompt_of(record))
+            asked = as_prompt(sources.prompt_of(record))
         return _Row(asked, text, _marks(record, "labels", text, "not supported"))
     if record.get("response") is not None and isinstance(record.get("sentences"), dict):
         text = record.text("response")
@@ -246,7 +246,8 @@ def _parse(record: _Record, sources: _Sources) -> _Row:
     )
 
 
-def _asked(prompt: str) -> Messages:
+def as_prompt(prompt: str | None) -> Messages:
+    """Returns a user's question as the messages before an answer."""
     return [{"role": "user", "content": prompt}] if prompt else []
 
 

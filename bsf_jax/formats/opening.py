@@ -86,7 +86,7 @@ def _decompressed(raw: IO[bytes], path: Path) -> Any:
 
 
 class _Watched(io.RawIOBase):
-    """Remembers a read that failed. Decoders raise OSError for bad bytes too, so nothing else tells the two apart."""
+    """A file that remembers a failed read. A decoder raises OSError for damaged bytes too, which is another fault."""
 
     def __init__(self, file: IO[bytes]):
         self._file = file

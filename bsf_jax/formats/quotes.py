@@ -27,6 +27,7 @@ def find_quote(text: str, quote: str, near: int | None) -> Place | None:
 
 def find_sentence(text: str, sentence: str, after: int) -> Place | None:
     """Returns the sentence's first place from `after` on, or else its first place of all."""
-    pattern = re.compile(_GAP.join(map(re.escape, re.sub(_GAP, "", sentence))))
+    characters = re.sub(_GAP, "", sentence)
+    pattern = re.compile(_GAP.join(map(re.escape, characters)))
     match = pattern.search(text, after) or pattern.search(text)
     return match.span() if match and match[0] else None

@@ -30,7 +30,7 @@ _Rows = Iterator[tuple[int, list[str]]]  # each row's cells, after the number of
 
 
 def key_in(record: Any, *names: str) -> str | None:
-    """The record's key for the first of `names` that it has, in any letter case."""
+    """Returns the record's key for the first of `names` that it has, in any letter case."""
     for name in names:
         keys = [name] if name in record else [key for key in record if key.strip().lower() == name.lower()]
         if len(keys) == 1:
@@ -49,7 +49,8 @@ def read_records(path: Path, columns: Sequence[str], counts: left_out.Counts | N
 
         yield from enumerate(columnar.read_rows(path), start=1)
         return
-    with contextlib.nullcontext(counts) if counts else left_out.Counts() as counts, open_text(path) as file:
+    counting = contextlib.nullcontext(counts) if counts else left_out.Counts()
+    with counting as counts, open_text(path) as file:
         if suffix in DELIMITED:
             yield from _table(file, path, columns, counts)
         elif suffix == ".json":
@@ -59,7 +60,10 @@ def read_records(path: Path, columns: Sequence[str], counts: left_out.Counts | N
 
 
 def _lines(file: IO[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
+    """Yields the file's lines, and refuses one that is too long before it is all in memory."""
+    number = 0
+    while line := file.readline(MAX_LINE_CHARACTERS + 1):
+        number += 1
         if len(line) > MAX_LINE_CHARACTERS:
             raise BsfError(f"{path}, line {number} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
         yield line
@@ -81,7 +85,7 @@ def _json_lines(file: IO[str], path: Path, counts: left_out.Counts) -> Numbered:
 
 
 class _JsonFile:
-    """A list of objects, or objects one after another. It holds one at a time, since such a file may be gigabytes."""
+    """Reads a list of objects, or objects one after another. It holds one at a time, since a file may be gigabytes."""
 
     def __init__(self, file: IO[str], path: Path):
         self._file = file
@@ -91,7 +95,7 @@ class _JsonFile:
         self._line = 1
 
     def records(self) -> Numbered:
-        """A list's objects are numbered by their place in it, and others by their line."""
+        """Yields the objects. Those in a list are numbered by their place in it, and others by their line."""
         if not self._skip("["):
             while self._peek():
                 yield self._line, self._object()
@@ -161,7 +165,8 @@ def _table(file: IO[str], path: Path, columns: Sequence[str], counts: left_out.C
     is_tsv = suffix_of(path) == ".tsv" and separator == "\t" and '"' not in header_line
     number += 1
     try:
-        for line_count, row in _tsv_rows(lines, len(header)) if is_tsv else _csv_rows(lines, separator):
+        rows = _tsv_rows(lines, len(header)) if is_tsv else _csv_rows(lines, separator)
+        for line_count, row in rows:
             cells = [cell.strip() for cell in row]
             if any(cells[len(header) :]):
                 raise BsfError(
@@ -180,7 +185,7 @@ def _table(file: IO[str], path: Path, columns: Sequence[str], counts: left_out.C
 
 
 def _find_header(lines: Iterator[str], path: Path, columns: Sequence[str]) -> tuple[int, str, str, list[str]]:
-    """Returns its line's number and text, its separator and its names. A title may stand above it."""
+    """Returns the header's line number, text, separator and names. A title may stand above the header."""
     separators = "\t" + _SEPARATORS if suffix_of(path) == ".tsv" else _SEPARATORS
     first = ""
     for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN_LINES), start=1):
@@ -203,30 +208,37 @@ def _csv_rows(lines: Iterator[str], separator: str) -> _Rows:
 
 
 def _tsv_rows(lines: Iterator[str], width: int) -> _Rows:
-    """In TSV a quotation mark is text. But pandas and spreadsheets quote a cell that holds one, a tab or a line end."""
-    ahead: list[str] = []  # lines that are read and not yet used, with the next one last
+    """Yields rows of `width` cells, whether or not the file's writer quotes them.
 
-    def unused_lines(taken: list[str]) -> Iterator[str]:
-        while line := ahead.pop() if ahead else next(lines, ""):
+    In plain TSV a quotation mark is text. But pandas and spreadsheets quote a cell that holds a quotation mark, a tab
+    or a line end. So a row with a quoted cell is first tried as CSV, and if that fails, its lines are put back.
+    """
+    put_back: list[str] = []  # the next line is last
+
+    def next_line() -> str:
+        return put_back.pop() if put_back else next(lines, "")
+
+    def recorded_lines(taken: list[str]) -> Iterator[str]:
+        while line := next_line():
             taken.append(line)
             yield line
 
-    while line := ahead.pop() if ahead else next(lines, ""):
+    while line := next_line():
         if line.startswith('"') or '\t"' in line:
             taken = [line]
             try:
-                row = next(csv.reader(itertools.chain([line], unused_lines(taken)), delimiter="\t", strict=True))
+                row = next(csv.reader(itertools.chain([line], recorded_lines(taken)), delimiter="\t", strict=True))
             except csv.Error:
                 row = []
             if len(row) == width and _needs_its_quotes(taken, width):
                 yield len(taken), row
                 continue
-            ahead += reversed(taken[1:])
+            put_back += reversed(taken[1:])
         yield 1, line.removesuffix("\n").split("\t")
 
 
 def _needs_its_quotes(lines: list[str], width: int) -> bool:
-    """Whether lines that can be read as one quoted row cannot also be whole rows of plain text."""
+    """Says whether these lines make sense only as one quoted row, and not as a row of plain text each."""
     if any('""' in line or line.count("\t") != width - 1 for line in lines):
         return True
     if width == 1 and len(lines) > 1:

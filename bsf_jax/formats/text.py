@@ -27,6 +27,8 @@ _SPREADSHEETS = (".xlsx", ".xls", ".ods")
 
 @dataclasses.dataclass(frozen=True)
 class Document:
+    """One text for the model to read, and where it came from."""
+
     text: str
     origin: str  # file name and line
     fields: dict[str, Any]  # the rest of its record
@@ -71,7 +73,9 @@ def _read(path: Path | str, text_field: str, template: Template | None, counts: 
     if not isinstance(path, str) and opening.suffix_of(path) not in records.SUFFIXES:
         yield from _passages(path)
         return
-    names = [text_field, *conversations.FIELDS, tokenized.FIELD] if text_field == "text" else [text_field]
+    names = [text_field]
+    if text_field == "text":  # the default, which also finds conversations and token ids
+        names += [*conversations.FIELDS, tokenized.FIELD]
     from_arrow = isinstance(path, str) or opening.suffix_of(path) in records.COLUMNAR
     for number, record in _records(path, names, counts):
         origin = f"{path if isinstance(path, str) else path.name}:{number}"
@@ -80,19 +84,20 @@ def _read(path: Path | str, text_field: str, template: Template | None, counts: 
         text = ""
         token_ids = None
         turns = None
-        if not _is_blank(value):
-            if tokenized.holds_token_ids(key, value):
-                token_ids, record = tokenized.unpadded_ids(value, record, where)
-            elif template and (turns := _turns(key, value, where)) is not None:
-                if turns:
-                    text = conversations.render_record(turns, record, template, from_arrow, counts, where)
-            elif isinstance(value, str):
-                text = value
-            else:
-                raise BsfError(
-                    f"{where}: {key!r} must be a string, a list of messages that each have a `role`, "
-                    f"or a list of token ids. It is {value!r:.60}."
-                )
+        if _is_blank(value):
+            pass  # `read_file` counts it
+        elif tokenized.holds_token_ids(key, value):
+            token_ids, record = tokenized.unpadded_ids(value, record, where)
+        elif template and (turns := _turns(key, value, where)) is not None:
+            if turns:
+                text = conversations.render_record(turns, record, template, from_arrow, counts, where)
+        elif isinstance(value, str):
+            text = value
+        else:
+            raise BsfError(
+                f"{where}: {key!r} must be a string, a list of messages that each have a `role`, "
+                f"or a list of token ids. It is {value!r:.60}."
+            )
         fields = {name: each.tolist() if isinstance(each, np.ndarray) else each for name, each in record.items()}
         # JSON can spell half a surrogate pair, which no tokenizer accepts.
         yield Document(text.encode(errors="replace").decode(), origin, fields, bool(turns), token_ids)
@@ -133,7 +138,7 @@ def _turns(key: str, value: Any, where: str) -> Messages | None:
 
 
 def _passages(path: Path) -> Iterator[Document]:
-    """A plain file is one document, or several if it is long: each cut is at the next line end."""
+    """Yields a plain file as one document, or as several if it is long. Each cut is at the end of a line."""
     line = 1
     with opening.open_text(path) as file:
         while text := file.read(PLAIN_DOCUMENT_CHARACTERS) + file.readline(PLAIN_DOCUMENT_CHARACTERS):
@@ -144,14 +149,14 @@ def _passages(path: Path) -> Iterator[Document]:
 
 
 def _dataset(name: str) -> Iterator[dict[str, Any]]:
-    """`dataset:NAME`, `dataset:NAME:SUBSET` or `dataset:NAME:SUBSET:SPLIT`, streamed."""
+    """Streams the records of `dataset:NAME`, `dataset:NAME:SUBSET` or `dataset:NAME:SUBSET:SPLIT`."""
     if not importlib.util.find_spec("datasets"):
         raise BsfError(f"{name} needs the `datasets` package: install bsf-jax with its `datasets` extra.")
 
     import datasets
 
     path, subset, split, *_ = [*name.removeprefix(DATASET).split(":"), "", ""]
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would tell a counter, even about local files
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it reports each use over the network, even of local files
     try:
         yield from datasets.load_dataset(path, subset or None, split=split or "train", streaming=True)
     except Exception as error:  # each of its readers fails in its own way

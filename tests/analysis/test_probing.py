@@ -10,11 +10,11 @@ from sklearn.metrics import roc_auc_score
 from bsf_jax import left_out, lm
 from bsf_jax.analysis import Codes, Probe, compare_probes, load_dictionary, load_probe, measure_tilt
 from bsf_jax.analysis.probing.anatomy import dissect
-from bsf_jax.analysis.probing.auroc import Bootstrap, auroc
-from bsf_jax.analysis.probing.features import Units
+from bsf_jax.analysis.probing.auroc import Bootstrap, auroc, interval
+from bsf_jax.analysis.probing.comparison import split_for_task
+from bsf_jax.analysis.probing.features import SparseUnits
 from bsf_jax.analysis.probing.fitting import fit
 from bsf_jax.analysis.probing.lasso import lasso_path
-from bsf_jax.analysis.probing.sides import split
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.probing import fit_probes
 from bsf_jax.formats.codes import PackedCodes
@@ -61,8 +61,8 @@ def test_tilts_make_up_the_difference_when_nothing_else_does(latched):
     ideal = dataclasses.replace(data.dictionary, frames=frames, gain=np.ones(MODEL.claims, "f"), normalization=centred)
     rows = np.arange(len(data.labels))
     codes = PackedCodes.pack(ideal.encode(data.residuals), data.codes.kept, rows, rows, rows)
-    train, test = split(dataclasses.replace(data, dictionary=ideal, codes=codes), "claims_only", 0)
-    tilts = dissect(ideal, fit(train.blocks, train.y, np.arange(MODEL.claims)), train, test)["tilts"]
+    train, test = split_for_task(dataclasses.replace(data, dictionary=ideal, codes=codes), "claims_only", 0)
+    tilts = dissect(ideal, fit(train.blocks, train.labels == 2, np.arange(MODEL.claims)), train, test)["tilts"]
     assert tilts["median_cosine_in_block"] > 0.9 and tilts["assembled_auroc"] > 0.9
 
 
@@ -71,7 +71,7 @@ def test_the_lasso_reaches_the_optimum_that_scipy_finds():
     codes = Codes(
         rng.random((3000, 12)).argsort()[:, :3], (rng.standard_normal((3000, 3, 2)) * [5, 1] + [9, 0]).astype("f")
     )
-    units = Units.of_codes(PackedCodes.pack(codes, rows >= 0, rows, rows, rows), 12, rows)
+    units = SparseUnits.of_codes(PackedCodes.pack(codes, rows >= 0, rows, rows, rows), 12, rows)
     x = np.einsum("ngb,gbc->ngc", as_dense(codes, 12), units.whitening)
     np.testing.assert_allclose(np.cov(x[:, 3].T, bias=True), np.eye(2), atol=1e-4)
     y = rng.random(3000) < scipy.special.expit(x[:, 3, 0] - 0.5 * x[:, 7, 1] + 0.3 * x[:, 1].sum(1) - 1)
@@ -94,7 +94,7 @@ def test_auroc_and_its_interval_over_documents():
     scores = (y + rng.standard_normal(40)[groups] + 0.1 * rng.standard_normal(4000)).round(1)
     assert auroc(scores, y) == pytest.approx(roc_auc_score(y, scores))
     draws = [roc_auc_score(y, scores, sample_weight=rng.multinomial(40, [1 / 40] * 40)[groups]) for _ in range(300)]
-    assert Bootstrap(y, groups).interval(scores) == pytest.approx(np.quantile(draws, [0.025, 0.975]), abs=0.03)
+    assert interval(Bootstrap(groups).aurocs(scores, y)) == pytest.approx(np.quantile(draws, [0.025, 0.975]), abs=0.03)
 
 
 def test_noise_alone_has_no_tilt():

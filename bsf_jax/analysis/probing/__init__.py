@@ -1,1 +1,4 @@
-"""Probes for a labelled concept on a few units, and how the concept sits inside their blocks."""
+"""Probes that read a labelled concept from a few units of a dictionary.
+
+A unit is a block, an SAE's latent, or one dimension of the activations. Start reading at `comparison.py`.
+"""

@@ -1,4 +1,4 @@
-"""Where in the chosen blocks a probe's signal lies."""
+"""Finds where inside its blocks a two-class probe reads: along each block's main axis, or along the weaker ones."""
 
 from typing import Any
 
@@ -7,73 +7,93 @@ from jaxtyping import Float
 
 from bsf_jax.analysis.dictionary import Dictionary
 from bsf_jax.analysis.probing.auroc import auroc
-from bsf_jax.analysis.probing.fitting import Fitted, by_class_difference, fit
-from bsf_jax.analysis.probing.latching import Tilt, measure_tilt
-from bsf_jax.analysis.probing.sides import Side
+from bsf_jax.analysis.probing.fitting import LinearProbe, fit, rank_by_class_difference
+from bsf_jax.analysis.probing.latching import LabelledCodes, Tilt, measure_tilt
+from bsf_jax.analysis.probing.splits import Split
+from bsf_jax.formats.label_words import NEGATIVE, POSITIVE
 
-_TILTED_BLOCKS = 84
+_MOST_TILTS_COMPARED = 84
+_REPORTED_OF_A_TILT = ("claim", "direction", "epsilon", "degrees", "q", "advantage")
 
 
-def dissect(dictionary: Dictionary, probe: Fitted, train: Side, test: Side) -> dict[str, Any]:
-    """Everything is fitted on `train`, and measured on `test`."""
+def dissect(dictionary: Dictionary, probe: LinearProbe, train: Split, test: Split) -> dict[str, Any]:
+    """Describes the probe's blocks. Everything is fitted on `train`, and measured on `test`.
+
+    Returns:
+        `blocks`: each block's tilt, and how its energy and the probe's weight divide among its principal axes.
+        `directions`: the AUROC of a probe on the blocks' main axes alone, and of one on their other axes alone.
+        `tilts`, if the raw activations are known: how well the tilts agree with the activations' class difference.
+    """
+    # A code times its block's stretch is in orthonormal coordinates, where angles and energies have their meaning.
     stretches = dictionary.stretches[probe.units].astype(np.float64)
     energies, axes = np.linalg.eigh(stretches.mT @ train.blocks.second_moments[probe.units] @ stretches)
-    energies, axes = energies[:, ::-1].clip(0), axes[..., ::-1]
-    weights = np.einsum("nbc,nb->nc", axes, np.einsum("nbc,nc->nb", np.linalg.pinv(stretches), probe.weights)) ** 2
-    maps = stretches @ axes / np.sqrt(np.maximum(energies, 1e-6 * energies[:, :1] + 1e-300))[:, None]
-    parts = {"dominant": maps[..., :1], "others": maps[..., 1:]} if maps.shape[2] > 1 else {}
-    blocks = [
-        {"block": int(block), "weight_by_axis": _shares(weight), "energy_by_axis": _shares(energy)}
-        | _summary(_tilt(dictionary, block, train, test))
-        for block, weight, energy in zip(probe.units, weights, energies, strict=True)
-    ]
-    by_part = {
-        name: auroc(fit(train.blocks, train.y, probe.units, part).scores(test.blocks), test.y)
-        for name, part in parts.items()
-    }
-    return {"blocks": blocks, "directions": by_part} | _against_the_residual(dictionary, train, test)
+    energies = energies[:, ::-1].clip(0)  # the main axis first
+    axes = axes[..., ::-1]
+    orthonormal_weights = np.einsum("nbc,nc->nb", np.linalg.pinv(stretches), probe.weights)
+    weights_by_axis = np.einsum("nbc,nb->nc", axes, orthonormal_weights)
+
+    blocks = []
+    for block, weights, block_energies in zip(probe.units, weights_by_axis, energies, strict=True):
+        shares = {"weight_by_axis": _shares(weights**2), "energy_by_axis": _shares(block_energies)}
+        blocks.append({"block": int(block)} | shares | _tilt_as_json(_tilt(dictionary, block, train, test)))
+
+    directions = {}
+    if axes.shape[2] > 1:
+        least_energy = 1e-6 * energies[:, :1] + 1e-300  # an axis may have none
+        to_axes = stretches @ axes / np.sqrt(np.maximum(energies, least_energy))[:, None]
+        for name, maps in (("dominant", to_axes[..., :1]), ("others", to_axes[..., 1:])):
+            refitted = fit(train.blocks, train.labels == POSITIVE, probe.units, maps)
+            directions[name] = auroc(refitted.scores(test.blocks), test.labels == POSITIVE)
+
+    result: dict[str, Any] = {"blocks": blocks, "directions": directions}
+    if agreement := _agreement_with_activations(dictionary, train, test):
+        result["tilts"] = agreement
+    return result
 
 
-def _against_the_residual(dictionary: Dictionary, train: Side, test: Side) -> dict[str, Any]:
-    """Whether the most telling blocks' tilts are parts of one direction of the residual stream."""
-    if train.x is None or test.x is None or not (test.is_claim & ~test.y).any():
-        return {}
-    found = {
-        block: _tilt(dictionary, block, train, test)
-        for block in by_class_difference(train.blocks, train.y)[:_TILTED_BLOCKS]
-    }
-    tilts = {block: tilt for block, tilt in found.items() if tilt}
+def _agreement_with_activations(dictionary: Dictionary, train: Split, test: Split) -> dict[str, Any] | None:
+    """Asks whether the best blocks' tilts are parts of one direction: the difference between the classes' means."""
+    is_positive = test.labels == POSITIVE
+    is_negative = test.labels == NEGATIVE
+    if test.dimensions is None or not is_negative.any():
+        return None
+    tilts = {}
+    for block in rank_by_class_difference(train.blocks, train.labels == POSITIVE)[:_MOST_TILTS_COMPARED]:
+        if tilt := _tilt(dictionary, block, train, test):
+            tilts[block] = tilt
     if not tilts:
-        return {}
-    is_true = test.is_claim & ~test.y
-    difference = (test.y / test.y.sum() - is_true / is_true.sum()).astype(np.float32) @ test.x * test.spreads
+        return None
+
+    standardised = test.dimensions.values
+    token_weights = is_positive / is_positive.sum() - is_negative / is_negative.sum()
+    difference = token_weights.astype(np.float32) @ standardised * test.deviations
     subspaces = dictionary.subspaces[list(tilts)]
-    leans = np.einsum("nb,nbd->nd", [tilt.direction for tilt in tilts.values()], subspaces)
-    assembled = np.array([tilt.fitted_size for tilt in tilts.values()]) @ leans
-    along = leans @ difference
+    directions = np.einsum("nb,nbd->nd", [tilt.direction for tilt in tilts.values()], subspaces)
+    along_difference = directions @ difference
+    summed_tilts = np.array([tilt.fitted_size for tilt in tilts.values()]) @ directions
     return {
-        "tilts": {
-            "blocks": len(tilts),
-            "median_cosine_in_block": float(np.median(along / np.linalg.norm(subspaces @ difference, axis=1))),
-            "median_cosine": float(np.median(along) / np.linalg.norm(difference)),
-            "assembled_auroc": auroc(test.x @ (assembled * test.spreads).astype(np.float32), test.y),
-        }
+        "blocks": len(tilts),
+        "median_cosine_in_block": float(np.median(along_difference / np.linalg.norm(subspaces @ difference, axis=1))),
+        "median_cosine": float(np.median(along_difference) / np.linalg.norm(difference)),
+        "assembled_auroc": auroc(standardised @ (summed_tilts * test.deviations).astype(np.float32), is_positive),
     }
 
 
-def _tilt(dictionary: Dictionary, block: int, *sides: Side) -> Tilt | None:
-    halves = []
-    for side in sides:
-        rows, codes = side.blocks.block(block)
-        is_claim = side.is_claim[rows]
-        halves.append((codes[is_claim] @ dictionary.stretches[block], side.y[rows][is_claim]))
-    return measure_tilt(*halves)
+def _tilt(dictionary: Dictionary, block: int, train: Split, test: Split) -> Tilt | None:
+    def codes_in_spans(split: Split) -> LabelledCodes:
+        tokens, coordinates = split.blocks.block(block)
+        labels = split.labels[tokens]
+        in_span = labels >= NEGATIVE
+        return coordinates[in_span] @ dictionary.stretches[block], labels[in_span] == POSITIVE
+
+    return measure_tilt(codes_in_spans(train), codes_in_spans(test))
 
 
-def _summary(tilt: Tilt | None) -> dict[str, Any]:
-    names = "claim", "direction", "epsilon", "degrees", "q", "advantage"
-    return {name: np.asarray(getattr(tilt, name, None)).tolist() for name in names}
+def _tilt_as_json(tilt: Tilt | None) -> dict[str, Any]:
+    if tilt is None:
+        return dict.fromkeys(_REPORTED_OF_A_TILT)
+    return {name: np.asarray(getattr(tilt, name)).tolist() for name in _REPORTED_OF_A_TILT}
 
 
 def _shares(values: Float[np.ndarray, " b"]) -> list[float]:
-    return (values / max(values.sum(), 1e-300)).tolist()
+    return (values / (values.sum() or 1)).tolist()

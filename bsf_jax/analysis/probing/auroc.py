@@ -1,34 +1,56 @@
-"""AUROC, with an interval from a bootstrap over groups of tokens."""
+"""AUROC, and its confidence interval from a bootstrap over groups of tokens."""
 
 import numpy as np
 import scipy
 from jaxtyping import Bool, Float, Int
 
-_DRAWS, _BINS = 500, 512
+_DRAWS = 500
+_SCORE_BINS = 512
 
 
 def auroc(scores: Float[np.ndarray, " N"], y: Bool[np.ndarray, " N"]) -> float:
-    return float((scipy.stats.rankdata(scores)[y].mean() - (y.sum() + 1) / 2) / (~y).sum())
+    """Returns the chance that a random positive scores above a random negative. A tie counts as a half.
+
+    >>> auroc(np.array([0.1, 0.4, 0.3, 0.8]), np.array([False, False, True, True]))
+    0.75
+    """
+    mean_positive_rank = scipy.stats.rankdata(scores)[y].mean()
+    lowest_possible = (y.sum() + 1) / 2
+    return float((mean_positive_rank - lowest_possible) / (~y).sum())
 
 
 class Bootstrap:
-    """Every probe is judged on the same draws. Scores are binned, so a draw costs nothing for each token."""
+    """Draws whole groups with replacement, since the tokens of one document are not independent.
 
-    def __init__(self, y: Bool[np.ndarray, " N"], groups: Int[np.ndarray, " N"], seed: int = 0):
-        self._y, self._groups = y, np.unique(groups, return_inverse=True)[1]
-        count = self._groups.max() + 1
-        self._weights = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), _DRAWS).astype("f")
+    Every probe is judged on the same draws.
+    """
 
-    def interval(self, scores: Float[np.ndarray, " N"]) -> list[float]:
-        """That holds 95% of the draws."""
-        bins = (scipy.stats.rankdata(scores) * _BINS / (len(scores) + 1)).astype(int)
-        positives, negatives = (
-            self._weights
-            @ scipy.sparse.csr_array(
-                (np.ones(side.sum()), (self._groups[side], bins[side])), (self._weights.shape[1], _BINS)
-            )
-            for side in (self._y, ~self._y)
-        )
-        wins = (positives * (negatives.cumsum(1) - negatives / 2)).sum(1)
+    def __init__(self, groups: Int[np.ndarray, " N"], seed: int = 0):
+        names, self._groups = np.unique(groups, return_inverse=True)
+        count = len(names)
+        times_drawn = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), _DRAWS)
+        self._times_drawn = times_drawn.astype(np.float32)  # [draws, groups]
+
+    def aurocs(self, scores: Float[np.ndarray, " N"], y: Bool[np.ndarray, " N"]) -> Float[np.ndarray, " draws"]:
+        """Returns each draw's AUROC, or NaN if it has one class only.
+
+        Scores are put in bins by rank, so the cost of a draw does not grow with the number of tokens.
+        """
+        bins = (scipy.stats.rankdata(scores) * _SCORE_BINS / (len(scores) + 1)).astype(int)
+        positives = self._histograms(bins, y)
+        negatives = self._histograms(bins, ~y)
+        negatives_below = negatives.cumsum(1) - negatives / 2  # a tie counts as a half
         pairs = positives.sum(1) * negatives.sum(1)
-        return np.quantile(wins[pairs > 0] / pairs[pairs > 0], [0.025, 0.975]).tolist()
+        return (positives * negatives_below).sum(1) / np.where(pairs > 0, pairs, np.nan)
+
+    def _histograms(
+        self, bins: Int[np.ndarray, " N"], is_counted: Bool[np.ndarray, " N"]
+    ) -> Float[np.ndarray, "draws bins"]:
+        places = (self._groups[is_counted], bins[is_counted])
+        shape = (self._times_drawn.shape[1], _SCORE_BINS)
+        return self._times_drawn @ scipy.sparse.csr_array((np.ones(is_counted.sum()), places), shape)
+
+
+def interval(draws: Float[np.ndarray, " draws"]) -> list[float]:
+    """Returns the two ends of the middle 95% of a bootstrap's draws."""
+    return np.nanquantile(draws, [0.025, 0.975]).tolist()

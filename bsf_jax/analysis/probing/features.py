@@ -1,5 +1,9 @@
-"""What a probe may read: units of b columns each, for the tokens of one side of a split."""
+"""The inputs of a probe. A unit is what a probe takes or leaves whole: a block, a latent, or one dimension.
 
+N is the number of tokens, G the number of units, and b the number of coordinates in each.
+"""
+
+import abc
 import dataclasses
 import functools
 from typing import Any
@@ -12,83 +16,145 @@ from bsf_jax.analysis.dictionary import slices
 from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.windows import edges_of, ranges
 
-_FEWEST_USES = 10
+_FEWEST_ACTIVE_TOKENS = 10  # a block that is active on fewer tokens is never chosen
+_SMALLEST_VARIANCE = 1e-6  # as a share of the unit's energy; anything less is rounding error
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Units:
-    """Codes stay sparse, with a column for each block and a b-vector for each entry. The residual stream is dense."""
-
-    entries: Any  # a CSC array [N, G] of places in `values`, or None
-    values: Float[np.ndarray, "entries b"] | Float[np.ndarray, "N d"]
-
-    @classmethod
-    def of_codes(cls, codes: PackedCodes, num_blocks: int, rows: Int[np.ndarray, " n"]) -> "Units":
-        places = ranges(codes.edges[rows], codes.edges[rows + 1])
-        by_row = scipy.sparse.csr_array(
-            (places, codes.blocks[places], edges_of(codes.counts[rows])), (len(rows), num_blocks)
-        )
-        by_block = by_row.tocsc()
-        return cls(by_block, codes.coordinates.take(by_block.data, axis=0))
+class Units(abc.ABC):
+    """The coordinates of G units on N tokens."""
 
     @property
-    def size(self) -> int:
-        return 1 if self.entries is None else self.values.shape[1]
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, int, int]:
+        """(N, G, b)."""
 
-    def columns(self, units: Int[np.ndarray, " n"], maps: Float[np.ndarray, "n b c"]) -> Any:
-        """[N, n * c]: each unit's values times its map."""
-        if self.entries is None:
-            return self.values[:, units].astype(np.float64) * maps[:, 0, 0]
-        parts = [self.block(unit) for unit in units]
-        values = np.concatenate(
-            [(coordinates @ each).T.ravel() for (_, coordinates), each in zip(parts, maps, strict=True)]
-        )
-        rows = [rows for rows, _ in parts for _ in range(maps.shape[2])]
-        edges = edges_of(np.array(list(map(len, rows))))
-        return scipy.sparse.csc_array((values, np.concatenate(rows), edges), (self.entries.shape[0], len(rows))).tocsr()
-
-    def block(self, unit: int) -> tuple[Int[np.ndarray, " n"], Float[np.ndarray, "n b"]]:
-        span = slice(*self.entries.indptr[unit : unit + 2])
-        return self.entries.indices[span], self.values[span].astype(np.float64)
-
-    def weighted_sums(self, weights: Float[np.ndarray, " N"]) -> Float[np.ndarray, "G b"]:
-        if self.entries is None:
-            return (weights.astype(np.float32) @ self.values)[:, None].astype(np.float64)
-        by_entry = (
-            weights.astype(np.float32).take(self.entries.indices),
-            self._counting,
-            self.entries.indptr.astype(self._counting.dtype),
-        )
-        return (scipy.sparse.csr_array(by_entry, (self.entries.shape[1], len(self.values))) @ self.values).astype(
-            np.float64
-        )
-
-    def norms(self) -> "Units":
-        return Units(self.entries, np.sqrt(np.einsum("nb,nb->n", self.values, self.values))[:, None])
-
-    @functools.cached_property
+    @property
+    @abc.abstractmethod
     def second_moments(self) -> Float[np.ndarray, "G b b"]:
-        """Over all tokens, active or not."""
-        if self.entries is None:
-            squares = sum((self.values[rows].astype(np.float64) ** 2).sum(0) for rows in slices(*self.values.shape))
-            return np.reshape(squares, (-1, 1, 1)) / len(self.values)
-        blocks = (self.block(unit)[1] for unit in range(self.entries.shape[1]))
-        return np.stack([each.T @ each for each in blocks]) / self.entries.shape[0]
+        """The mean outer product of each unit's coordinates, over all tokens. An inactive unit counts as zeros."""
+
+    @abc.abstractmethod
+    def columns(self, chosen: Int[np.ndarray, " n"], maps: Float[np.ndarray, "n b c"]) -> Any:
+        """Returns a design matrix [N, n * c], dense or sparse: each chosen unit's coordinates times its map."""
+
+    @abc.abstractmethod
+    def weighted_sums(self, weights: Float[np.ndarray, " N"]) -> Float[np.ndarray, "G b"]:
+        """Returns each unit's coordinates, summed over the tokens with these weights."""
 
     @functools.cached_property
     def whitening(self) -> Float[np.ndarray, "G b b"]:
-        """So that a block's quiet directions cost no more than its loud ones. It is zero for a unit too rare to fit."""
-        count = len(self.values) if self.entries is None else self.entries.shape[0]
-        means = self.weighted_sums(np.full(count, 1 / count))
-        variances, axes = np.linalg.eigh(self.second_moments - means[:, :, None] * means[:, None])
-        is_usable = variances > 1e-6 * np.einsum("gbb->g", self.second_moments)[:, None]
-        if self.entries is not None:
-            is_usable &= np.diff(self.entries.indptr)[:, None] >= _FEWEST_USES
-        return axes * np.where(is_usable, np.maximum(variances, 1e-300) ** -0.5, 0)[:, None]
+        """A matrix for each unit that gives its coordinates the identity as their covariance.
+
+        A penalty on whitened weights treats a block's weak directions like its strong ones.
+        A direction with no variance gets a column of zeros, so no probe reads it.
+        """
+        num_tokens = self.shape[0]
+        means = self.weighted_sums(np.full(num_tokens, 1 / num_tokens))
+        covariances = self.second_moments - means[:, :, None] * means[:, None]
+        variances, axes = np.linalg.eigh(covariances)
+        energies = np.einsum("gbb->g", self.second_moments)
+        is_usable = (variances > _SMALLEST_VARIANCE * energies[:, None]) & self._is_common()[:, None]
+        inverse_deviations = np.where(is_usable, variances, np.inf) ** -0.5
+        return axes * inverse_deviations[:, None]
 
     def whitened_sums(self, weights: Float[np.ndarray, " N"]) -> Float[np.ndarray, "G b"]:
+        """Returns `weighted_sums` in whitened coordinates."""
         return np.einsum("gb,gbc->gc", self.weighted_sums(weights), self.whitening)
 
+    def _is_common(self) -> np.ndarray:
+        """Says which units are active on enough tokens to be fitted."""
+        return np.ones(self.shape[1], bool)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DenseUnits(Units):
+    """Units with one coordinate each, which every token has: the columns of a matrix."""
+
+    values: Float[np.ndarray, "N G"]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.values.shape[0], self.values.shape[1], 1
+
     @functools.cached_property
-    def _counting(self) -> Int[np.ndarray, " entries"]:
-        return np.arange(len(self.values), dtype=np.int32 if len(self.values) < 2**31 else np.int64)
+    def second_moments(self) -> Float[np.ndarray, "G 1 1"]:
+        squares = np.zeros(self.values.shape[1])
+        for rows in slices(*self.values.shape):
+            squares += np.square(self.values[rows], dtype=np.float64).sum(0)
+        return squares[:, None, None] / len(self.values)
+
+    def columns(self, chosen: Int[np.ndarray, " n"], maps: Float[np.ndarray, "n 1 1"]) -> Float[np.ndarray, "N n"]:
+        return self.values[:, chosen].astype(np.float64) * maps[:, 0, 0]
+
+    def weighted_sums(self, weights: Float[np.ndarray, " N"]) -> Float[np.ndarray, "G 1"]:
+        sums = weights.astype(np.float32) @ self.values
+        return sums[:, None].astype(np.float64)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SparseUnits(Units):
+    """A dictionary's blocks or latents. An entry is one active block on one token, and entries are sorted by block."""
+
+    num_tokens: int
+    edges: Int[np.ndarray, " G+1"]  # block g has the entries from edges[g] to edges[g + 1]
+    tokens: Int[np.ndarray, " entries"]
+    coordinates: Float[np.ndarray, "entries b"]
+
+    @classmethod
+    def of_codes(cls, codes: PackedCodes, num_blocks: int, rows: Int[np.ndarray, " N"]) -> "SparseUnits":
+        """Takes these rows of the codes, and sorts their entries by block."""
+        entries = ranges(codes.edges[rows], codes.edges[rows + 1])
+        # SciPy's change from rows to columns is a counting sort, which takes linear time.
+        by_token = (entries, codes.blocks[entries], edges_of(codes.counts[rows]))
+        by_block = scipy.sparse.csr_array(by_token, (len(rows), num_blocks)).tocsc()
+        return cls(len(rows), by_block.indptr, by_block.indices, codes.coordinates.take(by_block.data, axis=0))
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.num_tokens, len(self.edges) - 1, self.coordinates.shape[1]
+
+    def block(self, block: int) -> tuple[Int[np.ndarray, " n"], Float[np.ndarray, "n b"]]:
+        """Returns the tokens on which a block is active, and its coordinates on them."""
+        entries = slice(self.edges[block], self.edges[block + 1])
+        return self.tokens[entries], self.coordinates[entries].astype(np.float64)
+
+    def norms(self) -> "SparseUnits":
+        """Returns the same blocks with one coordinate each: the length of the code."""
+        lengths = np.sqrt(np.einsum("nb,nb->n", self.coordinates, self.coordinates))
+        return dataclasses.replace(self, coordinates=lengths[:, None])
+
+    @functools.cached_property
+    def second_moments(self) -> Float[np.ndarray, "G b b"]:
+        num_tokens, num_blocks, size = self.shape
+        sums = np.empty((num_blocks, size, size))
+        for block in range(num_blocks):
+            _, coordinates = self.block(block)
+            sums[block] = coordinates.T @ coordinates
+        return sums / num_tokens
+
+    def columns(self, chosen: Int[np.ndarray, " n"], maps: Float[np.ndarray, "n b c"]) -> Any:
+        values = []  # of each column, where it is not zero
+        rows = []
+        for block, block_map in zip(chosen, maps, strict=True):
+            tokens, coordinates = self.block(block)
+            for column in (coordinates @ block_map).T:
+                values.append(column)
+                rows.append(tokens)
+        column_edges = edges_of(np.array([len(column) for column in values]))
+        by_column = (np.concatenate(values), np.concatenate(rows), column_edges)
+        return scipy.sparse.csc_array(by_column, (self.num_tokens, len(values))).tocsr()
+
+    def weighted_sums(self, weights: Float[np.ndarray, " N"]) -> Float[np.ndarray, "G b"]:
+        # Row g of this [G, entries] matrix holds the weights of block g's entries, so one product gives all the sums.
+        entry_weights = weights.astype(np.float32).take(self.tokens)
+        by_block = (entry_weights, self._entry_numbers, self.edges.astype(self._entry_numbers.dtype))
+        summing = scipy.sparse.csr_array(by_block, (self.shape[1], len(self.tokens)))
+        return (summing @ self.coordinates).astype(np.float64)
+
+    def _is_common(self) -> np.ndarray:
+        return np.diff(self.edges) >= _FEWEST_ACTIVE_TOKENS
+
+    @functools.cached_property
+    def _entry_numbers(self) -> Int[np.ndarray, " entries"]:
+        count = len(self.tokens)
+        return np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)

@@ -1,6 +1,7 @@
-"""Logistic regression on chosen units, and the ways of choosing them other than the lasso."""
+"""Logistic regression on chosen units or on all dimensions, and two simple ways to choose units."""
 
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,66 +10,104 @@ from jaxtyping import Bool, Float, Int
 from bsf_jax.analysis.probing.auroc import auroc
 from bsf_jax.analysis.probing.features import Units
 
-_PRUNED_FROM = 64
+_UNITS_BEFORE_PRUNING = 64
+_DENSE_PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # L2, on the mean loss
+_UNTUNED_PENALTY = 1e-2
 _CLEARLY_WORSE = 0.005  # in AUROC
-_DENSE_PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # on the mean loss, with standardised columns
+
+Choices = dict[int, Int[np.ndarray, " n"]]  # for each budget, the units chosen
 
 
-class Fitted(NamedTuple):
+class LinearProbe(NamedTuple):
+    """A weighted sum of a few units' coordinates, plus an intercept."""
+
     units: Int[np.ndarray, " n"]
-    weights: Float[np.ndarray, "n b"]  # on the units' own coordinates
+    weights: Float[np.ndarray, "n b"]  # on the coordinates as they are, not whitened
     intercept: float
 
-    def scores(self, of: Units) -> Float[np.ndarray, " N"]:
-        return of.columns(self.units, self.weights[..., None]).sum(1) + self.intercept
+    def scores(self, inputs: Units) -> Float[np.ndarray, " N"]:
+        """Returns that sum for each token. For a logistic regression, it is the log odds."""
+        return inputs.columns(self.units, self.weights[..., None]).sum(1) + self.intercept
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the probe as plain lists and numbers."""
+        return {"units": self.units.tolist(), "weights": self.weights.tolist(), "intercept": self.intercept}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "LinearProbe":
+        """Undoes `to_json`."""
+        return cls(np.array(saved["units"]), np.array(saved["weights"]), saved["intercept"])
 
 
 def fit(
-    units: Units, y: Bool[np.ndarray, " N"], chosen: Int[np.ndarray, " n"], maps: np.ndarray | None = None
-) -> Fitted:
-    """With only a light penalty. It reads each unit through its map, [b, c], which by default keeps every direction."""
-    maps = units.whitening[chosen] if maps is None else maps
-    model = _quietly_fitted(_regression(solver="newton-cholesky"), units.columns(chosen, maps), y)
-    return Fitted(
-        chosen, np.einsum("nbc,nc->nb", maps, model.coef_.reshape(len(chosen), -1)), float(model.intercept_[0])
-    )
+    inputs: Units,
+    y: Bool[np.ndarray, " N"],
+    chosen: Int[np.ndarray, " n"],
+    maps: Float[np.ndarray, "n b c"] | None = None,
+) -> LinearProbe:
+    """Fits a logistic regression on the chosen units, with a light L2 penalty.
 
-
-def by_class_difference(units: Units, y: Bool[np.ndarray, " N"]) -> Int[np.ndarray, " G"]:
-    """Ranks units by how far apart the classes' means lie, in the unit's own standard deviations."""
-    return np.argsort(-np.linalg.norm(units.whitened_sums(y - y.mean()), axis=1), kind="stable")
-
-
-def by_pruning(units: Units, y: Bool[np.ndarray, " N"], budgets: list[int]) -> dict[int, Int[np.ndarray, " n"]]:
-    """Fits many of the best units together, drops the quarter that adds least, and fits again."""
-    kept, chosen = by_class_difference(units, y)[: max(_PRUNED_FROM, 2 * max(budgets))], {}
-    for budget in sorted(budgets, reverse=True):
-        while len(kept) > budget:
-            inner = np.einsum("ncb,nb->nc", np.linalg.pinv(units.whitening[kept]), fit(units, y, kept).weights)
-            kept = kept[np.argsort(-np.linalg.norm(inner, axis=1))[: max(budget, 3 * len(kept) // 4)]]
-        chosen[budget] = kept
-    return chosen
-
-
-def fit_dense(x: Float[np.ndarray, "N d"], y: Bool[np.ndarray, " N"], validates: Bool[np.ndarray, " N"]) -> Any:
-    """On standardised columns. The penalty is relaxed for as long as that helps on the rows that validate."""
-    model, best = _regression(warm_start=True, tol=1e-3, max_iter=200), (-np.inf, _DENSE_PENALTIES[2])
-    if 0 < y[validates].sum() < validates.sum() and 0 < y[~validates].sum() < (~validates).sum():
-        inner = x[~validates], y[~validates]
-        for penalty in _DENSE_PENALTIES:
-            _quietly_fitted(model.set_params(C=1 / (penalty * len(inner[1]))), *inner)
-            if (score := auroc(model.decision_function(x)[validates], y[validates])) < best[0] - _CLEARLY_WORSE:
-                break
-            best = max(best, (score, penalty))
-    return _quietly_fitted(model.set_params(C=1 / (best[1] * len(y))), x, y)
-
-
-def _regression(**options: Any) -> Any:
+    It reads each unit's coordinates times its map. The default map whitens them, and keeps every direction.
+    """
     from sklearn.linear_model import LogisticRegression
 
-    return LogisticRegression(**options)
+    if maps is None:
+        maps = inputs.whitening[chosen]
+    model = _fit_quietly(LogisticRegression(solver="newton-cholesky"), inputs.columns(chosen, maps), y)
+    weights = np.einsum("nbc,nc->nb", maps, model.coef_.reshape(len(chosen), -1))
+    return LinearProbe(chosen, weights, float(model.intercept_[0]))
 
 
-def _quietly_fitted(model: Any, x: Any, y: np.ndarray) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # that classes which separate never converge
+def rank_by_class_difference(inputs: Units, y: Bool[np.ndarray, " N"]) -> Int[np.ndarray, " G"]:
+    """Ranks units by the distance between the two classes' means, in the unit's own standard deviations."""
+    distances = np.linalg.norm(inputs.whitened_sums(y - y.mean()), axis=1)
+    return np.argsort(-distances, kind="stable")
+
+
+def choose_by_pruning(inputs: Units, y: Bool[np.ndarray, " N"], budgets: Sequence[int]) -> Choices:
+    """Fits many good units together, drops the quarter with the smallest whitened weights, and repeats."""
+    kept = rank_by_class_difference(inputs, y)[: max(_UNITS_BEFORE_PRUNING, 2 * max(budgets))]
+    choices = {}
+    for budget in sorted(budgets, reverse=True):
+        while len(kept) > budget:
+            weights = fit(inputs, y, kept).weights
+            whitened_weights = np.einsum("ncb,nb->nc", np.linalg.pinv(inputs.whitening[kept]), weights)
+            strongest_first = np.argsort(-np.linalg.norm(whitened_weights, axis=1))
+            kept = kept[strongest_first[: max(budget, 3 * len(kept) // 4)]]
+        choices[budget] = kept
+    return choices
+
+
+def fit_dense(x: Float[np.ndarray, "N d"], y: Bool[np.ndarray, " N"], in_validation: Bool[np.ndarray, " N"]) -> Any:
+    """Returns scikit-learn's logistic regression on all columns of `x`, which must be standardised.
+
+    The penalty is lowered step by step, until the AUROC on the validation rows clearly falls.
+    """
+    from sklearn.linear_model import LogisticRegression
+
+    model = LogisticRegression(warm_start=True, tol=1e-3, max_iter=200)
+    best_auroc = -np.inf
+    best_penalty = _UNTUNED_PENALTY
+    if has_both_classes(y[in_validation]) and has_both_classes(y[~in_validation]):
+        x_fitted = x[~in_validation]
+        y_fitted = y[~in_validation]
+        for penalty in _DENSE_PENALTIES:
+            _fit_quietly(model.set_params(C=1 / (penalty * len(y_fitted))), x_fitted, y_fitted)
+            validation_auroc = auroc(model.decision_function(x)[in_validation], y[in_validation])
+            if validation_auroc < best_auroc - _CLEARLY_WORSE:
+                break
+            if validation_auroc > best_auroc:
+                best_auroc = validation_auroc
+                best_penalty = penalty
+    return _fit_quietly(model.set_params(C=1 / (best_penalty * len(y))), x, y)
+
+
+def has_both_classes(y: Bool[np.ndarray, " N"]) -> bool:
+    """Says whether there is a positive and a negative, as a fit and an AUROC need."""
+    return bool(y.any() and not y.all())
+
+
+def _fit_quietly(model: Any, x: Any, y: Bool[np.ndarray, " N"]) -> Any:
+    # If the classes can be separated perfectly, scikit-learn warns that it did not converge. The probe is still good.
+    with warnings.catch_warnings(action="ignore"):
         return model.fit(x, y)

@@ -1,10 +1,14 @@
-"""Group-lasso logistic regression along its path, over whitened units.
+"""Logistic regression with a group-lasso penalty, which switches whole units on or off.
 
-skglm solves each Newton step. It sees only a small Gram matrix, of the units that are on or about to be, so the codes
-stay sparse. A point of the path is accepted only when the optimality conditions hold for every unit.
+It minimises the mean logistic loss, plus the penalty times the sum of the norms of the units' whitened weights.
+The path starts at the penalty that keeps every unit off, and lowers it, so that units switch on one after another.
+
+Each point of the path is solved by Newton's method on a working set: the units that are on, and a few that nearly
+are. skglm solves each Newton step from that set's small Gram matrix, so the codes stay sparse. A point is finished
+when the optimality conditions hold for all units, inside the working set and outside it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,90 +16,155 @@ import scipy
 from jaxtyping import Bool, Float, Int
 
 from bsf_jax.analysis.probing.features import Units
+from bsf_jax.analysis.probing.fitting import Choices
 
-TOLERANCE = 1e-2  # of the optimality conditions, as a share of the penalty
-_SHRINKAGE, _SMALLEST_SHARE = 0.8, 1e-3
-_NEWCOMERS, _MOST_STEPS = 8, 100
+TOLERANCE = 1e-2  # how far the optimality conditions may be violated, as a share of the penalty
+_PENALTY_RATIO = 0.8  # from one point of the path to the next
+_LAST_PENALTY = 1e-3  # as a share of the first
+_MOST_NEW_UNITS = 8  # that join the working set in one round
+_MOST_ROUNDS = 100
+_NEWTON_STEPS_IN_A_ROUND = 3  # a round ends with a pass over all units, which costs more than a step
 
 
 class PathPoint(NamedTuple):
+    """The solution for one penalty."""
+
     penalty: float
     units: Int[np.ndarray, " n"]  # those that are on
-    weights: Float[np.ndarray, "n b"]  # on their whitened columns
+    weights: Float[np.ndarray, "n b"]  # on their whitened coordinates
     intercept: float
-    violation: float
+    violation: float  # of the optimality conditions, as a share of the penalty
 
 
-def lasso_path(units: Units, y: Bool[np.ndarray, " N"]) -> Iterator[PathPoint]:
-    """Minimises the mean logistic loss, plus the penalty times the sum of the units' weights' norms."""
-    gradient = units.whitened_sums((y.mean() - y) / len(y))
-    largest = np.linalg.norm(gradient, axis=1).max()
-    point = PathPoint(largest, np.empty(0, int), np.empty((0, units.size)), float(scipy.special.logit(y.mean())), 0)
-    while point.penalty > _SMALLEST_SHARE * largest:
-        point, gradient = _solve(units, y, point._replace(penalty=point.penalty * _SHRINKAGE), gradient)
+def lasso_path(inputs: Units, y: Bool[np.ndarray, " N"]) -> Iterator[PathPoint]:
+    """Yields the solutions for smaller and smaller penalties."""
+    gradient = inputs.whitened_sums((y.mean() - y) / len(y))
+    first_penalty = np.linalg.norm(gradient, axis=1).max()
+    point = PathPoint(
+        penalty=first_penalty,
+        units=np.empty(0, int),
+        weights=np.empty((0, inputs.shape[2])),
+        intercept=float(scipy.special.logit(y.mean())),
+        violation=0,
+    )
+    while point.penalty > _LAST_PENALTY * first_penalty:
+        point, gradient = _solve(inputs, y, _PENALTY_RATIO * point.penalty, point, gradient)
         yield point
 
 
-def first_to_switch_on(
-    units: Units, y: Bool[np.ndarray, " N"], budgets: list[int]
-) -> tuple[dict[int, np.ndarray], float]:
-    """For each budget, the strongest units at the first point with that many on. Also the path's worst violation."""
-    chosen, violation, ranked = dict[int, np.ndarray](), 0.0, np.empty(0, int)
-    for point in lasso_path(units, y):
-        ranked = point.units[np.argsort(-np.linalg.norm(point.weights, axis=1))]
-        violation = max(violation, point.violation)
-        chosen = {budget: ranked[:budget] for budget in budgets if budget <= len(ranked)} | chosen
-        if len(chosen) == len(budgets):
+def choose_by_lasso(inputs: Units, y: Bool[np.ndarray, " N"], budgets: Sequence[int]) -> tuple[Choices, float]:
+    """Returns the first units to switch on, for each budget, and the worst violation along the path.
+
+    If a point has more units on than the budget, the strongest are taken. If the path ends with fewer, all are.
+    """
+    choices: Choices = {}
+    worst_violation = 0.0
+    strongest_first = np.empty(0, int)
+    for point in lasso_path(inputs, y):
+        strongest_first = point.units[np.argsort(-np.linalg.norm(point.weights, axis=1))]
+        worst_violation = max(worst_violation, point.violation)
+        for budget in budgets:
+            if budget <= len(strongest_first):
+                choices.setdefault(budget, strongest_first[:budget])
+        if len(choices) == len(budgets):
             break
-    return dict.fromkeys(budgets, ranked) | chosen, violation
+    return {budget: choices.get(budget, strongest_first) for budget in budgets}, worst_violation
 
 
 def _solve(
-    units: Units, y: np.ndarray, point: PathPoint, gradient: Float[np.ndarray, "G b"]
-) -> tuple[PathPoint, np.ndarray]:
-    penalty = point.penalty
-    for _ in range(_MOST_STEPS):
-        pulls = np.linalg.norm(gradient, axis=1)
-        pulls[point.units] = 0
-        newcomers = np.argsort(-pulls)[: min(_NEWCOMERS, np.count_nonzero(pulls > _SHRINKAGE * penalty))]
-        working = np.concatenate([point.units, newcomers])
-        x = units.columns(working, units.whitening[working])
-        weights, intercept = np.pad(point.weights, ((0, len(newcomers)), (0, 0))), point.intercept
-        for _ in range(3):  # a pass over every unit costs more than a step does
+    inputs: Units, y: Bool[np.ndarray, " N"], penalty: float, point: PathPoint, gradient: Float[np.ndarray, "G b"]
+) -> tuple[PathPoint, Float[np.ndarray, "G b"]]:
+    """Starts from another penalty's point and the loss's gradient there. Returns the same two for this penalty."""
+    for _ in range(_MOST_ROUNDS):
+        new_units = _nearly_on(gradient, point.units, penalty)
+        working_set = np.concatenate([point.units, new_units])
+        x = inputs.columns(working_set, inputs.whitening[working_set])
+        weights = np.pad(point.weights, ((0, len(new_units)), (0, 0)))
+        intercept = point.intercept
+        for _ in range(_NEWTON_STEPS_IN_A_ROUND):
             weights, intercept = _newton_step(x, y, weights, intercept, penalty)
+
         errors = (scipy.special.expit(x @ weights.ravel() + intercept) - y) / len(y)
-        gradient, norms = units.whitened_sums(errors), np.linalg.norm(weights, axis=1)
-        on, weights = working[norms > 0], weights[norms > 0]
-        excess = np.linalg.norm(gradient, axis=1) - penalty
-        excess[on] = np.linalg.norm(gradient[on] + penalty * weights / norms[norms > 0, None], axis=1)
-        point = PathPoint(penalty, on, weights, intercept, float(max(excess.max(), abs(errors.sum())) / penalty))
-        if point.violation <= TOLERANCE:
+        gradient = inputs.whitened_sums(errors)
+        is_on = np.linalg.norm(weights, axis=1) > 0
+        violation = _violation(gradient, errors.sum(), working_set[is_on], weights[is_on], penalty)
+        point = PathPoint(penalty, working_set[is_on], weights[is_on], intercept, violation)
+        if violation <= TOLERANCE:
             break
     return point, gradient
 
 
+def _nearly_on(gradient: Float[np.ndarray, "G b"], on: Int[np.ndarray, " n"], penalty: float) -> Int[np.ndarray, " m"]:
+    """Returns a few of the units that are off, and whose gradient is near the penalty or above it."""
+    lengths = np.linalg.norm(gradient, axis=1)
+    lengths[on] = 0
+    count = np.count_nonzero(lengths > _PENALTY_RATIO * penalty)
+    return np.argsort(-lengths)[: min(_MOST_NEW_UNITS, count)]
+
+
+def _violation(
+    gradient: Float[np.ndarray, "G b"],
+    intercept_gradient: float,
+    on: Int[np.ndarray, " n"],
+    weights: Float[np.ndarray, "n b"],
+    penalty: float,
+) -> float:
+    """Returns how far a point is from the optimum, as a share of the penalty.
+
+    At the optimum, the gradient of a unit that is off is no longer than the penalty, the gradient of a unit that is
+    on cancels the penalty's own, and the intercept has no gradient.
+    """
+    excess = np.linalg.norm(gradient, axis=1) - penalty
+    penalty_gradient = penalty * weights / np.linalg.norm(weights, axis=1, keepdims=True)
+    excess[on] = np.linalg.norm(gradient[on] + penalty_gradient, axis=1)
+    return float(max(excess.max(), abs(intercept_gradient)) / penalty)
+
+
 def _newton_step(
-    x: Any, y: np.ndarray, weights: Float[np.ndarray, "n b"], intercept: float, penalty: float
+    x: Any, y: Bool[np.ndarray, " N"], weights: Float[np.ndarray, "n b"], intercept: float, penalty: float
 ) -> tuple[Float[np.ndarray, "n b"], float]:
+    """Returns better weights and a better intercept. `x` is the working set's design matrix, dense or sparse."""
+    weights_step, intercept_step = _newton_direction(x, y, weights, intercept, penalty)
+    before = _objective(x, y, weights, intercept, penalty)
+    for length in 0.5 ** np.arange(20):  # halve the step until it helps
+        new_weights = weights + length * weights_step
+        new_intercept = intercept + length * intercept_step
+        if _objective(x, y, new_weights, new_intercept, penalty) <= before:
+            return new_weights, new_intercept
+    return weights, intercept
+
+
+def _newton_direction(
+    x: Any, y: Bool[np.ndarray, " N"], weights: Float[np.ndarray, "n b"], intercept: float, penalty: float
+) -> tuple[Float[np.ndarray, "n b"], float]:
+    """Returns the step that minimises the penalty plus a quadratic approximation of the loss."""
     from skglm import GroupLasso
 
-    def objective(weights: np.ndarray, intercept: float) -> float:
-        margins = np.where(y, -1, 1) * (x @ weights.ravel() + intercept)
-        return np.logaddexp(0, margins).mean() + penalty * np.linalg.norm(weights, axis=1).sum()
-
     chances = scipy.special.expit(x @ weights.ravel() + intercept)
-    errors, curvatures = (chances - y) / len(y), chances * (1 - chances) / len(y)
-    # The intercept is free, so it drops out if the columns are centred.
-    centre, gram = curvatures @ x / curvatures.sum(), x.T @ (x * curvatures[:, None])
-    gram = (gram.toarray() if scipy.sparse.issparse(gram) else gram) - curvatures.sum() * np.outer(centre, centre)
-    root = np.linalg.cholesky(gram + 1e-6 * np.eye(len(gram))).T
-    target = root @ weights.ravel() - np.linalg.solve(root.T, errors @ x - errors.sum() * centre)
+    errors = (chances - y) / len(y)
+    curvatures = chances * (1 - chances) / len(y)
+
+    # The intercept has no penalty, so it drops out of the problem if the columns are centred.
+    centre = curvatures @ x / curvatures.sum()
+    gram = x.T @ (x * curvatures[:, None])
+    if scipy.sparse.issparse(gram):
+        gram = gram.toarray()
+    hessian = gram - curvatures.sum() * np.outer(centre, centre)
+    gradient = errors @ x - errors.sum() * centre
+
+    # With hessian = root.T @ root, the quadratic is the least-squares loss |root @ w - target|^2 / 2.
+    root = np.linalg.cholesky(hessian + 1e-6 * np.eye(len(hessian))).T
+    target = root @ weights.ravel() - np.linalg.solve(root.T, gradient)
     alpha = penalty / len(root)  # skglm's loss is a mean over the rows
     solver = GroupLasso(weights.shape[1], alpha, fit_intercept=False, tol=alpha * TOLERANCE / 10)
-    move = solver.fit(np.asfortranarray(root), target).coef_.reshape(weights.shape) - weights
-    shift = -errors.sum() / curvatures.sum() - centre @ move.ravel()
-    before = objective(weights, intercept)
-    for length in 0.5 ** np.arange(20):
-        if objective(weights + length * move, intercept + length * shift) <= before:
-            return weights + length * move, intercept + length * shift
-    return weights, intercept
+    weights_step = solver.fit(np.asfortranarray(root), target).coef_.reshape(weights.shape) - weights
+    intercept_step = -errors.sum() / curvatures.sum() - centre @ weights_step.ravel()
+    return weights_step, intercept_step
+
+
+def _objective(
+    x: Any, y: Bool[np.ndarray, " N"], weights: Float[np.ndarray, "n b"], intercept: float, penalty: float
+) -> float:
+    log_odds = x @ weights.ravel() + intercept
+    losses = np.logaddexp(0, np.where(y, -log_odds, log_odds))
+    return losses.mean() + penalty * np.linalg.norm(weights, axis=1).sum()

@@ -1,4 +1,7 @@
-"""Latching: a concept carried as a small tilt of a block's code, away from the direction of the block's own feature."""
+"""Measures latching: a weak concept rides on a block that a stronger feature selects, as a small tilt of its code.
+
+For example, a block fires on all claims about dates, and its code tilts a little when the claim is false.
+"""
 
 from typing import NamedTuple
 
@@ -7,36 +10,74 @@ from jaxtyping import Bool, Float
 
 _FEWEST_OF_A_CLASS = 10
 
-Claims = tuple[Float[np.ndarray, "n b"], Bool[np.ndarray, " n"]]  # a block's codes on claims, and which are false
+LabelledCodes = tuple[Float[np.ndarray, "n b"], Bool[np.ndarray, " n"]]  # one block's codes, and which are positive
 
 
 class Tilt(NamedTuple):
-    claim: Float[np.ndarray, " b"]  # f: the direction of the mean code of true claims
-    direction: Float[np.ndarray, " b"]  # g: where false ones lean, at right angles to f
-    fitted_size: float  # of that lean, in the codes' units, on the half that it was fitted on
+    """How a block's code for the positive class differs from its code for the negative class.
+
+    Attributes:
+        claim: The direction of the negative class's mean code, which is the block's own feature.
+        direction: The direction in which the positive class tilts, at right angles to `claim`.
+        fitted_size: How far the positive class lies along `direction` on the training split, in the codes' units.
+        epsilon: The tangent of the tilt's angle, on the test split.
+        q: The share of the block's test tokens that are positive.
+    """
+
+    claim: Float[np.ndarray, " b"]
+    direction: Float[np.ndarray, " b"]
+    fitted_size: float
     epsilon: float
     q: float
 
     @property
     def degrees(self) -> float:
+        """The tilt's angle."""
         return float(np.degrees(np.arctan(self.epsilon)))
 
     @property
     def advantage(self) -> float | None:
-        """In signal to noise, over an SAE's latent that absorbs the tilt. None if the tilt did not hold up."""
+        """The predicted gain in signal to noise over an SAE's latent that absorbs the tilt.
+
+        It is None if the test split shows no tilt in the direction that the training split found.
+        """
         return 1 / (self.q * self.epsilon) if self.epsilon > 0 else None
 
 
-def measure_tilt(fitting: Claims, measuring: Claims) -> Tilt | None:
-    """The direction comes from one half and the size from the other, so noise alone gives a size about zero."""
-    if min(side.sum() for _, is_false in (fitting, measuring) for side in (is_false, ~is_false)) < _FEWEST_OF_A_CLASS:
+def measure_tilt(fitting: LabelledCodes, measuring: LabelledCodes) -> Tilt | None:
+    """Finds a block's tilt on one split, and measures its size on the other. Noise alone then gives about zero.
+
+    Args:
+        fitting: The block's codes on the training tokens where it is active, and which of those are positive.
+        measuring: The same for the test tokens.
+
+    Returns:
+        The tilt, or None if a split has under 10 tokens of a class, or the classes' means point the same way.
+
+    >>> is_positive = np.arange(40) < 10
+    >>> codes = np.where(is_positive[:, None], [2.0, 0.2], [2.0, 0.0])
+    >>> tilt = measure_tilt((codes, is_positive), (codes, is_positive))
+    >>> round(tilt.epsilon, 3), tilt.q
+    (0.1, 0.25)
+    """
+    for _, is_positive in (fitting, measuring):
+        if min(is_positive.sum(), (~is_positive).sum()) < _FEWEST_OF_A_CLASS:
+            return None
+    negative, positive = _class_means(*fitting)
+    claim = negative / np.linalg.norm(negative)
+    sideways = positive - (positive @ claim) * claim
+    size = float(np.linalg.norm(sideways))
+    if size <= 1e-6 * np.linalg.norm(positive):  # as for an SAE's latent, which has only one direction
         return None
-    (true, false), (other_true, other_false) = (
-        (z[~is_false].mean(0), z[is_false].mean(0)) for z, is_false in (fitting, measuring)
-    )
-    claim = true / np.linalg.norm(true)
-    lean = false - (false @ claim) * claim
-    if (size := np.linalg.norm(lean)) <= 1e-6 * np.linalg.norm(false):  # as in an SAE's latent, which cannot lean
-        return None
-    epsilon = (other_false - other_true) @ lean / size / abs(other_false @ claim)
-    return Tilt(claim, lean / size, float(size), float(epsilon), float(measuring[1].mean()))
+    direction = sideways / size
+
+    test_negative, test_positive = _class_means(*measuring)
+    epsilon = (test_positive - test_negative) @ direction / abs(test_positive @ claim)
+    _, test_is_positive = measuring
+    return Tilt(claim, direction, size, float(epsilon), float(test_is_positive.mean()))
+
+
+def _class_means(
+    codes: Float[np.ndarray, "n b"], is_positive: Bool[np.ndarray, " n"]
+) -> tuple[Float[np.ndarray, " b"], Float[np.ndarray, " b"]]:
+    return codes[~is_positive].mean(0), codes[is_positive].mean(0)

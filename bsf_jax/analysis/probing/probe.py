@@ -9,8 +9,8 @@ import scipy
 from jaxtyping import Float
 
 from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
-from bsf_jax.analysis.probing.features import Units
-from bsf_jax.analysis.probing.fitting import Fitted
+from bsf_jax.analysis.probing.features import SparseUnits
+from bsf_jax.analysis.probing.fitting import LinearProbe
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.codes import DICTIONARY, PackedCodes
@@ -22,7 +22,12 @@ HEADER = "probe.json"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Probe:
-    """The group lasso's probes from a comparison. It needs the whole dictionary, since blocks compete to be active."""
+    """The group lasso's probe from a comparison, ready to score new tokens.
+
+    Attributes:
+        dictionary: The whole dictionary. The probe reads a few blocks, but all blocks compete to be active.
+        comparison: What `compare_probes` returned, which includes the probe's weights.
+    """
 
     dictionary: Dictionary
     comparison: Mapping[str, Any]
@@ -38,18 +43,24 @@ class Probe:
         return self.comparison.get("negative", "supported")
 
     def score(self, x: Float[np.ndarray, "N d"], task: str = "all_tokens") -> Float[np.ndarray, " N"]:
-        """Returns the chance that each raw activation's token is `positive`, or NaN if the token is masked."""
+        """Returns the chance that each token is `positive`, or NaN if the dictionary masks the token.
+
+        Args:
+            x: Raw activations.
+            task: `all_tokens`, or `claims_only` for the chance given that the token is positive or negative.
+        """
         kept = self.dictionary.keeps(x)
-        return self.score_codes(PackedCodes.pack(self.dictionary.encode(np.asarray(x)[kept]), kept, *[kept] * 3), task)
+        codes = self.dictionary.encode(np.asarray(x)[kept])
+        unknown = np.full(len(kept), -1)  # the ids of tokens and documents, and the positions
+        return self.score_codes(PackedCodes.pack(codes, kept, unknown, unknown, unknown), task)
 
     def score_codes(self, codes: PackedCodes, task: str = "all_tokens") -> Float[np.ndarray, " N"]:
         """Does what `score` does, for tokens that are already encoded."""
         if task not in self.comparison["tasks"]:
             raise BsfError(f"The probe has no task {task!r}. It has {', '.join(self.comparison['tasks'])}.")
-        saved = self.comparison["tasks"][task]["probe"]
-        fitted = Fitted(np.array(saved["units"]), np.array(saved["weights"]), saved["intercept"])
-        scores = fitted.scores(Units.of_codes(codes, len(self.dictionary.frames), np.arange(len(codes.kept))))
-        return np.where(codes.kept, scipy.special.expit(scores), np.nan)
+        blocks = SparseUnits.of_codes(codes, len(self.dictionary.frames), np.arange(len(codes.kept)))
+        log_odds = LinearProbe.from_json(self.comparison["tasks"][task]["probe"]).scores(blocks)
+        return np.where(codes.kept, scipy.special.expit(log_odds), np.nan)
 
     def save(self, path: paths.PathLike) -> None:
         """Writes the probe and its dictionary to a folder."""
@@ -67,8 +78,13 @@ def check_free(path: paths.PathLike) -> None:
 
 
 def load_probe(path: paths.PathLike) -> Probe:
-    """Opens what `bsf probe --out` wrote."""
-    if not ((folder := paths.to_path(path)) / HEADER).exists():
+    """Opens a saved probe.
+
+    Args:
+        path: The folder that `bsf probe --out` or `Probe.save` wrote.
+    """
+    folder = paths.to_path(path)
+    if not (folder / HEADER).exists():
         raise BsfError(f"{folder} has no {HEADER}. `bsf probe --labels ... --out` writes one.")
     header = files.read_json(folder / HEADER)
     if isinstance(header, dict) and header.get("format_version") == 1:
