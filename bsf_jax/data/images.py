@@ -30,7 +30,7 @@ class ImageStream(Stream):
         check_count(max_tokens)
         model.check_site(layer, 1)
         patch = getattr(model.config, "patch_size", None)
-        if not isinstance(patch, int) or not hasattr(model, "image_residuals"):
+        if not isinstance(patch, int) or not hasattr(model, "image_activations"):
             raise BsfError(f"{model.repository.name} is no vision transformer with square patches.")
         self._model: Any = model
         found = find_files(images, lambda path: path.suffix.lower() in _SUFFIXES, "images", train_only=True)
@@ -60,7 +60,7 @@ class ImageStream(Stream):
             for path, image in zip(paths, pixels, strict=True):
                 if image.shape != self._shape:
                     raise BsfError(f"The model's processor makes {image.shape} of {path}, and {self._shape} of others.")
-            residuals = self._model.image_residuals(np.stack(pixels), layers)
+            residuals = self._model.image_activations(np.stack(pixels), layers)
             rows = first * patches + np.arange(len(paths) * patches)
             yield rows, [residual[:, -patches:].reshape(len(rows), -1) for residual in residuals]
 

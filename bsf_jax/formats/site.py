@@ -1,26 +1,86 @@
-"""Where activations were taken."""
+"""Where activations were taken: the model, the layer, and the place in that layer."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from bsf_jax.errors import BsfError
+
+SITE_KINDS = ("residual", "mlp", "attention")
+_PLACES = {"residual": "layer", "mlp": "the MLP output of layer", "attention": "the attention output of layer"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """The residual stream leaving block `layer` of a model, on windows of `context_length` that open with BOS."""
+    """A place in a model where activations are read.
+
+    Attributes:
+        model: The model's name on the Hub, or its folder. Empty if unknown.
+        revision: The Hub's commit, or `local-` and a digest for a folder. Empty if unknown.
+        layer: The transformer layer, counted from zero.
+        context_length: The positions in a window, BOS included. 0 if unknown.
+        compute_dtype: The type of the model's matmuls. `auto` if unknown.
+        fingerprint: A digest of the weights, which a model on the Hub shares with its local copies. Empty if unknown.
+        kind: `residual` for the residual stream that leaves the layer. `mlp` or `attention` for what that sublayer
+            adds to the residual stream.
+
+    >>> Site("openai-community/gpt2", "", 6, 128).describe()
+    'layer 6 of openai-community/gpt2'
+    """
 
     model: str
     revision: str
     layer: int
     context_length: int
-    compute_dtype: str = "auto"  # of the model's matmuls; an imported dictionary does not say
-    fingerprint: str = dataclasses.field(default="", compare=False)  # a model on the Hub shares it with its copies
+    compute_dtype: str = "auto"
+    fingerprint: str = dataclasses.field(default="", compare=False)
+    site: str = "residual"
+
+    def __post_init__(self) -> None:
+        if self.kind not in SITE_KINDS:
+            raise BsfError(f"The site must be residual, mlp or attention, not {self.kind!r}.")
+
+    @property
+    def kind(self) -> str:
+        """Which of `SITE_KINDS` it is."""
+        return self.site
 
     @classmethod
     def from_header(cls, header: Mapping[str, Any]) -> "Site":
-        dtype = header.get("compute_dtype") or cls.compute_dtype
-        fingerprint = header.get("fingerprint") or ""
-        return cls(header["model"], header["revision"], header["layer"], header["context_length"], dtype, fingerprint)
+        """Reads the keys that `to_header` writes. A header without `site` means the residual stream."""
+        return cls(
+            header["model"],
+            header["revision"],
+            header["layer"],
+            header["context_length"],
+            header.get("compute_dtype") or "auto",
+            header.get("fingerprint") or "",
+            header.get("site") or "residual",
+        )
+
+    def to_header(self) -> dict[str, Any]:
+        """Returns the keys that stand for this site in a file's header. `kind` is written as `site`."""
+        return {
+            "model": self.model,
+            "revision": self.revision,
+            "layer": self.layer,
+            "site": self.kind,
+            "context_length": self.context_length,
+            "compute_dtype": self.compute_dtype,
+            "fingerprint": self.fingerprint,
+        }
+
+    def identity(self) -> dict[str, Any]:
+        """Returns the keys that must be unchanged for a job to resume.
+
+        Older files record neither a fingerprint nor `site`, and must still resume. So the fingerprint is left out
+        (the revision tells models apart), and so is `site` for the residual stream.
+        """
+        keys = self.to_header()
+        del keys["fingerprint"]
+        if self.kind == "residual":
+            del keys["site"]
+        return keys
 
     @property
     def is_local(self) -> bool:
@@ -28,16 +88,21 @@ class Site:
         return self.revision.startswith("local-")
 
     def matches(self, other: "Site") -> bool:
-        """An imported dictionary may know only its model's name, or not even that."""
-        if self.revision and other.revision:
-            is_same = self.revision == other.revision
-            if self.fingerprint and other.fingerprint and (self.is_local or other.is_local):
-                is_copy = self.is_local != other.is_local  # a folder's revision says nothing of the Hub's commit
-                is_same = (is_same or is_copy) and self.fingerprint == other.fingerprint
-            return is_same and self.layer == other.layer
-        names = {site.model.rstrip("/").rpartition("/")[2].lower() for site in (self, other) if site.model}
-        return len(names) < 2 and self.layer == other.layer
+        """Returns whether both are the same place in the same model, as far as both are known."""
+        return self.layer == other.layer and self.kind == other.kind and self._is_same_model(other)
 
     def describe(self) -> str:
+        """Returns a phrase for messages, such as "the MLP output of layer 3 of EleutherAI/pythia-70m"."""
         revision = f" at {self.revision}" if self.revision else ""
-        return f"layer {self.layer} of {self.model or 'an unnamed model'}{revision}"
+        return f"{_PLACES[self.kind]} {self.layer} of {self.model or 'an unnamed model'}{revision}"
+
+    def _is_same_model(self, other: "Site") -> bool:
+        if not (self.revision and other.revision):
+            # An imported dictionary may know only its model's name, or not even that.
+            names = {site.model.rstrip("/").rpartition("/")[2].lower() for site in (self, other) if site.model}
+            return len(names) < 2
+        is_same_revision = self.revision == other.revision
+        if not (self.fingerprint and other.fingerprint and (self.is_local or other.is_local)):
+            return is_same_revision
+        may_be_a_copy = self.is_local != other.is_local  # a folder's revision says nothing of the Hub's commit
+        return (is_same_revision or may_be_a_copy) and self.fingerprint == other.fingerprint

@@ -38,10 +38,8 @@ class Contents:
     compute_dtype: str
 
     def flat(self) -> dict[str, str | int]:
-        fields = dataclasses.asdict(self)
-        site = fields.pop("site")
-        del site["fingerprint"]  # the first release recorded none, and the revision tells models apart
-        return site | fields
+        sizes = {"width": self.width, "tokens": self.tokens, "token_digest": self.token_digest}
+        return self.site.identity() | sizes | {"compute_dtype": self.compute_dtype}
 
 
 def bytes_per_token(width: int) -> int:

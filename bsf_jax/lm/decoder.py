@@ -71,6 +71,13 @@ def embed(
     return jax.lax.with_sharding_constraint(residual, by_row)
 
 
+class Paused(NamedTuple):
+    """A layer that has run up to its MLP or attention site. `finish_layer` goes on from here."""
+
+    activations: Float[Array, "n T d"]
+    stream: Float[Array, "n T d"]  # the residual stream that they are added to
+
+
 @functools.partial(jax.jit, static_argnames=("architecture", "attention", "by_row"), donate_argnames="cache")
 def apply_layer(
     layer: Layer,
@@ -81,30 +88,114 @@ def apply_layer(
     attention: Attention | LinearAttention,
     by_row: NamedSharding,
 ) -> tuple[Float[Array, "n T d"], Cache | None]:
-    """Runs a layer. Each device gathers the layer's weights, and then works on its own rows alone.
+    """Runs a whole layer. Returns the residual stream that leaves it, and the cache with these tokens added.
 
     `positions` counts from 0 in each window of a row, and is -1 for padding. Layers of one kind share a program.
     """
-    rows = by_row.spec
-    on_each_device = jax.shard_map(
-        functools.partial(_layer, architecture, attention),
-        mesh=by_row.mesh,
-        in_specs=(PartitionSpec(), rows, rows, rows),
-        out_specs=rows,
-        check_vma=False,
-    )
-    return on_each_device(layer, residual, positions, cache)
+    run = functools.partial(_run_layer, architecture, attention)
+    return _on_each_device(run, by_row, layer, residual, positions, cache)
+
+
+@functools.partial(jax.jit, static_argnames=("architecture", "attention", "site", "by_row"), donate_argnames="cache")
+def start_layer(
+    layer: Layer,
+    residual: Float[Array, "n T d"],
+    positions: Int[Array, "n T"],
+    cache: Cache | None,
+    architecture: Architecture,
+    attention: Attention | LinearAttention,
+    site: str,
+    by_row: NamedSharding,
+) -> tuple[Paused, Cache | None]:
+    """Like `apply_layer`, but stops at the MLP or attention site, so that its activations can be read or replaced."""
+    run = functools.partial(_run_to_site, architecture, attention, site)
+    return _on_each_device(run, by_row, layer, residual, positions, cache)
+
+
+@functools.partial(jax.jit, static_argnames=("architecture", "site", "by_row"))
+def finish_layer(
+    layer: Layer, paused: Paused, architecture: Architecture, site: str, by_row: NamedSharding
+) -> Float[Array, "n T d"]:
+    """Runs the rest of a layer from its MLP or attention site. Returns the residual stream that leaves the layer."""
+    return _on_each_device(functools.partial(_run_from_site, architecture, site), by_row, layer, paused)
 
 
 @functools.partial(jax.jit, static_argnames="architecture")
 def unembed(
     norm: Affine, rows: Float[Array, "vocabulary d"], residual: Float[Array, "n T d"], architecture: Architecture
 ) -> Float[Array, "n T vocabulary"]:
-    """Returns the logits for what left the last layer."""
+    """Returns the logits for the residual stream that left the last layer."""
     return capped(linear(Affine(rows), architecture.norm(norm, residual), jnp.float32), architecture.logit_cap)
 
 
-def _layer(
+@functools.partial(jax.jit, static_argnames="architecture")
+def unembed_gradient(
+    norm: Affine,
+    rows: Float[Array, "vocabulary d"],
+    residual: Float[Array, "n T d"],
+    last: Int[Array, " n"],
+    targets: Int[Array, " n"],
+    architecture: Architecture,
+) -> tuple[Float[Array, "n T d"], Float[Array, " n"]]:
+    """Returns the gradient at the final residual of each target's log probability after position `last`, and that."""
+
+    def total(residual: Array) -> tuple[Array, Array]:
+        at_last = jnp.take_along_axis(residual, last[:, None, None], axis=1)
+        log_probabilities = jax.nn.log_softmax(unembed(norm, rows, at_last, architecture)[:, 0])
+        of_targets = jnp.take_along_axis(log_probabilities, targets[:, None], axis=1)[:, 0]
+        return of_targets.sum(), of_targets
+
+    return jax.grad(total, has_aux=True)(residual)
+
+
+@functools.partial(jax.jit, static_argnames=("architecture", "attention", "by_row"))
+def apply_layer_gradient(
+    layer: Layer,
+    residual: Float[Array, "n T d"],
+    positions: Int[Array, "n T"],
+    gradient: Float[Array, "n T d"],
+    architecture: Architecture,
+    attention: Attention | LinearAttention,
+    by_row: NamedSharding,
+) -> Float[Array, "n T d"]:
+    """Carries a gradient from a layer's output back to its input, `residual`. It runs the layer again to do so."""
+
+    def backward(layer: Layer, residual: Array, positions: Array, gradient: Array) -> Array:
+        def forward(x: Array) -> Array:
+            return _run_layer(architecture, attention, layer, x, positions, None)[0]
+
+        _, pull_back = jax.vjp(forward, residual)
+        return pull_back(gradient)[0]
+
+    return _on_each_device(backward, by_row, layer, residual, positions, gradient)
+
+
+@functools.partial(jax.jit, static_argnames=("architecture", "site", "by_row"))
+def finish_layer_gradient(
+    layer: Layer,
+    paused: Paused,
+    gradient: Float[Array, "n T d"],
+    architecture: Architecture,
+    site: str,
+    by_row: NamedSharding,
+) -> Float[Array, "n T d"]:
+    """Carries a gradient from a layer's output back to the activations at its MLP or attention site."""
+
+    def backward(layer: Layer, paused: Paused, gradient: Array) -> Array:
+        _, pull_back = jax.vjp(functools.partial(_run_from_site, architecture, site, layer), paused)
+        return pull_back(gradient)[0].activations
+
+    return _on_each_device(backward, by_row, layer, paused, gradient)
+
+
+def _on_each_device(function: Callable[..., Any], by_row: NamedSharding, layer: Layer, *arrays: Any) -> Any:
+    """Calls `function(layer, *arrays)`. Each device gathers the layer's weights, and works on its own rows alone."""
+    in_specs = (PartitionSpec(), *[by_row.spec] * len(arrays))
+    mapped = jax.shard_map(function, mesh=by_row.mesh, in_specs=in_specs, out_specs=by_row.spec, check_vma=False)
+    return mapped(layer, *arrays)
+
+
+def _run_layer(
     architecture: Architecture,
     attention: Callable[..., tuple[Array, Any]],
     layer: Layer,
@@ -112,11 +203,40 @@ def _layer(
     positions: Int[Array, "n T"],
     cache: Cache | None,
 ) -> tuple[Float[Array, "n T d"], Cache | None]:
+    at_mlp, cache = _run_to_site(architecture, attention, "mlp", layer, residual, positions, cache)
+    return _run_from_site(architecture, "mlp", layer, at_mlp), cache
+
+
+def _run_to_site(
+    architecture: Architecture,
+    attention: Callable[..., tuple[Array, Any]],
+    site: str,
+    layer: Layer,
+    residual: Float[Array, "n T d"],
+    positions: Int[Array, "n T"],
+    cache: Cache | None,
+) -> tuple[Paused, Cache | None]:
     norm = architecture.norm
     heads, cache = attention(layer.attention, norm(layer.attention_norm, residual), positions, cache, norm)
-    attended = residual + norm(layer.attention_out_norm, linear(layer.attention_out, heads, jnp.float32))
-    x = norm(layer.mlp_norm, residual if architecture.is_parallel else attended)
+    attention_output = norm(layer.attention_out_norm, linear(layer.attention_out, heads, jnp.float32))
+    at_attention = Paused(attention_output, residual)
+    if site == "attention":
+        return at_attention, cache
+    return _run_mlp(architecture, layer, at_attention), cache
+
+
+def _run_from_site(architecture: Architecture, site: str, layer: Layer, paused: Paused) -> Float[Array, "n T d"]:
+    at_mlp = _run_mlp(architecture, layer, paused) if site == "attention" else paused
+    return at_mlp.stream + at_mlp.activations
+
+
+def _run_mlp(architecture: Architecture, layer: Layer, at_attention: Paused) -> Paused:
+    """Goes from a layer's attention site to its MLP site."""
+    norm = architecture.norm
     activate = ACTIVATIONS[architecture.activation]
+    attended = at_attention.stream + at_attention.activations
+    x = norm(layer.mlp_norm, at_attention.stream if architecture.is_parallel else attended)
     hidden = linear(layer.mlp_in, x)
     hidden = activate(linear(layer.mlp_gate, x)) * hidden if layer.mlp_gate else activate(hidden)
-    return attended + norm(layer.mlp_out_norm, linear(layer.mlp_out, hidden, jnp.float32)), cache
+    mlp_output = norm(layer.mlp_out_norm, linear(layer.mlp_out, hidden, jnp.float32))
+    return Paused(mlp_output, attended)

@@ -1,7 +1,7 @@
-"""A language model on this host's devices. Each holds a share of every weight, and takes a share of the sequences."""
+"""The JAX back end. Each of this host's devices holds a share of every weight, and takes a share of the sequences."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,27 +14,31 @@ from tqdm import tqdm
 from bsf_jax.lm import decoder, footprint
 from bsf_jax.lm.architectures import FAMILIES, affine, architecture_of
 from bsf_jax.lm.attention import Attention, fused_if_possible
-from bsf_jax.lm.model import Edit, LanguageModel, Tokens
+from bsf_jax.lm.linear_attention import LinearAttention
+from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Replacement, Tokens
 from bsf_jax.lm.parts import Affine
 from bsf_jax.lm.repository import Repository
 from bsf_jax.lm.weights import check_nothing_alters
 
 _AXIS = "devices"
+_SHORTEST_GRADIENT = 32  # positions; longer prompts are padded to a power of two
 
 
 class JaxModel(LanguageModel):
-    """A layer is read from its file when it is first run."""
+    """A language model that runs in JAX. A layer is read from its file when it is first run."""
 
     backend = "jax"
 
     def __init__(self, repository: Repository, dtype: str):
         self.architecture = architecture_of(repository.config)
-        super().__init__(repository, dtype, repository.config.get_text_config())
-        self._family, self._mesh = FAMILIES[self.config.model_type], Mesh(np.array(jax.local_devices()), (_AXIS,))
-        self._by_sequence = NamedSharding(self._mesh, PartitionSpec(_AXIS))
+        super().__init__(repository, dtype)
+        self._family = FAMILIES[self.config.model_type]
+        self._mesh = Mesh(np.array(jax.local_devices()), (_AXIS,))
+        self._by_row = NamedSharding(self._mesh, PartitionSpec(_AXIS))
         self._layers: dict[int, decoder.Layer] = {}
 
     def cost(self, layer: int, devices: int, context_length: int = 128) -> tuple[int, int]:
+        """See `LanguageModel.cost`."""
         used = self.architecture.attention[: layer + 1]
         weights = [footprint.layer_weights(self.architecture, attention) for attention in used]
         embedded = self.vocabulary_size + (self.config.max_position_embeddings if self._family.positions else 0)
@@ -45,91 +49,193 @@ class JaxModel(LanguageModel):
         return held * jnp.dtype(self.dtype).itemsize, operations
 
     def working_bytes(self, positions_per_device: int, context_length: int) -> int:
+        """See `LanguageModel.working_bytes`."""
         itemsize = jnp.dtype(self.dtype).itemsize
         return positions_per_device * max(
             footprint.layer_working_bytes(self.architecture, attention, context_length, itemsize)
             for attention in self.architecture.attention
         )
 
-    def _residuals(self, tokens: Tokens, layers: Sequence[int]) -> list[Any]:
-        return self._packed_residuals(tokens.ids, tokens.positions, layers)
+    def _activations(self, tokens: Tokens, layers: Sequence[int], site: str) -> list[Any]:
+        return self._packed_activations(tokens.ids, tokens.positions, layers, site)
 
-    def _packed_residuals(self, ids: np.ndarray, positions: np.ndarray, layers: Sequence[int]) -> list[Any]:
+    def _packed_activations(
+        self, ids: np.ndarray, positions: np.ndarray, layers: Sequence[int], site: str
+    ) -> list[Any]:
         found = {}
-        places = self._spread(positions)
-        residual = self._embed(self._spread(ids), places)
+        sharded_positions = self._shard(positions)
+        residual = self._embed(ids, sharded_positions)
         for index in self._loaded(range(max(layers) + 1)):
-            residual = self._apply(index, residual, places)[0]
-            if index in layers:
-                found[index] = _first(len(ids), residual)
-        return [found[layer] for layer in layers]
+            if index not in layers:
+                residual, _ = self._apply(index, residual, sharded_positions)
+                continue
+            found[index], finish, _ = self._pause(index, site, residual, sharded_positions)
+            if index < max(layers):
+                residual = finish(found[index])
+        return [_first_rows(len(ids), found[layer]) for layer in layers]
 
-    def _logits(self, tokens: Tokens, replace: tuple[int, np.ndarray] | None) -> Any:
-        positions = self._spread(tokens.positions)
-        residual = self._spread(replace[1]) if replace else self._embed(self._spread(tokens.ids), positions)
-        for index in self._loaded(range(replace[0] + 1 if replace else 0, self.num_layers)):
-            residual = self._apply(index, residual, positions)[0]
-        return _first(len(tokens.ids), self._unembed(residual))
+    def _logits(self, tokens: Tokens, replacement: Replacement | None) -> Any:
+        positions = self._shard(tokens.positions)
+        if replacement is None:
+            residual = self._run(range(self.num_layers), self._embed(tokens.ids, positions), positions)
+        else:
+            layer, site, activations = replacement
+            residual = self._shard(activations)
+            if site != "residual":  # the rest of the stream is needed too, so the earlier layers must run
+                entering = self._run(range(layer), self._embed(tokens.ids, positions), positions)
+                _, finish, _ = self._pause(layer, site, entering, positions)
+                residual = finish(residual)
+            residual = self._run(range(layer + 1, self.num_layers), residual, positions)
+        return _first_rows(len(tokens.ids), decoder.unembed(*self._head, residual, self.architecture))
+
+    def _gradient(self, tokens: Tokens, targets: np.ndarray, layer: int, site: str, at: np.ndarray | None) -> Gradient:
+        count, length = tokens.ids.shape
+        # Few lengths occur after padding, so a new prompt seldom needs a new program.
+        padding = [(0, 0), (0, max(_SHORTEST_GRADIENT, 1 << (length - 1).bit_length()) - length)]
+        padded = Tokens(np.pad(tokens.ids, padding), np.pad(tokens.mask, padding))
+        positions = self._shard(padded.positions)
+
+        entering = self._run(range(layer), self._embed(padded.ids, positions), positions)
+        activations, finish, _ = self._pause(layer, site, entering, positions)
+        if at is not None:
+            activations = self._shard(np.pad(at, [*padding, (0, 0)]))
+        residual = finish(activations)
+        inputs = {}
+        for index in self._loaded(range(layer + 1, self.num_layers)):
+            inputs[index] = residual
+            residual, _ = self._apply(index, residual, positions)
+
+        # Going back a layer at a time lets all layers of one kind share a program, however deep the model is.
+        gradient, log_probability = decoder.unembed_gradient(
+            *self._head, residual, self._shard(tokens.last), self._shard(targets), self.architecture
+        )
+        for index in reversed(inputs):
+            options = self.architecture, self.architecture.attention[index], self._by_row
+            gradient = decoder.apply_layer_gradient(self._layers[index], inputs[index], positions, gradient, *options)
+        if site == "attention":  # at the other sites, the activations go straight into the layer's output
+            paused = decoder.Paused(activations, entering)
+            gradient = decoder.finish_layer_gradient(
+                self._layers[layer], paused, gradient, self.architecture, site, self._by_row
+            )
+        return Gradient(
+            np.array(activations)[:count, :length],
+            np.array(gradient)[:count, :length],
+            np.array(log_probability)[:count],
+        )
 
     def _generate(self, prompts: Tokens, tokens: int, edit: Edit | None, temperature: float, seed: int) -> np.ndarray:
-        (count, length), ids, positions = prompts.ids.shape, prompts.ids, prompts.positions
+        count, length = prompts.ids.shape
         caches: list[Any] = [
-            jax.tree.map(self._spread, attention.empty_cache(count, length + tokens, jnp.dtype(self.dtype)))
+            jax.tree.map(self._shard, attention.empty_cache(count, length + tokens, jnp.dtype(self.dtype)))
             for attention in self.architecture.attention
         ]
-        rng, continued = np.random.default_rng(seed), np.empty((count, 0), np.int32)
+        rng = np.random.default_rng(seed)
+        ids = prompts.ids
+        positions = prompts.positions
+        continued = np.empty((count, 0), np.int32)
         while continued.shape[1] < tokens and not np.isin(continued, self.end_tokens).any(1).all():
-            places = self._spread(positions)
-            residual = self._embed(self._spread(ids), places)
-            for index in self._loaded(range(self.num_layers)):
-                residual, caches[index] = self._apply(index, residual, places, caches[index])
-                if edit and index == edit.layer:
-                    residual = self._spread(np.asarray(edit.function(np.array(residual)[:count], ids), np.float32))
-            logits = np.asarray(self._unembed(residual[:, -1:]))[:count]
+            logits = self._next_logits(ids, positions, caches, edit)
             noise = temperature * rng.gumbel(size=logits.shape) if temperature else 0
-            ids, positions = (logits + noise).argmax(-1).astype(np.int32), positions[:, -1:] + 1
+            ids = (logits + noise).argmax(-1).astype(np.int32)
+            positions = positions[:, -1:] + 1
             continued = np.concatenate([continued, ids], axis=1)
         return continued
 
-    def _loaded(self, indices: range) -> range:
-        """Returns the indices, once those layers are on the devices. The host holds one layer at a time."""
-        if missing := [index for index in indices if index not in self._layers]:
-            for index in tqdm(missing, desc="Loading the model", unit="layer", delay=10, leave=False):
-                self._layers[index] = self._load(self._family.layer(self._tensor, self.config, index), axis=0)
-        return indices
+    def _next_logits(
+        self, ids: np.ndarray, positions: np.ndarray, caches: list[Any], edit: Edit | None
+    ) -> Float[np.ndarray, "n 1 vocabulary"]:
+        """Returns the logits after the last of these tokens, and adds the tokens to `caches`."""
+        sharded_positions = self._shard(positions)
+        residual = self._embed(ids, sharded_positions)
+        for index in self._loaded(range(self.num_layers)):
+            if edit and index == edit.layer:
+                found, finish, caches[index] = self._pause(index, edit.site, residual, sharded_positions, caches[index])
+                residual = finish(self._shard(edit.apply(np.array(found)[: len(ids)], ids)))
+            else:
+                residual, caches[index] = self._apply(index, residual, sharded_positions, caches[index])
+        return np.asarray(decoder.unembed(*self._head, residual[:, -1:], self.architecture))[: len(ids)]
 
-    def _embed(self, ids: Int[Array, "n T"], positions: Int[Array, "n T"]) -> Float[Array, "n T d"]:
-        embedding = self._embedding
-        return decoder.embed(embedding, ids, positions, self.architecture, self._by_sequence)
+    def _head_and_final_norm(self) -> tuple[np.ndarray, np.ndarray, bool]:
+        norm = self.architecture.norm
+        gain = self._tensor(f"{self._family.final_norm}.weight").astype(np.float32) + norm.offset
+        rows = self.repository.tensor(self._head_name) if self._head_name else self._tensor(self._family.tokens)
+        return rows, gain, norm.centres
+
+    def _embed(self, ids: Int[np.ndarray, "n T"], positions: Int[Array, "n T"]) -> Float[Array, "n T d"]:
+        return decoder.embed(self._embedding, self._shard(ids), positions, self.architecture, self._by_row)
+
+    def _run(self, indices: range, residual: Array, positions: Array) -> Float[Array, "n T d"]:
+        """Runs some layers, one after another."""
+        for index in self._loaded(indices):
+            residual, _ = self._apply(index, residual, positions)
+        return residual
 
     def _apply(
         self, index: int, residual: Array, positions: Array, cache: decoder.Cache | None = None
     ) -> tuple[Float[Array, "n T d"], decoder.Cache | None]:
-        attention = self.architecture.attention[index]
-        if isinstance(attention, Attention) and self._mesh.devices[0].platform == "gpu" and self.dtype == "bfloat16":
-            attention = fused_if_possible(attention)
-        options = self.architecture, attention, self._by_sequence
+        options = self.architecture, self._attention(index), self._by_row
         return decoder.apply_layer(self._layers[index], residual, positions, cache, *options)
 
-    def _unembed(self, residual: Float[Array, "n T d"]) -> Float[Array, "n T vocabulary"]:
-        return decoder.unembed(*self._head, residual, self.architecture)
+    def _pause(
+        self, index: int, site: str, residual: Array, positions: Array, cache: decoder.Cache | None = None
+    ) -> tuple[Float[Array, "n T d"], Callable[[Array], Array], decoder.Cache | None]:
+        """Runs a layer up to a site.
+
+        Returns the activations there, a function that takes activations on to the layer's output, and the cache.
+        """
+        self._loaded(range(index, index + 1))
+        if site == "residual":
+            leaving, cache = self._apply(index, residual, positions, cache)
+            return leaving, lambda activations: activations, cache
+        layer = self._layers[index]
+        options = self.architecture, self._attention(index), site, self._by_row
+        paused, cache = decoder.start_layer(layer, residual, positions, cache, *options)
+
+        def finish(activations: Array) -> Array:
+            changed = paused._replace(activations=activations)
+            return decoder.finish_layer(layer, changed, self.architecture, site, self._by_row)
+
+        return paused.activations, finish, cache
+
+    def _attention(self, index: int) -> Attention | LinearAttention:
+        attention = self.architecture.attention[index]
+        if isinstance(attention, Attention) and self._mesh.devices[0].platform == "gpu" and self.dtype == "bfloat16":
+            return fused_if_possible(attention)
+        return attention
+
+    def _loaded(self, indices: range) -> range:
+        """Puts these layers on the devices, and returns the indices. The host holds one layer at a time."""
+        if missing := [index for index in indices if index not in self._layers]:
+            for index in tqdm(missing, desc="Loading the model", unit="layer", delay=10, leave=False):
+                self._layers[index] = self._to_devices(self._family.layer(self._tensor, self.config, index), axis=0)
+        return indices
 
     @functools.cached_property
     def _embedding(self) -> decoder.Embedding:
-        names = filter(None, (self._family.tokens, self._family.positions))
-        return self._load(decoder.Embedding(*map(self._tensor, names)), axis=1)
+        tokens = self._tensor(self._family.tokens)
+        positions = self._tensor(self._family.positions) if self._family.positions else None
+        return self._to_devices(decoder.Embedding(tokens, positions), axis=1)
 
     @functools.cached_property
     def _head(self) -> tuple[Affine, Float[Array, "vocabulary d"]]:
-        norm = self._load(affine(self._tensor, self._family.final_norm, self.architecture.norm.centres), axis=0)
+        """The final norm's weights and the output matrix, on the devices."""
+        has_bias = self.architecture.norm.centres
+        norm = self._to_devices(affine(self._tensor, self._family.final_norm, has_bias), axis=0)
+        if not self._head_name:
+            return norm, self._embedding.tokens
+        return norm, self._to_devices(self.repository.tensor(self._head_name), axis=1)
+
+    @functools.cached_property
+    def _head_name(self) -> str | None:
+        """The stored name of the output matrix, or None if the token embedding serves as that."""
         name = self.repository.full_name(self._family.head)
         if not name and self.repository.config.tie_word_embeddings:
-            return norm, self._embedding.tokens
-        return norm, self._load(self.repository.tensor(name or self._family.head), axis=1)
+            return None
+        return name or self._family.head
 
     @functools.cached_property
     def _prefix(self) -> str:
-        """Such as `transformer.`. It also tells the text's layers from those of a vision tower."""
+        """What the names of the text's weights start with, such as `transformer.`. A vision tower's have another."""
         names = self.repository.tensor_names
         check_nothing_alters(self.repository.name, names, names)
         return (self.repository.full_name(self._family.tokens) or "").removesuffix(self._family.tokens)
@@ -137,21 +243,20 @@ class JaxModel(LanguageModel):
     def _tensor(self, name: str) -> Any:
         return self.repository.tensor(self._prefix + name)
 
-    def _load(self, weights: Any, axis: int) -> Any:
+    def _to_devices(self, weights: Any, axis: int) -> Any:
         """Sends weights to the devices as they are stored, and casts them there. Matrices are sharded along `axis`."""
 
-        def to_devices(weight: np.ndarray) -> Array:
+        def send(weight: np.ndarray) -> Array:
             dtype, sharding = placement(weight.shape, self.dtype, self._mesh, axis)
-            sent = jax.device_put(weight, sharding)
-            return sent.astype(dtype)
+            return jax.device_put(weight, sharding).astype(dtype)
 
         # Without the wait, the host would read on, and hold every layer that is not yet sent.
-        return jax.block_until_ready(jax.tree.map(to_devices, weights))
+        return jax.block_until_ready(jax.tree.map(send, weights))
 
-    def _spread(self, array: np.ndarray) -> Array:
-        """Adds sequences until every device has as many."""
+    def _shard(self, array: np.ndarray) -> Array:
+        """Shares an array's rows among the devices, and adds rows of zeros until every device has as many."""
         padding = [(0, -len(array) % self._mesh.size)] + [(0, 0)] * (array.ndim - 1)
-        return jax.device_put(np.pad(array, padding), self._by_sequence)
+        return jax.device_put(np.pad(array, padding), self._by_row)
 
 
 def placement(shape: tuple[int, ...], dtype: str, mesh: Any, axis: int) -> tuple[str, NamedSharding]:
@@ -164,5 +269,5 @@ def placement(shape: tuple[int, ...], dtype: str, mesh: Any, axis: int) -> tuple
     return dtype, NamedSharding(mesh, PartitionSpec(*axes))
 
 
-def _first(count: int, array: Array) -> Array:
+def _first_rows(count: int, array: Array) -> Array:
     return array if len(array) == count else array[:count]

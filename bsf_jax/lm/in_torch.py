@@ -1,4 +1,4 @@
-"""Any other Hugging Face model, through PyTorch: hooks on its blocks read and replace the residual stream."""
+"""The PyTorch back end, for any other Hugging Face model. Hooks on its modules read and replace activations."""
 
 import contextlib
 import functools
@@ -15,20 +15,18 @@ from jaxtyping import Bool, Float, Int
 from transformers.quantizers import AutoHfQuantizer
 
 from bsf_jax.errors import BsfError, cause_of
-from bsf_jax.lm.model import Edit, LanguageModel, Tokens
+from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Replacement, Tokens
 from bsf_jax.lm.repository import Repository, is_passing
+from bsf_jax.lm.torch_sites import StopForward, find_layers, find_sublayers, hook_output
 from bsf_jax.lm.weights import check_nothing_alters
 
 _POSITIONS_A_PASS = 8192  # the GPUs that share a model take turns, so a pass must fit on one
 _TO_USE_THE_CPU = "To run it on the CPU, slowly, give --backend torch, or set data.backend."
-
-
-class _FarEnough(Exception):
-    """Ends a forward pass once the last layer that is wanted has run."""
+_PREDICTING_CLASSES = ("CausalLM", "LMHead", "ConditionalGeneration")
 
 
 class TorchModel(LanguageModel):
-    """All its weights are loaded, over this host's GPUs if it has any."""
+    """A model that runs in transformers. All its weights are loaded on first use, over this host's GPUs if any."""
 
     backend = "torch"
 
@@ -36,75 +34,165 @@ class TorchModel(LanguageModel):
         """Without `may_use_cpu`, it refuses to run on the CPU of a host that has accelerators."""
         # JAX would take three quarters of each GPU. It reads this when it first looks for its devices.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        super().__init__(repository, dtype, repository.config.get_text_config())
+        super().__init__(repository, dtype)
         self._may_use_cpu = may_use_cpu
+        self._sublayers: dict[int, dict[str, Any]] = {}
         if not may_use_cpu and not self._has_accelerator() and jax.default_backend() != "cpu":
             raise BsfError(
                 f"{repository.name} needs PyTorch, and this PyTorch cannot use the host's "
                 f"{jax.default_backend().upper()}s. {_TO_USE_THE_CPU}"
             )
 
+    @property
+    def predicts(self) -> bool:
+        """Whether it gives logits for the next token. An encoder and a vision model do not."""
+        return self._auto_class is not transformers.AutoModel
+
     def cost(self, layer: int, devices: int, context_length: int = 128) -> tuple[int, int]:
+        """See `LanguageModel.cost`. The weights of all layers count, since all are loaded."""
         with torch.device("meta"):
             model = self._auto_class.from_config(self.repository.config, trust_remote_code=self.repository.is_trusted)
-        used = sum(weight.numel() for block in self._blocks_of(model)[: layer + 1] for weight in block.parameters())
+        used = sum(weight.numel() for weight in self._layers_of(model)[: layer + 1].parameters())
         attention = (layer + 1) * self.width * context_length  # as if heads filled the width, and saw half the keys
         return model.num_parameters() * getattr(torch, self.dtype).itemsize // devices, 2 * (used + attention)
 
     def working_bytes(self, positions_per_device: int, context_length: int) -> int:
-        """A rough figure, from a typical block: a few residuals, and three arrays of its MLP's width."""
+        """Returns a rough figure, from a typical layer: a few residuals, and three arrays of its MLP's width."""
         mlp_width = np.max(getattr(self.config, "intermediate_size", None) or 4 * self.width)
         positions = max(context_length, _POSITIONS_A_PASS)
         return positions * (4 * self.width + 3 * int(mlp_width)) * getattr(torch, self.dtype).itemsize
 
-    def image_residuals(self, pixels: Float[np.ndarray, "n 3 H W"], layers: Sequence[int]) -> list[np.ndarray]:
-        """[n, T, d] for each layer. The patches come last, after any class and register tokens."""
+    def image_activations(
+        self, pixels: Float[np.ndarray, "n 3 H W"], layers: Sequence[int], site: str = "residual"
+    ) -> list[Float[np.ndarray, "n T d"]]:
+        """Returns each layer's activations for some images. The patches come after any class and register tokens."""
         inputs = {"pixel_values": torch.from_numpy(pixels).to(self._model.device, self._model.dtype)}
-        return self._capture(inputs, layers)
+        return self._capture(inputs, layers, site)
 
-    def _residuals(self, tokens: Tokens, layers: Sequence[int]) -> list[Any]:
-        return self._capture(self._inputs(tokens), layers)
+    def _activations(self, tokens: Tokens, layers: Sequence[int], site: str) -> list[Any]:
+        return self._capture(self._inputs(tokens), layers, site)
 
-    def _packed_residuals(self, ids: np.ndarray, positions: np.ndarray, layers: Sequence[int]) -> list[Any]:
+    def _packed_activations(
+        self, ids: np.ndarray, positions: np.ndarray, layers: Sequence[int], site: str
+    ) -> list[Any]:
         """Gives each window a row of its own, since not every model can keep the windows of a row apart."""
         found = [np.zeros((ids.size, self.width), np.float32) for _ in layers]
         for slots, mask in _unpacked(positions.ravel()):
-            residuals = self._residuals(Tokens(ids.ravel()[slots], mask), layers)
-            for whole, residual in zip(found, residuals, strict=True):
-                whole[slots[mask]] = residual[mask]
+            captured = self._activations(Tokens(ids.ravel()[slots], mask), layers, site)
+            for whole, activations in zip(found, captured, strict=True):
+                whole[slots[mask]] = activations[mask]
         return [whole.reshape(*ids.shape, self.width) for whole in found]
 
-    def _logits(self, tokens: Tokens, replace: tuple[int, np.ndarray] | None) -> Any:
+    def _logits(self, tokens: Tokens, replacement: Replacement | None) -> Any:
         self._check_predicts()
-        with self._hooked({replace[0]: lambda _: replace[1]} if replace else {}):
-            return self._model(**self._inputs(tokens)).logits.float().cpu().numpy()
+        inputs = self._inputs(tokens)
+        with contextlib.ExitStack() as hooks, torch.no_grad():
+            if replacement:
+                layer, site, activations = replacement
+                hooks.enter_context(self._hook(layer, site, inputs, lambda _: torch.tensor(activations)))
+            return _to_numpy(self._model(**inputs).logits)
+
+    def _gradient(self, tokens: Tokens, targets: np.ndarray, layer: int, site: str, at: np.ndarray | None) -> Gradient:
+        self._check_predicts()
+        inputs = self._inputs(tokens)
+        leaves = []
+
+        def start_graph(activations: torch.Tensor) -> torch.Tensor:
+            leaf = activations.to(torch.float32, copy=True) if at is None else torch.tensor(at)
+            leaves.append(leaf.requires_grad_())
+            return leaf.clone()  # a layer may go on to change it in place
+
+        with self._hook(layer, site, inputs, start_graph), torch.enable_grad():
+            logits = self._model(**inputs, use_cache=False).logits
+            rows = np.arange(len(targets))
+            log_probability = logits[rows, tokens.last].float().log_softmax(-1)[rows, targets]
+            (gradient,) = torch.autograd.grad(log_probability.sum(), leaves)
+        return Gradient(_to_numpy(leaves[0]), _to_numpy(gradient), _to_numpy(log_probability))
 
     def _generate(self, prompts: Tokens, tokens: int, edit: Edit | None, temperature: float, seed: int) -> np.ndarray:
         self._check_predicts()
-        model, seen = self._model, list[Any]()
+        model = self._model
         sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
-        # The model's own would bring its penalties and its sampling with it.
+        # The model's own config would bring its penalties and its sampling with it.
         model.generation_config = transformers.GenerationConfig(
             max_new_tokens=tokens, eos_token_id=self.end_tokens or None, pad_token_id=0, **sampling
         )
-        hooks = {edit.layer: lambda residual: edit.function(residual, seen[-1].cpu().numpy())} if edit else {}
-        watcher = model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-        with watcher, self._hooked(hooks), torch.random.fork_rng():
+        inputs = self._inputs(prompts)
+        with contextlib.ExitStack() as hooks, torch.no_grad(), torch.random.fork_rng():
+            if edit:
+                hooks.enter_context(self._editing(edit, inputs))
             torch.manual_seed(seed)
-            ids, mask = (torch.from_numpy(array).long().to(model.device) for array in prompts)
-            return model.generate(input_ids=ids, attention_mask=mask)[:, ids.shape[1] :].cpu().numpy()
+            whole = model.generate(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"])
+        return whole[:, prompts.ids.shape[1] :].cpu().numpy()
 
-    def _capture(self, inputs: dict[str, Any], layers: Sequence[int]) -> list[np.ndarray]:
+    def _head_and_final_norm(self) -> tuple[np.ndarray, np.ndarray, bool]:
+        """Norms store their gain in several ways, so this reads it from what the norm does to three inputs."""
+        self._check_predicts()
+        rows = self._model.get_output_embeddings().weight
+        norms = [module for module in self._model.get_decoder().children() if "Norm" in type(module).__name__]
+        if not norms or rows.shape[1] != self.width:
+            raise BsfError(f"{self.repository.name} has no logit lens: it does not end in a norm and one matrix.")
+        signs = np.resize(np.float32([1, -1]), self.width)  # of mean 0 and variance 1, so only the gain changes them
+        ones = np.ones_like(signs)
+        probes = torch.from_numpy(1024 * np.stack([0 * ones, ones, signs]))  # large, so that epsilon does not matter
+        with torch.no_grad():
+            of_zeros, of_ones, of_signs = _to_numpy(norms[-1](probes.to(self._model.device, self._model.dtype)))
+        return _to_numpy(rows), (of_signs - of_zeros) * signs, np.allclose(of_ones, of_zeros, atol=1e-3)
+
+    @contextlib.contextmanager
+    def _editing(self, edit: Edit, inputs: dict[str, Any]) -> Iterator[None]:
+        """Applies an edit in every pass, with the token ids of that pass."""
+        ids = []
+
+        def keep_ids(_module: Any, arguments: Any) -> None:
+            ids.append(arguments[0].cpu().numpy())
+
+        def apply(activations: torch.Tensor) -> torch.Tensor:
+            return torch.tensor(edit.apply(_to_numpy(activations), ids[-1]))
+
+        embedding = self._model.get_input_embeddings()
+        with self._hook(edit.layer, edit.site, inputs, apply), embedding.register_forward_pre_hook(keep_ids):
+            yield
+
+    def _capture(self, inputs: dict[str, Any], layers: Sequence[int], site: str) -> list[np.ndarray]:
         found = {}
 
-        def keep(layer: int, residual: np.ndarray) -> None:
-            found[layer] = residual
+        def keep(layer: int, activations: torch.Tensor) -> None:
+            found[layer] = _to_numpy(activations)
             if layer == max(layers):
-                raise _FarEnough
+                raise StopForward
 
-        with self._hooked({layer: functools.partial(keep, layer) for layer in layers}), contextlib.suppress(_FarEnough):
+        with contextlib.ExitStack() as hooks, contextlib.suppress(StopForward), torch.no_grad():
+            for layer in sorted(layers, reverse=True):  # finding a sublayer runs the layers before it, still unhooked
+                hooks.enter_context(self._hook(layer, site, inputs, functools.partial(keep, layer)))
             self._model(**inputs)
         return [found[layer] for layer in layers]
+
+    def _hook(
+        self, layer: int, site: str, inputs: dict[str, Any], function: Callable[[torch.Tensor], torch.Tensor | None]
+    ) -> Any:
+        """Calls `function` on the activations [n, T, d] at a site. It may return others to take their place.
+
+        `inputs` are those of the coming pass. Returns the hook's handle.
+        """
+        count = len(next(iter(inputs.values())))
+
+        def with_three_axes(output: torch.Tensor) -> torch.Tensor | None:
+            if output.shape[-1] != self.width or output.ndim not in (2, 3):
+                raise BsfError(f"The layers of {self.repository.name} give {tuple(output.shape)}, not [n, T, d].")
+            changed = function(output.reshape(count, -1, self.width))
+            return None if changed is None else changed.to(output).reshape(output.shape)
+
+        return hook_output(self._module_at(layer, site, inputs), with_three_axes)
+
+    def _module_at(self, layer: int, site: str, inputs: dict[str, Any]) -> Any:
+        whole_layer = self._layers_of(self._model)[layer]
+        if site == "residual":
+            return whole_layer
+        if layer not in self._sublayers:
+            first_row = {name: tensor[:1] for name, tensor in inputs.items()}
+            self._sublayers[layer] = find_sublayers(whole_layer, lambda: self._model(**first_row))
+        return self._sublayers[layer][site]
 
     def _inputs(self, tokens: Tokens) -> dict[str, Any]:
         inputs = {"input_ids": tokens.ids, "attention_mask": tokens.mask}
@@ -113,32 +201,8 @@ class TorchModel(LanguageModel):
             inputs["position_ids"] = np.maximum(tokens.positions, 0)
         return {name: torch.from_numpy(array).long().to(self._model.device) for name, array in inputs.items()}
 
-    @contextlib.contextmanager
-    def _hooked(self, functions: dict[int, Callable[[np.ndarray], Any]]) -> Iterator[None]:
-        """Each function gets what leaves its layer, and may return something to take its place."""
-
-        def hook(function: Callable[[np.ndarray], Any], block: Any, inputs: Any, output: Any) -> Any:
-            residual = output if isinstance(output, torch.Tensor) else output[0]
-            if residual.ndim != 3 or residual.shape[2] != self.width:
-                raise BsfError(f"The blocks of {self.repository.name} give {tuple(residual.shape)}, not [n, T, d].")
-            if (changed := function(residual.to("cpu", torch.float32, copy=True).numpy())) is None:
-                return None
-            changed = torch.tensor(np.asarray(changed)).to(residual)
-            return changed if residual is output else (changed, *output[1:])
-
-        with contextlib.ExitStack() as hooks, torch.inference_mode():
-            for layer, function in functions.items():
-                block = self._blocks_of(self._model)[layer]
-                hooks.enter_context(block.register_forward_hook(functools.partial(hook, function)))
-            yield
-
-    def _blocks_of(self, model: Any) -> Any:
-        """The first list of as many modules as there are layers. A vision tower's list may be as long."""
-        stack = model.get_decoder() if self.predicts else model
-        for module in stack.modules():
-            if isinstance(module, torch.nn.ModuleList) and len(module) == self.num_layers:
-                return module
-        raise BsfError(f"{self.repository.name} has no list of {self.num_layers} blocks.")
+    def _layers_of(self, model: Any) -> Any:
+        return find_layers(model.get_decoder() if self.predicts else model, self.num_layers)
 
     def _knows_quantization(self) -> bool:
         """transformers skips a quantization that config.json does not declare, or that it does not know."""
@@ -155,14 +219,10 @@ class TorchModel(LanguageModel):
         if not self.predicts:
             raise BsfError(f"{self.repository.name} does not predict the next token.")
 
-    @property
-    def predicts(self) -> bool:
-        return self._auto_class is not transformers.AutoModel
-
     @functools.cached_property
     def _auto_class(self) -> Any:
         config = self.repository.config
-        if not any(map(str(config.architectures).__contains__, ("CausalLM", "LMHead", "ConditionalGeneration"))):
+        if not any(name in str(config.architectures) for name in _PREDICTING_CLASSES):
             return transformers.AutoModel
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
@@ -205,7 +265,13 @@ class TorchModel(LanguageModel):
                 f"{self.repository.name} does not fit in the free memory of this host's GPUs. If JAX holds it, "
                 f"set XLA_PYTHON_CLIENT_PREALLOCATE=false. {_TO_USE_THE_CPU}"
             )
-        return (model.get_encoder() if self.repository.config.is_encoder_decoder else model).eval()
+        if self.repository.config.is_encoder_decoder:
+            model = model.get_encoder()
+        return model.eval().requires_grad_(False)
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().to("cpu", torch.float32, copy=True).numpy()
 
 
 def _unpacked(positions: Int[np.ndarray, " N"]) -> Iterator[tuple[Int[np.ndarray, "n T"], Bool[np.ndarray, "n T"]]]:

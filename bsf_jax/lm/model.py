@@ -1,4 +1,10 @@
-"""What every back end offers, and the checks that they share."""
+"""`LanguageModel`: what both back ends offer, and the checks of its arguments.
+
+Shapes: n sequences, T positions, d the model's width.
+
+A site is a place in a layer: `residual` is the residual stream that leaves the layer, before any final norm. `mlp` and
+`attention` are what that sublayer adds to the residual stream, after any norm on its output.
+"""
 
 import abc
 import functools
@@ -18,68 +24,131 @@ Mask = Bool[ArrayLike, "n T"] | None  # false for padding, on either side
 
 
 class Edit(NamedTuple):
-    """`function(residual [n, T, d], token_ids [n, T])` returns what leaves `layer` in the residual's place."""
+    """A change to the activations at one site, made while the model runs.
+
+    Attributes:
+        layer: The layer, counted from zero.
+        function: Takes the activations [n, T, d] and the token ids [n, T], and returns the new activations.
+        site: `residual`, `mlp` or `attention`.
+    """
 
     layer: int
     function: Callable[[np.ndarray, np.ndarray], ArrayLike]
+    site: str = "residual"
+
+    def apply(self, activations: Float[np.ndarray, "n T d"], ids: Int[np.ndarray, "n T"]) -> Float[np.ndarray, "n T d"]:
+        """Calls the function, and checks the shape of its result."""
+        edited = np.asarray(self.function(activations, ids), np.float32)
+        if edited.shape != activations.shape:
+            raise BsfError(f"The edit's function must return shape {activations.shape}, not {edited.shape}.")
+        return edited
+
+
+class Replacement(NamedTuple):
+    """Activations that take the place of the model's own at one site."""
+
+    layer: int
+    site: str
+    activations: Float[np.ndarray, "n T d"]
+
+
+class Gradient(NamedTuple):
+    """The result of `LanguageModel.gradient`, as float32 NumPy arrays."""
+
+    activations: Float[np.ndarray, "n T d"]
+    gradient: Float[np.ndarray, "n T d"]  # of each sequence's log probability, with respect to its activations
+    log_probability: Float[np.ndarray, " n"]
 
 
 class Tokens(NamedTuple):
+    """Token ids that have been checked, and their mask."""
+
     ids: Int[np.ndarray, "n T"]
     mask: Bool[np.ndarray, "n T"]
 
     @property
     def positions(self) -> Int[np.ndarray, "n T"]:
-        """Counted from a sequence's first token, whatever padding comes before it. Padding gets -1."""
+        """Each token's position, counted from its sequence's first token. Padding gets -1."""
         return np.where(self.mask, self.mask.cumsum(1) - 1, -1).astype(np.int32)
+
+    @property
+    def last(self) -> Int[np.ndarray, " n"]:
+        """The column of each sequence's last token."""
+        return self.positions.argmax(1).astype(np.int32)
 
 
 class LanguageModel(abc.ABC):
-    backend: str
-    stands_for: tuple[str, str] | None = None  # the name and revision of the model that it is a copy of
+    """A Hugging Face model whose activations can be read and changed. `lm.load` returns one.
 
-    def __init__(self, repository: Repository, dtype: str, config: Any):
-        """`config` is that of the stack of blocks, which in a multimodal model is a part of the whole."""
+    Attributes:
+        backend: `jax` or `torch`.
+        dtype: The type of its matmuls, `float32` or `bfloat16`.
+        width: d, the width of the residual stream.
+        num_layers: The number of layers.
+        vocabulary_size: The number of token ids. 0 for a vision model.
+        repository: Its files, with the tokenizer.
+        stands_for: If it is a copy of a model that earlier work names, the name and revision of that model.
+    """
+
+    backend: str
+    stands_for: tuple[str, str] | None = None
+
+    def __init__(self, repository: Repository, dtype: str):
         if dtype not in ("auto", "float32", "bfloat16"):
             raise BsfError(f"The model's dtype must be auto, float32 or bfloat16, not {dtype!r}.")
         if dtype == "auto":
             dtype = "bfloat16" if self._has_accelerator() else "float32"
-        self.repository, self.dtype, self.config = repository, dtype, config
-        if not hasattr(config, "hidden_size") or not hasattr(config, "num_hidden_layers"):
-            raise BsfError(f"{repository.name} is no stack of blocks on one residual stream.")
+        self.repository = repository
+        self.dtype = dtype
+        self.config = repository.config.get_text_config()  # in a multimodal model, only a part of the whole
+        if not hasattr(self.config, "hidden_size") or not hasattr(self.config, "num_hidden_layers"):
+            raise BsfError(f"{repository.name} is not a transformer: its config has no width or no number of layers.")
+        self.width: int = self.config.hidden_size
+        self.num_layers: int = self.config.num_hidden_layers
+        self.vocabulary_size: int = getattr(self.config, "vocab_size", 0)
         self._fingerprints: dict[int, str] = {}
-        self.width: int = config.hidden_size
-        self.num_layers: int = config.num_hidden_layers
-        self.vocabulary_size: int = getattr(config, "vocab_size", 0)
 
-    def fingerprint(self, layer: int) -> str:
-        """Returns a digest of the model up to this layer, which its copies share and its fine-tunes do not."""
-        if layer not in self._fingerprints:
-            self._fingerprints[layer] = fingerprint(self.repository, layer)
-        return self._fingerprints[layer]
+    def activations(
+        self, token_ids: Int[ArrayLike, "n T"], layer: int, mask: Mask = None, site: str = "residual"
+    ) -> Float[Any, "n T d"]:
+        """Returns the activations at one site, in float32. Later layers are not run.
 
-    def check_site(self, layer: int, context_length: int) -> None:
-        name, longest = self.repository.name, getattr(self.config, "max_position_embeddings", None) or math.inf
-        if not 0 <= layer < self.num_layers:
-            raise BsfError(f"Layer {layer} is out of range: {name} has layers 0 to {self.num_layers - 1}.")
-        if context_length > longest:
-            raise BsfError(f"A context of {context_length} is too long: {name} takes {longest}.")
+        Args:
+            token_ids: The sequences. No BOS is added.
+            layer: The layer, counted from zero.
+            mask: False for padding, which may be on either side.
+            site: `residual`, `mlp` or `attention`.
+        """
+        tokens = self._checked(token_ids, mask, [layer], site)
+        return self._activations(tokens, [layer], site)[0]
 
     def residual(self, token_ids: Int[ArrayLike, "n T"], layer: int, mask: Mask = None) -> Float[Any, "n T d"]:
-        """The residual stream leaving block `layer`, counted from zero, before any final norm."""
-        return self.residuals(token_ids, [layer], mask)[0]
+        """Returns the residual stream that leaves a layer. The arguments are those of `activations`."""
+        return self.activations(token_ids, layer, mask)
 
-    def residuals(self, token_ids: Int[ArrayLike, "n T"], layers: Sequence[int], mask: Mask = None) -> list[Any]:
-        """Those of several layers, from one pass."""
-        return self._residuals(self._checked(token_ids, mask, layers), layers)
-
-    def packed_residuals(
-        self, token_ids: Int[ArrayLike, "n T"], positions: Int[ArrayLike, "n T"], layers: Sequence[int]
+    def residuals(
+        self, token_ids: Int[ArrayLike, "n T"], layers: Sequence[int], mask: Mask = None
     ) -> list[Float[Any, "n T d"]]:
-        """Returns each layer's residuals for rows that hold several windows end to end. No window sees another.
+        """Returns `residual` for several layers, from one pass."""
+        return self._activations(self._checked(token_ids, mask, layers), layers, "residual")
 
-        `positions` counts from 0 in each window, and is -1 for the padding at a row's end. The JAX back end returns
-        device arrays, sharded by row, and does not wait for them. The PyTorch back end returns NumPy arrays.
+    def packed_activations(
+        self,
+        token_ids: Int[ArrayLike, "n T"],
+        positions: Int[ArrayLike, "n T"],
+        layers: Sequence[int],
+        site: str = "residual",
+    ) -> list[Float[Any, "n T d"]]:
+        """Returns each layer's activations for rows that hold several windows end to end. No window sees another.
+
+        The JAX back end returns device arrays, sharded by row, and does not wait for them. The PyTorch back end
+        returns NumPy arrays.
+
+        Args:
+            token_ids: The rows.
+            positions: Counts from 0 in each window, and is -1 for the padding at a row's end.
+            layers: The layers, counted from zero.
+            site: `residual`, `mlp` or `attention`.
         """
         ids = self._checked_ids(token_ids)
         positions = np.asarray(positions, np.int32)
@@ -89,19 +158,61 @@ class LanguageModel(abc.ABC):
         if not (np.isin(positions, (-1, 0)) | (positions == previous + 1)).all():
             raise BsfError("Positions must count up from 0 in each window, and be -1 for padding.")
         for layer in layers:
-            self.check_site(layer, positions.max() + 1)
-        return self._packed_residuals(ids, positions, layers)
+            self.check_site(layer, positions.max() + 1, site)
+        return self._packed_activations(ids, positions, layers, site)
+
+    def packed_residuals(
+        self, token_ids: Int[ArrayLike, "n T"], positions: Int[ArrayLike, "n T"], layers: Sequence[int]
+    ) -> list[Float[Any, "n T d"]]:
+        """Returns `packed_activations` at the residual site."""
+        return self.packed_activations(token_ids, positions, layers)
 
     def logits(
-        self, token_ids: Int[ArrayLike, "n T"], mask: Mask = None, replace: tuple[int, ArrayLike] | None = None
+        self,
+        token_ids: Int[ArrayLike, "n T"],
+        mask: Mask = None,
+        replace: tuple[int, ArrayLike] | None = None,
+        site: str = "residual",
     ) -> Float[Any, "n T vocabulary"]:
-        """`replace` is a layer, and the residual that leaves it in place of the model's own."""
-        tokens = self._checked(token_ids, mask, [replace[0] if replace else 0])
-        if replace and np.shape(replace[1]) != (*tokens.ids.shape, self.width):
-            raise BsfError(
-                f"The residual must have shape {(*tokens.ids.shape, self.width)}, not {np.shape(replace[1])}."
-            )
-        return self._logits(tokens, replace and (replace[0], np.asarray(replace[1], np.float32)))
+        """Returns the logits for the token after each position.
+
+        Args:
+            token_ids: The sequences. No BOS is added.
+            mask: False for padding, which may be on either side.
+            replace: A layer, and activations [n, T, d] that take the place of the model's own there.
+            site: The site that `replace` is for.
+        """
+        if replace is None:
+            return self._logits(self._checked(token_ids, mask, [0], site), None)
+        layer, activations = replace
+        tokens = self._checked(token_ids, mask, [layer], site)
+        return self._logits(tokens, Replacement(layer, site, self._checked_activations(activations, tokens)))
+
+    def gradient(
+        self,
+        token_ids: Int[ArrayLike, "n T"],
+        targets: Int[ArrayLike, " n"],
+        layer: int,
+        mask: Mask = None,
+        site: str = "residual",
+        at: Float[ArrayLike, "n T d"] | None = None,
+    ) -> Gradient:
+        """Returns the activations at a site, and the gradient there of a next token's log probability.
+
+        Args:
+            token_ids: The sequences. No BOS is added.
+            targets: For each sequence, the id of a token that might follow its last token.
+            layer: The layer, counted from zero.
+            mask: False for padding, which may be on either side.
+            site: `residual`, `mlp` or `attention`.
+            at: Activations that take the place of the model's own. The gradient is then taken at these.
+        """
+        tokens = self._checked(token_ids, mask, [layer], site)
+        if np.shape(targets) != (len(tokens.ids),):
+            raise BsfError(f"targets must have shape {(len(tokens.ids),)}, one for each row, not {np.shape(targets)}.")
+        target_ids = self._checked_ids(np.asarray(targets)[None])[0]
+        activations = None if at is None else self._checked_activations(at, tokens)
+        return self._gradient(tokens, target_ids, layer, site, activations)
 
     def generate(
         self,
@@ -111,18 +222,58 @@ class LanguageModel(abc.ABC):
         temperature: float = 0,
         seed: int = 0,
     ) -> list[list[int]]:
-        """Up to `tokens` more for each prompt, ending before EOS. `edit` sees the prompts, and then each new token."""
-        if tokens < 1 or temperature < 0 or not len(prompts) or not all(map(len, prompts)):
-            raise BsfError(
-                "Generation needs prompts that are not empty, a token or more, and a temperature of 0 or more."
-            )
+        """Continues each prompt, and returns the new token ids. A continuation ends before any EOS token.
+
+        Args:
+            prompts: Token ids. The prompts may differ in length.
+            tokens: The most tokens to add to each.
+            edit: Called once for the prompts, which are padded on the left, and then once for each new token.
+            temperature: 0 always takes the likeliest token.
+            seed: The seed for sampling.
+        """
+        if not len(prompts) or not all(map(len, prompts)):
+            raise BsfError("Generation needs at least one prompt, and no prompt may be empty.")
+        if tokens < 1 or temperature < 0:
+            raise BsfError(f"Generation needs tokens >= 1 and temperature >= 0, not {tokens} and {temperature}.")
         longest = max(map(len, prompts))
-        self.check_site(edit.layer if edit else 0, longest + tokens)
+        self.check_site(0, longest + tokens)
+        if edit:
+            self.check_site(edit.layer, longest + tokens, edit.site)
         ids = [np.pad(np.asarray(prompt), (longest - len(prompt), 0)) for prompt in prompts]
         mask = np.array([np.arange(longest) >= longest - len(prompt) for prompt in prompts])
         continued = self._generate(self._checked(np.array(ids), mask, [0]), tokens, edit, temperature, seed)
         has_ended = np.isin(continued, self.end_tokens).cumsum(1) > 0
         return [row[~ended].tolist() for row, ended in zip(continued, has_ended, strict=True)]
+
+    def unembedding(self) -> Float[np.ndarray, "vocabulary d"]:
+        """Returns the matrix of the logit lens, in float32: `unembedding() @ v` is what adding v does to the logits.
+
+        The final norm's gain is folded in, and so is its centring if it is a LayerNorm. Its division by the
+        residual's length is not, so the result is right up to a positive factor. The JAX back end reads no layer.
+        """
+        rows, gain, centres = self._head_and_final_norm()
+        folded = rows.astype(np.float32)
+        folded *= gain
+        if centres:
+            folded -= folded.mean(1, keepdims=True)
+        return folded
+
+    def fingerprint(self, layer: int) -> str:
+        """Returns a digest of the model up to this layer, which its copies share and its fine-tunes do not."""
+        if layer not in self._fingerprints:
+            self._fingerprints[layer] = fingerprint(self.repository, layer)
+        return self._fingerprints[layer]
+
+    def check_site(self, layer: int, context_length: int, site: str = "residual") -> None:
+        """Raises a `BsfError` unless the model has this layer and site, and takes windows of this length."""
+        if site not in ("residual", "mlp", "attention"):
+            raise BsfError(f"The site must be residual, mlp or attention, not {site!r}.")
+        name = self.repository.name
+        longest = getattr(self.config, "max_position_embeddings", None) or math.inf
+        if not 0 <= layer < self.num_layers:
+            raise BsfError(f"Layer {layer} is out of range: {name} has layers 0 to {self.num_layers - 1}.")
+        if context_length > longest:
+            raise BsfError(f"A context of {context_length} tokens is too long: {name} takes at most {longest}.")
 
     @property
     def predicts(self) -> bool:
@@ -138,35 +289,48 @@ class LanguageModel(abc.ABC):
 
     @abc.abstractmethod
     def cost(self, layer: int, devices: int, context_length: int = 128) -> tuple[int, int]:
-        """Up to this layer: the bytes of the weights on each of a host's devices, and the operations for each token."""
+        """Returns the bytes of weights on each of a host's devices, and the operations a token, up to this layer."""
 
     @abc.abstractmethod
     def working_bytes(self, positions_per_device: int, context_length: int) -> int:
         """Estimates the memory that a pass needs on each device beside the weights, for rows of `context_length`."""
 
-    @abc.abstractmethod
-    def _residuals(self, tokens: Tokens, layers: Sequence[int]) -> list[Any]: ...
+    # A back end implements these. Their arguments have been checked.
 
     @abc.abstractmethod
-    def _packed_residuals(self, ids: np.ndarray, positions: np.ndarray, layers: Sequence[int]) -> list[Any]: ...
+    def _activations(self, tokens: Tokens, layers: Sequence[int], site: str) -> list[Any]: ...
 
     @abc.abstractmethod
-    def _logits(self, tokens: Tokens, replace: tuple[int, np.ndarray] | None) -> Any: ...
+    def _packed_activations(
+        self, ids: np.ndarray, positions: np.ndarray, layers: Sequence[int], site: str
+    ) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def _logits(self, tokens: Tokens, replacement: Replacement | None) -> Any: ...
+
+    @abc.abstractmethod
+    def _gradient(
+        self, tokens: Tokens, targets: np.ndarray, layer: int, site: str, at: np.ndarray | None
+    ) -> Gradient: ...
 
     @abc.abstractmethod
     def _generate(
         self, prompts: Tokens, tokens: int, edit: Edit | None, temperature: float, seed: int
     ) -> np.ndarray: ...
 
+    @abc.abstractmethod
+    def _head_and_final_norm(self) -> tuple[Float[np.ndarray, "vocabulary d"], Float[np.ndarray, " d"], bool]:
+        """Returns the output matrix, the final norm's gain, and whether that norm subtracts the mean."""
+
     def _has_accelerator(self) -> bool:
         return jax.default_backend() != "cpu"
 
-    def _checked(self, token_ids: ArrayLike, mask: Mask, layers: Sequence[int]) -> Tokens:
+    def _checked(self, token_ids: ArrayLike, mask: Mask, layers: Sequence[int], site: str = "residual") -> Tokens:
         ids = self._checked_ids(token_ids)
         if mask is not None and np.shape(mask) != ids.shape:
             raise BsfError(f"The mask has shape {np.shape(mask)}, and the token ids have {ids.shape}.")
         for layer in layers:
-            self.check_site(layer, ids.shape[1])
+            self.check_site(layer, ids.shape[1], site)
         return Tokens(ids, np.ones(ids.shape, bool) if mask is None else np.asarray(mask, bool))
 
     def _checked_ids(self, token_ids: ArrayLike) -> Int[np.ndarray, "n T"]:
@@ -178,3 +342,9 @@ class LanguageModel(abc.ABC):
         if ids.min() < 0 or ids.max() >= self.vocabulary_size:  # JAX would clamp them in silence
             raise BsfError(f"Token ids must lie between 0 and {self.vocabulary_size - 1}.")
         return ids.astype(np.int32)
+
+    def _checked_activations(self, activations: ArrayLike, tokens: Tokens) -> Float[np.ndarray, "n T d"]:
+        shape = (*tokens.ids.shape, self.width)
+        if np.shape(activations) != shape:
+            raise BsfError(f"The activations must have shape {shape}, not {np.shape(activations)}.")
+        return np.asarray(activations, np.float32)

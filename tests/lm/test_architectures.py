@@ -50,7 +50,8 @@ IN_JAX = {
     "gemma3": ("gemma3_text", GEMMA_3),
     "qwen3.5": ("qwen3_5_text", HYBRID),
 }
-IN_TORCH = {"qwen3.5-torch": IN_JAX["qwen3.5"], "phi": ("phi", {})}
+IN_TORCH = {"qwen3.5-torch": IN_JAX["qwen3.5"], "phi": ("phi", {}), "opt": ("opt", {"ffn_dim": 48})}
+OTHERS = {"granite": ("granite", {"residual_multiplier": 0.5})}  # it scales what its sublayers give
 
 
 def load(saved, case):
@@ -70,7 +71,7 @@ def randomised(model):
 def saved(tmp_path_factory):
     @functools.cache
     def save(case):
-        family, options = (IN_JAX | IN_TORCH)[case]
+        family, options = (IN_JAX | IN_TORCH | OTHERS)[case]
         torch.manual_seed(0)
         ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "max_position_embeddings": 2048}
         config = transformers.AutoConfig.for_model(family, **SIZES, **ids, **options)
@@ -170,6 +171,123 @@ def test_generation_matches_passes_over_the_whole_text(saved, case):
     assert samples[0] == samples[1] != samples[2]
 
 
+def site_module(reference, layer, site):
+    """The module whose output is the site, by the names in transformers' source."""
+    block = next(module for module in reference.modules() if isinstance(module, torch.nn.ModuleList))[layer]
+    if site == "residual":
+        return block
+    if hasattr(block, "post_feedforward_layernorm"):
+        return block.post_feedforward_layernorm if site == "mlp" else block.post_attention_layernorm
+    names = ("mlp", "fc2") if site == "mlp" else ("attn", "attention", "self_attn", "linear_attn")
+    return next(getattr(block, name) for name in names if hasattr(block, name))
+
+
+def hf_at_site(reference, tokens, layer, site, change):
+    """Returns the logits when `change` replaces the activations at a site."""
+
+    def hook(_module, _inputs, output):
+        tensor = output[0] if isinstance(output, tuple) else output
+        changed = change(tensor.reshape(*np.shape(tokens), -1)).reshape(tensor.shape)
+        return (changed, *output[1:]) if isinstance(output, tuple) else changed
+
+    with site_module(reference, layer, site).register_forward_hook(hook):
+        return reference(torch.as_tensor(tokens), use_cache=False).logits
+
+
+def hf_gradient(reference, tokens, target, layer, site, at=None):
+    leaves = []
+
+    def start(x):
+        leaves.append((x.detach() if at is None else torch.tensor(at)).requires_grad_())
+        return leaves[0]
+
+    log_probability = hf_at_site(reference, tokens, layer, site, start)[0, -1].log_softmax(-1)[target]
+    (gradient,) = torch.autograd.grad(log_probability, leaves)
+    return leaves[0].detach().numpy()[0], gradient.numpy()[0], log_probability.item()
+
+
+# In turn: parallel sublayers, a norm after each sublayer, linear attention, and layers that JAX lacks.
+SITE_CASES = [(case, "jax") for case in ("neox", "gemma2", "qwen3.5")]
+SITE_CASES += [(case, "torch") for case in ("gpt2", "neox", "gemma2", "qwen3.5", "phi", "opt")]
+
+
+@pytest.mark.parametrize("site", ["mlp", "attention"])
+@pytest.mark.parametrize(("case", "backend"), SITE_CASES)
+def test_a_sublayer_is_read_and_replaced(saved, case, backend, site):
+    folder, reference = saved(case)
+    model = lm.load(folder, backend=backend)
+    layers = [2, 0, 1]
+    positions = np.broadcast_to(np.arange(21), TOKENS.shape)
+    for layer, found in zip(layers, model.packed_activations(TOKENS, positions, layers, site), strict=True):
+        expected, _, _ = hf_gradient(reference, TOKENS[:1], 0, layer, site)
+        assert worst_token_error(np.asarray(found)[0], expected) < 5e-5
+    other = np.random.default_rng(1).standard_normal((3, 21, 32), np.float32)
+    expected = hf_at_site(reference, TOKENS, 0, site, lambda _: torch.tensor(other)).detach().numpy()
+    assert relative_error(model.logits(TOKENS, replace=(0, other), site=site), expected) < 2e-5
+
+
+@pytest.mark.parametrize("site", ["residual", "mlp", "attention"])
+@pytest.mark.parametrize(("case", "backend"), [("gemma2", "jax"), ("neox", "torch")])
+def test_the_gradient_of_a_log_probability(saved, case, backend, site):
+    folder, reference = saved(case)
+    model = lm.load(folder, backend=backend)
+    spans = [slice(0, 21), slice(7, 21), slice(0, 12)]
+    mask = np.array([np.isin(np.arange(21), np.arange(21)[span]) for span in spans])
+    targets = [5, 17, 60]
+    for at in (None, np.random.default_rng(1).standard_normal((3, 21, 32), np.float32)):
+        found = model.gradient(TOKENS, targets, 1, mask, site, at)
+        for row, span in enumerate(spans):
+            part = None if at is None else at[row : row + 1, span]
+            expected = hf_gradient(reference, TOKENS[row : row + 1, span], targets[row], 1, site, part)
+            assert relative_error(found.activations[row, span], expected[0]) < 2e-5
+            assert relative_error(found.gradient[row, span], expected[1]) < 1e-4
+            assert found.log_probability[row] == pytest.approx(expected[2], abs=1e-4)
+        assert not found.gradient[~mask].any()
+
+
+def test_a_gradient_for_a_new_length_compiles_nothing(saved):
+    model = load(saved, "gemma2")
+    model.gradient(TOKENS, [5, 6, 7], 1, site="attention")
+    with jax.no_tracing():
+        assert model.gradient(TOKENS[:1, :9], [8], 1, site="attention").gradient.shape == (1, 9, 32)
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+@pytest.mark.parametrize("case", ["gpt2", "neox", "gemma3"])
+def test_the_unembedding_gives_the_logits_up_to_a_factor(saved, case, backend):
+    folder, reference = saved(case)
+    model = lm.load(folder, backend=backend)
+    x = np.random.default_rng(0).standard_normal((1, 2, 32), np.float32) + 1
+    x[0, 1] = 0  # its logits come from the norm's bias alone
+    logits = hf_at_site(reference, TOKENS[:1, :2], 2, "residual", lambda _: torch.tensor(x)).detach().numpy()[0]
+    length = x[0, 0].std() if case != "gemma3" else np.sqrt(np.mean(x[0, 0] ** 2))
+    assert relative_error(model.unembedding() @ x[0, 0] / length, logits[0] - logits[1]) < 1e-4
+    if backend == "jax":
+        assert not model._layers
+
+
+def test_a_layer_that_is_no_sum_of_sublayers_has_only_a_residual(saved):
+    with pytest.raises(BsfError, match="Only the residual site"):
+        load(saved, "granite").activations(TOKENS, 1, site="mlp")
+
+
+@pytest.mark.parametrize("site", ["mlp", "attention"])
+@pytest.mark.parametrize("case", ["qwen3.5", "opt"])
+def test_generation_with_an_edited_sublayer(saved, case, site):
+    reference = saved(case)[1]
+    model = load(saved, case)
+    prompts = [TOKENS[0, :9].tolist(), TOKENS[1, :2].tolist()]
+    shift = 3 * np.random.default_rng(0).standard_normal(32, np.float32)
+    edit = lm.Edit(0, lambda x, ids: 0.5 * x + shift * (ids % 2)[..., None], site)
+    generated = model.generate(prompts, 6, edit)
+    assert generated != model.generate(prompts, 6)
+    for prompt, found in zip(prompts, generated, strict=True):
+        text = np.array([prompt + found])
+        with torch.no_grad():
+            logits = hf_at_site(reference, text, 0, site, lambda x, t=text: torch.tensor(edit.apply(x.numpy(), t)))
+        assert found == logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
+
+
 def test_the_text_of_a_multimodal_gemma(tmp_path):
     vision = SIZES | {"image_size": 8, "patch_size": 4}
     config = transformers.Gemma3Config(text_config=SIZES | GEMMA_3, vision_config=vision, mm_tokens_per_image=4)
@@ -205,7 +323,7 @@ def test_the_memory_of_attention_is_linear_in_the_context(saved):
 
     def temporary_bytes(length):
         arrays = jax.ShapeDtypeStruct((4, length, 32), "float32"), jax.ShapeDtypeStruct((4, length), "int32")
-        options = model.architecture, model.architecture.attention[1], model._by_sequence
+        options = model.architecture, model.architecture.attention[1], model._by_row
         compiled = decoder.apply_layer.lower(model._layers[1], *arrays, None, *options).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
