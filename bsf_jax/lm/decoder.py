@@ -129,21 +129,36 @@ def unembed(
 
 
 @functools.partial(jax.jit, static_argnames="architecture")
-def unembed_gradient(
+def unembed_last(
     norm: Affine,
     rows: Float[Array, "vocabulary d"],
     residual: Float[Array, "n T d"],
     last: Int[Array, " n"],
-    targets: Int[Array, " n"],
+    architecture: Architecture,
+) -> Float[Array, "n vocabulary"]:
+    """Like `unembed`, for one position of each row."""
+    return unembed(norm, rows, jnp.take_along_axis(residual, last[:, None, None], axis=1), architecture)[:, 0]
+
+
+@functools.partial(jax.jit, static_argnames="architecture")
+def unembed_last_gradient(
+    norm: Affine,
+    rows: Float[Array, "vocabulary d"],
+    residual: Float[Array, "n T d"],
+    last: Int[Array, " n"],
+    targets: Int[Array, "n m"],
+    weights: Float[Array, "n m"],
     architecture: Architecture,
 ) -> tuple[Float[Array, "n T d"], Float[Array, " n"]]:
-    """Returns the gradient at the final residual of each target's log probability after position `last`, and that."""
+    """Returns the gradient at `residual` of each row's score, and the scores.
+
+    A score is the weighted sum of the targets' log probabilities after position `last`.
+    """
 
     def total(residual: Array) -> tuple[Array, Array]:
-        at_last = jnp.take_along_axis(residual, last[:, None, None], axis=1)
-        log_probabilities = jax.nn.log_softmax(unembed(norm, rows, at_last, architecture)[:, 0])
-        of_targets = jnp.take_along_axis(log_probabilities, targets[:, None], axis=1)[:, 0]
-        return of_targets.sum(), of_targets
+        log_probabilities = jax.nn.log_softmax(unembed_last(norm, rows, residual, last, architecture))
+        scores = (weights * jnp.take_along_axis(log_probabilities, targets, axis=1)).sum(1)
+        return scores.sum(), scores
 
     return jax.grad(total, has_aux=True)(residual)
 

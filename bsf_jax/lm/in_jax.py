@@ -15,13 +15,13 @@ from bsf_jax.lm import decoder, footprint
 from bsf_jax.lm.architectures import FAMILIES, affine, architecture_of
 from bsf_jax.lm.attention import Attention, fused_if_possible
 from bsf_jax.lm.linear_attention import LinearAttention
-from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Replacement, Tokens
+from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Replacement, Targets, Tokens
 from bsf_jax.lm.parts import Affine
 from bsf_jax.lm.repository import Repository
 from bsf_jax.lm.weights import check_nothing_alters
 
 _AXIS = "devices"
-_SHORTEST_GRADIENT = 32  # positions; longer prompts are padded to a power of two
+_SHORTEST_PADDED_PROMPT = 16
 
 
 class JaxModel(LanguageModel):
@@ -75,30 +75,39 @@ class JaxModel(LanguageModel):
         return [_first_rows(len(ids), found[layer]) for layer in layers]
 
     def _logits(self, tokens: Tokens, replacement: Replacement | None) -> Any:
-        positions = self._shard(tokens.positions)
-        if replacement is None:
-            residual = self._run(range(self.num_layers), self._embed(tokens.ids, positions), positions)
-        else:
-            layer, site, activations = replacement
-            residual = self._shard(activations)
-            if site != "residual":  # the rest of the stream is needed too, so the earlier layers must run
-                entering = self._run(range(layer), self._embed(tokens.ids, positions), positions)
-                _, finish, _ = self._pause(layer, site, entering, positions)
-                residual = finish(residual)
-            residual = self._run(range(layer + 1, self.num_layers), residual, positions)
+        residual = self._last_residual(tokens, replacement)
         return _first_rows(len(tokens.ids), decoder.unembed(*self._head, residual, self.architecture))
 
-    def _gradient(self, tokens: Tokens, targets: np.ndarray, layer: int, site: str, at: np.ndarray | None) -> Gradient:
+    def _next_logits(self, tokens: Tokens, replacement: Replacement | None) -> np.ndarray:
+        padded = Tokens(_pad_prompts(tokens.ids), _pad_prompts(tokens.mask))
+        if replacement:
+            replacement = replacement._replace(activations=_pad_prompts(replacement.activations))
+        residual = self._last_residual(padded, replacement)
+        logits = decoder.unembed_last(*self._head, residual, self._shard(tokens.last), self.architecture)
+        return np.array(logits)[: len(tokens.ids)]
+
+    def _last_residual(self, tokens: Tokens, replacement: Replacement | None) -> Float[Array, "n T d"]:
+        """Returns the residual stream that leaves the last layer."""
+        positions = self._shard(tokens.positions)
+        if replacement is None:
+            return self._run(range(self.num_layers), self._embed(tokens.ids, positions), positions)
+        layer, site, activations = replacement
+        residual = self._shard(activations)
+        if site != "residual":  # the rest of the stream is needed too, so the earlier layers must run
+            entering = self._run(range(layer), self._embed(tokens.ids, positions), positions)
+            _, finish, _ = self._pause(layer, site, entering, positions)
+            residual = finish(residual)
+        return self._run(range(layer + 1, self.num_layers), residual, positions)
+
+    def _gradient(self, tokens: Tokens, targets: Targets, layer: int, site: str, at: np.ndarray | None) -> Gradient:
         count, length = tokens.ids.shape
-        # Few lengths occur after padding, so a new prompt seldom needs a new program.
-        padding = [(0, 0), (0, max(_SHORTEST_GRADIENT, 1 << (length - 1).bit_length()) - length)]
-        padded = Tokens(np.pad(tokens.ids, padding), np.pad(tokens.mask, padding))
+        padded = Tokens(_pad_prompts(tokens.ids), _pad_prompts(tokens.mask))
         positions = self._shard(padded.positions)
 
         entering = self._run(range(layer), self._embed(padded.ids, positions), positions)
         activations, finish, _ = self._pause(layer, site, entering, positions)
         if at is not None:
-            activations = self._shard(np.pad(at, [*padding, (0, 0)]))
+            activations = self._shard(_pad_prompts(at))
         residual = finish(activations)
         inputs = {}
         for index in self._loaded(range(layer + 1, self.num_layers)):
@@ -106,8 +115,8 @@ class JaxModel(LanguageModel):
             residual, _ = self._apply(index, residual, positions)
 
         # Going back a layer at a time lets all layers of one kind share a program, however deep the model is.
-        gradient, log_probability = decoder.unembed_gradient(
-            *self._head, residual, self._shard(tokens.last), self._shard(targets), self.architecture
+        gradient, log_probability = decoder.unembed_last_gradient(
+            *self._head, residual, self._shard(tokens.last), *map(self._shard, targets), self.architecture
         )
         for index in reversed(inputs):
             options = self.architecture, self.architecture.attention[index], self._by_row
@@ -134,14 +143,14 @@ class JaxModel(LanguageModel):
         positions = prompts.positions
         continued = np.empty((count, 0), np.int32)
         while continued.shape[1] < tokens and not np.isin(continued, self.end_tokens).any(1).all():
-            logits = self._next_logits(ids, positions, caches, edit)
+            logits = self._decode_step(ids, positions, caches, edit)
             noise = temperature * rng.gumbel(size=logits.shape) if temperature else 0
             ids = (logits + noise).argmax(-1).astype(np.int32)
             positions = positions[:, -1:] + 1
             continued = np.concatenate([continued, ids], axis=1)
         return continued
 
-    def _next_logits(
+    def _decode_step(
         self, ids: np.ndarray, positions: np.ndarray, caches: list[Any], edit: Edit | None
     ) -> Float[np.ndarray, "n 1 vocabulary"]:
         """Returns the logits after the last of these tokens, and adds the tokens to `caches`."""
@@ -267,6 +276,13 @@ def placement(shape: tuple[int, ...], dtype: str, mesh: Any, axis: int) -> tuple
     if shape[axis] % mesh.size == 0:
         axes[axis] = mesh.axis_names[0]
     return dtype, NamedSharding(mesh, PartitionSpec(*axes))
+
+
+def _pad_prompts(array: np.ndarray) -> np.ndarray:
+    """Pads [n, T, ...] on the right to a power of two, so that a new prompt seldom needs a new program."""
+    length = array.shape[1]
+    padded_length = max(_SHORTEST_PADDED_PROMPT, 2 ** (length - 1).bit_length())
+    return np.pad(array, [(0, 0), (0, padded_length - length)] + [(0, 0)] * (array.ndim - 2))
 
 
 def _first_rows(count: int, array: Array) -> Array:

@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 from transformers.quantizers import AutoHfQuantizer
 
 from bsf_jax.errors import BsfError, cause_of
-from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Replacement, Tokens
+from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Replacement, Targets, Tokens
 from bsf_jax.lm.repository import Repository, is_passing
 from bsf_jax.lm.torch_sites import StopForward, find_layers, find_sublayers, hook_output
 from bsf_jax.lm.weights import check_nothing_alters
@@ -92,7 +92,10 @@ class TorchModel(LanguageModel):
                 hooks.enter_context(self._hook(layer, site, inputs, lambda _: torch.tensor(activations)))
             return _to_numpy(self._model(**inputs).logits)
 
-    def _gradient(self, tokens: Tokens, targets: np.ndarray, layer: int, site: str, at: np.ndarray | None) -> Gradient:
+    def _next_logits(self, tokens: Tokens, replacement: Replacement | None) -> np.ndarray:
+        return self._logits(tokens, replacement)[np.arange(len(tokens.ids)), tokens.last]
+
+    def _gradient(self, tokens: Tokens, targets: Targets, layer: int, site: str, at: np.ndarray | None) -> Gradient:
         self._check_predicts()
         inputs = self._inputs(tokens)
         leaves = []
@@ -104,8 +107,9 @@ class TorchModel(LanguageModel):
 
         with self._hook(layer, site, inputs, start_graph), torch.enable_grad():
             logits = self._model(**inputs, use_cache=False).logits
-            rows = np.arange(len(targets))
-            log_probability = logits[rows, tokens.last].float().log_softmax(-1)[rows, targets]
+            rows = np.arange(len(logits))
+            of_targets = logits[rows, tokens.last].float().log_softmax(-1)[rows[:, None], targets.ids]
+            log_probability = (of_targets * torch.tensor(targets.weights).to(of_targets)).sum(1)
             (gradient,) = torch.autograd.grad(log_probability.sum(), leaves)
         return Gradient(_to_numpy(leaves[0]), _to_numpy(gradient), _to_numpy(log_probability))
 

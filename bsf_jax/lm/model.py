@@ -52,12 +52,19 @@ class Replacement(NamedTuple):
     activations: Float[np.ndarray, "n T d"]
 
 
+class Targets(NamedTuple):
+    """For each sequence, some next tokens, and the weights with which their log probabilities are summed."""
+
+    ids: Int[Any, "n m"]
+    weights: Float[Any, "n m"]
+
+
 class Gradient(NamedTuple):
     """The result of `LanguageModel.gradient`, as float32 NumPy arrays."""
 
     activations: Float[np.ndarray, "n T d"]
     gradient: Float[np.ndarray, "n T d"]  # of each sequence's log probability, with respect to its activations
-    log_probability: Float[np.ndarray, " n"]
+    log_probability: Float[np.ndarray, " n"]  # with several targets, the weighted sum
 
 
 class Tokens(NamedTuple):
@@ -182,37 +189,53 @@ class LanguageModel(abc.ABC):
             replace: A layer, and activations [n, T, d] that take the place of the model's own there.
             site: The site that `replace` is for.
         """
-        if replace is None:
-            return self._logits(self._checked(token_ids, mask, [0], site), None)
-        layer, activations = replace
-        tokens = self._checked(token_ids, mask, [layer], site)
-        return self._logits(tokens, Replacement(layer, site, self._checked_activations(activations, tokens)))
+        tokens = self._checked(token_ids, mask, [0], site)
+        return self._logits(tokens, self._checked_replacement(replace, site, tokens))
+
+    def next_logits(
+        self,
+        token_ids: Int[ArrayLike, "n T"],
+        mask: Mask = None,
+        replace: tuple[int, ArrayLike] | None = None,
+        site: str = "residual",
+    ) -> Float[np.ndarray, "n vocabulary"]:
+        """Returns the logits for the token after each sequence's last. The arguments are those of `logits`."""
+        tokens = self._checked(token_ids, mask, [0], site)
+        return self._next_logits(tokens, self._checked_replacement(replace, site, tokens))
 
     def gradient(
         self,
         token_ids: Int[ArrayLike, "n T"],
-        targets: Int[ArrayLike, " n"],
+        targets: Int[ArrayLike, "n *m"],
         layer: int,
         mask: Mask = None,
         site: str = "residual",
         at: Float[ArrayLike, "n T d"] | None = None,
+        weights: Float[ArrayLike, "n *m"] = 1.0,
     ) -> Gradient:
         """Returns the activations at a site, and the gradient there of a next token's log probability.
 
         Args:
             token_ids: The sequences. No BOS is added.
-            targets: For each sequence, the id of a token that might follow its last token.
+            targets: For each sequence, the id of a token that might follow its last token, or the ids of m such.
             layer: The layer, counted from zero.
             mask: False for padding, which may be on either side.
             site: `residual`, `mlp` or `attention`.
             at: Activations that take the place of the model's own. The gradient is then taken at these.
+            weights: The log probabilities of a sequence's targets are summed with these weights. With two targets,
+                (1, -1) gives a difference of logits.
         """
         tokens = self._checked(token_ids, mask, [layer], site)
-        if np.shape(targets) != (len(tokens.ids),):
-            raise BsfError(f"targets must have shape {(len(tokens.ids),)}, one for each row, not {np.shape(targets)}.")
-        target_ids = self._checked_ids(np.asarray(targets)[None])[0]
+        count = len(tokens.ids)
+        shape = np.shape(targets)
+        if shape[:1] != (count,) or len(shape) > 2:
+            raise BsfError(f"targets must have shape [{count}] or [{count}, m], a row for each sequence, not {shape}.")
+        if np.shape(weights) not in ((), shape[1:], shape):
+            raise BsfError(f"weights must have the shape of targets, {shape}, not {np.shape(weights)}.")
+        target_ids = self._checked_ids(np.reshape(targets, (count, -1)))
+        target_weights = np.broadcast_to(weights, shape).astype(np.float32).reshape(count, -1)
         activations = None if at is None else self._checked_activations(at, tokens)
-        return self._gradient(tokens, target_ids, layer, site, activations)
+        return self._gradient(tokens, Targets(target_ids, target_weights), layer, site, activations)
 
     def generate(
         self,
@@ -309,9 +332,10 @@ class LanguageModel(abc.ABC):
     def _logits(self, tokens: Tokens, replacement: Replacement | None) -> Any: ...
 
     @abc.abstractmethod
-    def _gradient(
-        self, tokens: Tokens, targets: np.ndarray, layer: int, site: str, at: np.ndarray | None
-    ) -> Gradient: ...
+    def _next_logits(self, tokens: Tokens, replacement: Replacement | None) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def _gradient(self, tokens: Tokens, targets: Targets, layer: int, site: str, at: np.ndarray | None) -> Gradient: ...
 
     @abc.abstractmethod
     def _generate(
@@ -342,6 +366,15 @@ class LanguageModel(abc.ABC):
         if ids.min() < 0 or ids.max() >= self.vocabulary_size:  # JAX would clamp them in silence
             raise BsfError(f"Token ids must lie between 0 and {self.vocabulary_size - 1}.")
         return ids.astype(np.int32)
+
+    def _checked_replacement(
+        self, replace: tuple[int, ArrayLike] | None, site: str, tokens: Tokens
+    ) -> Replacement | None:
+        if replace is None:
+            return None
+        layer, activations = replace
+        self.check_site(layer, 1, site)
+        return Replacement(layer, site, self._checked_activations(activations, tokens))
 
     def _checked_activations(self, activations: ArrayLike, tokens: Tokens) -> Float[np.ndarray, "n T d"]:
         shape = (*tokens.ids.shape, self.width)

@@ -243,13 +243,18 @@ def test_the_gradient_of_a_log_probability(saved, case, backend, site):
             assert relative_error(found.gradient[row, span], expected[1]) < 1e-4
             assert found.log_probability[row] == pytest.approx(expected[2], abs=1e-4)
         assert not found.gradient[~mask].any()
+    logits = model.next_logits(TOKENS, mask, (1, at), site)
+    np.testing.assert_allclose(jax.nn.log_softmax(logits)[range(3), targets], found.log_probability, atol=1e-4)
+    other = model.gradient(TOKENS, [9, 9, 9], 1, mask, site, at)
+    difference = model.gradient(TOKENS, np.c_[targets, [9, 9, 9]], 1, mask, site, at, weights=(1, -1))
+    assert relative_error(difference.gradient, found.gradient - other.gradient) < 1e-4
 
 
 def test_a_gradient_for_a_new_length_compiles_nothing(saved):
     model = load(saved, "gemma2")
     model.gradient(TOKENS, [5, 6, 7], 1, site="attention")
     with jax.no_tracing():
-        assert model.gradient(TOKENS[:1, :9], [8], 1, site="attention").gradient.shape == (1, 9, 32)
+        assert model.gradient(TOKENS[:1, :18], [8], 1, site="attention").gradient.shape == (1, 18, 32)
 
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
