@@ -1,5 +1,12 @@
-"""Train and study Block-Sparse Featurizers.
+"""Train and study Block-Sparse Featurizers (BSFs): sparse dictionaries whose features are small subspaces.
 
-Shape letters, in every annotation: B tokens of a batch, N tokens of any number, d model width, G blocks,
-b block size, k active blocks, n sequences, T positions in a sequence.
+`docs/code-map.md` says what each folder holds, and `docs/glossary.md` defines the words.
+
+The shapes in type annotations use these letters:
+
+    d   the width of the language model        B   the tokens of one training batch
+    G   the number of blocks                   N   any number of tokens
+    b   the dimensions of one block            n   sequences, or other items
+    k   the active blocks of one token         T   the positions of one sequence
+                                               V   the size of the vocabulary
 """

@@ -1,12 +1,16 @@
-"""Moves a word along its family's curve, inside one block, and sees what the model then predicts."""
+"""Steering along a manifold: moves a word's activation along its family's curve, and sees what the model predicts.
 
-import re
-from collections.abc import Sequence
-from typing import Any
+A family is a list of words in a natural order, such as the months, and each word is a member. In shapes, m is the
+number of members.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from tqdm import tqdm
 
 from bsf_jax.analysis import Curve, Family
@@ -15,109 +19,170 @@ from bsf_jax.data.corpus import tokenize
 from bsf_jax.errors import BsfError
 from bsf_jax.lm import Edit, LanguageModel
 
-_LONGEST_WALK = 6
+_MOST_STEPS = 6  # of one walk along the curve
+
+
+class _Prompt(NamedTuple):
+    """A tokenized prompt, and the family's words in it."""
+
+    token_ids: list[int]  # BOS comes first
+    word_positions: Int[np.ndarray, " words"]  # of each word's last token
+    members: Int[np.ndarray, " words"]
+
+
+class _Step(NamedTuple):
+    """One step of the walks that start from each member."""
+
+    destinations: Int[np.ndarray, " m"]  # the member that each walk has reached
+    moves: dict[str, Float[np.ndarray, "m d"]]  # for each way of steering, what it adds to the activation
 
 
 def steer(
     model: LanguageModel, layer: int, manifold: Manifold, prompt: str, by: float, strength: float = 1, tokens: int = 20
 ) -> dict[str, str]:
-    """Continues a prompt as it is, and with each of the family's words in it moved `by` members along the curve."""
-    token_ids, places, members = _locate(model, manifold.family, prompt)
+    """Continues a prompt twice: as it is, and with each of the family's words moved along the curve.
+
+    Args:
+        model: The language model that the dictionary reads.
+        layer: Where the dictionary reads it.
+        manifold: The family, and the block that holds it.
+        prompt: Text that holds at least one member.
+        by: How many members to move each word. With months, 2 moves March to May.
+        strength: Multiplies each move.
+        tokens: The most tokens to generate.
+
+    Returns:
+        The two continuations, under "plain" and "steered".
+    """
+    token_ids, word_positions, members = _find_words(model, manifold.family, prompt)
     moves = strength * Curve(manifold).move(members, members + by)
 
-    def edit(residual: Float[np.ndarray, "2 T d"], _: np.ndarray) -> Float[np.ndarray, "2 T d"]:
-        if residual.shape[1] > 1:  # the prompt, and not a new token
-            residual[1, places] += moves
-        return residual
+    def move_words(activations: Float[np.ndarray, "2 T d"], _token_ids: np.ndarray) -> Float[np.ndarray, "2 T d"]:
+        is_prompt = activations.shape[1] > 1  # later calls bring one new token each
+        if is_prompt:
+            activations[1, word_positions] += moves
+        return activations
 
-    texts = model.repository.tokenizer.batch_decode(model.generate([token_ids] * 2, tokens, Edit(layer, edit)))
-    return dict(zip(("plain", "steered"), texts, strict=True))
+    continuations = model.generate([token_ids, token_ids], tokens, Edit(layer, move_words))
+    plain, steered = model.repository.tokenizer.batch_decode(continuations)
+    return {"plain": plain, "steered": steered}
 
 
 def measure_steering(
     model: LanguageModel, layer: int, manifold: Manifold, strength: float = 1, seed: int = 0
 ) -> dict[str, Any]:
-    """Walks from each member to the one opposite, a member at a time, in each of the family's prompts.
+    """Measures how often steering changes a prediction as intended, and how much it disturbs other tokens.
 
-    A move is as intended if the likeliest member is then the one that the model predicts when the prompt really holds
-    the member walked to. It counts only where that differs from the prediction at the start.
+    Each member is put into each of the family's prompts, and is then moved along the curve, one member further at each
+    step. Say that March is moved to May. The move works if the model then prefers the month that it prefers when the
+    prompt really says May. It is a trial only if the model's answers for March and for May differ.
+
+    Returns:
+        The number of "trials". Under "ways", for the curve and for three baselines: the share of trials that went
+        "as_intended", and "kl_elsewhere", the mean KL divergence over the tokens outside the family.
     """
-    family, answers = manifold.family, _first_tokens(model, manifold.labels)
-    hits, divergences, trials = dict[str, list[np.ndarray]](), dict[str, list[np.ndarray]](), 0
-    for prompt in tqdm(family.prompts, desc="Steering", unit="prompt", delay=2, leave=False):
-        located = [_locate(model, family, prompt.replace("{}", label)) for label in manifold.labels]
-        longest = max(len(token_ids) for token_ids, *_ in located)
-        ids = np.array([np.pad(token_ids, (longest - len(token_ids), 0)) for token_ids, *_ in located])
-        mask = np.array([np.arange(longest) >= longest - len(token_ids) for token_ids, *_ in located])
-        words = np.arange(len(ids)), [longest - len(token_ids) + places[0] for token_ids, places, _ in located]
-        residual = np.asarray(model.residual(ids, layer, mask))
-        clean = np.asarray(model.logits(ids, mask, (layer, residual))[:, -1])
-        predicted = clean[:, answers].argmax(1)
-        for targets, moves in _walks(manifold, seed):
-            counts = predicted[targets] != predicted
-            trials += int(counts.sum())
-            for name, move in moves.items():
-                moved = residual.copy()
-                moved[words] += strength * move
-                logits = np.asarray(model.logits(ids, mask, (layer, moved))[:, -1])
-                hits.setdefault(name, []).append((logits[:, answers].argmax(1) == predicted[targets])[counts])
-                divergences.setdefault(name, []).append(_kl_elsewhere(clean, logits, answers))
+    family = manifold.family
+    member_tokens = _first_tokens(model, manifold.labels)
+    steps = list(_walk(manifold, seed))
+    trials = 0
+    successes: dict[str, int] = defaultdict(int)
+    divergences: dict[str, list[np.ndarray]] = defaultdict(list)
+
+    for template in tqdm(family.prompts, desc="Steering", unit="prompt", delay=2, leave=False):
+        prompts = [_find_words(model, family, template.replace("{}", label)) for label in manifold.labels]
+        token_ids, mask, word_positions = _pad_on_the_left(prompts)
+        activations = np.asarray(model.residual(token_ids, layer, mask))
+        clean_logits = np.asarray(model.logits(token_ids, mask, (layer, activations))[:, -1])
+        clean_answers = clean_logits[:, member_tokens].argmax(1)
+
+        for step in steps:
+            intended = clean_answers[step.destinations]
+            is_trial = intended != clean_answers
+            trials += int(is_trial.sum())
+            for way, move in step.moves.items():
+                moved = activations.copy()
+                moved[np.arange(len(prompts)), word_positions] += strength * move
+                logits = np.asarray(model.logits(token_ids, mask, (layer, moved))[:, -1])
+                answers = logits[:, member_tokens].argmax(1)
+                successes[way] += int((answers == intended)[is_trial].sum())
+                divergences[way].append(_kl_without(member_tokens, clean_logits, logits))
+
     if not trials:
-        raise BsfError(f"The model's predictions do not depend on the {family.name}, so no move can show.")
+        raise BsfError(f"The model gives the same answer for all the {family.name}, so steering cannot be measured.")
     ways = {
-        name: {
-            "as_intended": float(np.concatenate(hits[name]).mean()),
-            "kl_elsewhere": float(np.mean(divergences[name])),
-        }
-        for name in hits
+        way: {"as_intended": successes[way] / trials, "kl_elsewhere": float(np.mean(divergences[way]))}
+        for way in successes
     }
     return {"trials": trials, "ways": ways}
 
 
-def _walks(manifold: Manifold, seed: int) -> list[tuple[Int[np.ndarray, " m"], dict[str, Float[np.ndarray, "m d"]]]]:
-    """For each step of the walk: where it has got to from each member, and the moves that should take it there."""
-    curve, members, count, means = Curve(manifold), manifold.members, len(manifold.members), manifold.means
-    starts, length = np.arange(count), min(count // 2, _LONGEST_WALK)
-    senses = np.where(manifold.family.is_ring | (starts + length < count), 1, -1)
-    random = np.linalg.qr(np.random.default_rng(seed).standard_normal(curve.basis.T.shape))[0].T
-    chord, walks = curve.move(members, members[(starts + senses * length) % count]), []
-    assert means is not None
-    for step in range(1, length + 1):
-        targets = (starts + senses * step) % count
-        along = curve.move(members, members[targets])
+def _walk(manifold: Manifold, seed: int) -> Iterator[_Step]:
+    """Yields the steps of a walk from each member towards the member opposite it."""
+    curve = Curve(manifold)
+    members = manifold.members
+    means = manifold.means
+    assert means is not None  # `Curve` has checked it
+    starts = np.arange(len(members))
+    length = min(len(members) // 2, _MOST_STEPS)
+    # On a line, a walk that would pass the last member goes backwards.
+    headings = np.where(manifold.family.is_ring | (starts + length < len(members)), 1, -1)
+    ends = (starts + headings * length) % len(members)
+    chords = curve.move(members, members[ends])
+    noise = np.random.default_rng(seed).standard_normal(curve.basis.T.shape)
+    random_basis = np.linalg.qr(noise).Q.T
+
+    for distance in range(1, length + 1):
+        destinations = (starts + headings * distance) % len(members)
+        along_curve = curve.move(members, members[destinations])
         moves = {
-            "curve": along,
-            "straight line": chord * step / length,
-            "random subspace": along @ curve.basis.T @ random,
+            "curve": along_curve,
+            "straight line": chords * distance / length,
+            "random subspace": along_curve @ curve.basis.T @ random_basis,
+            "whole residual": means[destinations] - means,
         }
-        walks.append((targets, moves | {"whole residual": means[targets] - means}))
-    return walks
+        yield _Step(destinations, moves)
 
 
-def _locate(model: LanguageModel, family: Family, prompt: str) -> tuple[list[int], np.ndarray, np.ndarray]:
-    """The prompt's tokens after BOS, the last token of each of the family's words in it, and their members."""
-    encoding = tokenize(model.repository.tokenizer, [prompt], return_offsets_mapping=True)
-    matches: list[re.Match[str]] = list(family.pattern.finditer(prompt))
+def _find_words(model: LanguageModel, family: Family, text: str) -> _Prompt:
+    """Tokenizes a prompt, and finds the family's words in it."""
+    matches = list(family.pattern.finditer(text))
     if not matches:
         raise BsfError(f"The prompt holds none of the {family.name}, such as {family.labels[0]!r}.")
-    # The bytes of one character share its offsets, so count the tokens that start before each word's end.
-    starts = [start for start, _ in encoding["offset_mapping"][0]]
-    places = np.searchsorted(starts, [match.end() for match in matches])
+    encoding = tokenize(model.repository.tokenizer, [text], return_offsets_mapping=True)
+    token_starts = [start for start, _ in encoding["offset_mapping"][0]]
+    # With BOS at position 0, the position of a word's last token is the number of tokens that start before its end.
+    word_positions = np.searchsorted(token_starts, [match.end() for match in matches])
     members = np.array([family.member_of[match[0]] for match in matches])
-    return [model.repository.opening_token, *encoding["input_ids"][0]], places, members
+    return _Prompt([model.repository.opening_token, *encoding["input_ids"][0]], word_positions, members)
+
+
+def _pad_on_the_left(
+    prompts: Sequence[_Prompt],
+) -> tuple[Int[np.ndarray, "m T"], Bool[np.ndarray, "m T"], Int[np.ndarray, " m"]]:
+    """Returns one batch: its token ids, its mask, and the position of the family's first word in each row."""
+    lengths = np.array([len(prompt.token_ids) for prompt in prompts])
+    paddings = lengths.max() - lengths
+    mask = np.arange(lengths.max()) >= paddings[:, None]
+    token_ids = np.zeros(mask.shape, int)
+    token_ids[mask] = np.concatenate([prompt.token_ids for prompt in prompts])
+    return token_ids, mask, paddings + [prompt.word_positions[0] for prompt in prompts]
 
 
 def _first_tokens(model: LanguageModel, labels: Sequence[str]) -> list[int]:
-    """Returns the token that each label opens with, after another word."""
-    # A text's first word is spelled in its own way by SentencePiece, so each label follows a word.
-    opening, *texts = tokenize(model.repository.tokenizer, ["is", *(f"is {label}" for label in labels)])["input_ids"]
-    firsts = [ids[len(opening)] for ids in texts]
-    if len(set(firsts)) < len(firsts):
+    """Returns the first token of each label, as it is spelled in the middle of a sentence."""
+    # SentencePiece spells a text's first word differently, so each label is put after the word "is".
+    texts = ["is", *(f"is {label}" for label in labels)]
+    prefix, *sequences = tokenize(model.repository.tokenizer, texts)["input_ids"]
+    first_tokens = [token_ids[len(prefix)] for token_ids in sequences]
+    if len(set(first_tokens)) < len(first_tokens):
         raise BsfError("Two members begin with the same token, so the next token cannot tell them apart. Use --prompt.")
-    return firsts
+    return first_tokens
 
 
-def _kl_elsewhere(clean: Float[np.ndarray, "m V"], steered: Float[np.ndarray, "m V"], answers: list[int]) -> np.ndarray:
-    """Between the predictions over every token that is not one of the family's."""
-    before, after = (scipy.special.log_softmax(np.delete(each, answers, 1), 1) for each in (clean, steered))
-    return (np.exp(before) * (before - after)).sum(1)
+def _kl_without(
+    tokens: list[int], clean_logits: Float[np.ndarray, "m V"], steered_logits: Float[np.ndarray, "m V"]
+) -> Float[np.ndarray, " m"]:
+    """Returns KL(clean || steered), after `tokens` are removed from both distributions."""
+    clean = scipy.special.log_softmax(np.delete(clean_logits, tokens, axis=1), axis=1)
+    steered = scipy.special.log_softmax(np.delete(steered_logits, tokens, axis=1), axis=1)
+    return (np.exp(clean) * (clean - steered)).sum(1)
