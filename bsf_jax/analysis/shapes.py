@@ -1,50 +1,126 @@
-"""Whether a few directions lie along a line, round a ring or in clusters, more than random ones do."""
+"""Tests whether a few points lie round a ring, along a line or in clusters.
+
+The null is a Gaussian cloud that is stretched as the points are, so being long or flat is not enough to pass. Given its
+spreads along its principal axes, such a cloud is a random set of orthonormal columns times those spreads. The tests
+therefore look at the points' whitened coordinates, and their nulls hardly depend on anything but the number of points.
+
+A shape must also be there to see: each test gives p = 1 to points with a wide gap, or with much spread off the shape.
+"""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Float
 
 SHAPES = ("ring", "line", "clusters")
-_DRAWS, _TAIL = 2000, 0.02
-_CAUTION = 1.25  # lengthens the tail, since the draws are bunched only roughly as the directions are
-_EVEN_ENOUGH = 0.35  # places drawn at random give about 0.5, and c clusters of m points give c / m
+THINNEST_CLOUD = 1 / 3  # a cloud's width over its length. What is clearly thinner is a line.
+_LEAST_SHARE = 0.7  # of the points' variance, that must lie in a ring's plane or along a line
+_WIDEST_GAP = 0.25  # as a share of the ring or the line
+_DRAWS = 1000
+_TAIL = 0.03  # past this share of the draws, the null's tail is taken to be exponential
 
 
-def shape_scores(points: Float[np.ndarray, "... m b"]) -> Float[np.ndarray, "... 3"]:
-    """For each of `SHAPES`, from 0 to 1."""
-    scores, spreads, _ = np.linalg.svd(points - points.mean(-2, keepdims=True), full_matrices=False)
-    shares = spreads**2 / np.maximum((spreads**2).sum(-1, keepdims=True), 1e-30)
-    radii = np.hypot(scores[..., 0], scores[..., 1])
-    angles = np.sort(np.arctan2(scores[..., 1], scores[..., 0]))
-    turns = np.diff(angles, append=angles[..., :1] + 2 * np.pi)
-    is_round = np.minimum(1, 2 * spreads[..., 1] / np.maximum(spreads[..., 0], 1e-30))
-    ring = shares[..., :2].sum(-1) * (1 - radii.std(-1) / radii.mean(-1)).clip(0) * _filled(turns) * is_round
-    line = shares[..., 0] * _filled(np.diff(np.sort(scores[..., 0])))
-    distances = np.sort(np.linalg.norm(points[..., None, :] - points[..., None, :, :], axis=-1))
-    far = np.quantile(distances.reshape(*distances.shape[:-2], -1), 0.7, axis=-1)
-    return np.stack([ring, line, (1 - np.median(distances[..., 2], -1) / np.maximum(far, 1e-30)).clip(0)], axis=-1)
+class _Cloud(NamedTuple):
+    """Centred points, as `whitened * spreads` along their principal axes."""
+
+    whitened: Float[np.ndarray, "m axes"]
+    spreads: Float[np.ndarray, " axes"]
 
 
-def shape_p_values(directions: Float[np.ndarray, "m b"]) -> Float[np.ndarray, " 3"]:
-    """Against as many random directions, bunched as tightly. Beyond the draws, the tail is taken as exponential."""
-    (count, size), length = directions.shape, np.linalg.norm(directions.mean(0))
-    offset = length * np.sqrt((size - 1) / max(1 - length**2, 1e-2))
-    nulls = _null(count, size, round(2 * np.log2(1 + offset)))
-    scores, edge = shape_scores(directions), nulls[-round(_TAIL * _DRAWS)]
-    excess = _CAUTION * np.maximum(nulls[-round(_TAIL * _DRAWS) :].mean(0) - edge, 1e-6)
-    beyond = _TAIL * np.exp(-np.clip((scores - edge) / excess, 0, 600))
-    return np.where(scores > edge, beyond, (nulls >= scores).mean(0))
+def shape_p_values(points: Float[np.ndarray, "m n"], thinnest: float = THINNEST_CLOUD) -> Float[np.ndarray, " 3"]:
+    """Returns a p-value for each of `SHAPES`.
+
+    Args:
+        points: Ten or more points.
+        thinnest: The least width over length that the null allows a cloud, where a straight line is tested.
+
+    >>> turns = np.arange(12) * np.pi / 6
+    >>> SHAPES[shape_p_values(np.column_stack([2 * np.cos(turns), np.sin(turns)])).argmin()]
+    'ring'
+    """
+    padded = np.pad(points - points.mean(0), ((0, 0), (0, 2)))  # so that there are always three axes
+    whitened, spreads, _ = np.linalg.svd(padded.astype(np.float64), full_matrices=False)
+    cloud = _Cloud(whitened, spreads / np.linalg.norm(spreads))
+    return np.array([_ring_p_value(cloud), _line_p_value(cloud, thinnest), _clusters_p_value(cloud)])
+
+
+def _ring_p_value(cloud: _Cloud) -> float:
+    """A ring's points are all at one distance from its centre, where a cloud's are not."""
+    plane = cloud.whitened[:, :2]
+    angles = np.sort(np.arctan2(*plane.T))
+    widest_gap = np.diff(angles, append=angles[0] + 2 * np.pi).max() / (2 * np.pi)
+    is_flat = (cloud.spreads[:2] ** 2).sum() >= _LEAST_SHARE
+    is_open = cloud.spreads[1] >= THINNEST_CLOUD * cloud.spreads[0]
+    if widest_gap > _WIDEST_GAP or not is_flat or not is_open:
+        return 1.0
+    return _p_value(_hollowness(plane), _ring_null(len(plane)))
+
+
+def _line_p_value(cloud: _Cloud, thinnest: float) -> float:
+    """A line is either thinner than the null allows a cloud to be, or it bends, which no Gaussian cloud does."""
+    along, across = cloud.whitened[:, :2].T
+    count = len(along)
+    bend = along**2 - 1 / count - along * (along**3).sum()  # the part of a parabola that is no straight line
+    bend_share = (bend @ across) ** 2 / max(bend @ bend, 1e-30)
+    share_on_line = cloud.spreads[0] ** 2 + bend_share * cloud.spreads[1] ** 2
+    if share_on_line < _LEAST_SHARE or not _is_unbroken(along):
+        return 1.0
+    width = np.linalg.norm(cloud.spreads[1:]) / cloud.spreads[0]
+    p_thin = scipy.special.fdtr(count - 2, count - 1, (width / max(thinnest, 1e-30)) ** 2 * (count - 1) / (count - 2))
+    p_bent = scipy.special.betaincc(0.5, (count - 3) / 2, min(bend_share, 1))
+    return min(1.0, 2 * min(p_thin, p_bent))  # there were two tests
+
+
+def _is_unbroken(along: Float[np.ndarray, " m"]) -> bool:
+    """Returns whether points fill a line from end to end, unlike two clumps, or one clump and a few strays."""
+    places = (np.sort(along) - along.min()) / np.ptp(along)
+    by_third = np.histogram(places, bins=3)[0]
+    return np.diff(places).max() <= _WIDEST_GAP and by_third.min() >= len(places) / 6
+
+
+def _clusters_p_value(cloud: _Cloud) -> float:
+    """Points in clusters have nearer neighbours than those of a cloud with the same three leading spreads."""
+    spreads = cloud.spreads[:3]
+    # Nulls are shared among similar clouds. Rounding to a thinner one, whose neighbours are nearer, is the safe side.
+    halvings = np.ceil(2 * np.log2(spreads[0] / np.maximum(spreads, spreads[0] / 64))) / 2
+    null = _clusters_null(len(cloud.whitened), tuple(halvings))
+    return _p_value(_clumpiness(cloud.whitened[:, :3] * spreads), null)
+
+
+def _hollowness(plane: Float[np.ndarray, "... m 2"]) -> Float[np.ndarray, "..."]:
+    radii = np.linalg.norm(plane, axis=-1)
+    return -np.log(np.maximum(radii.std(-1) / radii.mean(-1), 1e-6))
+
+
+def _clumpiness(points: Float[np.ndarray, "... m 3"]) -> Float[np.ndarray, "..."]:
+    """Returns the log of the ratio of a usual distance between points to a usual distance to the second nearest."""
+    squares = (points**2).sum(-1)
+    squared_distances = np.sort(squares[..., None] + squares[..., None, :] - 2 * points @ points.mT)
+    near = np.median(squared_distances[..., 2], axis=-1)
+    far = np.median(squared_distances[..., 3 * points.shape[-2] // 4], axis=-1)
+    return np.log(np.maximum(far, 1e-12) / np.maximum(near, 1e-12)) / 2
 
 
 @functools.cache
-def _null(count: int, size: int, bunching: int) -> Float[np.ndarray, "draws 3"]:
-    points = np.random.default_rng(0).standard_normal((_DRAWS, count, size), np.float32)
-    points[..., 0] += 2 ** (bunching / 2) - 1
-    return np.sort(shape_scores(points / np.linalg.norm(points, axis=-1, keepdims=True)), axis=0)
+def _whitened_clouds(count: int) -> Float[np.ndarray, "draws count 3"]:
+    points = np.random.default_rng(0).standard_normal((_DRAWS, count, 3))
+    return np.linalg.qr(points - points.mean(1, keepdims=True))[0]
 
 
-def _filled(gaps: Float[np.ndarray, "... gaps"]) -> Float[np.ndarray, "..."]:
-    """Below 1 where a few gaps take most of the length."""
-    evenness = gaps.sum(-1) ** 2 / np.maximum(gaps.shape[-1] * (gaps**2).sum(-1), 1e-30)
-    return np.minimum(1, evenness / _EVEN_ENOUGH)
+@functools.cache
+def _ring_null(count: int) -> Float[np.ndarray, " draws"]:
+    return np.sort(_hollowness(_whitened_clouds(count)[..., :2]))
+
+
+@functools.cache
+def _clusters_null(count: int, halvings: tuple[float, ...]) -> Float[np.ndarray, " draws"]:
+    return np.sort(_clumpiness(_whitened_clouds(count) * 0.5 ** np.array(halvings)))
+
+
+def _p_value(score: Float[np.ndarray, ""], sorted_null: Float[np.ndarray, " draws"]) -> float:
+    tail = sorted_null[-round(_TAIL * _DRAWS) :]
+    if score <= tail[0]:
+        return float((sorted_null >= score).mean())
+    return float(_TAIL * np.exp(-(score - tail[0]) / (tail.mean() - tail[0])))
