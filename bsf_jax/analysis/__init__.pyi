@@ -2,11 +2,12 @@ from .curves import Curve
 from .descriptions import describe_blocks
 from .dictionary import Codes, Dictionary, load_dictionary
 from .discovery import discover_manifolds, judge_families
-from .domains import cluster, document_domains, domain_enrichment, map_blocks
+from .domains import cluster, document_domains, domain_enrichment
 from .encoded import EncodedCorpus, load_codes
 from .families import FAMILIES, Family, load_family
 from .geometry import nearest_blocks
 from .judge import Judge
+from .layout import map_blocks
 from .manifolds import find_manifold
 from .probing.comparison import compare_probes
 from .probing.latching import measure_tilt

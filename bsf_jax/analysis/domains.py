@@ -1,117 +1,137 @@
-"""Whether blocks of one domain lie near each other, and the map that shows it."""
+"""Gives blocks a domain, such as law or code, and measures whether blocks of one domain lie near each other."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Int
 
 from bsf_jax import left_out
 from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
 from bsf_jax.analysis.encoded import EncodedCorpus
-from bsf_jax.analysis.geometry import Nearest, Neighbours, nearest_blocks
-from bsf_jax.analysis.manifolds import principal_axes
+from bsf_jax.analysis.geometry import Nearest, nearest_blocks
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import paths, records
+from bsf_jax.formats.text import Document
 
 NEIGHBOURS = 10
-Labels = Sequence[str | None]  # one for each block
+Labels = Sequence[str | None]  # each block's domain, or None if it has none
 _FEWEST_USES = 20
-_LEAST_PREFERENCE = 2.0
+_LEAST_PREFERENCE = 2.0  # a block's strength in its domain, over its strength elsewhere
 _SHUFFLES = 999
 
 
 @dataclasses.dataclass(frozen=True)
 class Enrichment:
-    labelled: int
+    """How much more often than chance a block's neighbours share its domain."""
+
+    labelled: int  # the number of blocks that have a domain
     agreement: float  # the share of a block's nearest labelled neighbours that have its domain
-    chance: float
-    enrichment: float
+    chance: float  # that share, if neighbours were drawn at random
+    enrichment: float  # agreement over chance
     shuffled: tuple[float, float]  # the range of 95% of the enrichments with the labels shuffled
     p_value: float
 
 
 def document_domains(encoded: EncodedCorpus, field: str = "domain") -> list[str | None]:
-    """The domain in which a block is strongest for each token, if it is twice as strong there as elsewhere."""
-    given = [each.fields.get(records.key_in(each.fields, field) or "") for each in encoded.documents]
-    names, of_document = np.unique(
-        ["" if name is None else str(name).strip().lower() for name in given], return_inverse=True
-    )
-    if len(names) > 1 and not names[0]:
-        lacking = np.intersect1d(np.flatnonzero(of_document == 0), encoded.codes.document_ids)
+    """Gives each block the domain of the documents in which it is strongest.
+
+    Strength is the block's summed norm, over the domain's number of tokens. A block gets None unless it is twice as
+    strong in that domain as in the rest of the text, and is active on at least 20 tokens.
+
+    Args:
+        encoded: The codes, with their documents.
+        field: The documents' field that names their domain.
+    """
+    names, domain_of_document = np.unique([_domain_of(each, field) for each in encoded.documents], return_inverse=True)
+    if len(names) > 1 and names[0] == "":
+        lacking = np.intersect1d(np.flatnonzero(domain_of_document == 0), encoded.codes.document_ids)
         left_out.report(len(lacking), "document", f"no {field!r} field to give a block its domain")
-    of_row = of_document[encoded.codes.document_ids]
-    tokens = np.bincount(of_row, minlength=len(names))
+    domain_of_row = domain_of_document[encoded.codes.document_ids]
+    tokens = np.bincount(domain_of_row, minlength=len(names))
     labels: list[str | None] = [None] * encoded.num_blocks
-    for block in np.flatnonzero(encoded.uses >= _FEWEST_USES).tolist() if np.count_nonzero(tokens) > 1 else ():
+    if np.count_nonzero(tokens) < 2:
+        return labels
+    for block in np.flatnonzero(encoded.uses >= _FEWEST_USES).tolist():
         firing = encoded.firing(block)
-        totals = np.bincount(of_row[firing.rows], firing.norms, len(names))
-        best = (totals / np.maximum(tokens, 1)).argmax()
-        if totals[best] / tokens[best] >= _LEAST_PREFERENCE * (totals.sum() - totals[best]) / (
-            len(of_row) - tokens[best]
-        ):
+        totals = np.bincount(domain_of_row[firing.rows], firing.norms, len(names))
+        strengths = totals / np.maximum(tokens, 1)
+        best = strengths.argmax()
+        strength_elsewhere = (totals.sum() - totals[best]) / (encoded.num_tokens - tokens[best])
+        if strengths[best] >= _LEAST_PREFERENCE * strength_elsewhere:
             labels[block] = str(names[best]) or None
     return labels
 
 
 def judged_domains(encoded: EncodedCorpus, descriptions: Mapping[str, Any]) -> list[str | None]:
-    """The model-labelled ones, from what `describe_blocks` returns."""
-    return list(map({row["block"]: row["domain"] for row in descriptions["blocks"]}.get, range(encoded.num_blocks)))
+    """Returns each block's model-labelled domain, from the `descriptions` that `describe_blocks` returns."""
+    domains = {row["block"]: row["domain"] for row in descriptions["blocks"]}
+    return [domains.get(block) for block in range(encoded.num_blocks)]
 
 
 def has_enough(labels: Labels) -> bool:
-    given = list(filter(None, labels))
+    """Returns whether enough blocks have a domain, and enough domains are shared, to measure enrichment."""
+    given = [label for label in labels if label]
     return len(given) > 2 * NEIGHBOURS and 1 < len(set(given)) < len(given)
 
 
 def domain_enrichment(
     dictionary: Dictionary, labels: Labels, seed: int = 0, find: Nearest = nearest_blocks
 ) -> Enrichment:
-    blocks = np.flatnonzero(list(map(bool, labels)))
-    _, of, counts = np.unique(np.array(list(filter(None, labels))), return_inverse=True, return_counts=True)
+    """Measures how often a block's ten nearest labelled neighbours share its domain, against shuffled labels.
+
+    Args:
+        dictionary: The dictionary whose blocks are compared.
+        labels: Each block's domain, or None.
+        seed: Seeds the shuffles.
+        find: The search for neighbours.
+    """
+    blocks = np.flatnonzero([bool(label) for label in labels])
+    _, domains, counts = np.unique([str(labels[block]) for block in blocks], return_inverse=True, return_counts=True)
     if not has_enough(labels):
         raise BsfError(
             f"{len(blocks)} blocks have a domain, among {len(counts)} domains. That is too few: give the documents "
             "a `domain` field, or describe more blocks with `bsf describe`."
         )
     nearest = np.searchsorted(blocks, find(dictionary, NEIGHBOURS, blocks).blocks)
+
+    def agreement_of(domains: Int[np.ndarray, " labelled"]) -> float:
+        return float((domains[nearest] == domains[:, None]).mean())
+
     rng = np.random.default_rng(seed)
+    agreement = agreement_of(domains)
+    shuffled = np.array([agreement_of(rng.permutation(domains)) for _ in range(_SHUFFLES)])
     chance = float((counts * (counts - 1)).sum() / (len(blocks) * (len(blocks) - 1)))
-    orders = (rng.permutation(of) if shuffle else of for shuffle in range(1 + _SHUFFLES))
-    found, *nulls = (float((each[nearest] == each[:, None]).mean()) for each in orders)
-    low, high = np.quantile(nulls, [0.025, 0.975]).tolist()
-    p_value = (1 + sum(null >= found for null in nulls)) / (1 + _SHUFFLES)
-    return Enrichment(len(blocks), found, chance, found / chance, (low / chance, high / chance), p_value)
+    low, high = (np.quantile(shuffled, [0.025, 0.975]) / chance).tolist()
+    p_value = float(1 + (shuffled >= agreement).sum()) / (1 + _SHUFFLES)
+    return Enrichment(len(blocks), agreement, chance, agreement / chance, (low, high), p_value)
 
 
 def cluster(encoded: EncodedCorpus, labels: Labels, find: Nearest = nearest_blocks) -> dict[str, Any]:
-    """The enrichment, and under `over_training` that of the run's snapshots with these labels, by tokens trained on."""
-    dictionary, final = encoded.dictionary, domain_enrichment(encoded.dictionary, labels, find=find)
+    """Measures domain enrichment for a dictionary, and for the snapshots that its run saved.
+
+    Args:
+        encoded: The dictionary's codes.
+        labels: Each block's domain, or None. The snapshots get the same labels.
+        find: The search for neighbours.
+
+    Returns:
+        The fields of `Enrichment`, and `over_training`: pairs of tokens trained on and the enrichment then.
+    """
+    dictionary = encoded.dictionary
+    final = domain_enrichment(dictionary, labels, find=find)
     history = {dictionary.metrics["tokens"]: final.enrichment} if "tokens" in dictionary.metrics else {}
-    for step in filter(str.isdigit, paths.names_in(encoded.run / "snapshots")) if encoded.run else ():
+    steps = filter(str.isdigit, paths.names_in(encoded.run / "snapshots")) if encoded.run else ()
+    for step in steps:
         snapshot = load_dictionary(f"{encoded.run}/snapshots/{step}")
-        # The workdir may since have been given to another run.
-        if all(snapshot.config[part] == dictionary.config[part] for part in ("seed", "model", "train")):
+        is_same_run = all(snapshot.config[part] == dictionary.config[part] for part in ("seed", "model", "train"))
+        if is_same_run:  # the workdir may have been used again since
             history[snapshot.metrics["tokens"]] = domain_enrichment(snapshot, labels, find=find).enrichment
     return vars(final) | {"over_training": sorted(history.items())}
 
 
-def map_blocks(dictionary: Dictionary, neighbours: Neighbours | None = None, seed: int = 0) -> Float[np.ndarray, "G 2"]:
-    """UMAP of the graph of nearest subspaces. Empty blocks get NaN, and are not among `neighbours`."""
-    blocks, places = np.flatnonzero(dictionary.sizes), np.full((len(dictionary.frames), 2), np.nan)
-    rows = dictionary.subspaces[blocks, 0]
-    if len(blocks) <= 2 * NEIGHBOURS:
-        places[blocks] = np.pad(rows @ principal_axes(rows).T, ((0, 0), (0, 1)))[:, :2]
-        return places
-    neighbours = neighbours or nearest_blocks(dictionary, NEIGHBOURS, blocks)
-    with warnings.catch_warnings(action="ignore"):  # that it cannot place new points, and that a seed means one thread
-        import umap
-
-        nearest = np.searchsorted(blocks, np.column_stack([blocks, neighbours.blocks]))
-        graph = nearest, np.pad(neighbours.distances, ((0, 0), (1, 0))).astype(np.float32)
-        places[blocks] = umap.UMAP(
-            nearest.shape[1], precomputed_knn=graph, min_dist=0.05, random_state=seed
-        ).fit_transform(rows)
-    return places
+def _domain_of(document: Document, field: str) -> str:
+    """Returns a document's domain in lower case, or "" if it has none."""
+    name = document.fields.get(records.key_in(document.fields, field) or "")
+    return "" if name is None else str(name).strip().lower()

@@ -10,7 +10,7 @@ import jinja2
 import numpy as np
 from tqdm import tqdm
 
-from bsf_jax.analysis import FAMILIES, EncodedCorpus, Probe, discover_manifolds, domains
+from bsf_jax.analysis import FAMILIES, EncodedCorpus, Probe, discover_manifolds, domains, map_blocks
 from bsf_jax.analysis.manifolds import find_manifolds
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
@@ -45,7 +45,7 @@ def write_report(
         )
         searched += tokens
         chunks.append(_packed(details))
-    places = domains.map_blocks(dictionary, neighbours)
+    places = map_blocks(dictionary, neighbours)
     places -= np.nanmin(places, axis=0)
     places = np.nan_to_num(1000 * places / np.maximum(np.nanmax(places, axis=0), 1e-9), nan=-(10**6))  # out of sight
     names = sorted(set(filter(None, labels)))
