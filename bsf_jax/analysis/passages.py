@@ -9,38 +9,48 @@ PASSAGE_TOKENS = 32
 
 
 def shown_at(tokens: list[str]) -> Int[np.ndarray, " n"]:
-    """Returns the token on which to mark each token. One that spells nothing is marked on the next that does."""
-    spelled = np.flatnonzero(list(map(bool, tokens)))
-    if not len(spelled):
-        return np.arange(len(tokens))
-    return spelled[np.searchsorted(spelled, np.arange(len(tokens))).clip(max=len(spelled) - 1)]
+    """Returns the place at which to highlight each token.
+
+    A token that holds only the start of a character has no text, so it is highlighted on the next token that has.
+
+    >>> shown_at(["caf", "", "é"]).tolist()
+    [0, 2, 2]
+    """
+    places = np.arange(len(tokens))
+    with_text = np.flatnonzero([bool(token) for token in tokens])
+    if not len(with_text):
+        return places
+    return with_text[np.searchsorted(with_text, places).clip(max=len(with_text) - 1)]
 
 
 class Passages:
-    """Each window is cut into passages, so none overlaps another or spans two documents."""
+    """Cuts each window into numbered passages of 32 tokens. None overlaps another, or spans two documents."""
 
     def __init__(self, encoded: EncodedCorpus):
         self._encoded = encoded
-        is_first = (encoded.codes.positions - 1) % PASSAGE_TOKENS == 0
+        is_first = (encoded.codes.positions - 1) % PASSAGE_TOKENS == 0  # position 0 is BOS, which has no row
         self.edges = np.append(np.flatnonzero(is_first), len(is_first))
-        self._of_row = is_first.cumsum() - 1
+        self.of_row = is_first.cumsum() - 1
 
     def peaks(self, firing: Firing) -> tuple[Int[np.ndarray, " n"], Float[np.ndarray, " n"]]:
-        """The passages in which the block is active, strongest first, and its largest norm in each."""
-        of = self._of_row[firing.rows]
-        firsts = np.flatnonzero(np.diff(of, prepend=-1))
-        peaks = np.maximum.reduceat(firing.norms, firsts) if len(of) else np.empty(0)
+        """Returns the passages in which a block is active, strongest first, and its largest norm in each."""
+        passages = self.of_row[firing.rows]
+        firsts = np.flatnonzero(np.diff(passages, prepend=-1))
+        peaks = np.maximum.reduceat(firing.norms, firsts) if len(passages) else np.empty(0)
         order = np.argsort(-peaks)
-        return of[firsts][order], peaks[order]
+        return passages[firsts][order], peaks[order]
 
     def rows(self, passage: int) -> Int[np.ndarray, " n"]:
+        """Returns the rows of a passage's tokens."""
         return np.arange(self.edges[passage], self.edges[passage + 1])
 
     def text(self, passage: int, marking: Firing | None = None) -> str:
-        """On one line. Tokens on which `marking` reaches half of its peak here stand between << and >>."""
-        tokens = self._encoded.tokens(rows := self.rows(passage))
+        """Returns a passage on one line. Tokens where `marking` reaches half of its peak stand between << and >>."""
+        rows = self.rows(passage)
+        tokens = self._encoded.tokens(rows)
         if marking:
             norms = np.linalg.norm(marking.at(rows), axis=1)
-            marked = set(shown_at(tokens)[2 * norms >= norms.max()].tolist())
+            marked = set(shown_at(tokens)[norms >= norms.max() / 2].tolist())
             tokens = [f"<<{token}>>" if place in marked and token else token for place, token in enumerate(tokens)]
-        return " ".join("".join(tokens).replace(">><<", "").replace("<< ", " <<").split())
+        text = "".join(tokens).replace(">><<", "").replace("<< ", " <<")
+        return " ".join(text.split())

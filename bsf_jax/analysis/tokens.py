@@ -9,6 +9,8 @@ from jaxtyping import Float, Int
 
 @dataclasses.dataclass(frozen=True)
 class BlockTokens:
+    """How often a block is active, and the tokens on which it is strongest."""
+
     block: int
     frequency: float  # the share of tokens for which the block is active
     tokens: list[str]
@@ -22,8 +24,22 @@ def top_tokens(
     block: int,
     count: int = 8,
 ) -> BlockTokens:
-    """The distinct tokens on which a block's code is longest."""
+    """Returns the distinct tokens on which a block is strongest, strongest first.
+
+    Args:
+        blocks: Each token's active blocks, as in `Codes.blocks`.
+        norms: The lengths of their codes, as in `Codes.norms`.
+        token_ids: Each token's place in `vocabulary`.
+        vocabulary: The text of each token id.
+        block: The block to look at.
+        count: The most tokens to return.
+
+    >>> blocks = np.array([[7], [7], [3], [7]])
+    >>> norms = np.array([[1.0], [5.0], [9.0], [2.0]])
+    >>> top_tokens(blocks, norms, np.array([0, 1, 2, 1]), ["cat", "dog", "owl"], block=7)
+    BlockTokens(block=7, frequency=0.75, tokens=['dog', 'cat'])
+    """
     rows, slots = np.nonzero(blocks == block)
-    strongest_first = token_ids[rows[np.argsort(-norms[rows, slots], kind="stable")]]
-    distinct = list(dict.fromkeys(strongest_first.tolist()))[:count]
-    return BlockTokens(int(block), len(rows) / len(blocks), [vocabulary[token] for token in distinct])
+    strongest_first = rows[np.argsort(-norms[rows, slots], kind="stable")]
+    distinct = list(dict.fromkeys(token_ids[strongest_first].tolist()))
+    return BlockTokens(int(block), len(rows) / len(blocks), [vocabulary[token] for token in distinct[:count]])

@@ -1,4 +1,4 @@
-"""`bsf encode`."""
+"""`bsf encode`: writes a dictionary's sparse codes, which the analyses and the report read."""
 
 import argparse
 from typing import Any
@@ -7,18 +7,24 @@ from bsf_jax.cli.arguments import add_request, count_from, refuse, request_in
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
-    summary = "write a dictionary's sparse codes, for analysis"
+    """Adds the command and its options."""
     parser = commands.add_parser(
-        "encode", help=summary, description=f"Run the same command again to resume: {summary}."
+        "encode",
+        help="apply a dictionary to text, and save which blocks fire on each token",
+        description="Applies a dictionary to text or activations, and saves each token's active blocks and their "
+        "coordinates. The analyses and the report read that folder. Run the same command again to resume.",
     )
-    parser.add_argument("dictionary", help="an export or its workdir, another tool's folder, or a Hub repository")
-    parser.add_argument("--out", required=True, help="the folder for the codes")
-    parser.add_argument("--tokens", type=count_from(1, 2**32), default=10**6, help="the most to encode (default: 1e6)")
+    parser.add_argument("dictionary", help="a training run's folder, an exported dictionary, or a Hub repository")
+    parser.add_argument("--out", required=True, help="the folder to write the codes to")
+    parser.add_argument(
+        "--tokens", type=count_from(1, 2**32), default=10**6, help="how many tokens to encode, at most (default: 1e6)"
+    )
     add_request(parser)
     return [parser]
 
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    """Writes the codes, and returns where they are."""
     refuse(extras)
 
     from bsf_jax.analysis import load_dictionary
@@ -33,4 +39,5 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
 
 
 def format_result(result: dict[str, Any]) -> str:
+    """Returns the line that is printed without --json."""
     return f"{result['path']} holds the codes of {result['tokens']:,} tokens."

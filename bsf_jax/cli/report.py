@@ -1,4 +1,4 @@
-"""`bsf report`."""
+"""`bsf report`: writes one HTML page in which to explore a dictionary."""
 
 import argparse
 from typing import Any
@@ -8,16 +8,18 @@ from bsf_jax.cli.arguments import add_model, refuse
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+    """Adds the command and its options."""
     parser = commands.add_parser("report", help="write one HTML page in which to explore a dictionary")
-    parser.add_argument("codes", help="a folder from `bsf encode`")
-    parser.add_argument("--out", help="the page; by default, report.html in that folder")
-    parser.add_argument("--baseline", metavar="CODES", help="an SAE's, to put beside it")
-    parser.add_argument("--probe", help="a folder from `bsf probe --out`, which gets a page")
+    parser.add_argument("codes", help="a folder that `bsf encode` wrote")
+    parser.add_argument("--out", help="the HTML file to write (default: report.html in the folder of the codes)")
+    parser.add_argument("--baseline", metavar="CODES", help="an SAE's codes, whose results are shown for comparison")
+    parser.add_argument("--probe", help="a folder that `bsf probe --out` wrote; the report gets a tab for that probe")
     add_model(parser)
     return [parser]
 
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    """Writes the report, and returns where it is."""
     refuse(extras)
 
     from bsf_jax.analysis import load_probe
@@ -34,4 +36,5 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
 
 
 def format_result(result: dict[str, Any]) -> str:
+    """Returns the line that is printed without --json."""
     return f"Open {result['path']} in a browser. It quotes the text that was encoded."

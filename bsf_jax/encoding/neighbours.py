@@ -15,20 +15,25 @@ _COSINES_AT_ONCE = 2**28
 
 
 def has_accelerator() -> bool:
+    """Returns whether JAX runs on a GPU or a TPU."""
     return jax.default_backend() != "cpu"
 
 
 def nearest_blocks(
     dictionary: Dictionary, count: int = 10, among: Int[np.ndarray, " n"] | None = None
 ) -> geometry.Neighbours:
-    """Gives what `analysis.nearest_blocks` gives. On a CPU, NumPy's search is the faster, and is used instead."""
+    """Returns what `analysis.nearest_blocks` does. With no accelerator it searches in NumPy, which is then faster."""
     return geometry.nearest_blocks(dictionary, count, among, search_on_device if has_accelerator() else None)
 
 
 def search_on_device(
-    subspaces: Float[np.ndarray, "G b d"], sizes: np.ndarray, ids: np.ndarray, count: int, is_signed: bool
+    subspaces: Float[np.ndarray, "G b d"],
+    sizes: Float[np.ndarray, " G"],
+    ids: Int[np.ndarray, " n"],
+    count: int,
+    is_signed: bool,
 ) -> Int[np.ndarray, "n count"]:
-    """Returns the places in `ids` of each block's nearest candidates, ranked in float32."""
+    """Shortlists each block's neighbours in float32, as places in `ids`."""
     return np.asarray(_search(subspaces[ids], sizes[ids], count, is_signed))
 
 
@@ -41,7 +46,9 @@ def _search(subspaces: Float[Array, "n b d"], sizes: Float[Array, " n"], count: 
         cosines = matmul(subspaces[block], directions.T)
         squares = cosines * (jnp.abs(cosines) if is_signed else cosines)
         overlaps = squares.reshape(-1, num_blocks).sum(0) / jnp.maximum(sizes[block], sizes)
-        return jax.lax.top_k(jnp.where(jnp.arange(num_blocks) == block, -jnp.inf, overlaps), count)[1]
+        is_itself = jnp.arange(num_blocks) == block
+        _, nearest = jax.lax.top_k(jnp.where(is_itself, -jnp.inf, overlaps), count)
+        return nearest
 
     blocks_at_once = min(num_blocks, max(1, _COSINES_AT_ONCE // (size * len(directions))))
     return jax.lax.map(nearest_to, jnp.arange(num_blocks), batch_size=blocks_at_once)

@@ -25,30 +25,33 @@ OUTPUTS = (DICTIONARY, NEIGHBOURS, documents.DOCUMENTS, documents.INDEX, store.V
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PackedCodes:
-    """A row for each token, and an entry for each block that is active for one, in the order of the rows."""
+    """Codes with no padding. Each token has a row, and each of its active blocks has an entry, in the rows' order."""
 
-    counts: Int[np.ndarray, " N"]  # of each row's entries
+    counts: Int[np.ndarray, " N"]  # how many entries each row has
     blocks: Int[np.ndarray, " entries"]
     coordinates: Float[np.ndarray, "entries b"]
-    kept: Bool[np.ndarray, " N"]  # a masked token has a row, and no entries
-    token_ids: Int[np.ndarray, " N"]  # these three are -1 for users' arrays
+    kept: Bool[np.ndarray, " N"]  # false for a masked token, which has a row and no entries
+    token_ids: Int[np.ndarray, " N"]  # these three are -1 for bare arrays of activations
     document_ids: Int[np.ndarray, " N"]
     positions: Int[np.ndarray, " N"]
 
     @classmethod
     def pack(cls, codes: Codes, kept: Bool[np.ndarray, " N"], *ids: Int[np.ndarray, " N"]) -> "PackedCodes":
-        """`codes` are those of the tokens that are kept."""
-        is_active, counts = codes.blocks >= 0, np.zeros(len(kept), np.int32)
+        """Packs the `codes` of the rows that are `kept`. `ids` are all rows' token ids, document ids and positions."""
+        is_active = codes.blocks >= 0
+        counts = np.zeros(len(kept), np.int32)
         counts[kept] = is_active.sum(1)
-        entries = codes.blocks[is_active].astype(np.int32), codes.coordinates[is_active]
-        return cls(counts, *entries, kept, *(np.asarray(each, np.int32) for each in ids))
+        blocks = codes.blocks[is_active].astype(np.int32)
+        return cls(counts, blocks, codes.coordinates[is_active], kept, *(np.asarray(each, np.int32) for each in ids))
 
     @classmethod
     def join(cls, parts: Sequence["PackedCodes"]) -> "PackedCodes":
+        """Returns the rows of all the parts, one part after another."""
         return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS))
 
     @functools.cached_property
     def edges(self) -> Int[np.ndarray, " N+1"]:
+        """Row i has the entries from `edges[i]` up to `edges[i + 1]`."""
         return edges_of(self.counts)
 
 
@@ -56,24 +59,32 @@ _ARRAYS = [field.name for field in dataclasses.fields(PackedCodes)]
 
 
 class CodesFolder:
+    """Reads and writes a folder of codes, a shard at a time."""
+
     def __init__(self, folder: Path):
         if not (folder / HEADER).exists():
             raise BsfError(f"{folder} has no {HEADER}. `bsf encode` writes one.")
-        self.folder, self.header = folder, files.read_versioned(folder / HEADER, FORMAT_VERSION)
+        self.folder = folder
+        self.header = files.read_versioned(folder / HEADER, FORMAT_VERSION)
 
     @classmethod
     def create(cls, folder: Path, header: dict[str, Any]) -> "CodesFolder":
+        """Writes the header, and opens the folder."""
         files.write_json(folder / HEADER, {"format_version": FORMAT_VERSION} | header)
         return cls(folder)
 
     def write(self, shard: int, codes: PackedCodes) -> None:
+        """Writes one shard."""
         files.write_tensors(self._path(shard), {name: getattr(codes, name) for name in _ARRAYS})
 
     def unwritten_shards(self) -> list[int]:
         """Returns the shards that are missing or truncated."""
         present = set(paths.names_in(self.folder))
-        shards = map(self._path, range(self.header["shards"]))
-        return [i for i, path in enumerate(shards) if not (path.name in present and tensor_header.is_whole(path))]
+
+        def is_written(shard: int) -> bool:
+            return self._path(shard).name in present and tensor_header.is_whole(self._path(shard))
+
+        return [shard for shard in range(self.header["shards"]) if not is_written(shard)]
 
     def shards(self) -> Iterator[PackedCodes]:
         """Yields each shard's codes, in order."""
@@ -81,23 +92,19 @@ class CodesFolder:
         return map(self._read, range(self.header["shards"]))
 
     def load(self, fits: Callable[[int, int], bool]) -> PackedCodes:
-        """Reads shards into one set of arrays, for as long as `fits(rows, entries)`. It always reads the first."""
+        """Reads the first shard, and further ones for as long as `fits(rows, entries)` is true of the total.
+
+        The arrays are allocated once and filled in, because joining the shards would hold them twice.
+        """
         self._check_complete()
-        shapes: list[dict[str, tuple[int, ...]]] = []
-        totals = collections.Counter[str]()
-        for shard in range(self.header["shards"]):
-            shape = {name: place.shape for name, place in tensor_header.read_header(self._path(shard)).items()}
-            if shapes and not fits(totals["counts"] + shape["counts"][0], totals["blocks"] + shape["blocks"][0]):
-                break
-            shapes.append(shape)
-            totals.update({name: shape[name][0] for name in _ARRAYS})
+        shards, lengths = self._measure(fits)
         arrays: dict[str, np.ndarray] = {}
         filled = collections.Counter[str]()
-        for codes in map(self._read, range(len(shapes))):
+        for codes in map(self._read, range(shards)):
             for name in _ARRAYS:
                 part = getattr(codes, name)
                 if name not in arrays:
-                    arrays[name] = np.empty((totals[name], *part.shape[1:]), part.dtype)
+                    arrays[name] = np.empty((lengths[name], *part.shape[1:]), part.dtype)
                 arrays[name][filled[name] : filled[name] + len(part)] = part
                 filled[name] += len(part)
         return PackedCodes(**arrays)
@@ -107,7 +114,19 @@ class CodesFolder:
         return [stored.document for stored in documents.read_all(self.folder)] if self.header["has_text"] else []
 
     def vocabulary(self) -> list[str]:
+        """Returns the text of each token id."""
         return files.read_json(self.folder / store.VOCABULARY) if self.header["has_text"] else []
+
+    def _measure(self, fits: Callable[[int, int], bool]) -> tuple[int, collections.Counter[str]]:
+        """Returns how many shards fit, and the length of each array in them all. It reads only their headers."""
+        lengths = collections.Counter[str]()
+        for shard in range(self.header["shards"]):
+            header = tensor_header.read_header(self._path(shard))
+            with_shard = lengths + collections.Counter({name: header[name].shape[0] for name in _ARRAYS})
+            if shard > 0 and not fits(with_shard["counts"], with_shard["blocks"]):
+                return shard, lengths
+            lengths = with_shard
+        return self.header["shards"], lengths
 
     def _check_complete(self) -> None:
         if unwritten := self.unwritten_shards():

@@ -35,7 +35,7 @@ def manifolds_figure(manifolds: Sequence[Manifold]) -> Figure:
             draw_path(
                 panel,
                 turned_like(principal_plane(points), principal_plane(reference)),
-                manifold.labels,
+                manifold.captions,
                 manifold.family.is_ring,
             )
             panel.set_title(title, size=9, parse_math=False)

@@ -15,15 +15,18 @@ Row = Mapping[str, Any]
 
 
 def write_table(path: Path, rows: Sequence[Row]) -> None:
+    """Writes a CSV file with a line for each run: its name, its settings, and then its results."""
     flat = [{"run": row["run"], **row["settings"], **row} for row in rows]
     columns = ["run", *dict.fromkeys(key for row in rows for key in row["settings"])]
     columns += [column for column in rows[0] if column not in ("run", "settings")]
     with files.replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([columns, *([_inert(row.get(column)) for column in columns] for row in flat)])
+        writer = csv.writer(file)
+        writer.writerow(columns)
+        writer.writerows([_as_text(row.get(column)) for column in columns] for row in flat)
 
 
 def write_plot(path: Path, rows: Sequence[Row]) -> None:
-    """Runs that differ only in k are joined by a line."""
+    """Plots each run's FVU against its active latents. Runs that differ only in k are joined by a line."""
     lines: dict[str, list[tuple[float, float]]] = {}
     for row in rows:
         label = ", ".join(f"{key}={value}" for key, value in row["settings"].items() if key != "model.k")
@@ -53,6 +56,6 @@ def _ticks(latents: Sequence[float]) -> list[int]:
     return ticks
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that looks like a formula."""
+def _as_text(value: Any) -> Any:
+    """Puts a quote before text that a spreadsheet would run as a formula."""
     return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
