@@ -18,6 +18,7 @@ _NEIGHBOURS = 10
 _EXAGGERATIONS = np.concatenate([np.full(100, 8.0), np.geomspace(8, 1.2, 100), np.full(150, 1.2)])
 _MOMENTUM = 0.8
 _LONGEST_STEP = 2.0
+_LEAST_SPREAD = 0.01
 _CELL = 0.6  # the side of a cell of the grid, where the repulsion's own scale is 1
 
 
@@ -51,7 +52,7 @@ def lay_out(nearest: Int[np.ndarray, "n count"], seed: int = 0) -> Float[np.ndar
     weights = 1 / np.arange(2, count + 2, dtype=np.float32)  # a nearer neighbour pulls harder
     weights /= weights.sum()
     rng = np.random.default_rng(seed)
-    places = (0.01 * rng.standard_normal((points, 2))).astype(np.float32).view(np.complex64)[:, 0]
+    places = (_LEAST_SPREAD * rng.standard_normal((points, 2))).astype(np.float32).view(np.complex64)[:, 0]
     velocity = np.zeros_like(places)
     # A point that is the neighbour of many is pulled by many, and must take shorter steps.
     pulls = 1 + np.bincount(nearest.ravel(), np.tile(weights, points), points)
@@ -60,6 +61,8 @@ def lay_out(nearest: Int[np.ndarray, "n count"], seed: int = 0) -> Float[np.ndar
         velocity = _MOMENTUM * velocity + force / pulls
         velocity /= np.maximum(1, np.abs(velocity) / _LONGEST_STEP)
         places += velocity
+        places -= places.mean()
+        places *= max(1, _LEAST_SPREAD / places.std())  # a tight graph would shrink to one point
     return np.column_stack([places.real, places.imag])
 
 

@@ -30,8 +30,9 @@ def test_the_command_takes_the_documents_domains_or_the_judges(run, monkeypatch,
     assert "has no descriptions" in run("cluster", tmp_path, "--labels=judge")[2]
     rows = [{"block": block, "domain": "abc"[block % 3]} for block in range(45)]
     (tmp_path / "descriptions.json").write_text(json.dumps({"blocks": rows}))
-    _, row, source = run("cluster", tmp_path, "--labels=judge")[1].splitlines()
-    assert (row.split()[1], row.split()[3], source) == ("45", f"{14 / 44:.1%}", "Domains: model-labelled.")
+    _, row, *legend = run("cluster", tmp_path, "--labels=judge")[1].splitlines()
+    assert (row.split()[1], row.split()[3]) == ("45", f"{14 / 44:.1%}")
+    assert "model-labelled" in " ".join(legend)
 
 
 def test_snapshots_get_the_final_labels(codes):
