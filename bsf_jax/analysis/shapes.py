@@ -49,7 +49,7 @@ def shape_p_values(points: Float[np.ndarray, "m n"], thinnest: float = THINNEST_
 def _ring_p_value(cloud: _Cloud) -> float:
     """A ring's points are all at one distance from its centre, where a cloud's are not."""
     plane = cloud.whitened[:, :2]
-    angles = np.sort(np.arctan2(*plane.T))
+    angles = np.sort(np.arctan2(*(plane * cloud.spreads[:2]).T))
     widest_gap = np.diff(angles, append=angles[0] + 2 * np.pi).max() / (2 * np.pi)
     is_flat = (cloud.spreads[:2] ** 2).sum() >= _LEAST_SHARE
     is_open = cloud.spreads[1] >= THINNEST_CLOUD * cloud.spreads[0]
