@@ -5,7 +5,6 @@ import logging
 import os
 
 import jax
-from jax._src import hardware_utils  # finds devices without starting them, which no public function does
 
 from bsf_jax.errors import BsfError, cause_of
 
@@ -14,19 +13,19 @@ _PASSING_STATUSES = ("DEADLINE_EXCEEDED", "UNAVAILABLE")  # as when another host
 
 def start() -> None:
     """Starts JAX's back end. Raises if an accelerator was asked for, or is installed and present, and fails."""
-    causes = _PluginErrors()
+    plugin_errors = _PluginErrors()
     jax_log = logging.getLogger("jax._src.xla_bridge")
-    jax_log.addFilter(causes)
+    jax_log.addFilter(plugin_errors)
     try:
         platform = jax.default_backend()
     except (RuntimeError, AssertionError) as error:  # JAX asserts if it skipped every platform that was named
         if any(status in str(error) for status in _PASSING_STATUSES):
             raise OSError(f"The devices did not start. {cause_of(error)}") from error
-        raise _not_started(causes.first or str(error)) from error
+        raise _not_started(plugin_errors.first or str(error)) from error
     finally:
-        jax_log.removeFilter(causes)
+        jax_log.removeFilter(plugin_errors)
     if platform == "cpu" and _expects_accelerator():
-        raise _not_started(causes.first)
+        raise _not_started(plugin_errors.first)
     if platform == "gpu" and jax.process_count() > 1:
         # The hosts divide XLA's autotuning among them, and each waits up to 24 hours for the others' results. A host
         # that finds a program in its cache sends none. Only process 0 writes the cache, so the others may well miss.
@@ -35,6 +34,8 @@ def start() -> None:
 
 def keep_to_this_tpu_worker() -> None:
     """Makes libtpu treat this worker's chips as the whole slice. Otherwise it waits for the pod's other workers."""
+    from jax._src import hardware_utils  # no public function counts chips without starting them
+
     chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
     # Each worker of a pod has four chips. A machine with another number is a whole slice already.
     if chips == 4 and "TPU_PROCESS_BOUNDS" not in os.environ:
@@ -44,11 +45,12 @@ def keep_to_this_tpu_worker() -> None:
 
 
 class _PluginErrors(logging.Filter):
-    """JAX logs the traceback of a plugin that fails to load, and goes on. This keeps the cause in its place."""
+    """Remembers why a plugin failed to load, and hides the traceback that JAX logs before it goes on."""
 
     first = ""
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """Returns whether to show the record."""
         if record.exc_info and record.exc_info[1]:
             self.first = self.first or cause_of(record.exc_info[1])
         # After such a failure, JAX also warns that the plugin is not installed, which is false.
@@ -60,15 +62,23 @@ def _platforms_asked_for() -> str:
 
 
 def _expects_accelerator() -> bool:
+    """Returns whether an accelerator was asked for, or whether a GPU and JAX's plugin for it are both here."""
     if platforms := _platforms_asked_for():  # JAX itself sets it where it finds libtpu and a TPU
         return not platforms.startswith("cpu")
     are_gpus_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     has_plugin = any("cuda" in plugin.value for plugin in importlib.metadata.entry_points(group="jax_plugins"))
-    return has_plugin and hardware_utils.has_visible_nvidia_gpu() and not are_gpus_hidden
+    if are_gpus_hidden or not has_plugin:
+        return False
+
+    from jax._src import hardware_utils  # no public function finds a GPU that failed to start
+
+    return hardware_utils.has_visible_nvidia_gpu()
 
 
 def _not_started(cause: str) -> BsfError:
-    cause = " ".join(cause.partition(" (set JAX_PLATFORMS")[0].split()).rstrip(".") or "JAX found no such device"
+    """Returns the error for accelerators that did not start, with our advice in place of JAX's."""
+    cause = cause.partition(" (set JAX_PLATFORMS")[0]
+    cause = " ".join(cause.split()).rstrip(".") or "JAX found no such device"
     if "tpu" in _platforms_asked_for():
         advice = "Install the `tpu` extra, and check that no other process holds the TPU."
     else:

@@ -9,10 +9,10 @@ _TRY_LATER = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 
 def download(repository: str, patterns: list[str], revision: str | None, complaint: str) -> Path:
-    """Returns the cache's folder for a repository, once it holds the files that match the patterns.
+    """Downloads a repository's files that match the patterns, and returns its folder in the Hub's cache.
 
-    A refusal is a `BsfError`. A timeout, a broken connection or a server's error is a `ConnectionError`, and may pass.
-    `complaint` opens the message of either.
+    If the Hub refuses, it raises `BsfError`. After a timeout, a broken connection or a server's error, it raises
+    `ConnectionError`, so that a launcher tries again. Both messages begin with `complaint`.
     """
     import huggingface_hub
     from huggingface_hub import errors
@@ -27,4 +27,6 @@ def download(repository: str, patterns: list[str], revision: str | None, complai
         else:
             may_pass = isinstance(cause, errors.HTTPError)
         message = f"{complaint}, and the Hub did not supply it: {' '.join(str(error).split())}"
-        raise (ConnectionError if may_pass else BsfError)(message) from None
+        if may_pass:
+            raise ConnectionError(message) from None
+        raise BsfError(message) from None

@@ -1,173 +1,200 @@
 """`bsf launch`."""
 
 import argparse
-import inspect
+import dataclasses
 import re
 import shlex
 from pathlib import Path
 from typing import Any
 
 from bsf_jax.cli import encode, harvest, sweep, train
-from bsf_jax.cli.arguments import PREFIX, count_from, overrides_in, pair, refuse
-from bsf_jax.config import FIELDS, checked, flatten, load_config, shipped_configs
-from bsf_jax.errors import BsfError
+from bsf_jax.cli.arguments import count_from, overrides_in, pair, refuse
+from bsf_jax.config import checked, load_config, shipped_configs
 from bsf_jax.jobs import local
+from bsf_jax.jobs.commands import task_command, train_command
 
-_ON_CLUSTER = "bsf"
+_LAUNCHABLE = ("train", "harvest", "encode", "sweep")
+_RESTARTS_HELP = "how many times to restart after a crash, or a failed read or write (default: 3)"
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
-    launchers = commands.add_parser(
-        "launch", help="run train, harvest, encode or sweep on several hosts"
-    ).add_subparsers(required=True, dest="launcher", metavar="LAUNCHER")
-    parsers = [add(launchers) for add in (_add_local, _add_slurm, _add_tpu, _add_jobset)]
-    for parser in parsers[1:]:
-        parser.add_argument("--name", type=_dns_label, help="the job's name; by default it follows the workdir")
-        parser.add_argument("--bsf", help="the command that starts bsf on a host")
-        parser.add_argument("--template", type=Path, help="a Jinja template, in place of the shipped one")
-    for parser in parsers:
+    """Adds the command, with a parser for each launcher."""
+    launch = commands.add_parser("launch", help="run train, harvest, encode or sweep on a cluster, or on several GPUs")
+    launchers = launch.add_subparsers(required=True, dest="launcher", metavar="LAUNCHER")
+    here = _add_local(launchers)
+    on_clusters = [_add_slurm(launchers), _add_tpu(launchers), _add_jobset(launchers)]
+    for parser in on_clusters:
+        parser.add_argument("--name", type=_dns_label, help="the job's name (default: made from its folder's name)")
+        parser.add_argument("--bsf", help="the command that starts bsf on a host, such as one that runs a container")
+        parser.add_argument("--template", type=Path, help="your own Jinja template for the job's script or manifest")
+    for parser in (here, *on_clusters):
         parser.add_argument("--dry-run", action="store_true", help="print what would run, and change nothing")
         parser.add_argument(
-            "job", nargs="+", metavar="ARGUMENT", help="after --: those of train, or another whole command"
+            "job",
+            nargs="+",
+            metavar="ARGUMENT",
+            help="after --: the arguments of `bsf train`, or the word harvest, encode or sweep with its arguments",
         )
-    return parsers
+    return [here, *on_clusters]
 
 
 def _add_local(launchers: Any) -> argparse.ArgumentParser:
-    parser = launchers.add_parser("local", help="as processes on this machine")
-    parser.add_argument("--processes", type=count_from(1, 256), default=1, help="of several, each takes one GPU")
-    parser.add_argument("--restarts", type=count_from(0), default=3, help="after a fault or a crash (default: 3)")
+    parser = launchers.add_parser("local", help="run it as processes on this machine")
+    add = parser.add_argument
+    add("--processes", type=count_from(1, 256), default=1, help="1 uses all GPUs (default); several take one each")
+    add("--restarts", type=count_from(0), default=3, help=_RESTARTS_HELP)
     return parser
 
 
 def _add_slurm(launchers: Any) -> argparse.ArgumentParser:
-    parser = launchers.add_parser("slurm", help="through sbatch")
-    parser.add_argument("--nodes", type=count_from(1), default=1)
-    parser.add_argument("--gpus-per-node", type=count_from(0), default=0)
-    parser.add_argument("--processes-per-node", type=count_from(1), default=1, help="1, or one for each GPU")
-    parser.add_argument("--cpus-per-process", type=count_from(0), default=0, help="default: 4 for each GPU")
-    parser.add_argument("--time", help="the time limit, as sbatch takes it; default: the partition's")
-    parser.add_argument(
+    parser = launchers.add_parser("slurm", help="submit it to Slurm, with sbatch")
+    add = parser.add_argument
+    add("--nodes", type=count_from(1), default=1, help="how many nodes to use (default: 1)")
+    add("--gpus-per-node", type=count_from(0), default=0, help="how many GPUs to use on each node (default: none)")
+    add("--processes-per-node", type=count_from(1), default=1, help="1 (default), or as many as the node's GPUs")
+    add("--cpus-per-process", type=count_from(0), default=0, help="how many CPUs to ask for (default: 4 for each GPU)")
+    add("--time", help="the time limit, as sbatch takes it (default: the partition's)")
+    add(
         "--warning-seconds",
         type=count_from(1, 65535),
         default=120,
-        help="save and requeue this long before the limit (default: 120)",
+        help="save and requeue this long before the time limit (default: 120)",
     )
-    parser.add_argument("--restarts", type=count_from(0), default=100, help="the most requeues (default: 100)")
-    parser.add_argument(
-        "--retries", type=count_from(0), default=3, help="the most requeues in a row for a fault or crash (default: 3)"
+    add("--restarts", type=count_from(0), default=100, help="how many times to requeue, for any cause (default: 100)")
+    add(
+        "--retries",
+        type=count_from(0),
+        default=3,
+        help="how many times in a row to requeue after a crash, or a failed read or write (default: 3)",
     )
-    parser.add_argument(
-        "--sbatch", action="append", default=[], metavar="FLAG", help="such as --sbatch=--partition=gpu; repeatable"
+    add(
+        "--sbatch",
+        action="append",
+        default=[],
+        metavar="FLAG",
+        help="a flag to pass on, as in --sbatch=--partition=gpu; repeatable",
     )
     return parser
 
 
 def _add_tpu(launchers: Any) -> argparse.ArgumentParser:
-    parser = launchers.add_parser("tpu", help="on all workers of a TPU VM, through gcloud")
-    parser.add_argument(
-        "--tpu", dest="tpus", action="append", required=True, metavar="NAME", help="repeat it to spread a sweep"
+    parser = launchers.add_parser("tpu", help="start it on all workers of a TPU VM, with gcloud")
+    add = parser.add_argument
+    add(
+        "--tpu",
+        dest="tpus",
+        action="append",
+        required=True,
+        metavar="NAME",
+        help="the TPU VM; repeat it to spread a sweep over several",
     )
-    parser.add_argument("--zone", help="default: gcloud's")
-    parser.add_argument("--project", help="default: gcloud's")
-    parser.add_argument("--restarts", type=count_from(0), default=3, help="after a fault or a crash (default: 3)")
-    parser.add_argument(
-        "--gcloud", action="append", default=[], metavar="FLAG", help="such as --gcloud=--internal-ip; repeatable"
+    add("--zone", help="the TPU's zone (default: gcloud's)")
+    add("--project", help="the TPU's project (default: gcloud's)")
+    add("--restarts", type=count_from(0), default=3, help=_RESTARTS_HELP)
+    add(
+        "--gcloud",
+        action="append",
+        default=[],
+        metavar="FLAG",
+        help="a flag to pass on, as in --gcloud=--internal-ip; repeatable",
     )
     return parser
 
 
 def _add_jobset(launchers: Any) -> argparse.ArgumentParser:
-    parser = launchers.add_parser("jobset", help="as a Kubernetes JobSet, through kubectl")
-    parser.add_argument("--image", required=True, help="built from launch/Dockerfile")
-    parser.add_argument("--hosts", type=count_from(1), default=1)
-    parser.add_argument("--gpus-per-host", type=count_from(0), default=0)
-    parser.add_argument("--tpus-per-host", type=count_from(0), default=0)
-    parser.add_argument("--cpus-per-host", type=count_from(0), default=0, help="to request; default: 4 for each device")
-    parser.add_argument(
-        "--gib-per-host", type=count_from(0), default=0, help="memory to request; default: 16 for each device"
-    )
-    parser.add_argument("--node-selector", type=pair, action="append", default=[], metavar="LABEL=VALUE")
-    parser.add_argument("--volume", type=pair, action="append", default=[], metavar="CLAIM=PATH", help="to mount")
-    parser.add_argument("--namespace")
-    parser.add_argument("--service-account", help="one that may use the bucket")
-    parser.add_argument("--secret", help="its keys, such as HF_TOKEN, become environment variables")
-    parser.add_argument(
-        "--restarts", type=count_from(0), default=20, help="after preemption, a fault or a crash (default: 20)"
-    )
+    parser = launchers.add_parser("jobset", help="submit it to Kubernetes as a JobSet, with kubectl")
+    add = parser.add_argument
+    add("--image", required=True, help="a container image that was built from launch/Dockerfile")
+    add("--hosts", type=count_from(1), default=1, help="how many pods to use (default: 1)")
+    add("--gpus-per-host", type=count_from(0), default=0, help="how many GPUs each pod gets (default: none)")
+    add("--tpus-per-host", type=count_from(0), default=0, help="how many TPU chips each pod gets (default: none)")
+    add("--cpus-per-host", type=count_from(0), default=0, help="how many CPUs to request (default: 4 for each device)")
+    add("--gib-per-host", type=count_from(0), default=0, help="GiB of memory to request (default: 16 for each device)")
+    repeatable: dict[str, Any] = {"type": pair, "action": "append", "default": []}
+    add("--node-selector", **repeatable, metavar="LABEL=VALUE", help="use only nodes with this label; repeatable")
+    add("--volume", **repeatable, metavar="CLAIM=PATH", help="mount this volume claim at this path; repeatable")
+    add("--namespace", help="the Kubernetes namespace (default: kubectl's)")
+    add("--service-account", help="a service account that may read and write the job's bucket")
+    add("--secret", help="a Kubernetes secret whose keys, such as HF_TOKEN, become environment variables")
+    add("--restarts", type=count_from(0), default=20, help="how many times to restart, for any cause (default: 20)")
     return parser
 
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    """Checks the job's own arguments, and then runs it here or submits it to a scheduler."""
     refuse(extras)
-    words = arguments.job if arguments.job[0] in ("train", "harvest", "encode", "sweep") else ["train", *arguments.job]
-    inner, inner_extras = arguments.parser.parse_known_args(words)
+    if arguments.job[0] not in _LAUNCHABLE:
+        arguments.job.insert(0, "train")
+    inner, inner_extras = arguments.parser.parse_known_args(arguments.job)
+    # These two flags mean the same before the -- and after it.
     arguments.json |= inner.json
-    arguments.dry_run = inner.dry_run = arguments.dry_run or getattr(inner, "dry_run", False)
-    folder = inner.out if inner.module in (harvest, encode) else inner.workdir
-    if arguments.launcher in ("tpu", "jobset"):
-        _check_outlives_hosts(folder, arguments)
-    commands = _commands(words, inner, inner_extras)
+    arguments.dry_run |= getattr(inner, "dry_run", False)
+    inner.dry_run = arguments.dry_run
     if arguments.launcher == "local":
-        return _run_here(commands, arguments, inner)
-    if not commands:
-        return {"script": ""} if arguments.dry_run else sweep.report(folder)
-
-    from bsf_jax.jobs import schedulers
-
-    default_bsf = shlex.join(local.THIS_BSF) if arguments.launcher == "slurm" else _ON_CLUSTER
-    name, bsf = arguments.name or schedulers.job_name(folder), shlex.split(arguments.bsf or default_bsf)
-    prepare = getattr(schedulers, arguments.launcher)
-    options = {name: getattr(arguments, name) for name in list(inspect.signature(prepare).parameters)[1:]}
-    submissions = prepare(schedulers.Job(name, bsf, commands, arguments.template), **options)
-    if arguments.dry_run:
-        return {"script": "\n".join(map(str, submissions))}
-    return {"name": name, "submitted": [submission.submit() for submission in submissions], "folder": folder}
+        return _run_here(arguments, inner, inner_extras)
+    return _submit(arguments, inner, inner_extras)
 
 
 def format_result(result: dict[str, Any]) -> str:
+    """Returns a sweep's table, a dry run's script, or what the scheduler answered."""
     if "runs" in result:
         return sweep.format_result(result)
     if "script" in result:
         return result["script"]
-    follow = f"Follow {result['name']} with: {shlex.join(['bsf', 'status', result['folder']])}"
-    return "\n".join([*filter(None, result["submitted"]), follow])
+    answers = [answer for answer in result["submitted"] if answer]
+    status_command = shlex.join(["bsf", "status", result["folder"]])
+    return "\n".join([*answers, f"Follow {result['name']} with: {status_command}"])
+
+
+def _run_here(arguments: argparse.Namespace, inner: argparse.Namespace, inner_extras: list[str]) -> dict[str, Any]:
+    commands = _commands(arguments.job, inner, inner_extras)
+    if arguments.json:
+        commands = [[*command, "--json"] for command in commands]
+    if arguments.dry_run:
+        return {"script": local.as_script(commands, arguments.processes)}
+    result = {"exit_code": local.run_locally(commands, arguments.processes, arguments.restarts)}
+    if inner.module is sweep:
+        return sweep.write_results(inner.workdir) | result
+    return result
+
+
+def _submit(arguments: argparse.Namespace, inner: argparse.Namespace, inner_extras: list[str]) -> dict[str, Any]:
+    from bsf_jax.jobs.schedulers import SCHEDULERS, Job, job_name
+
+    scheduler_type = SCHEDULERS[arguments.launcher]
+    options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(scheduler_type)}
+    scheduler = scheduler_type(**options)
+    folder = inner.out if inner.module in (harvest, encode) else inner.workdir
+    scheduler.check(folder, has_own_template=bool(arguments.template))
+    commands = _commands(arguments.job, inner, inner_extras)
+    if not commands:  # a sweep with no run left to train
+        return {"script": ""} if arguments.dry_run else sweep.write_results(folder)
+
+    # Slurm's nodes share this machine's files, and so its Python.
+    default_bsf = shlex.join(local.THIS_BSF) if arguments.launcher == "slurm" else "bsf"
+    job = Job(
+        arguments.name or job_name(folder), shlex.split(arguments.bsf or default_bsf), commands, arguments.template
+    )
+    submissions = scheduler.submissions(job)
+    if arguments.dry_run:
+        return {"script": "\n".join(map(str, submissions))}
+    return {"name": job.name, "submitted": [submission.submit() for submission in submissions], "folder": folder}
 
 
 def _commands(words: list[str], inner: argparse.Namespace, extras: list[str]) -> list[list[str]]:
-    """Checks the job's arguments here, before it waits in a queue. Returns the arguments of each task."""
+    """Returns the arguments of `bsf` for each task of the job. It checks them now, before the job waits in a queue."""
     if inner.module is sweep:
-        return [sweep.task_command(inner, group) for group in sweep.prepare(inner, extras)]
+        return [task_command(inner.workdir, group) for group in sweep.prepare(inner, extras)]
     if inner.module is not train:
         refuse(extras)
         return [words]
     config = checked(load_config(inner.config, overrides_in(extras)))
     if inner.config in shipped_configs():
         return [words]
-    # The hosts may lack the user's file, and it may be edited before a restart.
-    changed = {key: value for key, value in flatten(config).items() if value != FIELDS[key].default}
-    return [["train", f"--workdir={inner.workdir}", *(f"{PREFIX}{key}={value}" for key, value in changed.items())]]
-
-
-def _run_here(commands: list[list[str]], arguments: argparse.Namespace, inner: argparse.Namespace) -> dict[str, Any]:
-    commands = [[*command, "--json"] if arguments.json else command for command in commands]
-    if arguments.dry_run:
-        return {"script": local.as_script(commands, arguments.processes)}
-    code = local.run_locally(commands, arguments.processes, arguments.restarts)
-    return sweep.report(inner.workdir, code) if inner.module is sweep else {"exit_code": code}
-
-
-def _check_outlives_hosts(folder: str, arguments: argparse.Namespace) -> None:
-    if folder.startswith("gs://"):
-        return
-    if arguments.launcher == "tpu" and not Path(folder).is_absolute():
-        raise BsfError(f"{folder} would lie on each worker's own disk. Give a gs:// URL, or the full path of a mount.")
-    is_mounted = any(Path(folder).is_relative_to(path) for _, path in getattr(arguments, "volume", []))
-    if arguments.launcher == "jobset" and not (is_mounted or arguments.template):
-        raise BsfError(f"{folder} would be lost with its pod. Give a gs:// URL, or a path inside a --volume.")
+    return [train_command(inner.workdir, config)]
 
 
 def _dns_label(text: str) -> str:
     if not re.fullmatch("[a-z]([a-z0-9-]{0,38}[a-z0-9])?", text):
-        raise argparse.ArgumentTypeError("must be at most 40 lower-case letters, digits and hyphens, from a letter")
+        raise argparse.ArgumentTypeError("must start with a letter, and have at most 40 of a-z, 0-9 and hyphens")
     return text

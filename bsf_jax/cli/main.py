@@ -1,4 +1,8 @@
-"""Parses the command line, and turns errors that the user can mend into one message."""
+"""The `bsf` program: it parses the command line, runs the command, and prints its result or one error message.
+
+Each command is a module with three functions. `add_parsers` declares its options, `run` returns its result as a dict,
+and `format_result` turns that dict into text. The modules import heavy libraries only in `run`, so `--help` is fast.
+"""
 
 import argparse
 import contextlib
@@ -39,34 +43,62 @@ from bsf_jax.config import load_config
 from bsf_jax.errors import CRASHED, BsfError, Stopped, cause_of, exit_code_of
 from bsf_jax.jobs.local import end_with_launcher
 
-_COMMANDS: tuple[types.ModuleType, ...] = (
-    harvest,
-    train,
-    sweep,
-    launch,
-    status,
-    cancel,
-    plan,
-    exchange,
-    evaluate,
-    encode,
-)
-_COMMANDS += (manifolds, describe, cluster, steer, probe, report)
+_DESCRIPTION = """\
+Train and study Block-Sparse Featurizers (BSFs). A BSF is a dictionary that writes each of a
+language model's activations as a sum of a few blocks, and each block is a small subspace."""
+_CLOSING = """\
+The usual order is train, encode, report. `bsf COMMAND --help` lists a command's options."""
+# The sections of `bsf --help`, in the order of a user's work.
+_SECTIONS: dict[str, tuple[types.ModuleType, ...]] = {
+    "Train a dictionary": (plan, harvest, train, sweep),
+    "Run long jobs": (launch, status, cancel),
+    "Measure it, and look inside": (evaluate, encode, report, describe),
+    "Do research with it": (manifolds, cluster, probe, steer),
+    "Share it, or bring one from another tool": (exchange,),
+}
+
+
+class _Commands:
+    """Collects the commands' parsers, as argparse's subparsers do, and keeps a line of `bsf --help` for each."""
+
+    def __init__(self, parser: argparse.ArgumentParser):
+        self._subparsers = parser.add_subparsers(required=True, prog="bsf", metavar="COMMAND", help=argparse.SUPPRESS)
+        self.help_lines: list[str] = []
+
+    def add_parser(self, name: str, help: str, **options: Any) -> argparse.ArgumentParser:
+        """Adds a command, and returns its parser."""
+        self.help_lines.append(f"  {name:<11}{help}")
+        options.setdefault("description", f"{help[0].upper()}{help[1:]}.")
+        return self._subparsers.add_parser(name, **options)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """Returns the parser of `bsf` and all its commands."""
+    parser = argparse.ArgumentParser(
+        prog="bsf",
+        usage="bsf COMMAND [options]",
+        description=_DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("bsf-jax"))
+    commands = _Commands(parser)
+    for title, modules in _SECTIONS.items():
+        commands.help_lines.append(f"{title}:")
+        for module in modules:
+            for command in module.add_parsers(commands):
+                command.add_argument("--json", action="store_true", help="print the result as JSON")
+                command.set_defaults(module=module, prog=command.prog, parser=parser)
+        commands.help_lines.append("")
+    parser.epilog = "\n".join([*commands.help_lines, _CLOSING])
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `bsf`, and returns its exit code."""
-    parser = argparse.ArgumentParser(prog="bsf", description="Train and study Block-Sparse Featurizers.")
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("bsf-jax"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in _COMMANDS:
-        for command in module.add_parsers(commands):
-            command.add_argument("--json", action="store_true", help="print the result as JSON")
-            command.set_defaults(module=module, prog=command.prog, parser=parser)
-    arguments, extras = parser.parse_known_args(argv)
+    arguments, extras = make_parser().parse_known_args(argv)
     _prepare_process()
     if _may_run_pytorch(arguments, extras):
-        # By the time that is known, JAX has started, and would hold three quarters of each GPU.
+        # JAX starts before we know whether PyTorch is needed, and would take three quarters of each GPU.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if _is_host(arguments):
         _run_as_host(arguments, extras)
@@ -77,7 +109,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace, extras: list[str]) -> tuple[int, str]:
-    """Prints the command's result. Returns the exit code, and what to say if the command ended early."""
+    """Runs the command and prints its result. Returns the exit code, and a message if the command ended early."""
     try:
         with left_out.collecting() as omissions:
             _prepare_devices(arguments)
@@ -99,7 +131,7 @@ def _run(arguments: argparse.Namespace, extras: list[str]) -> tuple[int, str]:
 
 
 def _may_run_pytorch(arguments: argparse.Namespace, extras: list[str]) -> bool:
-    """Whether the command may run a model that the JAX back end lacks."""
+    """Returns whether the command may run a language model in PyTorch, because the JAX back end lacks it."""
     if not (_is_long_job(arguments) and importlib.util.find_spec("torch")):
         return False
     if arguments.module is train:
@@ -110,29 +142,36 @@ def _may_run_pytorch(arguments: argparse.Namespace, extras: list[str]) -> bool:
 
 
 def _is_long_job(arguments: argparse.Namespace) -> bool:
+    """Returns whether the command harvests, trains or encodes in this process."""
     return arguments.module in (harvest, train, encode) or bool(getattr(arguments, "task", None))
 
 
 def _is_host(arguments: argparse.Namespace) -> bool:
-    """Whether a launcher started this process as one of a job's."""
+    """Returns whether a launcher started this process as one of a job's hosts."""
     return _is_long_job(arguments) and ("BSF_COORDINATOR" in os.environ or "BSF_DETECT_CLUSTER" in os.environ)
 
 
 def _prepare_devices(arguments: argparse.Namespace) -> None:
     """Chooses the devices, before the command starts JAX."""
-    is_long_job = _is_long_job(arguments)
-    only_starts_jobs = arguments.module in (launch, sweep) and not is_long_job  # which would inherit these settings
     if arguments.module is exchange:
         os.environ["JAX_PLATFORMS"] = "cpu"  # the run that is exported may still hold the accelerators
-    elif not (_is_host(arguments) or only_starts_jobs) and (is_long_job or importlib.util.find_spec("libtpu")):
-        from bsf_jax import accelerators
+        return
+    is_long_job = _is_long_job(arguments)
+    only_starts_jobs = arguments.module in (launch, sweep) and not is_long_job
+    if _is_host(arguments) or only_starts_jobs:  # a host has its devices already, and new jobs would inherit a choice
+        return
+    if importlib.util.find_spec("libtpu"):
+        from bsf_jax.accelerators import keep_to_this_tpu_worker
 
-        accelerators.keep_to_this_tpu_worker()
-        if is_long_job:
-            accelerators.start()
+        keep_to_this_tpu_worker()
+    if is_long_job:
+        from bsf_jax.accelerators import start
+
+        start()
 
 
 def _run_as_host(arguments: argparse.Namespace, extras: list[str]) -> NoReturn:
+    """Joins the job's other hosts, runs the command, and ends the process together with theirs."""
     import jax
 
     from bsf_jax import hosts
@@ -149,14 +188,15 @@ def _run_as_host(arguments: argparse.Namespace, extras: list[str]) -> NoReturn:
 
 
 def _ignore_abandoned_reads(unraisable: Any) -> None:
-    """When one of Orbax's reads fails, it abandons the others, and each would print a traceback."""
+    """Hides the tracebacks of the reads that Orbax abandons after one of them has failed."""
     code = getattr(unraisable.object, "cr_code", None)
-    is_orbaxs = code is not None and "orbax" in code.co_filename
-    if not is_orbaxs and str(unraisable.exc_value) != "Event loop is closed":
+    is_from_orbax = code is not None and "orbax" in code.co_filename
+    if not is_from_orbax and str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)
 
 
 def _prepare_process() -> None:
+    """Sets up signals, logging and the compilation cache."""
     # Files are safe against a kill at any moment, so Ctrl-C need not wait for threads that are reading ahead.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # tokens may be in any script

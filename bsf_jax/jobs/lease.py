@@ -1,10 +1,13 @@
-"""A job's hold on its folder: a lock where the file system has them, and a heartbeat that other machines can see."""
+"""Keeps two jobs from writing to one folder.
+
+A job holds a lock, where the file system has locks. It also rewrites its status file every few seconds. That heartbeat
+shows other machines that the job is alive.
+"""
 
 import contextlib
 import dataclasses
 import errno
 import fcntl
-import fnmatch
 import json
 import logging
 import os
@@ -20,16 +23,18 @@ from bsf_jax import hosts
 from bsf_jax.errors import BsfError, Stopped, cause_of
 from bsf_jax.formats import files, paths
 from bsf_jax.jobs import status as statuses
+from bsf_jax.jobs.outputs import refuse_overwriting
 from bsf_jax.jobs.status import CANCEL, FAILURE, HEARTBEAT_SECONDS, STATUS, Status
 
 _log = logging.getLogger(__name__)
-_SETTLING_SECONDS = 2  # of two jobs that start at once with no lock, the earlier then finds the other's name
+# Two jobs may start at once where there are no locks. After this pause, one finds that its status was overwritten.
+_SETTLING_SECONDS = 2
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # from Lustre, from NFS, and from others
 _VISIBLE_WITHIN_SECONDS = 70  # NFS may remember a folder's contents for a minute
 
 
 class Lease:
-    """Every host has one. Only the first host's is written to the folder."""
+    """A job's right to write to a folder. Every host has one, and only the first host writes the heartbeat."""
 
     def __init__(self, folder: Path, status: Status):
         self._folder = folder
@@ -41,14 +46,16 @@ class Lease:
         self.is_cancelled = False
 
     def report(self, **progress: Any) -> None:
-        """Sets fields of `Status`, for the next heartbeat."""
+        """Sets fields of the job's `Status`. The next heartbeat writes them."""
         self._status = dataclasses.replace(self._status, **progress)
 
     def check_held(self) -> None:
+        """Raises if another job has taken the folder, because it took this job for dead."""
         if self._is_lost:
             raise OSError(f"Another job took over {self._folder} while this one was silent.")
 
     def _beat(self) -> None:
+        """Until the job ends, looks for a request to cancel it, and writes its status."""
         while not self._has_ended.wait(HEARTBEAT_SECONDS):
             # A full disk or a lost connection stops the job when it next saves, and with a better message.
             with contextlib.suppress(Exception):
@@ -56,12 +63,15 @@ class Lease:
                 self._publish()
 
     def _publish(self) -> None:
-        if self._is_first and not self._is_lost:
-            self._is_lost = statuses.last_written(self._folder).job not in ("", self._status.job)
-            if not self._is_lost:
-                _write(self._folder, self._status)
+        """Writes the status, unless another job has written its own."""
+        if self._is_lost or not self._is_first:
+            return
+        self._is_lost = statuses.last_written(self._folder).job not in ("", self._status.job)
+        if not self._is_lost:
+            _write(self._folder, self._status)
 
     def _end(self, state: str, cause: str = "") -> None:
+        """Stops the heartbeat, and writes how the job ended."""
         self._has_ended.set()
         self._heart.join()
         self.report(state=state, cause=cause)
@@ -75,9 +85,16 @@ class Lease:
 
 @contextlib.contextmanager
 def claim(folder: Path, marker: str, outputs: Sequence[str]) -> Iterator[Lease]:
-    """Takes a folder for this job. Unless the file `marker` shows it to be ours, it may hold none of `outputs`."""
+    """Holds a folder for this job during a `with` block, and records there how the block ended.
+
+    Args:
+        folder: The folder to hold. It is made if it does not exist.
+        marker: The name of a file which shows that an earlier start of such a job made the folder.
+        outputs: Patterns of the names that the job writes. A folder that holds one, and no marker, is refused.
+    """
     with contextlib.ExitStack() as stack:
-        status = Status(**hosts.on_first(lambda: vars(_take(folder, marker, outputs, stack))))
+        fields = hosts.on_first(lambda: vars(_take(folder, marker, outputs, stack)))
+        status = Status(**fields)
         lease = Lease(folder, status)
         lease._heart.start()
         try:
@@ -87,7 +104,7 @@ def claim(folder: Path, marker: str, outputs: Sequence[str]) -> Iterator[Lease]:
             lease._end(stop.state)
             raise
         except BaseException as error:
-            # The first host may learn only that this one has gone.
+            # The first host may learn only that this one has gone, so the cause is left in a file.
             if not hosts.is_first() and isinstance(error, BsfError | OSError):
                 with contextlib.suppress(OSError):
                     files.write_json(folder / FAILURE, {"job": status.job, "cause": cause_of(error)})
@@ -97,13 +114,11 @@ def claim(folder: Path, marker: str, outputs: Sequence[str]) -> Iterator[Lease]:
 
 
 def _take(folder: Path, marker: str, outputs: Sequence[str], stack: contextlib.ExitStack) -> Status:
+    """Takes the folder, unless a job that is alive holds it. Returns the new job's status."""
     if folder.is_file():
         raise BsfError(f"{folder} is a file, not a folder.")
     paths.make_folder(folder)
-    names = paths.names_in(folder)
-    strangers = [name for pattern in outputs for name in fnmatch.filter(names, pattern)]
-    if strangers and marker not in names:
-        raise BsfError(f"{folder} already holds {min(strangers)}, which would be overwritten. Choose another folder.")
+    refuse_overwriting(folder, marker, outputs)
     is_locked = _lock(folder, stack)
     before = statuses.last_written(folder)
     # The locks of some cluster file systems hold on one machine only.
@@ -113,8 +128,15 @@ def _take(folder: Path, marker: str, outputs: Sequence[str], stack: contextlib.E
             _log.info(f"Waiting to see whether the job that held {folder} on {before.host} is dead.")
         if before.state == "running":
             raise _taken(folder)
-    status = Status("running", before.step, before.steps, fvu=before.fvu)
-    status.job, status.host, status.pid = uuid.uuid4().hex, socket.gethostname(), os.getpid()
+    status = Status(
+        state="running",
+        step=before.step,
+        steps=before.steps,
+        fvu=before.fvu,
+        job=uuid.uuid4().hex,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+    )
     _write(folder, status)
     if not is_locked:
         time.sleep(_SETTLING_SECONDS)
@@ -124,9 +146,9 @@ def _take(folder: Path, marker: str, outputs: Sequence[str], stack: contextlib.E
 
 
 def _lock(folder: Path, stack: contextlib.ExitStack) -> bool:
-    """Takes a lock that ends with this process. Returns False where there are none, as in a bucket.
+    """Takes a lock that ends with this process. Returns False where there are no locks, as in a bucket.
 
-    It is not `filelock`, which would then use the file's existence as the lock, and so let it outlive a killed job.
+    There, the `filelock` library would use the file's existence as the lock, and that would outlive a killed job.
     """
     if paths.is_remote(folder):
         return False
@@ -155,6 +177,7 @@ def _write(folder: Path, status: Status) -> None:
 
 
 def _check_shared(folder: Path, job: str) -> None:
+    """Raises unless this host sees the status that the first host wrote."""
     deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
     while statuses.last_written(folder).job != job:
         if time.monotonic() > deadline:

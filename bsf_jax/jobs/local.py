@@ -1,5 +1,6 @@
-"""Runs a job as processes on this machine, which talk over loopback."""
+"""Runs a job as processes on this machine, and restarts it after a fault. The processes talk over loopback."""
 
+import contextlib
 import logging
 import os
 import shlex
@@ -9,39 +10,42 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from bsf_jax.errors import BAD_INPUT, CANCELLED, CRASHED, PASSING_FAULT, STOPPED
 
 THIS_BSF = (sys.executable, "-P", "-m", "bsf_jax")  # -P keeps the working directory off the import path
-_TIED = "BSF_TIED_TO_STDIN"
-_FINAL_EXITS = (0, BAD_INPUT, CANCELLED, STOPPED)
-_ORDERLY_EXITS = (*_FINAL_EXITS, PASSING_FAULT)
-_FIRST_PAUSE_SECONDS = 2  # for a fault to pass. It doubles with each restart.
+_TIED = "BSF_TIED_TO_STDIN"  # set for a process that must end when its standard input closes
+_FINAL_EXITS = (0, BAD_INPUT, CANCELLED, STOPPED)  # these are never followed by a restart
+_ORDERLY_EXITS = (*_FINAL_EXITS, PASSING_FAULT)  # any other is a crash
+_FIRST_PAUSE_SECONDS = 2  # the wait for a fault to pass, which doubles with each restart
 _LONGEST_PAUSE_SECONDS = 60
-_GRACE_SECONDS = 20  # for the others, once one process has ended in order
+_GRACE_SECONDS = 20  # the wait for the other processes, once one has ended without a crash
 _log = logging.getLogger(__name__)
 
 
 def run_locally(commands: Sequence[list[str]], processes: int, restarts: int) -> int:
-    """Runs each command of `bsf` in turn, past any that fails. Returns the last exit code that is not 0."""
-    signals: list[int] = []
-    handlers = {n: signal.signal(n, lambda n, _: signals.append(n)) for n in (signal.SIGTERM, signal.SIGINT)}
-    worst = 0
-    try:
+    """Runs commands of `bsf` in turn, and goes on if one fails. Returns the last exit code that is not 0, or else 0.
+
+    Args:
+        commands: The arguments of `bsf`, for each command.
+        processes: How many processes run each command together.
+        restarts: How many times a command is started again after a passing fault or a crash.
+    """
+    last_failure = 0
+    with _catching_signals() as signals:
         for command in commands:
             code = _run_with_restarts(command, processes, restarts, signals)
-            worst = (code if code in _ORDERLY_EXITS else CRASHED) or worst
-            if code == STOPPED or signals:
-                return STOPPED if code or command is not commands[-1] else worst
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    return worst
+            is_all_done = code == 0 and command is commands[-1]
+            if code == STOPPED or (signals and not is_all_done):
+                return STOPPED
+            if code:
+                last_failure = code if code in _ORDERLY_EXITS else CRASHED
+    return last_failure
 
 
 def as_script(commands: Sequence[list[str]], processes: int) -> str:
-    """What `run_locally` starts, with a port that is free now."""
+    """Returns a shell script that starts what `run_locally` would, on a port that is free now."""
     lines = []
     for command in commands:
         for variables in _environments(processes):
@@ -52,7 +56,10 @@ def as_script(commands: Sequence[list[str]], processes: int) -> str:
 
 
 def end_with_launcher() -> None:
-    """Called in a process of the job. Even a launcher that is killed outright closes the pipe."""
+    """Makes this process end when its launcher does, if `run_locally` started it.
+
+    It watches the pipe on its standard input, which closes even if the launcher is killed.
+    """
 
     def watch() -> None:
         os.read(0, 1)
@@ -62,11 +69,27 @@ def end_with_launcher() -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
+@contextlib.contextmanager
+def _catching_signals() -> Iterator[list[int]]:
+    """Yields a list that collects each SIGTERM and Ctrl-C, in place of their usual effect."""
+    signals: list[int] = []
+    earlier_handlers = {}
+    for number in (signal.SIGTERM, signal.SIGINT):
+        earlier_handlers[number] = signal.signal(number, lambda caught, _: signals.append(caught))
+    try:
+        yield signals
+    finally:
+        for number, handler in earlier_handlers.items():
+            signal.signal(number, handler)
+
+
 def _environments(processes: int) -> list[dict[str, str]]:
+    """Returns the variables by which each process finds the others, and takes its own GPU."""
     if processes == 1:
         return [{}]
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = {"BSF_COORDINATOR": f"127.0.0.1:{probe.getsockname()[1]}", "BSF_PROCESSES": str(processes)}
+        free_port = probe.getsockname()[1]
+    job = {"BSF_COORDINATOR": f"127.0.0.1:{free_port}", "BSF_PROCESSES": str(processes)}
     return [job | {"BSF_PROCESS_ID": str(i), "JAX_LOCAL_DEVICE_IDS": str(i)} for i in range(processes)]
 
 
@@ -75,16 +98,10 @@ def _run_with_restarts(command: list[str], processes: int, restarts: int, signal
         code = _run_once(command, processes, signals)
         if code in _FINAL_EXITS:
             break
-        if code == PASSING_FAULT:
-            cause = "met a fault that may pass"
-        elif code < 0:
-            cause = f"was killed by {signal.Signals(-code).name}"
-        else:
-            cause = f"crashed with code {code}"
         if restart == restarts:
-            _log.warning(f"A process {cause}. No restart is left.")
+            _log.warning(f"{_describe_failure(code)} No restart is left.")
             break
-        _log.warning(f"A process {cause}. Restart {restart + 1} of {restarts}.")
+        _log.warning(f"{_describe_failure(code)} Restart {restart + 1} of {restarts}.")
         if code == PASSING_FAULT:
             until = time.monotonic() + min(_FIRST_PAUSE_SECONDS * 2**restart, _LONGEST_PAUSE_SECONDS)
             while time.monotonic() < until and not signals:
@@ -94,8 +111,17 @@ def _run_with_restarts(command: list[str], processes: int, restarts: int, signal
     return code
 
 
+def _describe_failure(code: int) -> str:
+    if code == PASSING_FAULT:
+        return "A process could not read or write, for a cause that may pass."
+    if code < 0:
+        return f"A process was killed by {signal.Signals(-code).name}."
+    return f"A process crashed with code {code}."
+
+
 def _run_once(command: list[str], processes: int, signals: list[int]) -> int:
-    # In their own session, so that Ctrl-C reaches them only as the request to save that is passed on here.
+    """Starts the processes of one job, waits for them, and returns the exit code that best says how it ended."""
+    # They get their own session, so that Ctrl-C reaches only this launcher. It then asks them to save.
     children = [
         subprocess.Popen(
             [*THIS_BSF, *command],
@@ -113,23 +139,28 @@ def _run_once(command: list[str], processes: int, signals: list[int]) -> int:
             child.communicate()
     if all(code == 0 for code in codes):
         return 0
-    if signals or -signal.SIGTERM in codes:  # it came before there was anything to save
+    if signals or -signal.SIGTERM in codes:  # SIGTERM kills a process that has nothing to save yet
         return STOPPED
-    return next((code for code in _ORDERLY_EXITS[1:] if code in codes), None) or min(filter(None, codes))
+    for code in (BAD_INPUT, CANCELLED, STOPPED, PASSING_FAULT):  # one of these may have made the others crash
+        if code in codes:
+            return code
+    return min(code for code in codes if code)
 
 
 def _supervise(children: list[subprocess.Popen[bytes]], signals: list[int]) -> list[int]:
     """Waits until the job is over, and returns the codes of the processes that ended by themselves."""
-    deadline, has_passed_on = float("inf"), False
+    deadline = float("inf")
+    has_asked_to_save = False
     while True:
         codes = [code for child in children if (code := child.poll()) is not None]
-        is_broken = any(code not in _ORDERLY_EXITS for code in codes) or signals.count(signal.SIGINT) > 1
-        if len(codes) == len(children) or is_broken or time.monotonic() > deadline:
+        has_crashed = any(code not in _ORDERLY_EXITS for code in codes)
+        has_second_ctrl_c = signals.count(signal.SIGINT) > 1
+        if len(codes) == len(children) or has_crashed or has_second_ctrl_c or time.monotonic() > deadline:
             return codes or [STOPPED]
         if codes:
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        if signals and not has_passed_on:
-            has_passed_on = True
+        if signals and not has_asked_to_save:
+            has_asked_to_save = True
             for child in children:
                 child.terminate()
         time.sleep(0.05)

@@ -1,7 +1,8 @@
-"""A sweep is a folder of runs, each named after the settings that tell it from the others."""
+"""Plans a sweep: a folder of runs, each named after the settings in which it differs from the others."""
 
 import dataclasses
 import itertools
+import logging
 import math
 import re
 import zlib
@@ -14,53 +15,73 @@ from ml_collections import ConfigDict
 from bsf_jax.config import FIELDS, batch_settings, checked, flatten, from_settings, load_config, load_sweep
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
+from bsf_jax.jobs.outputs import refuse_overwriting
 from bsf_jax.jobs.status import CANCEL, observe_all
 from bsf_jax.jobs.workdir import Workdir
 
 FORMAT_VERSION = 1
 MANIFEST = "sweep.json"
-TABLE, PLOT = "results.csv", "results.png"
+TABLE = "results.csv"
+PLOT = "results.png"
 MAX_RUNS = 10_000
 _CONFIG = "config.json"
-_SIZING_A_STREAM = ("train.tokens", "eval.tokens", "eval.path")
+_SIZING_A_STREAM = ("train.tokens", "eval.tokens", "eval.path")  # these decide how much of the text is drawn
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Member:
+    """One run of a sweep."""
+
     settings: dict[str, Any]  # those that are swept
     config: ConfigDict
 
 
 def expand(name_or_file: str, overrides: Mapping[str, Any], over: Mapping[str, list[Any]]) -> dict[str, Member]:
-    """The runs, by name, of a config's `get_sweep()`, with `over` added to each of its grids."""
-    grids = [
-        {key: _as_list(values) for key, values in (grid | dict(over)).items()}
-        for grid in load_sweep(name_or_file) or [{}]
-    ]
+    """Returns the runs of a sweep by their names, after checking the config of each.
+
+    Args:
+        name_or_file: A config. Its `get_sweep()`, if it has one, gives grids of settings.
+        overrides: Settings that all the runs share.
+        over: More fields to sweep, with their values. They are added to each grid.
+    """
+    grids = []
+    for grid in load_sweep(name_or_file) or [{}]:
+        grids.append({key: _as_list(values) for key, values in (grid | dict(over)).items()})
     if not any(grids):
         raise BsfError(f"There is nothing to sweep: {name_or_file} has no get_sweep(), and no --over is given.")
-    for key, values in itertools.chain(*(grid.items() for grid in grids)):
-        if key in overrides:
-            raise BsfError(f"{key} is swept, so --config.{key} would have no effect. Use --over {key}=... instead.")
-        if not values:
-            raise BsfError(f"The sweep gives no values for {key}.")
-    if (count := sum(math.prod(map(len, grid.values())) for grid in grids)) > MAX_RUNS:
-        raise BsfError(f"The sweep has {count:,} runs, and the limit is {MAX_RUNS:,}.")
-    base, members = flatten(load_config(name_or_file, overrides)), {}
+    _check_grids(grids, overrides)
+    base = flatten(load_config(name_or_file, overrides))
+    members = {}
     for point in _points(grids):
         try:
             config = checked(from_settings(base | point))
         except BsfError as error:
             raise BsfError(f"In the run with {point}: {error}") from None
         settings = {key: value for key, value in flatten(config).items() if key in point}
-        members["-".join(itertools.starmap(_name, settings.items())) or "base"] = Member(settings, config)
+        name = "-".join(_label(key, value) for key, value in settings.items())
+        members[name or "base"] = Member(settings, config)
     return members
 
 
+def prepare(folder: Path, members: Mapping[str, Member], together: int, dry_run: bool) -> list[list[str]]:
+    """Writes the runs' configs, unless it is a dry run. Returns the names of the runs that each task must train."""
+    groups = unfinished_groups(folder, members, together)
+    if not dry_run:
+        write_sweep(folder, members)
+    left = sum(len(group) for group in groups)
+    _log.info(f"Runs in the sweep: {len(members)}. Left to train: {left}. Jobs that will train them: {len(groups)}.")
+    return groups
+
+
 def unfinished_groups(folder: Path, members: Mapping[str, Member], together: int) -> list[list[str]]:
-    """The runs that are neither finished nor running. Those that stream the same batches share a group."""
+    """Returns the names of the runs that are neither finished nor running, in groups of at most `together`.
+
+    Only runs that stream the same batches share a group.
+    """
+    statuses = observe_all([folder / name for name in members])
     groups: dict[Any, list[str]] = {}
-    for (name, member), status in zip(members.items(), observe_all([folder / name for name in members]), strict=True):
+    for (name, member), status in zip(members.items(), statuses, strict=True):
         workdir = Workdir(folder / name)
         workdir.check_config(member.config)
         if not (workdir.is_finished or status.is_alive):
@@ -70,13 +91,10 @@ def unfinished_groups(folder: Path, members: Mapping[str, Member], together: int
 
 
 def write_sweep(folder: Path, members: Mapping[str, Member]) -> None:
-    """Adds runs to a sweep, which keeps its earlier ones. After this, a task needs only the folder and runs' names."""
+    """Adds runs to a sweep, and keeps its earlier ones. A task then needs only the folder and the runs' names."""
+    refuse_overwriting(folder, MANIFEST, (TABLE, PLOT))
     names = paths.names_in(folder)
-    earlier = {}
-    if MANIFEST in names:
-        earlier = read_sweep(folder)
-    elif strangers := {TABLE, PLOT} & set(names):
-        raise BsfError(f"{folder} already holds {min(strangers)}, which would be overwritten. Choose another folder.")
+    earlier = read_sweep(folder) if MANIFEST in names else {}
     for name, member in members.items():
         # A finished run keeps the config that it was trained with.
         if not (name in earlier and Workdir(folder / name).is_finished):
@@ -96,7 +114,7 @@ def latest_runs(folder: Path) -> list[str]:
 
 
 def settings_by_run(folder: Path) -> dict[str, dict[str, Any]]:
-    """Returns what tells the runs apart: each field that is swept, and any that calls of the sweep set differently."""
+    """Returns each run's values of the swept fields, and of any other field in which calls of the sweep differed."""
     swept = read_sweep(folder)
     configs = {name: flatten(config_of(folder / name)) for name in swept}
     keys = {key for settings in swept.values() for key in settings}
@@ -112,38 +130,57 @@ def check_same_data(run: Path, config: ConfigDict, data: Mapping[str, Any]) -> N
     if Workdir(run).is_used or not (run.parent / MANIFEST).exists():
         return
     now = flatten(config)
-    naming_the_data = [key for key in now if key.startswith("data.") or key in _SIZING_A_STREAM]
+    data_keys = [key for key in now if key.startswith("data.") or key in _SIZING_A_STREAM]
     for name in read_sweep(run.parent):
         other = Workdir(run.parent / name)
-        if other.is_used and all(other.record["config"].get(key) == now[key] for key in naming_the_data):
+        if other.is_used and all(other.record["config"].get(key) == now[key] for key in data_keys):
             advice = f"The data has changed since the sweep's run {name}. Undo the change, or choose a new workdir."
             return files.refuse_changes(other.record["data"], data, advice)
 
 
 def read_sweep(folder: Path) -> dict[str, dict[str, Any]]:
-    """The swept settings of each run."""
+    """Returns the swept settings of each run, by the run's name."""
     return files.read_versioned(folder / MANIFEST, FORMAT_VERSION)["runs"]
 
 
 def config_of(run: Path) -> ConfigDict:
+    """Returns the config that a sweep wrote for one of its runs."""
     if not (run / _CONFIG).exists():
         raise BsfError(f"{run} is not a run of a sweep: it has no {_CONFIG}.")
     return from_settings(files.read_json(run / _CONFIG))
 
 
+def _check_grids(grids: Sequence[Mapping[str, list[Any]]], overrides: Mapping[str, Any]) -> None:
+    count = 0
+    for grid in grids:
+        for key, values in grid.items():
+            if key in overrides:
+                raise BsfError(f"{key} is swept, so --config.{key} would have no effect. Use --over {key}=... instead.")
+            if not values:
+                raise BsfError(f"The sweep gives no values for {key}.")
+        count += math.prod(len(values) for values in grid.values())
+    if count > MAX_RUNS:
+        raise BsfError(f"The sweep has {count:,} runs, and the limit is {MAX_RUNS:,}.")
+
+
 def _as_list(values: Any) -> list[Any]:
+    """A single value stands for a list of itself."""
     return list(values) if hasattr(values, "__iter__") and not isinstance(values, str) else [values]
 
 
 def _points(grids: Sequence[Mapping[str, list[Any]]]) -> Iterator[dict[str, Any]]:
+    """Yields every combination of the values in each grid."""
     for grid in grids:
-        yield from (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
+        for values in itertools.product(*grid.values()):
+            yield dict(zip(grid, values, strict=True))
 
 
-def _name(key: str, value: Any) -> str:
+def _label(key: str, value: Any) -> str:
+    """Returns a setting as part of a folder's name, such as `k=8` for `model.k`."""
     last = key.rpartition(".")[2]
     is_unique = sum(field.rpartition(".")[2] == last for field in FIELDS) == 1
     text = str(value)
     if not re.fullmatch(r"[a-z0-9_.+-]{1,24}|True|False", text):  # such as a path: its end, and a digest of it all
-        text = f"{re.sub('[^a-z0-9_.]+', '_', text.lower())[-16:]}_{zlib.crc32(ascii(text).encode()):08x}"
+        ending = re.sub("[^a-z0-9_.]+", "_", text.lower())[-16:]
+        text = f"{ending}_{zlib.crc32(ascii(text).encode()):08x}"
     return f"{last if is_unique else key}={text}"

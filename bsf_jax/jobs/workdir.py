@@ -1,4 +1,4 @@
-"""What a workdir remembers of its run, so that it never resumes as a different one."""
+"""A training run's folder. Its `run.json` records the config and the data, so the run never resumes with others."""
 
 import functools
 import uuid
@@ -28,6 +28,8 @@ _COMMITTED = "commit_success.txt"  # Orbax writes it last
 
 
 class Workdir:
+    """The paths in a run's folder, and the record of its earlier starts. `record` is empty if there were none."""
+
     def __init__(self, folder: Path):
         self.folder = folder
         self.checkpoints = folder / "checkpoints"
@@ -39,10 +41,12 @@ class Workdir:
 
     @property
     def is_finished(self) -> bool:
+        """Whether the run has written its export and its summary."""
         return self.summary.exists() and (self.export / dictionary.HEADER).exists()
 
     @property
     def id(self) -> str:
+        """The run's id, which stays the same when it resumes."""
         return self.record["id"]
 
     @property
@@ -64,17 +68,19 @@ class Workdir:
     @property
     def data(self) -> dict[str, Any]:
         """What the training data held, and which of its chunks the run trains on."""
-        data = {key[5:]: value for key, value in self.record["data"].items() if key.startswith("data ")}
+        recorded = self.record["data"]
+        data = {key.removeprefix("data "): value for key, value in recorded.items() if key.startswith("data ")}
         return data | {key: value for key, value in self.record.items() if key in ("training_chunks", "fingerprint")}
 
     @property
     def saved_steps(self) -> list[int]:
+        """The steps that have a complete checkpoint, oldest first."""
         return complete_steps(self.checkpoints)
 
     def check_config(self, config: ConfigDict) -> None:
-        self._refuse_changes(
-            "config", {key: value for key, value in flatten(config).items() if not FIELDS[key].may_change}
-        )
+        """Refuses a config that differs from the recorded one, in a field that may not change during a run."""
+        fixed = {key: value for key, value in flatten(config).items() if not FIELDS[key].may_change}
+        self._refuse_changes("config", fixed)
 
     def begin(
         self,
@@ -85,27 +91,39 @@ class Workdir:
         training_chunks: tuple[int, int],
         fingerprint: str,
     ) -> dict[str, Any]:
-        """Writes the record, and returns it. The settings derived at the first start hold even if the rules change."""
+        """Records this start of the run, and returns the record. Refuses data that differs from an earlier start's.
+
+        A run that resumes keeps the settings that were derived at its first start, even if a release changes the rules.
+        """
         self._refuse_changes("data", data)
         first = self.record if self.is_used else {"id": uuid.uuid4().hex[:16], "derived": derived}
-        record = {"format_version": FORMAT_VERSION, "id": first["id"], "derived": first["derived"]}
-        record |= {"config": flatten(config), "data": data, "checksums": checksums, "training_chunks": training_chunks}
-        record["fingerprint"] = fingerprint  # of the model
-        record["started_in"] = list(dict.fromkeys([str(Path.cwd()), *self.started_in]))
+        record = {
+            "format_version": FORMAT_VERSION,
+            "id": first["id"],
+            "derived": first["derived"],
+            "config": flatten(config),
+            "data": data,
+            "checksums": checksums,
+            "training_chunks": training_chunks,
+            "fingerprint": fingerprint,  # of the model
+            "started_in": list(dict.fromkeys([str(Path.cwd()), *self.started_in])),
+        }
         files.write_json(self.folder / RECORD, record)
         return record
 
     def check_space(self, needed: int) -> None:
+        """Raises if the disk lacks room for `needed` bytes, counting the checkpoints that are already there."""
         if not paths.is_remote(self.folder):
             taken = sum(path.stat().st_size for path in self.checkpoints.rglob("*"))
             paths.check_space(self.folder, needed - taken, "The run")
 
     @functools.cached_property
     def is_used(self) -> bool:
-        """A start that failed before it saved anything does not bind the next."""
+        """Whether the run has saved a checkpoint or an export. Until then, its config and data may still change."""
         return bool(self.record) and ((self.export / dictionary.HEADER).exists() or bool(self.saved_steps))
 
     def _refuse_changes(self, part: str, now: Mapping[str, Any]) -> None:
+        """Raises if `now` differs from a part of the record: "config" or "data"."""
         if not self.is_used:
             return
         before = {key: value for key, value in self.record[part].items() if key not in FIELDS or key in now}
@@ -124,7 +142,7 @@ def complete_steps(folder: Path) -> list[int]:
 
 
 def workdir_around(name: str) -> str | None:
-    """The workdir that `name` is, or whose export it is."""
+    """Returns the full path of the workdir, if `name` is a workdir or the export inside one."""
     if name.startswith("hf://"):
         return None
     path = paths.to_path(name)
@@ -133,7 +151,10 @@ def workdir_around(name: str) -> str | None:
 
 
 def folders_of_run(name: str) -> list[str]:
-    """Returns the folders in which to look for the relative paths of the run behind a dictionary or its codes."""
+    """Returns the folders in which to look for the relative paths of the run behind a dictionary or its codes.
+
+    The likeliest comes first. An empty string stands for the current directory.
+    """
     if not name or name.startswith("hf://"):
         return [""]
     path = paths.to_path(name)
@@ -147,4 +168,5 @@ def folders_of_run(name: str) -> list[str]:
         folder = paths.to_path(run)
     started_in = ["" if Path(each) == Path.cwd() else each for each in Workdir(folder).started_in]
     # If the whole project has moved, its data is likely to lie beside a folder that holds the run.
-    return [*started_in, "", *([] if paths.is_remote(folder) else map(str, folder.parents))]
+    above = [] if paths.is_remote(folder) else [str(parent) for parent in folder.parents]
+    return [*started_in, "", *above]

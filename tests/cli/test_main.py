@@ -1,5 +1,8 @@
+import contextlib
+import io
 import json
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -7,6 +10,7 @@ import time
 
 import pytest
 
+from bsf_jax.cli.main import make_parser
 from tests.commands import BSF, train_flags
 
 
@@ -18,6 +22,17 @@ def test_help_imports_nothing_heavy():
     program = "import sys, bsf_jax.cli.main; print({'jax', 'numpy', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
     assert "--config.model.k=16" in subprocess.check_output([BSF, "train", "--help"], text=True)
+
+
+def test_help_lists_every_command_in_the_order_of_the_work():
+    parser = make_parser()
+    listed = re.findall(r"^  ([a-z]+) ", parser.format_help(), re.MULTILINE)
+    assert [name for name in listed if name in ("report", "train", "encode", "harvest")] == [
+        *("harvest", "train", "encode", "report")
+    ]
+    with pytest.raises(SystemExit), contextlib.redirect_stderr(io.StringIO()) as errors:
+        parser.parse_args(["nothing"])
+    assert re.findall(r"[a-z]+", errors.getvalue().partition("choose from")[2]) == listed
 
 
 def test_harvest_then_train(run, tiny_gpt2, text_file, tmp_path):

@@ -20,7 +20,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.importers.model_names import hub_name
 from bsf_jax.kinds import KINDS
-from tests.helpers import random_dictionary, relative_error
+from tests.helpers import as_dense, random_dictionary, relative_error
 
 X = 2 * np.random.default_rng(0).standard_normal((50, 12), np.float32) + 1
 
@@ -47,12 +47,17 @@ def save_saelens(folder, architecture="topk", metadata=None, **options):
     return sae
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "soft_group_lasso"])
-def test_saelens_loads_our_exports(run, tmp_path, kind):
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("kind", KINDS)
+def test_saelens_loads_our_exports_or_they_are_refused(run, tmp_path, kind, size):
     import sae_lens
 
-    write_dictionary(tmp_path / "ours", dictionary := random_dictionary(kind))
-    assert run("export", str(tmp_path / "ours"), "--format=saelens", f"--out={tmp_path / 'theirs'}")[0] == 0
+    write_dictionary(tmp_path / "ours", dictionary := random_dictionary(kind, size=size))
+    exit_code, _, errors = run("export", tmp_path / "ours", "--format=saelens", "--out", tmp_path / "theirs")
+    if dictionary.traits.is_shrunk or (getattr(dictionary.traits, "is_anchored", False) and size > 1):
+        assert exit_code == 2 and "load_module" in errors and not (tmp_path / "theirs").exists()
+        return
+    assert exit_code == 0
     sae = sae_lens.SAE.load_from_disk(tmp_path / "theirs")
     assert relative_error(sae(torch.tensor(X)).detach(), reconstruct(tmp_path / "ours")) < 1e-5
     assert (sae.cfg.metadata.hook_name, sae.cfg.metadata.model_name) == ("blocks.6.hook_resid_post", "some/model")
@@ -115,6 +120,25 @@ def test_saelens_training_checkpoints_are_understood(tmp_path):
         shaken(sae_lens.TrainingSAE.from_dict(config)).save_model(tmp_path / architecture)
         sae = sae_lens.SAE.load_from_disk(tmp_path / architecture).requires_grad_(False)
         assert relative_error(reconstruct(tmp_path / architecture), sae(torch.tensor(X))) < 1e-5, architecture
+
+
+@pytest.mark.parametrize("rescales", [True, False])
+@pytest.mark.parametrize("architecture", ["batchtopk", "batchtopk_bsf", "matryoshka_batchtopk"])
+def test_a_batch_topk_checkpoint_encodes_as_saelens_does_at_inference(tmp_path, architecture, rescales):
+    import sae_lens
+
+    config = {"architecture": architecture, "d_in": 12, "d_sae": 24, "k": 2.5, "block_size": 2}
+    config |= {"rescale_acts_by_decoder_norm": rescales, "topk_threshold_lr": 1.0, "matryoshka_widths": [8, 24]}
+    training = shaken(sae_lens.TrainingSAE.from_dict(config))
+    training.training_forward_pass(sae_lens.saes.sae.TrainStepInput(torch.tensor(X[::-1] * 1.01), {}, None, 0, False))
+    assert training.topk_threshold > 0
+    training.save_model(tmp_path / "checkpoint")
+    training.save_inference_model(tmp_path / "inference")
+    sae = sae_lens.SAE.load_from_disk(tmp_path / "inference").requires_grad_(False)
+    dictionary = load_dictionary(tmp_path / "checkpoint")
+    codes = as_dense(dictionary.encode(X), len(dictionary.frames))
+    assert relative_error(codes.reshape(len(X), -1), sae.encode(torch.tensor(X))) < 1e-5
+    assert relative_error(reconstruct(tmp_path / "checkpoint"), sae(torch.tensor(X))) < 1e-5
 
 
 def edit_json(path, **changes):

@@ -42,7 +42,8 @@ def test_a_run_is_seen_running_then_cancelled_then_dead(planted_file, tmp_path):
     job.communicate(timeout=30)
     (step,) = saved_steps(tmp_path / "run")
     assert (job.returncode, row(tmp_path)["step"]) == (3, step)
-    assert "cancelled" in watcher.communicate(timeout=30)[0].splitlines()[-1]
+    last_table = watcher.communicate(timeout=30)[0].split("Time left")[-1]
+    assert "cancelled" in last_table
 
     job = start("train", *flags)  # the old request does not stop it
     wait_until(lambda: observe(tmp_path / "run").seconds_left and logged(tmp_path / "run")[-1]["step"] > step)
@@ -105,5 +106,5 @@ def test_a_job_whose_folder_was_taken_over_stops_writing(tmp_path, monkeypatch):
 
 
 def test_status_needs_no_jax():
-    program = "import sys, bsf_jax.jobs.survey, bsf_jax.jobs.schedulers; print('jax' in sys.modules)"
+    program = "import sys, bsf_jax.jobs.cancel, bsf_jax.jobs.schedulers; print('jax' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

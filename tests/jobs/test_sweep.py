@@ -9,7 +9,9 @@ from bsf_jax.analysis import load_dictionary
 from bsf_jax.cli.arguments import overrides_in
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files
-from bsf_jax.jobs import survey, sweep
+from bsf_jax.jobs import sweep
+from bsf_jax.jobs.sweep_results import sweep_results
+from bsf_jax.jobs.sweep_task import has_ended
 from bsf_jax.training import train, train_together
 from tests.commands import ANY_MESH, bsf, logged, on, start, train_flags, wait_until
 from tests.helpers import small_config
@@ -79,10 +81,10 @@ def test_a_sweep_keeps_its_earlier_rows_and_shows_how_they_differ(tmp_path):
     sweep.write_sweep(tmp_path, sweep.expand("base", DATA, {"model.k": [8, 9]}))
     finish(tmp_path / "k=8", eval_fvu=0.5)
     sweep.write_sweep(tmp_path, sweep.expand("base", DATA | {"model.k": 2, "seed": 1}, {"model.block_size": [3]}))
-    assert not survey.has_ended(tmp_path)
+    assert not has_ended(tmp_path)
     finish(tmp_path / "block_size=3", eval_fvu=0.7)
-    assert survey.has_ended(tmp_path)  # nothing will start k=9 now
-    assert [(row["settings"], row["eval_fvu"]) for row in survey.sweep_results(tmp_path)] == [
+    assert has_ended(tmp_path)  # nothing will start k=9 now
+    assert [(row["settings"], row["eval_fvu"]) for row in sweep_results(tmp_path)] == [
         ({"model.block_size": 4, "model.k": 8, "seed": 0}, 0.5),
         ({"model.block_size": 4, "model.k": 9, "seed": 0}, None),
         ({"model.block_size": 3, "model.k": 2, "seed": 1}, 0.7),
@@ -94,7 +96,7 @@ def test_a_group_lassos_sparsity_is_the_measured_one(tmp_path):
     finish(tmp_path / "seed=0", eval_active_blocks=6.5)
     finish(tmp_path / "seed=1")
     (tmp_path / "seed=1/metrics.jsonl").write_text('{"active_blocks": 9.5}\n{"active_blocks": 7.25}\n')
-    rows = survey.sweep_results(tmp_path)
+    rows = sweep_results(tmp_path)
     assert [(row["active_blocks"], row["active_latents"]) for row in rows] == [(6.5, 26), (7.25, 29), (None, None)]
 
 

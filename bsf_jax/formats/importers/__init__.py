@@ -1,4 +1,4 @@
-"""Other tools' dictionaries. Each is recognised by its files."""
+"""Reads a dictionary, whichever tool wrote it. The tool is recognised by the names of the files."""
 
 import dataclasses
 from pathlib import Path
@@ -8,7 +8,7 @@ from bsf_jax.formats import paths
 from bsf_jax.formats.codes import DICTIONARY
 from bsf_jax.formats.dictionary import HEADER, DictionaryRecord, read_dictionary
 from bsf_jax.formats.importers import gemma_scope, paper, saelens, sparsify
-from bsf_jax.formats.importers.common import Hints, centring
+from bsf_jax.formats.importers.common import Hints, with_centred_input
 from bsf_jax.formats.site import Site
 
 __all__ = ["UNKNOWN_SITE_ADVICE", "Hints", "read_any"]
@@ -18,7 +18,9 @@ UNKNOWN_SITE_ADVICE = (
     "--model. If it was trained on anything else, such as an MLP's output, apply it only to such arrays, with --data."
 )
 
+# The name of a file that marks a format, and the function that reads the dictionary from that file's path.
 _READERS = {
+    HEADER: lambda path: read_dictionary(path.parent),
     saelens.WEIGHTS: saelens.read,
     sparsify.WEIGHTS: sparsify.read,
     **dict.fromkeys(gemma_scope.WEIGHTS, gemma_scope.read),
@@ -26,33 +28,45 @@ _READERS = {
 
 
 def read_any(path: Path, hints: Hints = Hints()) -> DictionaryRecord:  # noqa: B008
-    """Reads a folder of ours or of a peer's, or one of its files, or a state dict of the paper's."""
+    """Reads a dictionary in any format that we know.
+
+    Args:
+        path: A dictionary's folder or one of its files, a workdir, a folder of codes, or a state dict of the paper's.
+        hints: What the user adds to what the files say.
+    """
     if not path.exists():
         raise BsfError(f"{path} does not exist.")
-    folder, names = (path.parent, [path.name]) if path.is_file() else (path, paths.names_in(path))
-    for inner in ("export", DICTIONARY):  # of a workdir, and of codes
-        if inner in names and (folder / inner / HEADER).exists():
-            folder, names = folder / inner, [HEADER]
-    weights = next((name for name in _READERS if name in names), None)
-    is_the_papers = path.is_file() and not weights and HEADER not in names
+    marker = _find_marker(path)
+    is_the_papers = path.is_file() and marker is None
     if not is_the_papers and (hints.k or hints.block_size or hints.normalization):
         raise BsfError(f"--k, --block-size, --data and --raw are for the paper's state dicts, and {path} is not one.")
     try:
         if is_the_papers:
             record = paper.read(path, hints)
-        elif weights and HEADER not in names:
-            record = _READERS[weights](folder / weights)
+        elif marker:
+            record = _READERS[marker.name](marker)
         else:
-            record = read_dictionary(folder)
+            record = read_dictionary(path)  # which says what the folder lacks
     except KeyError as error:
         raise BsfError(f"The dictionary in {path} has no {error}.") from None
     record.check(f"The dictionary in {path}")
-    record = dataclasses.replace(record, site=_site(path, record.site, hints))
-    return centring(record) if hints.centred else record
+    record = dataclasses.replace(record, site=_site_with_hints(path, record.site, hints))
+    return with_centred_input(record) if hints.centred else record
 
 
-def _site(path: Path, site: Site | None, hints: Hints) -> Site | None:
-    """The site that the files give, with what the hints add or change."""
+def _find_marker(path: Path) -> Path | None:
+    """Returns the file that shows the dictionary's format, or None if there is none."""
+    if path.is_file():
+        return path if path.name in _READERS else None
+    names = paths.names_in(path)
+    for inner in ("export", DICTIONARY):  # of a workdir, and of codes
+        if inner in names and (path / inner / HEADER).exists():
+            return path / inner / HEADER
+    return next((path / name for name in _READERS if name in names), None)
+
+
+def _site_with_hints(path: Path, site: Site | None, hints: Hints) -> Site | None:
+    """Returns the site that the files give, with what the hints add or change."""
     if site is None:
         if not (hints.model or hints.layer is not None or hints.is_residual):
             return None

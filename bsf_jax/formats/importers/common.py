@@ -14,12 +14,12 @@ from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Site
 
-UNCHANGED = Normalization(np.float32(0), np.float32(1), np.float32(np.inf))
+UNCHANGED = Normalization(mean=np.float32(0), scale=np.float32(1), max_norm=np.float32(np.inf))
 _BLOCK = re.compile(r"(?:(?:model|language_model|transformer|gpt_neox|decoder|backbone)\.)*(?:blocks|layers|h)\.(\d+)")
 
 
 class Hints(NamedTuple):
-    """What some files leave unsaid."""
+    """What the user says about a dictionary whose files do not say it."""
 
     model: str | None = None
     layer: int | None = None
@@ -28,6 +28,20 @@ class Hints(NamedTuple):
     k: int | None = None
     block_size: int | None = None
     normalization: Normalization | None = None
+
+
+class Autoencoder(NamedTuple):
+    """The weights of an SAE or a BSF, as most tools have them.
+
+    The codes before selection are encoder @ (x - offset) + bias. The reconstruction is codes @ decoder + offset.
+    """
+
+    encoder: Float[np.ndarray, "latents d"]
+    bias: Float[np.ndarray, " latents"]
+    decoder: Float[np.ndarray, "latents d"]
+    offset: Float[np.ndarray, " d"]
+    threshold: Float[np.ndarray, " G"] | None = None
+    subtracts_offset: bool = True  # if False, the encoder reads x itself
 
 
 def check_tensors(
@@ -61,59 +75,71 @@ def check_options(path: Path, options: Any, known: Collection[str], supported: M
 
 
 def block_of(module: str) -> int | None:
-    """The number of the block that a module's name stands for, as 3 for `model.layers.3`. None for any other module."""
+    """Returns the number of a transformer block from its name, as 3 for `model.layers.3`. None for other modules."""
     found = _BLOCK.fullmatch(module)
     return int(found[1]) if found else None
 
 
 def site_at(model: str | None, revision: str | None, layer: int, context_length: int | None) -> Site:
-    """A site, from fields that a config may leave out. The main branch is what an empty revision means."""
-    return Site(model or "", "" if revision in (None, "main") else str(revision), layer, context_length or 0)
+    """Returns a site, from fields that a config may leave out."""
+    revision = "" if revision in (None, "main") else str(revision)  # an empty one means the main branch
+    return Site(model or "", revision, layer, context_length or 0)
 
 
-def untied(
+def to_record(
     kind: str,
-    encoder: Float[np.ndarray, "latents d"],
-    bias: Float[np.ndarray, " latents"],
-    decoder: Float[np.ndarray, "latents d"],
-    offset: Float[np.ndarray, " d"],
+    weights: Autoencoder,
     *,
-    subtracts_offset: bool,
     block_size: int = 1,
     k: int | None = None,
-    threshold: Float[np.ndarray, " G"] | None = None,
     site: Site | None = None,
     config: Any = None,
 ) -> DictionaryRecord:
-    """From the usual terms of an SAE. Ours always takes the offset off the input, so the bias may put it back."""
-    encoder, bias, decoder, offset = (np.ascontiguousarray(a, np.float32) for a in (encoder, bias, decoder, offset))
-    fits = decoder.ndim == 2 and (encoder.shape, (*bias.shape, *offset.shape)) == (decoder.shape, decoder.shape)
-    if not fits or len(decoder) % block_size:
-        shapes = [a.shape for a in (encoder, bias, decoder, offset)]
+    """Returns our dictionary of this kind that has the same codes and reconstructions as the autoencoder."""
+    encoder, bias, decoder, offset = (np.ascontiguousarray(array, np.float32) for array in weights[:4])
+    shapes = [array.shape for array in (encoder, bias, decoder, offset)]
+    fitting_shapes = [decoder.shape, decoder.shape[:1], decoder.shape, decoder.shape[1:]]
+    if decoder.ndim != 2 or shapes != fitting_shapes or len(decoder) % block_size:
         raise BsfError(f"The weights' shapes, {shapes}, are not those of an autoencoder with blocks of {block_size}.")
-    if not subtracts_offset:
+    if not weights.subtracts_offset:  # ours always subtracts it, so the bias puts it back
         bias = bias + np.einsum("ld,d->l", encoder, offset, dtype=np.float64).astype(np.float32)
-    shape = len(decoder) // block_size, block_size, len(offset)
+    num_blocks = len(decoder) // block_size
     return DictionaryRecord(
-        *(decoder.reshape(shape), np.ones(shape[0], np.float32), UNCHANGED._replace(mean=offset), k, site),
+        frames=decoder.reshape(num_blocks, block_size, -1),
+        gain=np.ones(num_blocks, np.float32),
+        normalization=UNCHANGED._replace(mean=offset),
+        k=k,
+        site=site,
         config=config or {},
         metrics={},
         kind=kind,
-        encoder=encoder.reshape(shape),
-        bias=bias.reshape(shape[:2]),
-        threshold=None if threshold is None else np.maximum(threshold, 0).astype(np.float32),
+        encoder=encoder.reshape(num_blocks, block_size, -1),
+        bias=bias.reshape(num_blocks, block_size),
+        threshold=None if weights.threshold is None else np.maximum(weights.threshold, 0).astype(np.float32),
     )
 
 
-def centring(record: DictionaryRecord) -> DictionaryRecord:
-    """The dictionary that first takes the mean of its own entries off each activation."""
+def from_gated(
+    weights: Autoencoder, gate_bias: Float[np.ndarray, " latents"], log_factor: Float[np.ndarray, " latents"]
+) -> Autoencoder:
+    """Returns a gated SAE as a JumpReLU one. Its gate and magnitude read one direction, so the gate is a threshold.
+
+    With p = encoder @ x, a latent is active if p + gate_bias > 0, and its code is relu(exp(log_factor) * p + bias).
+    """
+    factor = np.exp(log_factor)
+    return weights._replace(encoder=weights.encoder * factor[:, None], threshold=weights.bias - gate_bias * factor)
+
+
+def with_centred_input(record: DictionaryRecord) -> DictionaryRecord:
+    """Returns a dictionary that first subtracts from each activation the mean of its own d entries."""
     if record.encoder is None or record.bias is None:
         raise BsfError("A Grassmannian dictionary cannot centre its input.")
-    sums, (mean, scale, _) = record.encoder.sum(-1), record.normalization
-    bias = record.bias - record.gain[:, None] * sums * scale * mean.mean()
-    return dataclasses.replace(record, encoder=record.encoder - sums[..., None] / len(mean), bias=bias)
+    mean, scale, _ = record.normalization
+    row_sums = record.encoder.sum(-1)
+    bias = record.bias - record.gain[:, None] * row_sums * scale * mean.mean()
+    return dataclasses.replace(record, encoder=record.encoder - row_sums[..., None] / len(mean), bias=bias)
 
 
 def not_the_residual(hook: str) -> BsfError:
-    """The error for a dictionary that reads some other place in its model."""
+    """Returns the error for a dictionary that reads some other place in its model."""
     return BsfError(f"The dictionary reads {hook}. Only the residual stream that leaves a block is supported.")

@@ -1,4 +1,4 @@
-"""Gemma Scope's JumpReLU SAEs. Their paths say where they read, and so do the configs of Gemma Scope 2."""
+"""Reads Gemma Scope's JumpReLU SAEs. Their paths say where they read, and so do the configs of Gemma Scope 2."""
 
 import re
 import zipfile
@@ -9,7 +9,14 @@ import numpy as np
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.importers.common import block_of, check_options, check_tensors, not_the_residual, untied
+from bsf_jax.formats.importers.common import (
+    Autoencoder,
+    block_of,
+    check_options,
+    check_tensors,
+    not_the_residual,
+    to_record,
+)
 from bsf_jax.formats.site import Site
 
 WEIGHTS = ("params.npz", "params.safetensors")
@@ -33,8 +40,15 @@ def read(path: Path) -> DictionaryRecord:
     site = _site_in_config(config) if config.exists() else _site_in_path(paths.absolute(path.parent))
     tensors = {name.lower(): tensor for name, tensor in _tensors(path).items()}
     check_tensors(path, tensors, ("w_enc", "b_enc", "w_dec", "b_dec", "threshold"))
-    terms = tensors["w_enc"].T, tensors["b_enc"], tensors["w_dec"], tensors["b_dec"]
-    return untied("jumprelu_sae", *terms, subtracts_offset=False, threshold=tensors["threshold"], site=site)
+    weights = Autoencoder(
+        tensors["w_enc"].T,
+        tensors["b_enc"],
+        tensors["w_dec"],
+        tensors["b_dec"],
+        tensors["threshold"],
+        subtracts_offset=False,
+    )
+    return to_record("jumprelu_sae", weights, site=site)
 
 
 def _tensors(path: Path) -> dict[str, np.ndarray]:
@@ -61,7 +75,7 @@ def _site_in_config(path: Path) -> Site:
 
 
 def _site_in_path(folder: str) -> Site | None:
-    """None unless the path names the stream. Its layer alone is not enough, since MLP SAEs have the same files."""
+    """Returns the site that the path names, if any. A layer alone is not enough, as MLP SAEs have the same files."""
     if found := _FIRST_RELEASE.search(folder):
         model = f"google/gemma-2-{found['model'].removesuffix('-pt')}"
     elif found := _SECOND_RELEASE.search(folder):
@@ -76,5 +90,5 @@ def _site_in_path(folder: str) -> Site | None:
 
 
 def _gemma_3(size_and_tuning: str) -> str:
-    """Of Gemma 3's pretrained models, only the smallest has no `-pt` in its name."""
+    """Returns a Gemma 3 model's name on the Hub. Of the pretrained ones, only the smallest has no `-pt` in it."""
     return f"google/gemma-3-{size_and_tuning}".replace("270m-pt", "270m")

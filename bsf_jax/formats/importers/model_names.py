@@ -42,7 +42,7 @@ _WITH_RMS_NORM = r"(meta-|code)?llama|(med)?gemma|qwen|qwq|mi[sx]tral|gpt-oss|ph
 
 
 def hub_name(name: str) -> str:
-    """The model's name on the Hub. A name that is not a known short one comes back as it is."""
+    """Returns the model's name on the Hub. A name that is not a known short one comes back as it is."""
     for short, full in _HUB_NAMES.items():
         if found := re.fullmatch(short, name.lower()):
             return found.expand(full)
@@ -50,5 +50,5 @@ def hub_name(name: str) -> str:
 
 
 def has_rms_norm(name: str) -> bool:
-    """Whether the model's family is known to use RMSNorm. TransformerLens never centres those, even if asked to."""
+    """Returns whether the model is known to use RMSNorm. TransformerLens never centres those, even if asked to."""
     return bool(re.match(_WITH_RMS_NORM, name.rstrip("/").rpartition("/")[2].lower()))

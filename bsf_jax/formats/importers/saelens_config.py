@@ -1,4 +1,4 @@
-"""SAELens's `cfg.json`, of any version, with what SAELens itself knows about published dictionaries."""
+"""Reads SAELens's `cfg.json`, of any version, and corrects it as SAELens does for some published dictionaries."""
 
 import dataclasses
 import re
@@ -12,7 +12,7 @@ from bsf_jax.formats.importers.common import block_of, check_options, not_the_re
 from bsf_jax.formats.importers.model_names import has_rms_norm, hub_name
 from bsf_jax.formats.site import Site
 
-# Options that this file reads, or that the tensors bear out.
+# Options that this file reads, or that only repeat the tensors' shapes.
 _READ = """
     activation_fn activation_fn_kwargs activation_fn_str apply_b_dec_to_input architecture block_size context_size d_in
     d_sae finetuning_scaling_factor hook_name hook_point k metadata model_from_pretrained_kwargs model_name
@@ -36,9 +36,10 @@ _OF_TRAINING = """
     sae_compilation_mode sae_lens_training_version sae_lens_version scale_sparsity_penalty_by_decoder_norm seed
     seqpos_slice store_batch_size store_batch_size_prompts streaming target_l0 tokens_per_buffer total_training_tokens
     train_batch_size train_batch_size_tokens training_tokens use_cached_activations use_ghost_grads
-    use_sparse_activations verbose wandb_entity wandb_id wandb_log_frequency wandb_project
+    matryoshka_widths topk_threshold_lr use_matryoshka_aux_loss use_sparse_activations verbose wandb_entity
+    wandb_id wandb_log_frequency wandb_project
 """
-# Ways to load the model. But for the first two, they leave its residual stream as it is.
+# Options for loading the model. Only the first two change its activations.
 _OF_THE_MODEL = """
     center_writing_weights revision attn_implementation cache_dir center_unembed device device_map dtype fold_ln
     fold_value_biases low_cpu_mem_usage n_ctx n_devices refactor_factored_attn_matrices torch_dtype trust_remote_code
@@ -49,7 +50,7 @@ _OF_THE_MODEL = """
 _CENTRED_RELEASES = re.compile(r"GPT2-Small-(SAEs-Reformatted|Feature-Splitting-Experiment-Layer-8)", re.IGNORECASE)
 _RESCALED_RELEASES = re.compile(r"Mistral-7B-Residual-Stream-SAEs|/mistral_7b_layer_\d+$", re.IGNORECASE)
 _INPUT_SCALES = {"gemma_2b_blocks.12.hook_resid_post_16384": 0.21381938399317255}
-# What tells a copy of the rescaled release under another name.
+# These options mark a copy of the rescaled release, whatever its folder is called.
 _RESCALED_CONFIG = {
     "model_name": "mistral-7b",
     "dataset_path": "monology/pile-uncopyrighted",
@@ -78,7 +79,7 @@ def read_config(path: Path, architectures: Collection[str]) -> Config:
     """Reads a `cfg.json`. Refuses one with an option that is unknown, or that our dictionaries cannot express."""
     written = files.read_json(path)
     if isinstance(written, dict) and written.get("architecture", "standard") not in architectures:
-        raise BsfError(f"SAELens's {written['architecture']!r} is not one of {', '.join(architectures)}.")
+        raise BsfError(f"{path} has the architecture {written['architecture']!r}. We read {', '.join(architectures)}.")
     check_options(path, written, (_READ + _OF_TRAINING).split(), {"reshape_activations": "none"})
     options = written | (written.get("metadata") or {})  # before version 6, it all lay at the top
     loading = options.get("model_from_pretrained_kwargs") or {}
@@ -99,7 +100,10 @@ def read_config(path: Path, architectures: Collection[str]) -> Config:
 
 
 def _architecture(path: Path, written: dict[str, Any]) -> tuple[str, int | None]:
-    """Its name in version 6, and its k. Earlier versions made a TopK SAE by its activation function."""
+    """Returns the architecture's name in SAELens 6, and its k if it keeps k blocks of each token.
+
+    Earlier versions made a TopK SAE by setting its activation function.
+    """
     name = written.get("architecture", "standard")
     activation = written.get("activation_fn_str") or written.get("activation_fn") or "relu"
     if activation not in ("relu", "topk"):
@@ -110,10 +114,13 @@ def _architecture(path: Path, written: dict[str, Any]) -> tuple[str, int | None]
         name = "abstopk" if arguments.get("signed") else "topk"
     elif activation == "topk" and name != "abstopk":
         raise BsfError(f"{path} has the architecture {name!r} with a TopK activation, which is not supported.")
-    return name, arguments.get("k", written.get("k")) if "topk" in name else None
+    if name not in ("topk", "abstopk", "topk_bsf"):
+        return name, None
+    return name, arguments.get("k", written.get("k"))
 
 
 def _input_scale(folder: str, options: dict[str, Any]) -> float:
+    """Returns the factor by which SAELens multiplies activations before it encodes them."""
     normalization = options.get("normalize_activations") or "none"
     if _RESCALED_RELEASES.search(folder) or _RESCALED_CONFIG.items() <= options.items():
         normalization = "constant_norm_rescale"
@@ -130,6 +137,7 @@ def _input_scale(folder: str, options: dict[str, Any]) -> float:
 
 
 def _is_centred(folder: str, options: dict[str, Any], loading: dict[str, Any]) -> bool:
+    """Returns whether TransformerLens had centred the activations that the dictionary was trained on."""
     if _CENTRED_RELEASES.search(folder):
         return True
     # Up to version 2, which wrote `hook_point`, the trainer kept TransformerLens's default, and that is to centre.
@@ -139,6 +147,7 @@ def _is_centred(folder: str, options: dict[str, Any], loading: dict[str, Any]) -
 
 
 def _site(options: dict[str, Any], loading: dict[str, Any]) -> Site | None:
+    """Returns the site that the config's hook names, or None if it has no hook."""
     if not (hook := options.get("hook_name") or options.get("hook_point")):
         return None
     module, _, place = hook.partition(".hook_")

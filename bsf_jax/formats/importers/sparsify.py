@@ -1,4 +1,4 @@
-"""sparsify's folders. Each is named after its hook, and the run's config lies beside it."""
+"""Reads sparsify's folders. Each is named after the module that it reads, and the run's config lies beside it."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,15 @@ from typing import Any
 
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.importers.common import block_of, check_options, check_tensors, not_the_residual, site_at, untied
+from bsf_jax.formats.importers.common import (
+    Autoencoder,
+    block_of,
+    check_options,
+    check_tensors,
+    not_the_residual,
+    site_at,
+    to_record,
+)
 from bsf_jax.formats.site import Site
 
 WEIGHTS = "sae.safetensors"
@@ -24,12 +32,12 @@ def read(path: Path) -> DictionaryRecord:
     tensors = files.read_floats(path)
     check_tensors(path, tensors, _TENSORS)
     kind = "vanilla" if config.get("signed") else "sae"
-    terms = (tensors[name] for name in _TENSORS)
-    return untied(kind, *terms, subtracts_offset=True, k=config["k"], site=site, config={"sparsify": config})
+    weights = Autoencoder(tensors["encoder.weight"], tensors["encoder.bias"], tensors["W_dec"], tensors["b_dec"])
+    return to_record(kind, weights, k=config["k"], site=site, config={"sparsify": config})
 
 
 def _site(folder: Path) -> Site | None:
-    """None if the folder has been renamed."""
+    """Returns the site that the folder's name gives, or None if the folder has been renamed."""
     if re.fullmatch(r"seed\d+", folder.name):  # a run with several seeds has a folder for each inside the hook's
         folder = folder.parent
     run = _run_config(folder.with_name("config.json"))

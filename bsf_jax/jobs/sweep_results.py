@@ -1,0 +1,45 @@
+"""Collects the results of a sweep's runs, as the rows of a table."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from bsf_jax.formats import files
+from bsf_jax.jobs import sweep
+from bsf_jax.jobs.overview import statuses_in
+from bsf_jax.jobs.workdir import Workdir
+from bsf_jax.kinds import KINDS
+
+
+def sweep_results(folder: Path) -> list[dict[str, Any]]:
+    """Returns a row for each run of a sweep: its state, its settings, its sparsity and its held-out FVU."""
+    settings = sweep.settings_by_run(folder)
+    rows = []
+    for run, status in statuses_in(folder).items():
+        metrics = files.read_json(Workdir(run).summary)["metrics"] if status.state == "finished" else {}
+        rows.append(
+            {
+                "run": run.name,
+                "state": status.state,
+                "settings": settings[run.name],
+                **_sparsity(run, metrics),
+                "eval_fvu": metrics.get("eval_fvu"),
+                "dead": metrics.get("dead"),
+                "cause": status.cause,
+            }
+        )
+    return rows
+
+
+def _sparsity(run: Path, metrics: dict[str, Any]) -> dict[str, float | None]:
+    """Returns how many blocks and latents are active for a token. Where k is only a target, they are measured."""
+    model = sweep.config_of(run).model
+    if not KINDS[model.kind].is_thresholded:
+        return {"active_blocks": model.k, "active_latents": metrics.get("active_latents", model.k * model.block_size)}
+    if not metrics:
+        return {"active_blocks": None, "active_latents": None}
+    blocks = metrics.get("eval_active_blocks")  # the first release's summaries hold the target under `active_blocks`
+    if blocks is None:  # the run had no evaluation, so its last training step is used
+        lines = map(json.loads, files.read_bytes(run / "metrics.jsonl").splitlines())
+        blocks = [line["active_blocks"] for line in lines if "active_blocks" in line][-1]
+    return {"active_blocks": blocks, "active_latents": blocks * model.block_size}
