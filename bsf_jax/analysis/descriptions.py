@@ -12,34 +12,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
 
 from bsf_jax import left_out
-from bsf_jax.analysis.deciles import DECILES, bootstrap_weights, interval, number_or_none
+from bsf_jax.analysis.deciles import DECILES, GROUPS, SILENT, block_scores, draw_trials, pool_scores
 from bsf_jax.analysis.encoded import EncodedCorpus
+from bsf_jax.analysis.interpretability import Embed, score_interpretability
 from bsf_jax.analysis.judge import Judge, yes_or_no
 from bsf_jax.analysis.passages import Passages
+from bsf_jax.analysis.word_domains import DOMAINS, label_domains
 from bsf_jax.errors import BsfError
 
 _log = logging.getLogger(__name__)
-DOMAINS = (
-    "science",
-    "medicine",
-    "mathematics",
-    "computing",
-    "law",
-    "politics",
-    "business",
-    "history",
-    "geography",
-    "arts",
-    "sport",
-    "daily life",
-    "grammar",
-)
-# Test passages fall into groups: one for each decile of the block's peak activation, and a last where it is silent.
-_SILENT = DECILES
-_GROUPS = DECILES + 1
 _STRONGEST_EXAMPLES = 5
 _DESCRIBE = """A feature of a language model fires on the tokens between << and >> in these passages, strongest first.
 
@@ -63,7 +46,7 @@ class _Trial:
     block: int
     examples: list[str]  # from the first half of the documents, with the block's tokens marked
     tests: list[str]  # from the second half, unmarked
-    groups: list[int]  # of each test: its decile, from 0 for the weakest, or _SILENT
+    groups: list[int]  # of each test: its decile, from 0 for the weakest, or SILENT
 
 
 def describe_blocks(
@@ -135,6 +118,27 @@ def describe_blocks(
     return result | {"blocks": rows}
 
 
+def describe_by_embedding(
+    encoded: EncodedCorpus,
+    embed: Embed,
+    model: str,
+    blocks: int | Sequence[int] = 100,
+    per_decile: int = 2,
+    domains: Sequence[str] = DOMAINS,
+) -> dict[str, Any]:
+    """Gives a result like that of `describe_blocks` with no judge, from the embedding model that is named `model`.
+
+    Every block is described by its main words, and gets a domain from them. Only `blocks` are scored.
+    """
+    scored = score_interpretability(encoded, embed, blocks, per_decile) if per_decile else {"blocks": []}
+    scores = {row["block"]: row | {"scorer": model} for row in scored["blocks"]}
+    rows = [row | scores.get(row["block"], {}) for row in label_domains(encoded, embed, domains=domains)]
+    rows.sort(key=lambda row: row["block"] not in scores)
+    unusable = {"descriptions": 0, "domains": sum(not row["domain"] for row in rows), **scored.get("unusable", {})}
+    about = {"labels": "model-labelled", "explainer": model, "scorer": model, "calls": 0}
+    return about | scored | {"unusable": unusable, "blocks": rows}
+
+
 def merge_descriptions(earlier: Mapping[str, Any] | None, later: Mapping[str, Any], seed: int = 0) -> dict[str, Any]:
     """Adds a result of `describe_blocks` to those before it, and scores all of one judge's blocks together.
 
@@ -179,26 +183,13 @@ def _updated(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _make_trials(encoded: EncodedCorpus, blocks: int | Sequence[int], per_decile: int, seed: int) -> list[_Trial]:
-    """Returns the trials in a random order. Of blocks drawn at random, it skips those with too few passages."""
     passages = Passages(encoded)
     in_first = encoded.in_first_half(seed)[passages.edges[:-1]]
-    is_drawn = isinstance(blocks, int)
-    candidates = np.arange(encoded.num_blocks) if is_drawn else np.unique(blocks)
-    trials = []
-    skipped = 0
-    for block in np.random.default_rng(seed).permutation(candidates).tolist():
-        if trial := _make_trial(encoded, passages, in_first, block, per_decile, seed):
-            trials.append(trial)
-        elif is_drawn:
-            skipped += 1
-        else:
-            raise BsfError(f"Block {block} needs {DECILES} passages in each half of the documents, and as many silent.")
-        if is_drawn and len(trials) == blocks:
-            break
-    if not trials:
-        raise BsfError(f"No block is active in {DECILES} passages of each half of the documents. Encode more text.")
-    left_out.report(skipped, "block", f"active or silent in under {DECILES} passages of half of the documents")
-    return trials
+
+    def make_trial(block: int) -> _Trial | None:
+        return _make_trial(encoded, passages, in_first, block, per_decile, seed)
+
+    return draw_trials(make_trial, encoded.num_blocks, blocks, "passages", seed)
 
 
 def _make_trial(
@@ -238,74 +229,33 @@ def _choose_domains(descriptions: Sequence[str], domains: Sequence[str], judge: 
 def _add_scores(rows: Sequence[dict[str, Any]], trials: Sequence[_Trial], scorer: Judge) -> None:
     """Adds to each row its score, its control's score, and the counts behind both."""
     own = [row["description"] for row in rows]
-    descriptions = {"score": own}
-    if len(rows) > 1:
-        descriptions["shuffled"] = own[-1:] + own[:-1]  # the rows are in a random order, so a neighbour is random too
-    for row in rows:
+    counts = {"score": _count_predictions(trials, own, scorer)}
+    if len(rows) > 1:  # the rows are in a random order, so the one before is a random other block
+        counts["shuffled"] = _count_predictions(trials, own[-1:] + own[:-1], scorer)
+    for i, row in enumerate(rows):
         row["scorer"] = scorer.model
-        row["counts"] = {}
-    for name, given in descriptions.items():
-        right, usable = _count_predictions(trials, given, scorer)
-        for i, row in enumerate(rows):
-            row[name] = number_or_none(_balanced_accuracy(right[i], usable[i])[-1])
-            row["counts"][name] = {
-                "asked": len(trials[i].tests),
-                "right": right[i].tolist(),
-                "usable": usable[i].tolist(),
-            }
+        row |= block_scores({name: by_block[i] for name, by_block in counts.items()})
 
 
-def _count_predictions(
-    trials: Sequence[_Trial], descriptions: Sequence[str], scorer: Judge
-) -> tuple[Int[np.ndarray, "n groups"], Int[np.ndarray, "n groups"]]:
-    """Asks about every test passage. Returns the counts of right answers and of usable ones, by block and group."""
+def _count_predictions(trials: Sequence[_Trial], descriptions: Sequence[str], scorer: Judge) -> list[dict[str, Any]]:
+    """Asks about every test passage. Returns each block's counts of right answers and of usable ones."""
     questions = []
-    places = []
-    for i, (trial, description) in enumerate(zip(trials, descriptions, strict=True)):
+    for trial, description in zip(trials, descriptions, strict=True):
         questions += [_PREDICT.format(description=description, passage=test) for test in trial.tests]
-        places += [(i, group) for group in trial.groups]
-    right = np.zeros((len(trials), _GROUPS), int)
-    usable = np.zeros((len(trials), _GROUPS), int)
-    for (i, group), answer in zip(places, scorer.ask(questions, 4, "Scoring"), strict=True):
-        says_it_fires = yes_or_no(answer)
-        usable[i, group] += says_it_fires is not None
-        right[i, group] += says_it_fires == (group != _SILENT)
-    return right, usable
+    answers = iter(scorer.ask(questions, 4, "Scoring"))
+    counts = []
+    for trial in trials:
+        right = [0] * GROUPS
+        usable = [0] * GROUPS
+        for group in trial.groups:
+            says_it_fires = yes_or_no(next(answers))
+            usable[group] += says_it_fires is not None
+            right[group] += says_it_fires == (group != SILENT)
+        counts.append({"asked": len(trial.tests), "right": right, "usable": usable})
+    return counts
 
 
 def _pooled(rows: Sequence[Mapping[str, Any]], unusable: Mapping[str, int], seed: int) -> dict[str, Any]:
     """Returns the score of these blocks together, and its control. It adds their unusable answers to `unusable`."""
-    pooled: dict[str, Any] = {"scored_blocks": len(rows), "unusable": dict(unusable)}
-    not_asked = {"asked": 0, "right": [0] * _GROUPS, "usable": [0] * _GROUPS}
-    for name in ("score", "shuffled"):
-        counts = [row["counts"].get(name, not_asked) for row in rows]
-        right = np.array([each["right"] for each in counts])
-        usable = np.array([each["usable"] for each in counts])
-        pooled[name] = _accuracy_with_intervals(right, usable, seed)
-        pooled["unusable"][name] = sum(each["asked"] for each in counts) - int(usable.sum())
-    return pooled
-
-
-def _accuracy_with_intervals(
-    right: Int[np.ndarray, "n groups"], usable: Int[np.ndarray, "n groups"], seed: int
-) -> dict[str, Any]:
-    weights = bootstrap_weights(len(right), seed)
-    intervals = [interval(draws) for draws in _balanced_accuracy(weights @ right, weights @ usable).T]
-    scores = [number_or_none(score) for score in _balanced_accuracy(right.sum(0), usable.sum(0))]
-    return {
-        "accuracy": scores[-1],
-        "interval": intervals[-1],
-        "by_decile": scores[:-1],
-        "decile_intervals": intervals[:-1],
-    }
-
-
-def _balanced_accuracy(
-    right: Int[np.ndarray, "... groups"], usable: Int[np.ndarray, "... groups"]
-) -> Float[np.ndarray, "... deciles+1"]:
-    """Returns the balanced accuracy of each decile against the silent passages, and last the mean of those."""
-    with np.errstate(invalid="ignore"):  # a group with no usable answer gets NaN
-        accuracies = right / usable
-        by_decile = (accuracies[..., :_SILENT] + accuracies[..., _SILENT:]) / 2
-        mean = np.nansum(by_decile, -1, keepdims=True) / np.isfinite(by_decile).sum(-1, keepdims=True)
-    return np.concatenate([by_decile, mean], axis=-1)
+    pooled = pool_scores(rows, seed)
+    return pooled | {"unusable": {**unusable, **pooled["unusable"]}}

@@ -15,6 +15,7 @@ from bsf_jax import left_out
 from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.paths import PathLike, to_path
+from bsf_jax.formats.windows import ranges
 from bsf_jax.formats.word_lists import read_members
 
 _log = logging.getLogger(__name__)
@@ -195,6 +196,10 @@ def find_family(encoded: EncodedCorpus, family: Family) -> Occurrences:
 
 def split_family(encoded: EncodedCorpus, family: Family, seed: int = 0) -> SplitFamily:
     """Finds the family's words, splits them by document, and keeps the members that occur twice in each half."""
+    if not isinstance(encoded, EncodedCorpus):
+        raise BsfError(f"`encoded` must come from load_codes, and it is {encoded!r:.60}.")
+    if not isinstance(family, Family):
+        raise BsfError(f"`family` must be a Family, such as FAMILIES['months'], and it is {family!r:.60}.")
     found = find_family(encoded, family)
     in_first = encoded.in_first_half(seed)[found.rows]
     first_counts = np.bincount(found.members[in_first], minlength=len(family.members))
@@ -210,3 +215,15 @@ def split_family(encoded: EncodedCorpus, family: Family, seed: int = 0) -> Split
         left_out.report(len(rare), "member", cause, repr(rare[0]))
     is_used = np.isin(found.members, members)
     return SplitFamily(found.subset(is_used), members, in_first[is_used])
+
+
+def firing_counts(encoded: EncodedCorpus, rows: Int[np.ndarray, " n"]) -> Int[np.ndarray, " G"]:
+    """Counts the rows, among those given, on which each block fires."""
+    codes = encoded.codes
+    return np.bincount(codes.blocks[ranges(codes.edges[rows], codes.edges[rows + 1])], minlength=encoded.num_blocks)
+
+
+def firing_rates(encoded: EncodedCorpus, found: Occurrences) -> Float[np.ndarray, "m G"]:
+    """Returns the share of each member's occurrences on which each block fires."""
+    rows_by_member = (found.rows[found.members == member] for member in np.unique(found.members))
+    return np.stack([firing_counts(encoded, rows) / len(rows) for rows in rows_by_member])

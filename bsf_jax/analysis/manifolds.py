@@ -20,9 +20,7 @@ import scipy
 from jaxtyping import Bool, Float, Int
 
 from bsf_jax.analysis.encoded import EncodedCorpus
-from bsf_jax.analysis.families import Family, Occurrences, Unmeasurable, split_family
-from bsf_jax.errors import BsfError
-from bsf_jax.formats.windows import ranges
+from bsf_jax.analysis.families import Family, Occurrences, Unmeasurable, firing_rates, split_family
 
 _LEAST_FIRING = 0.25  # a candidate fires on this share of the average member. A latent needs it on one member only.
 _MOST_CANDIDATES = 512
@@ -175,12 +173,10 @@ def find_manifold(
     >>> months.blocks, round(months.order, 2)
     ([0], 1.0)
     """
-    if not isinstance(family, Family):
-        raise BsfError(f"`family` must be a Family, such as FAMILIES['months'], and not {family!r:.40}.")
+    found, members, in_first = split_family(encoded, family, seed)
     rng = np.random.default_rng(seed)
     dictionary = encoded.dictionary
     reads_latents = dictionary.frames.shape[1] == 1  # an SAE, or blocks of one dimension: those have no direction
-    found, members, in_first = split_family(encoded, family, seed)
     candidates = _candidates(encoded, found.subset(in_first), reads_latents) if block is None else np.array([block])
     if not len(candidates):
         raise Unmeasurable(f"No block is active on {_LEAST_FIRING:.0%} of the {family.name}.")
@@ -256,12 +252,7 @@ def _plane_share(means: Float[np.ndarray, "m d"] | None, basis: Float[np.ndarray
 
 def _candidates(encoded: EncodedCorpus, found: Occurrences, reads_latents: bool) -> Int[np.ndarray, " c"]:
     """Returns the blocks that fire on enough of the family, the most frequent first."""
-    codes = encoded.codes
-    _, member_ids, occurrences = np.unique(found.members, return_inverse=True, return_counts=True)
-    active_blocks = codes.blocks[ranges(codes.edges[found.rows], codes.edges[found.rows + 1])]
-    hits = np.zeros((len(occurrences), encoded.num_blocks))
-    np.add.at(hits, (member_ids.repeat(codes.counts[found.rows]), active_blocks), 1)
-    rates_by_member = hits / occurrences[:, None]
+    rates_by_member = firing_rates(encoded, found)
     rates = rates_by_member.max(0) if reads_latents else rates_by_member.mean(0)
     best = np.argsort(-rates, kind="stable")[:_MOST_CANDIDATES]
     return best[rates[best] >= _LEAST_FIRING]

@@ -1,6 +1,10 @@
 """A small made-up corpus, for trying the analyses without a language model."""
 
+import re
+from collections.abc import Sequence
+
 import numpy as np
+from jaxtyping import Float
 
 from bsf_jax.analysis.dictionary import Dictionary
 from bsf_jax.analysis.encoded import EncodedCorpus
@@ -51,3 +55,10 @@ def toy_codes(seed: int = 0) -> EncodedCorpus:
     domains = list(_TOPICS)
     documents = [Document("", f"toy:{i}", {"domain": domains[i % len(domains)]}) for i in range(_DOCUMENTS)]
     return EncodedCorpus(dictionary, codes, documents, vocabulary, residuals=lambda rows: x[rows])
+
+
+def toy_embed(texts: Sequence[str]) -> Float[np.ndarray, "n topics"]:
+    """Embeds texts of the made-up corpus, by counting each topic's words in them."""
+    patterns = ["|".join([topic, *words]) for topic, words in _TOPICS.items()]
+    counts = np.array([[len(re.findall(pattern, text)) for pattern in patterns] for text in texts], float)
+    return counts / np.linalg.norm(counts, axis=1, keepdims=True).clip(min=1)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
-from tqdm import tqdm
 
 from bsf_jax.analysis import Codes, Dictionary
 from bsf_jax.analysis.quality import DISTORTION, Tally, duplicate_share
@@ -16,12 +15,11 @@ from bsf_jax.data.sources import Source, TextSource
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.encoding.neighbours import nearest_blocks
 from bsf_jax.encoding.request import Request, model_of, open_unseen, shared_mask
+from bsf_jax.evaluation.sample import read_sample
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.store import Store
-from bsf_jax.formats.windows import edges_of
 
 _log = logging.getLogger(__name__)
-_TOKENS_PER_READ = 2**14
 
 
 @dataclasses.dataclass
@@ -115,12 +113,7 @@ def _tally(
     """Reads the chunks once, and adds the tokens that pass the mask to a tally for each entry."""
     tallies = [Tally(entry.dictionary) for entry in entries]
     encoders = {entry.name: entry.encoder for entry in entries}
-    first_tokens = edges_of(np.diff(source.chunk_edges)[chunks])[:-1]
-    reads = np.split(chunks, np.flatnonzero(np.diff(first_tokens // _TOKENS_PER_READ)) + 1)
-    for some_chunks in tqdm(reads, desc="Evaluating", unit="batch", delay=2, leave=False):
-        x = source.read(some_chunks).astype(np.float32)
-        with np.errstate(over="ignore"):
-            x = x[mask.keeps(x)]
+    for x in read_sample(source, chunks, mask, "Evaluating"):
         codes = {name: encoder(x) for name, encoder in encoders.items()}
         for entry, tally in zip(entries, tallies, strict=True):
             tally.add(x, entry.final_codes(x, codes[entry.name]))

@@ -1,0 +1,80 @@
+"""`bsf compare`: finds which blocks of one dictionary another has found too."""
+
+import argparse
+from typing import Any
+
+from bsf_jax.cli.arguments import add_request, cell, count_from, refuse, request_in, table
+from bsf_jax.cli.legends import legend
+
+_MEANINGS = {
+    "Best match": "For each block of the first dictionary, the block of the second that overlaps it most.",
+    "Second best": "The control: how near a block comes to one that is not its counterpart.",
+    "Overlap": "The mean squared cosine of two blocks' principal angles. It is 1 for the same subspace.",
+    "Direction n": "The squared cosine of the n-th principal angle: how well a block's n-th direction is matched.",
+    "Shared firing": "Of the tokens on which either block fires, the share on which both do.",
+}
+
+
+def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+    """Declares the command and its flags."""
+    parser = commands.add_parser("compare", help="find which blocks two dictionaries share, such as two seeds of a run")
+    parser.add_argument("first", help="the dictionary whose blocks are looked for: an export, a workdir or its codes")
+    parser.add_argument("second", help="the dictionary in which they are looked for; it must read the same activations")
+    parser.add_argument("--out", metavar="FILE.csv", help="also save a table with a row for each block of the first")
+    parser.add_argument(
+        "--tokens",
+        type=count_from(0, 2**32),
+        default=2**17,
+        help="how many tokens to measure shared firing on; 0 skips it (default: 131072)",
+    )
+    add_request(parser)
+    return [parser]
+
+
+def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    """Runs the command, and returns its result."""
+    refuse(extras)
+
+    from bsf_jax.analysis import load_dictionary
+    from bsf_jax.analysis.agreement import CLEAR_MARGIN
+    from bsf_jax.errors import BsfError
+    from bsf_jax.evaluation.agreement import compare_pairs
+
+    if arguments.out and not arguments.out.lower().endswith(".csv"):
+        raise BsfError(f"--out must end in .csv, and it is {arguments.out}.")
+    pair = (arguments.first, arguments.second)
+    dictionaries = {name: load_dictionary(name) for name in pair}
+    (agreement,) = compare_pairs(dictionaries, [pair], request_in(arguments), arguments.tokens)
+    if arguments.out:
+        agreement.save_table(arguments.out)
+    about = {"first": arguments.first, "second": arguments.second, "table": arguments.out, "clear_margin": CLEAR_MARGIN}
+    return about | agreement.summary()
+
+
+def format_result(result: dict[str, Any]) -> str:
+    """Returns the means over blocks, as a table with a legend."""
+    pairs = {"Overlap": (result["overlap"], result["second_overlap"])}
+    angles = list(zip(result["squared_cosines"], result["second_squared_cosines"], strict=True))
+    meanings = dict(_MEANINGS)
+    if len(angles) > 1:
+        pairs |= {f"Direction {number}": pair for number, pair in enumerate(angles, start=1)}
+    else:
+        del meanings["Direction n"]
+    if result["shared_firing"] is not None:
+        pairs["Shared firing"] = (result["shared_firing"], result["second_shared_firing"])
+    else:
+        del meanings["Shared firing"]
+    rows = [
+        [label, cell(best, ".3f"), cell(second, ".3f"), "" if second is None else f"{best - second:.3f}"]
+        for label, (best, second) in pairs.items()
+    ]
+    lines = [
+        table([f"Mean of {result['blocks']:,} blocks", "Best match", "Second best", "Difference"], rows),
+        legend(meanings),
+        "",
+        f"{result['come_back']:.1%} of the blocks of {result['first']} come back in {result['second']}: their best "
+        f"overlap is at least {result['clear_margin']} above their second best.",
+    ]
+    if result["table"]:
+        lines.append(f"{result['table']} has a row for each block.")
+    return "\n".join(lines)
