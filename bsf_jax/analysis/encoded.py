@@ -12,7 +12,7 @@ import scipy
 from jaxtyping import Bool, Float, Int
 
 from bsf_jax import left_out
-from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
+from bsf_jax.analysis.dictionary import Dictionary, load_dictionary, slices
 from bsf_jax.analysis.geometry import Neighbours, nearest_blocks
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import documents, files, store
@@ -114,6 +114,15 @@ class EncodedCorpus:
         span = slice(*self._by_block.indptr[block : block + 2])
         coordinates = self.codes.coordinates.take(self._by_block.data[span], axis=0)
         return Firing(self._by_block.indices[span], coordinates @ self.dictionary.stretches[block])
+
+    def norms_of(self, entries: Int[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
+        """Returns the norms of some entries of `codes`, as `Firing.norms` gives them."""
+        norms = np.empty(len(entries), np.float32)
+        for part in slices(len(entries), self.dictionary.stretches[0].size):
+            stretches = self.dictionary.stretches[self.codes.blocks[entries[part]]]
+            added = np.einsum("nb,nbc->nc", self.codes.coordinates[entries[part]], stretches)
+            norms[part] = np.linalg.norm(added, axis=1)
+        return norms
 
     def neighbours(self, count: int, among: Int[np.ndarray, " n"]) -> Neighbours:
         """Returns what `nearest_blocks` does, without a search if `bsf encode` saved the answer."""
