@@ -8,10 +8,11 @@ from bsf_jax.jobs.commands import task_command
 from bsf_jax.jobs.local import run_locally
 
 _RESTARTS = 3  # of each task, after a passing fault or a crash
-_COLUMNS = ("Run", "State", "Active blocks", "Active latents", "Held-out FVU", "Dead", "Cause of failure")
+_COLUMNS = ("State", "Active blocks", "Active latents", "Held-out FVU", "Best", "Dead", "Cause of failure")
 _LEGEND = """\
 Active blocks, Active latents: how many a token uses, on average. A latent is one dimension of a block.
 Held-out FVU: the fraction of variance unexplained on tokens that were not trained on. 0 is perfect.
+Best: * marks the lowest FVU among the runs with as many active latents.
 Dead: the share of blocks that no longer fire."""
 
 
@@ -95,19 +96,27 @@ def format_result(result: dict[str, Any]) -> str:
     """Returns a table of the runs with its legend, or for a dry run a line for each task."""
     if "tasks" in result:
         return "\n".join(" ".join(names) for names in result["tasks"])
-    lines = [table(_COLUMNS, [_row(run) for run in result["runs"]]), "", _LEGEND, "", f"Table: {result['table']}"]
+    runs = result["runs"]
+    fields = list(runs[0]["settings"])
+    header = ["Run", *fields, *_COLUMNS]
+    rows = [[run["run"], *(_setting(run["settings"][field]) for field in fields), *_outcome(run)] for run in runs]
+    lines = [table(header, rows), "", _LEGEND, "", f"Table: {result['table']}"]
     if result["plot"]:
         lines.append(f"Plot: {result['plot']}")
     return "\n".join(lines)
 
 
-def _row(run: dict[str, Any]) -> tuple[str, ...]:
+def _setting(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _outcome(run: dict[str, Any]) -> tuple[str, ...]:
     return (
-        run["run"],
         run["state"],
         cell(run["active_blocks"], ".5g"),
         cell(run["active_latents"], ".5g"),
         cell(run["eval_fvu"], ".4f"),
+        "*" if run["best"] else "",
         cell(run["dead"], ".1%"),
         run["cause"],
     )

@@ -1,14 +1,33 @@
 """Shares a list of shards among the hosts of a job, and shows their progress. Harvesting and encoding use it."""
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 from jaxtyping import Int
 from tqdm import tqdm
 
 from bsf_jax import hosts
-from bsf_jax.jobs.lease import Lease
+from bsf_jax.errors import Cancelled
+from bsf_jax.jobs.lease import Lease, claim
+
+
+@contextlib.contextmanager
+def claim_outputs(
+    folders: Iterable[Path], header: str, outputs: Sequence[str], check_same: Callable[[], None]
+) -> Iterator[list[Lease]]:
+    """Claims a job's folders, and yields their leases. `check_same` refuses folders that hold another job's output."""
+    hosts.gather(check_same)  # before the claim, which would mark good output as failed
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(claim(folder, header, outputs)) for folder in folders]
+
+
+def finish_on_all_hosts(do_share: Callable[[], bool], job: str) -> None:
+    """Runs `do_share` on every host, and raises `Cancelled` unless each of them returns True."""
+    if not all(hosts.gather(do_share)):
+        raise Cancelled(f"{job} was cancelled. The same command resumes it.")
 
 
 def work_through(

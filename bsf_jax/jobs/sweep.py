@@ -114,7 +114,10 @@ def latest_runs(folder: Path) -> list[str]:
 
 
 def settings_by_run(folder: Path) -> dict[str, dict[str, Any]]:
-    """Returns each run's values of the swept fields, and of any other field in which calls of the sweep differed."""
+    """Returns each run's values of the swept fields, and of any other field in which calls of the sweep differed.
+
+    A setting that was left to be derived, such as a learning rate of 0, has its derived value once the run has started.
+    """
     swept = read_sweep(folder)
     configs = {name: flatten(config_of(folder / name)) for name in swept}
     keys = {key for settings in swept.values() for key in settings}
@@ -122,7 +125,11 @@ def settings_by_run(folder: Path) -> dict[str, dict[str, Any]]:
         decides_result = not field.may_change or key.startswith(("data.", "eval.path"))
         if decides_result and len({config[key] for config in configs.values()}) > 1:
             keys.add(key)
-    return {name: {key: value for key, value in config.items() if key in keys} for name, config in configs.items()}
+    settings = {}
+    for name, config in configs.items():
+        derived = Workdir(folder / name).record.get("derived", {})
+        settings[name] = {key: value or derived.get(key, value) for key, value in config.items() if key in keys}
+    return settings
 
 
 def check_same_data(run: Path, config: ConfigDict, data: Mapping[str, Any]) -> None:

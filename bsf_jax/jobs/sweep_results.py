@@ -1,6 +1,7 @@
 """Collects the results of a sweep's runs, as the rows of a table."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,22 @@ def sweep_results(folder: Path) -> list[dict[str, Any]]:
                 "cause": status.cause,
             }
         )
-    return rows
+    are_best = best_at_each_sparsity([row["active_latents"] for row in rows], [row["eval_fvu"] for row in rows])
+    return [row | {"best": is_best} for row, is_best in zip(rows, are_best, strict=True)]
+
+
+def best_at_each_sparsity(active_latents: Sequence[float | None], fvus: Sequence[float | None]) -> list[bool]:
+    """Returns whether each run has the lowest FVU of those with as many active latents, to the nearest whole number.
+
+    >>> best_at_each_sparsity([32, 31.8, 64, 64], [0.3, 0.2, 0.1, None])
+    [False, True, True, False]
+    """
+    best: dict[int, tuple[float, int]] = {}  # for each sparsity, the lowest FVU and the index of its run
+    for index, (latents, fvu) in enumerate(zip(active_latents, fvus, strict=True)):
+        if latents is not None and fvu is not None:
+            best[round(latents)] = min((fvu, index), best.get(round(latents), (fvu, index)))
+    winners = {index for _, index in best.values()}
+    return [index in winners for index in range(len(fvus))]
 
 
 def _sparsity(run: Path, metrics: dict[str, Any]) -> dict[str, float | None]:

@@ -7,6 +7,7 @@ import pytest
 
 from bsf_jax.analysis import load_dictionary
 from bsf_jax.cli.arguments import overrides_in
+from bsf_jax.config import flatten
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files
 from bsf_jax.jobs import sweep
@@ -89,6 +90,19 @@ def test_a_sweep_keeps_its_earlier_rows_and_shows_how_they_differ(tmp_path):
         ({"model.block_size": 4, "model.k": 9, "seed": 0}, None),
         ({"model.block_size": 3, "model.k": 2, "seed": 1}, 0.7),
     ]
+
+
+def test_the_table_marks_the_best_run_and_shows_derived_settings(run, tmp_path):
+    flags = f"--workdir={tmp_path}", "--config.data.path=x.npy", "--over=train.learning_rate=0,0.5"
+    sweep.write_sweep(tmp_path, sweep.expand("base", DATA, {"train.learning_rate": [0, 0.5]}))
+    finish(tmp_path / "learning_rate=0.0", eval_fvu=0.25)
+    finish(tmp_path / "learning_rate=0.5", eval_fvu=0.75)
+    record = {"format_version": 1, "derived": {"train.learning_rate": 0.0123}}
+    record["config"] = flatten(sweep.config_of(tmp_path / "learning_rate=0.0"))
+    files.write_json(tmp_path / "learning_rate=0.0/run.json", record)
+    derived, given = run("sweep", *flags)[1].splitlines()[1:3]
+    assert derived.split()[1:] == ["0.0123", "finished", "16", "32", "0.2500", "*"]
+    assert given.split()[1:] == ["0.5", "finished", "16", "32", "0.7500"]
 
 
 def test_a_group_lassos_sparsity_is_the_measured_one(tmp_path):
