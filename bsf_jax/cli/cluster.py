@@ -24,12 +24,13 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     parser.add_argument("codes", nargs="+", help="folders from `bsf encode`")
     parser.add_argument(
         "--labels",
-        choices=("documents", "judge"),
+        choices=("documents", "embedding", "judge"),
         default="documents",
-        help="where a block's domain comes from: the documents in which it fires most, or `bsf describe` "
-        "(default: documents)",
+        help="where a block's domain comes from: the documents in which it fires most, an embedding model that reads "
+        "the words on which it fires, or what `bsf describe` saved (default: documents)",
     )
     parser.add_argument("--field", default="domain", help="the field that holds a document's domain (default: domain)")
+    studies.add_embedder(parser)
     parser.add_argument(
         "--figure", type=studies.png_path, metavar="FILE.png", help="also draw a map of the blocks in this file"
     )
@@ -43,11 +44,14 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     from bsf_jax.analysis import cluster, load_codes, map_blocks
     from bsf_jax.encoding.neighbours import nearest_blocks
 
+    if arguments.embedder and arguments.labels != "embedding":
+        raise BsfError("--embedder goes with --labels embedding.")
+    embed = studies.embedder_in(arguments) if arguments.labels == "embedding" else None
     found = {}
     maps = {}
     for path in arguments.codes:
         encoded = load_codes(path)
-        domains = _domains(arguments, path, encoded)
+        domains = _domains(arguments, path, encoded, embed)
         found[path] = cluster(encoded, domains, nearest_blocks)
         if arguments.figure:
             maps[path] = (map_blocks(encoded.dictionary), domains)
@@ -76,12 +80,15 @@ def format_result(result: dict[str, Any]) -> str:
     return "\n".join([table(["Codes", *_COLUMNS], rows), legend(_COLUMNS), "", f"The domains are {source}."])
 
 
-def _domains(arguments: argparse.Namespace, path: str, encoded: Any) -> list[str | None]:
+def _domains(arguments: argparse.Namespace, path: str, encoded: Any, embed: Any) -> list[str | None]:
     """Returns each block's domain, from where --labels says."""
     from bsf_jax.analysis.domains import document_domains, judged_domains
+    from bsf_jax.analysis.word_domains import label_domains
 
     if arguments.labels == "documents":
         return document_domains(encoded, arguments.field)
+    if embed:
+        return judged_domains(encoded, {"blocks": label_domains(encoded, embed)})
     descriptions = studies.saved(path, studies.DESCRIPTIONS)
     if not descriptions:
         raise BsfError(f"{path} has no descriptions. Run `bsf describe` first.")

@@ -6,11 +6,12 @@ from typing import Any
 from bsf_jax.cli import studies
 from bsf_jax.cli.arguments import cell, count_from, refuse, table
 from bsf_jax.cli.legends import legend
+from bsf_jax.errors import BsfError
 
 _ROWS_SHOWN = 20
 _SCORE_MEANING = (
-    "Balanced accuracy of the scorer, which reads the description and says whether the block fires in passages from "
-    "other documents. Guessing gets 0.5."
+    "Balanced accuracy with which the scorer predicts where the block fires, in documents that it was not described "
+    "from. Guessing gets 0.5."
 )
 
 
@@ -38,7 +39,14 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
         "--scorer", metavar="MODEL", help="the model that tests each description on new passages (default: the judge)"
     )
     parser.add_argument("--dry-run", action="store_true", help="count the calls that it would make, and send nothing")
-    studies.add_judge(parser, required=True)
+    parser.add_argument(
+        "--embed",
+        action="store_true",
+        help="use no judge: list every block's main words, and have a small embedding model on this machine choose "
+        "domains and score --count blocks; this downloads the model, and needs PyTorch",
+    )
+    studies.add_embedder(parser)
+    studies.add_judge(parser)
     return [parser]
 
 
@@ -46,21 +54,10 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     """Runs the command, and returns its result."""
     refuse(extras)
 
-    from bsf_jax.analysis import describe_blocks, load_codes
-    from bsf_jax.analysis.descriptions import DOMAINS, merge_descriptions
+    from bsf_jax.analysis.descriptions import merge_descriptions
     from bsf_jax.formats import files, paths
 
-    explainer = studies.judge_in(arguments, arguments.codes)
-    scorer = studies.judge_in(arguments, arguments.codes, arguments.scorer)
-    result = describe_blocks(
-        load_codes(arguments.codes),
-        explainer,
-        scorer,
-        blocks=arguments.blocks or arguments.count,
-        per_decile=arguments.per_decile,
-        domains=arguments.domains or DOMAINS,
-        dry_run=arguments.dry_run,
-    )
+    result = _describe(arguments)
     if arguments.dry_run:
         return result
     merged = merge_descriptions(studies.saved(arguments.codes, studies.DESCRIPTIONS), result)
@@ -94,6 +91,28 @@ def format_result(result: dict[str, Any]) -> str:
             lines.append(f"{label}: {score['accuracy']:.3f} (95% interval {low:.3f} to {high:.3f})")
             lines.append(f"  by decile of activation, weakest first: {deciles}")
     return "\n".join(lines)
+
+
+def _describe(arguments: argparse.Namespace) -> dict[str, Any]:
+    from bsf_jax.analysis import load_codes
+    from bsf_jax.analysis.descriptions import describe_blocks, describe_by_embedding
+    from bsf_jax.analysis.word_domains import DOMAINS
+
+    options = {
+        "blocks": arguments.blocks or arguments.count,
+        "per_decile": arguments.per_decile,
+        "domains": arguments.domains or DOMAINS,
+    }
+    if arguments.embed or arguments.embedder:
+        if arguments.endpoint or arguments.judge or arguments.scorer or arguments.dry_run:
+            raise BsfError("--embed uses no judge, so it takes none of --endpoint, --judge, --scorer and --dry-run.")
+        model = arguments.embedder or studies.DEFAULT_EMBEDDER
+        return describe_by_embedding(load_codes(arguments.codes), studies.embedder_in(arguments), model, **options)
+    if not (arguments.endpoint or arguments.judge):
+        raise BsfError("Name a judge with --endpoint and --judge, or use --embed, which needs no server.")
+    explainer = studies.judge_in(arguments, arguments.codes)
+    scorer = studies.judge_in(arguments, arguments.codes, arguments.scorer)
+    return describe_blocks(load_codes(arguments.codes), explainer, scorer, dry_run=arguments.dry_run, **options)
 
 
 def _printable(text: str) -> str:

@@ -1,34 +1,23 @@
 """`bsf eval`: compares dictionaries on the same held-out tokens."""
 
 import argparse
+import functools
 from typing import Any
 
-from bsf_jax.cli.arguments import add_request, cell, count_from, refuse, request_in, share, table
-from bsf_jax.cli.legends import Metric, legend
-
-_METRICS = {
-    "fvu": Metric("FVU", ".4f", "Fraction of variance unexplained: 0 is a perfect reconstruction, and 1 is the mean."),
-    "active_blocks": Metric("Active blocks", ".1f", "Blocks that fire on a token, on average."),
-    "active_latents": Metric("Active latents", ".1f", "The total dimensions of those blocks."),
-    "dead": Metric("Dead blocks", ".1%", "Blocks that fire on none of these tokens."),
-    "dense": Metric("Dense blocks", ".1%", "Blocks that fire on more than 10% of these tokens."),
-    "loss_rise": Metric(
-        "Rise in cross-entropy", ".4f", "In nats a token, when the reconstruction is spliced into the language model."
-    ),
-    "recovered": Metric("Loss recovered", ".1%", "100% if splicing costs nothing; 0% if it costs as much as zeros do."),
-    "kl": Metric("KL divergence", ".4f", "From the model's own predictions to its spliced ones, in nats a token."),
-    "description_bits": Metric(
-        "Description length", ".1f", "Bits to store a token at an FVU of {distortion}. Fewer is better."
-    ),
-    "effective_dimensions": Metric("Effective dimensions", ".2f", "How many of its dimensions a block really uses."),
-    "duplicates": Metric("Near-duplicate blocks", ".1%", "Blocks that overlap another block by more than 0.9."),
-}
+from bsf_jax.cli import studies
+from bsf_jax.cli.arguments import add_request, count_from, refuse, request_in, share
+from bsf_jax.cli.eval_tables import format_evaluation
+from bsf_jax.errors import BsfError
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     """Declares the command and its flags."""
     parser = commands.add_parser("eval", help="measure dictionaries side by side, on the same held-out tokens")
-    parser.add_argument("dictionaries", nargs="+", help="exports, workdirs, other tools' folders, or Hub repositories")
+    parser.add_argument(
+        "dictionaries",
+        nargs="+",
+        help="exports, workdirs, sweeps, folders of codes, other tools' folders, or Hub repositories",
+    )
     add_request(parser)
     parser.add_argument(
         "--tokens", type=count_from(2, 2**32), default=2**17, help="the most tokens to evaluate on (default: 131072)"
@@ -48,7 +37,52 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     parser.add_argument(
         "--batch-size", type=count_from(1), default=1024, help="how many tokens to encode at once (default: 1024)"
     )
+    _add_measures(parser.add_argument_group("more measures, of what the units (blocks or latents) are good for"))
     return [parser]
+
+
+def _add_measures(group: Any) -> None:
+    group.add_argument(
+        "--agreement", action="store_true", help="how far each dictionary has found the same blocks as the next one"
+    )
+    group.add_argument(
+        "--members",
+        action="store_true",
+        help="how well a few units tell apart the members of word families, and how many units share each family",
+    )
+    group.add_argument(
+        "--family",
+        nargs="+",
+        default=[],
+        help="the families for --members: built-in ones such as months, or files with a member on each line "
+        "(default: all built-in ones)",
+    )
+    group.add_argument(
+        "--labels", nargs="+", default=[], metavar="FILE", help="how well a few units predict each file's labels"
+    )
+    group.add_argument(
+        "--interpretability",
+        action="store_true",
+        help="how predictable a unit's firing is from examples, and whether similar units lie together; "
+        "this downloads a small embedding model, and needs PyTorch",
+    )
+    studies.add_embedder(group)
+    group.add_argument(
+        "--units", type=count_from(1, 16), default=4, help="how many units --members and --labels read (default: 4)"
+    )
+    group.add_argument(
+        "--count", type=count_from(1), default=100, help="how many units --interpretability scores (default: 100)"
+    )
+    group.add_argument(
+        "--encode-tokens",
+        type=count_from(1, 2**32),
+        default=10**6,
+        help="how many tokens to encode for --members and --interpretability, unless a dictionary is given as a "
+        "folder of codes (default: 1e6)",
+    )
+    group.add_argument(
+        "--seed", type=count_from(0, 2**32), default=0, help="decides which documents these hold out (default: 0)"
+    )
 
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
@@ -56,36 +90,46 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     refuse(extras)
 
     from bsf_jax.analysis import load_dictionary
-    from bsf_jax.evaluation.table import evaluate
+    from bsf_jax.evaluation.measures import evaluate_with_measures
+    from bsf_jax.evaluation.sweeps import evaluate_sweeps, is_sweep
 
-    return evaluate(
-        {name: load_dictionary(name) for name in arguments.dictionaries},
-        request_in(arguments),
+    evaluate = functools.partial(
+        evaluate_with_measures,
+        request=request_in(arguments),
+        measures=_measures_in(arguments),
         tokens=arguments.tokens,
         splice_tokens=arguments.splice_tokens,
         refit=arguments.refit,
         distortion=arguments.distortion,
         batch_size=arguments.batch_size,
     )
+    if any(is_sweep(name) for name in arguments.dictionaries):
+        return evaluate_sweeps(arguments.dictionaries, evaluate)
+    return evaluate({name: load_dictionary(name) for name in arguments.dictionaries})
 
 
 def format_result(result: dict[str, Any]) -> str:
-    """Returns the result as a table with a column for each dictionary."""
-    entries = result["dictionaries"]
-    metrics = {key: metric for key, metric in _METRICS.items() if key in entries[0]}
-    header = ["", *("(refitted)" if entry["refitted"] else entry["name"] for entry in entries)]
-    rows = [["Kind, blocks x size", *(f"{each['kind']} {each['blocks']} x {each['block_size']}" for each in entries)]]
-    rows += [[metric.label, *(cell(entry[key], metric.style) for entry in entries)] for key, metric in metrics.items()]
-    meanings = {metric.label: metric.meaning.format(**result) for metric in metrics.values()}
-    return "\n".join([table(header, rows), legend(meanings), "", _about_the_tokens(result)])
+    """Returns the result as a table with a legend."""
+    return format_evaluation(result)
 
 
-def _about_the_tokens(result: dict[str, Any]) -> str:
-    which = "tokens that training held out" if result["held_out"] else "tokens"
-    lines = [f"Measured on {result['tokens']:,} {which}. {result['masked']:.2%} were masked for their outlying norms."]
-    if unknown := result["training_data_unknown"]:
-        lines.append(f"They may include training data of {', '.join(unknown)}.")
-    if "spliced_tokens" in result:
-        clean_loss = result["dictionaries"][0]["clean_loss"]
-        lines.append(f"Splicing used {result['spliced_tokens']:,} tokens. The model's own loss is {clean_loss:.4f}.")
-    return "\n".join(lines)
+def _measures_in(arguments: argparse.Namespace) -> Any:
+    """Reads all that the flags name, so that a bad file is refused before any long work."""
+    from bsf_jax.analysis import FAMILIES, load_family
+    from bsf_jax.evaluation.measures import Measures
+
+    if arguments.embedder and not arguments.interpretability:
+        raise BsfError("--embedder goes with --interpretability.")
+    names = arguments.family or (FAMILIES if arguments.members else [])
+    families = [load_family(name) for name in dict.fromkeys(names)]
+    if len({family.name for family in families}) < len(families):
+        raise BsfError("Two of the families in --family have the same name. Rename one of the files.")
+    return Measures(
+        agreement=arguments.agreement,
+        families=families,
+        embed=studies.embedder_in(arguments) if arguments.interpretability else None,
+        units=arguments.units,
+        scored_units=arguments.count,
+        encode_tokens=arguments.encode_tokens,
+        seed=arguments.seed,
+    )

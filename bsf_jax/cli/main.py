@@ -23,6 +23,7 @@ from bsf_jax import left_out
 from bsf_jax.cli import (
     cancel,
     cluster,
+    compare,
     describe,
     encode,
     evaluate,
@@ -52,7 +53,7 @@ The usual order is train, encode, report. `bsf COMMAND --help` lists a command's
 _SECTIONS: dict[str, tuple[types.ModuleType, ...]] = {
     "Train a dictionary": (plan, harvest, train, sweep),
     "Run long jobs": (launch, status, cancel),
-    "Measure it, and look inside": (evaluate, encode, report, describe),
+    "Measure it, and look inside": (evaluate, compare, encode, report, describe),
     "Do research with it": (manifolds, cluster, probe, steer),
     "Share it, or bring one from another tool": (exchange,),
 }

@@ -47,7 +47,7 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
         "--figure", type=studies.png_path, metavar="FILE.png", help="also draw the results in this file"
     )
     add_model(parser)
-    studies.add_judge(parser, required=False)
+    studies.add_judge(parser)
     return [parser]
 
 

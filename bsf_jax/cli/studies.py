@@ -12,6 +12,7 @@ from bsf_jax.cli.arguments import count_from, request_in
 from bsf_jax.errors import BsfError
 
 DESCRIPTIONS = "descriptions.json"
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def add_family(parser: argparse.ArgumentParser, **options: Any) -> None:
@@ -36,17 +37,33 @@ def add_family(parser: argparse.ArgumentParser, **options: Any) -> None:
     )
 
 
-def add_judge(parser: argparse.ArgumentParser, required: bool) -> None:
+def add_judge(parser: argparse.ArgumentParser) -> None:
     """Adds the flags that name a judge."""
     judge = parser.add_argument_group("the judge, a language model that is sent passages of your text")
-    judge.add_argument("--endpoint", required=required, metavar="URL", help="an OpenAI-compatible server")
-    judge.add_argument("--judge", required=required, metavar="MODEL", help="the model's name on that server")
+    judge.add_argument("--endpoint", metavar="URL", help="an OpenAI-compatible server")
+    judge.add_argument("--judge", metavar="MODEL", help="the model's name on that server")
     judge.add_argument(
         "--api-key-env", metavar="NAME", help="the environment variable that holds the server's key (default: no key)"
     )
     judge.add_argument(
         "--concurrency", type=count_from(1, 1024), default=8, help="how many requests to make at once (default: 8)"
     )
+
+
+def add_embedder(parser: Any) -> None:
+    """Adds the flag that names a sentence-embedding model."""
+    parser.add_argument(
+        "--embedder",
+        metavar="MODEL",
+        help=f"the sentence-embedding model: a folder, or a name on the Hub (default: {DEFAULT_EMBEDDER})",
+    )
+
+
+def embedder_in(arguments: argparse.Namespace) -> Any:
+    """Loads the sentence-embedding model that the flags name."""
+    from bsf_jax.evaluation.embedder import load_embedder
+
+    return load_embedder(arguments.embedder or DEFAULT_EMBEDDER)
 
 
 def judge_in(arguments: argparse.Namespace, codes: str, model: str | None = None) -> Any:

@@ -12,13 +12,12 @@ from bsf_jax.analysis.interpretability import Embed
 from bsf_jax.downloads import download
 from bsf_jax.errors import BsfError
 
-DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _FILES = ["config.json", "model.safetensors", "tokenizer*", "special_tokens_map.json", "vocab.txt"]
 _BATCH_SIZE = 64
 _MOST_TOKENS = 64
 
 
-def load_embedder(name: str = DEFAULT_EMBEDDER) -> Embed:
+def load_embedder(name: str) -> Embed:
     """Returns a function from texts to vectors of length 1: the mean of a text encoder's last hidden states.
 
     Args:

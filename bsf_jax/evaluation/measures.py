@@ -1,0 +1,152 @@
+"""The optional measures of `bsf eval`, which say what a dictionary's units are good for."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from bsf_jax import left_out
+from bsf_jax.analysis import Dictionary, EncodedCorpus, Family, domain_enrichment, label_domains, score_interpretability
+from bsf_jax.analysis.domains import has_enough, judged_domains
+from bsf_jax.analysis.families import Unmeasurable
+from bsf_jax.analysis.interpretability import Embed
+from bsf_jax.analysis.members import MemberScores, measure_members
+from bsf_jax.analysis.splitting import Splitting, measure_splitting
+from bsf_jax.encoding.neighbours import nearest_blocks
+from bsf_jax.encoding.request import Request
+from bsf_jax.errors import BsfError
+from bsf_jax.evaluation.agreement import compare_pairs
+from bsf_jax.evaluation.sample import EncodedTexts
+from bsf_jax.evaluation.table import evaluate
+
+_log = logging.getLogger(__name__)
+# The same for every dictionary, since a block's neighbours are nearer where more blocks have a domain.
+_UNITS_GIVEN_A_DOMAIN = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class Measures:
+    """The measures to add to the table. By default there are none.
+
+    Attributes:
+        agreement: Whether to compare each dictionary with the next one.
+        families: The word families for which members and splitting are measured.
+        embed: A sentence-embedding model, for interpretability and for the enrichment of domains.
+        units: How many units may be read together, for members and sparse probing.
+        scored_units: How many units are drawn for interpretability.
+        encode_tokens: How many tokens to encode, for a dictionary that is not given as saved codes.
+        seed: Splits the documents, and draws every sample.
+    """
+
+    agreement: bool = False
+    families: Sequence[Family] = ()
+    embed: Embed | None = None
+    units: int = 4
+    scored_units: int = 100
+    encode_tokens: int = 10**6
+    seed: int = 0
+
+
+def evaluate_with_measures(
+    dictionaries: Mapping[str, Dictionary], request: Request, measures: Measures, tokens: int, **options: Any
+) -> dict[str, Any]:
+    """Returns the result of `evaluate`, which gets `options`, with the measures added to each dictionary's row."""
+    names = list(dictionaries)
+    if measures.agreement and len(names) < 2:
+        raise BsfError("--agreement needs two dictionaries or more, of the same activations.")
+    reads_text = measures.families or measures.embed
+    texts = EncodedTexts(dictionaries, request, measures.encode_tokens) if reads_text else []
+    result = evaluate(dictionaries, request, tokens, **options)
+    rows = {row["name"]: row for row in result["dictionaries"] if not row["refitted"]}
+    block_size = max(dictionary.frames.shape[1] for dictionary in dictionaries.values())
+
+    if measures.agreement:
+        pairs = list(zip(names, names[1:] + names[:1], strict=True))
+        for (name, other), agreement in zip(pairs, compare_pairs(dictionaries, pairs, request, tokens), strict=True):
+            rows[name]["agreement"] = {"with": other} | agreement.summary()
+
+    by_family = {}
+    for name, encoded in texts:
+        if measures.families:
+            by_family[name] = _measure_families(name, encoded, measures, block_size)
+        if measures.embed:
+            rows[name] |= _measure_meaning(encoded, measures.embed, measures)
+    if by_family:
+        _add_family_results(rows, by_family, measures.units, block_size)
+    return result
+
+
+def _measure_families(
+    name: str, encoded: EncodedCorpus, measures: Measures, block_size: int
+) -> dict[str, tuple[MemberScores, Splitting]]:
+    """Measures each family that the text has enough of, with units enough to match the largest blocks' dimensions."""
+    sizes = encoded.dictionary.sizes
+    most_units = max(measures.units, measures.units * block_size // int(sizes[sizes > 0].min()))
+    found = {}
+    for family in tqdm(measures.families, desc=f"Members of {name}", unit="family", delay=2, leave=False):
+        try:
+            members = measure_members(encoded, family, most_units, measures.seed)
+            found[family.name] = (members, measure_splitting(encoded, family, measures.seed))
+        except Unmeasurable as reason:
+            left_out.report(1, "word list", str(reason).rstrip("."))
+    return found
+
+
+def _add_family_results(
+    rows: Mapping[str, dict[str, Any]],
+    by_family: Mapping[str, Mapping[str, tuple[MemberScores, Splitting]]],
+    units: int,
+    block_size: int,
+) -> None:
+    """Adds each family's results, and their means over the families that every dictionary has."""
+    first, *others = by_family.values()
+    shared = [family for family in first if all(family in other for other in others)]
+    if not shared:
+        raise BsfError("No word family occurs often enough. Encode more text, or give your own with --family.")
+    for name, results in by_family.items():
+        members = [results[family][0] for family in shared]
+        splittings = [results[family][1] for family in shared]
+        rows[name]["members"] = _member_summary(members, units, block_size) | {
+            "families": {each.family: _member_summary([each], units, block_size) | vars(each) for each in members}
+        }
+        controls = [each.control for each in splittings if each.control]
+        rows[name]["splitting"] = _splitting_summary(splittings) | {
+            "control": _splitting_summary(controls) if controls else None,
+            "families": {each.family: dataclasses.asdict(each) for each in splittings},
+        }
+
+
+def _member_summary(families: Sequence[MemberScores], units: int, block_size: int) -> dict[str, Any]:
+    counts = sorted({1, units})
+    return {
+        "by_units": {str(n): float(np.mean([each.with_units(n) for each in families])) for n in counts},
+        "by_dimensions": {
+            str(n * block_size): float(np.mean([each.with_dimensions(n * block_size) for each in families]))
+            for n in counts
+        },
+        "shuffled": float(np.mean([each.shuffled for each in families])),
+    }
+
+
+def _splitting_summary(families: Sequence[Splitting]) -> dict[str, Any]:
+    means = {"units_per_family": float(np.mean([len(each.units) for each in families]))}
+    for key in ("main_f1", "joint_f1", "silent", "absorbed"):
+        means[key] = float(np.mean([getattr(each, key) for each in families]))
+    return means
+
+
+def _measure_meaning(encoded: EncodedCorpus, embed: Embed, measures: Measures) -> dict[str, Any]:
+    """Returns the interpretability of a sample of units, and the enrichment of their model-labelled domains."""
+    interpretability = score_interpretability(encoded, embed, measures.scored_units, seed=measures.seed)
+    for row in interpretability["blocks"]:
+        del row["counts"]
+    labelled = label_domains(encoded, embed, _UNITS_GIVEN_A_DOMAIN, seed=measures.seed)
+    domains = judged_domains(encoded, {"blocks": labelled})
+    if not has_enough(domains):
+        _log.warning("Domain enrichment is left out: too few units have a domain.")
+        return {"interpretability": interpretability, "domains": None}
+    enrichment = domain_enrichment(encoded.dictionary, domains, measures.seed, nearest_blocks)
+    return {"interpretability": interpretability, "domains": {"labels": "model-labelled"} | vars(enrichment)}

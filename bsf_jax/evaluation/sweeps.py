@@ -1,0 +1,95 @@
+"""Evaluates the finished runs of a sweep, and marks the best at each sparsity."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from bsf_jax import left_out
+from bsf_jax.analysis import Dictionary, load_dictionary
+from bsf_jax.errors import BsfError
+from bsf_jax.formats.paths import to_path
+from bsf_jax.jobs import sweep
+from bsf_jax.jobs.workdir import Workdir
+
+_SAME_SPARSITY = 1.05  # runs are rivals if their active latents differ by less than this factor
+
+
+def is_sweep(name: str) -> bool:
+    """Says whether a path is the folder of a sweep."""
+    return not name.startswith("hf://") and (to_path(name) / sweep.MANIFEST).exists()
+
+
+def evaluate_sweeps(
+    names: Sequence[str], evaluate: Callable[[Mapping[str, Dictionary]], dict[str, Any]]
+) -> dict[str, Any]:
+    """Evaluates the runs of sweeps, beside any other dictionaries, and adds `run`, `settings` and `best` to each row.
+
+    A sweep may cover several layers. `evaluate` is called once for the dictionaries of each site, and only those are
+    rivals. The counts of tokens in the result are then the smallest of any site.
+    """
+    fields = {}
+    for name in names:
+        fields |= _finished_runs(name) if is_sweep(name) else {name: []}
+    sites: list[dict[str, Dictionary]] = []
+    for name in fields:
+        dictionary = load_dictionary(name)
+        site = next((site for site in sites if _read_the_same(dictionary, next(iter(site.values())))), None)
+        if site is None:
+            sites.append({name: dictionary})
+        else:
+            site[name] = dictionary
+
+    results = []
+    for dictionaries in sites:
+        results.append(evaluate(dictionaries))
+        rows = results[-1]["dictionaries"]
+        for row in rows:
+            name = row["name"]
+            row["run"] = name if name in names else to_path(name).name
+            row["settings"] = {field: _resolved(dictionaries[name], field) for field in fields[name]}
+            row["best"] = not any(_beats(other, row) for other in rows)
+    return _joined(results)
+
+
+def _finished_runs(name: str) -> dict[str, list[str]]:
+    """Returns the path of each finished run, with the config fields in which the sweep's runs differ."""
+    folder = to_path(name)
+    settings = sweep.settings_by_run(folder)
+    unfinished = [run for run in settings if not Workdir(folder / run).is_finished]
+    if len(unfinished) == len(settings):
+        raise BsfError(f"No run of the sweep {name} has finished. `bsf status {name}` says how they stand.")
+    if unfinished:
+        left_out.report(len(unfinished), "run", f"not finished in {name}", unfinished[0])
+    return {str(folder / run): list(fields) for run, fields in settings.items() if run not in unfinished}
+
+
+def _read_the_same(first: Dictionary, second: Dictionary) -> bool:
+    if first.site and second.site:
+        return first.site.matches(second.site)
+    return first.frames.shape[2] == second.frames.shape[2]
+
+
+def _resolved(dictionary: Dictionary, field: str) -> Any:
+    """Returns the value that a run used for a field. A field that was left at 0, for automatic, has its real value."""
+    value: Any = dictionary.config
+    for part in field.split("."):
+        value = value.get(part) if value else None  # an older release may have lacked the field
+    return value
+
+
+def _beats(rival: Mapping[str, Any], row: Mapping[str, Any]) -> bool:
+    fewer, more = sorted([rival["active_latents"], row["active_latents"]])
+    return more <= _SAME_SPARSITY * fewer and rival["refitted"] == row["refitted"] and rival["fvu"] < row["fvu"]
+
+
+def _joined(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Joins the results of several sites, with the rows of each in order of sparsity, and then of FVU."""
+    joined = dict(min(results, key=lambda result: result["tokens"]))
+    joined["sites"] = len(results)
+    joined["held_out"] = all(result["held_out"] for result in results)
+    joined["training_data_unknown"] = [name for result in results for name in result["training_data_unknown"]]
+    joined["dictionaries"] = []
+    for result in results:
+        joined["dictionaries"] += sorted(
+            result["dictionaries"], key=lambda row: (round(row["active_latents"]), row["fvu"])
+        )
+    return joined
