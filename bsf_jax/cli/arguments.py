@@ -12,61 +12,86 @@ PREFIX = "--config."
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
+    """Adds `--config`."""
     names = ", ".join(shipped_configs())
-    explanation = f"a Python file, or one of {names}. {PREFIX}a.b=VALUE then overrides a field."
+    explanation = f"The config: a Python file, or one of {names}. Change a field with a flag such as {PREFIX}model.k=8."
     parser.add_argument("--config", default="base", help=explanation)
 
 
 def add_fields(parser: argparse.ArgumentParser, *names: str) -> None:
-    """Fields of the config's `data` section, as flags."""
+    """Adds a flag for each of these fields of the config's `data` section."""
     for name in names:
-        field, flag = FIELDS[f"data.{name}"], f"--{name.replace('_', '-')}"
+        field = FIELDS[f"data.{name}"]
+        flag = f"--{name.replace('_', '-')}"
         if field.default is False:
             parser.add_argument(flag, action="store_true", help=field.doc)
         else:
             explanation = f"{field.doc} Default: {field.default}." if field.default else field.doc
-            kind, choices = type(field.default), field.choices or None
+            kind = type(field.default)
+            choices = field.choices or None
             parser.add_argument(flag, default=field.default, type=kind, choices=choices, help=explanation)
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:
-    """The activations to apply a dictionary to."""
+    """Adds the flags that say which activations to apply a dictionary to."""
     inputs = parser.add_mutually_exclusive_group()
-    inputs.add_argument("--data", nargs="+", default=[], help="a store or files; by default, the data of its own run")
-    inputs.add_argument("--text", nargs="+", default=[], help="text to run through the dictionary's model")
+    inputs.add_argument(
+        "--data",
+        nargs="+",
+        default=[],
+        help="A store, or files of activations. Default: the data that the dictionary's run used.",
+    )
+    inputs.add_argument(
+        "--text", nargs="+", default=[], help="Files or folders of text, to run through the dictionary's model."
+    )
     add_fields(parser, "text_field")
     add_model(parser)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="", help="the dictionary's model, if it has moved")
+    """Adds the flags that say where a dictionary's model is, and how to run it."""
+    parser.add_argument(
+        "--model", default="", help="The name or folder of the dictionary's model. Default: the one that it records."
+    )
     add_fields(parser, "backend", "trust_remote_code")
 
 
 def request_in(arguments: argparse.Namespace) -> Any:
+    """Returns the `Request` that the flags of `add_request` or `add_model` describe."""
     from bsf_jax.encoding.request import Request
 
     return Request(**{name: value for name, value in vars(arguments).items() if name in Request.__annotations__})
 
 
 def overrides_in(extras: list[str]) -> dict[str, str]:
-    overrides, words = {}, iter(extras)
+    """Returns the config's fields that the unparsed arguments set, and refuses any other argument.
+
+    >>> overrides_in(["--config.model.k=8", "--config.seed", "3"])
+    {'model.k': '8', 'seed': '3'}
+    """
+    overrides = {}
+    words = iter(extras)
     for word in words:
         if not word.startswith(PREFIX):
             raise BsfError(f"Unexpected argument {word}. Write fields as {PREFIX}model.k=8, and put globs in quotes.")
         key, has_value, value = word.removeprefix(PREFIX).partition("=")
-        overrides[key] = value if has_value else next(words, "--")
-        if not has_value and overrides[key].startswith("--"):
-            raise BsfError(f"{word} needs a value.")
+        if not has_value:
+            value = next(words, "--")
+            if value.startswith("--"):
+                raise BsfError(f"{word} needs a value.")
+        overrides[key] = value
     return overrides
 
 
 def refuse(extras: list[str]) -> None:
+    """Raises a `BsfError` if any argument was not recognised."""
     if extras:
         raise BsfError(f"Unexpected arguments: {' '.join(extras)}")
 
 
 def count_from(least: int, most: int = 2**20) -> Callable[[str], int]:
+    """Returns an argparse type for whole numbers in a range. It takes forms such as 1e6."""
+
     def count(text: str) -> int:
         if not least <= parse_count(text) <= most:
             raise argparse.ArgumentTypeError(f"must be from {least} to {most:,}")
@@ -76,18 +101,21 @@ def count_from(least: int, most: int = 2**20) -> Callable[[str], int]:
 
 
 def share(text: str) -> float:
+    """Parses a number strictly between 0 and 1, for argparse."""
     if not 0 < float(text) < 1:
         raise argparse.ArgumentTypeError("must lie between 0 and 1")
     return float(text)
 
 
 def finite(text: str) -> float:
+    """Parses a number that is neither NaN nor infinite, for argparse."""
     if not math.isfinite(float(text)):
         raise ValueError(text)
     return float(text)
 
 
 def pair(text: str) -> tuple[str, str]:
+    """Parses NAME=VALUE, for argparse."""
     key, has_value, value = text.partition("=")
     if not has_value:
         raise argparse.ArgumentTypeError(f"{text} is not of the form NAME=VALUE")
@@ -95,10 +123,13 @@ def pair(text: str) -> tuple[str, str]:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [header, *([" ".join(cell.split()) for cell in row] for row in rows)]
+    """Returns the rows under the header, as plain text in aligned columns."""
+    one_line_rows = [[" ".join(text.split()) for text in row] for row in rows]
+    lines = [header, *one_line_rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def cell(value: object, style: str) -> str:
+    """Formats a value for a table. None gives an empty cell."""
     return "" if value is None else format(value, style)

@@ -1,36 +1,48 @@
-"""`bsf harvest`."""
+"""`bsf harvest`: saves a model's activations as a store."""
 
 import argparse
 from typing import Any
 
 from bsf_jax.cli.arguments import add_fields, refuse
-from bsf_jax.config import parse_count
+from bsf_jax.config import FIELDS, parse_count
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
-    summary = "save a model's activations as a store"
+    """Adds the command and its flags."""
     parser = commands.add_parser(
-        "harvest", help=summary, description=f"Run the same command again to resume: {summary}."
+        "harvest",
+        help="save a model's activations to disk, to train on them several times",
+        description="Runs text or images through a model, and saves its activations in a folder, called a store. "
+        "If it is interrupted, the same command resumes it.",
     )
-    parser.add_argument("--model", required=True, help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("--model", required=True, help="The model's name on the Hugging Face Hub, or its folder.")
     parser.add_argument(
         "--layer",
         dest="layers",
+        metavar="L",
         required=True,
         type=int,
         nargs="+",
-        help="save the residual leaving this block, counted from 0; several get a store each, in OUT/layer-L",
+        help="The layer to read, counted from 0. Several layers get a store each, in OUT/layer-L.",
+    )
+    parser.add_argument(
+        "--site",
+        default="residual",
+        choices=FIELDS["data.site"].choices,
+        help="What to save: the residual stream that leaves the layer (the default), or what the layer's MLP or "
+        "attention adds to that stream.",
     )
     inputs = parser.add_mutually_exclusive_group(required=True)
-    inputs.add_argument("--text", nargs="+", help="files or folders of text or tables, or dataset:NAME")
-    inputs.add_argument("--images", nargs="+", help="files or folders of images, for a vision model")
-    parser.add_argument("--tokens", required=True, type=parse_count, help="how many to save, such as 1e6")
-    parser.add_argument("--out", required=True, help="the store's folder")
+    inputs.add_argument("--text", nargs="+", help="Files or folders of text or tables, or dataset:NAME on the Hub.")
+    inputs.add_argument("--images", nargs="+", help="Files or folders of images, for a vision model.")
+    parser.add_argument("--tokens", required=True, type=parse_count, help="How many tokens to save, such as 1e6.")
+    parser.add_argument("--out", required=True, help="The folder to write the store to.")
     add_fields(parser, "revision", "text_field", "context_length", "dtype", "backend", "trust_remote_code")
     return [parser]
 
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    """Writes the stores, and returns what `--json` prints."""
     refuse(extras)
 
     from bsf_jax.data.harvest import earlier_header, harvest_layers
@@ -38,19 +50,29 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     from bsf_jax.formats.paths import to_path
     from bsf_jax.formats.site import Site
 
-    out, layers = to_path(arguments.out), sorted(set(arguments.layers))
-    arguments.layer = layers[-1]
-    outs = {layer: out / f"layer-{layer}" if layers[1:] else out for layer in layers}
+    out = to_path(arguments.out)
+    layers = sorted(set(arguments.layers))
+    outs = {layer: out / f"layer-{layer}" if len(layers) > 1 else out for layer in layers}
     earlier = earlier_header(outs.values())
-    site = Site.from_header(earlier) if earlier else None
-    stream = open_stream(arguments, arguments.text or arguments.images, arguments.tokens, earlier=site)
+    earlier_site = Site.from_header(earlier) if earlier else None
+    arguments.layer = layers[-1]  # the flags stand in for a config's `data` section
+    stream = open_stream(arguments, arguments.text or arguments.images, arguments.tokens, earlier=earlier_site)
     stores = harvest_layers(stream, outs)
-    counts = {"documents": len(stores[0].layout.document_ids), "shards": stores[0].num_shards}
-    folders = {"path": str(out), "stores": [str(store.folder) for store in stores]}
-    return folders | stores[-1].contents.flat() | counts | {"tokens_asked": arguments.tokens}
+    return {
+        "path": str(out),
+        "stores": [str(store.folder) for store in stores],
+        **stores[-1].contents.flat(),
+        "site": arguments.site,
+        "documents": len(stores[0].layout.document_ids),
+        "shards": stores[0].num_shards,
+        "tokens_asked": arguments.tokens,
+    }
 
 
 def format_result(result: dict[str, Any]) -> str:
-    holding = f"{result['tokens']:,} tokens of width {result['width']}, from {result['documents']:,} documents."
-    shortfall = [f"The input ran out before {result['tokens_asked']:,}."] * (result["tokens"] < result["tokens_asked"])
-    return "\n".join([f"{store} holds {holding}" for store in result["stores"]] + shortfall)
+    """Returns a line for each store."""
+    contents = f"{result['tokens']:,} tokens of width {result['width']}, from {result['documents']:,} documents"
+    lines = [f"{store} holds {contents}." for store in result["stores"]]
+    if result["tokens"] < result["tokens_asked"]:
+        lines.append(f"The input ran out before the {result['tokens_asked']:,} tokens that were asked for.")
+    return "\n".join(lines)

@@ -38,12 +38,16 @@ def cache_root() -> Path:
 
 
 class Cache:
-    """Every host must call `names` and `spread` at the same points. The other methods concern only this host."""
+    """One corpus's folder in the cache.
+
+    Every host must call `names` and `spread` at the same points. The other methods concern only this host.
+    """
 
     def __init__(self, key: str):
         self.folder = cache_root() / key
 
     def path(self, name: str) -> Path:
+        """Returns where the file of this name lies."""
         return self.folder / f"{name}{_SUFFIX}"
 
     def names(self, prefix: str) -> list[str]:
@@ -96,6 +100,7 @@ class Cache:
             Path(file.name).replace(self.path(name))
 
     def discard(self, name: str) -> None:
+        """Deletes this host's copy of a file."""
         self.path(name).unlink(missing_ok=True)
 
     def check_space(self, needed: int) -> None:

@@ -3,7 +3,7 @@
 import collections
 import concurrent.futures
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,12 +13,26 @@ from tqdm import tqdm
 from bsf_jax.data.passes import Capacity, Pass, pack
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.shard import DTYPE
+from bsf_jax.formats.site import Site
 from bsf_jax.lm import LanguageModel
 
 _PASSES_IN_FLIGHT = 2
 
-# Which rows a pass computed, with -1 where it computed none, and their residuals at each layer.
-Piece = tuple[Int[np.ndarray, "n *T"], list[Float[Any, "n *T d"]]]
+
+class PassOutput(NamedTuple):
+    """What one forward pass computed. The devices may still be working on it."""
+
+    rows: Int[np.ndarray, "n *T"]  # which of the text's tokens lies at each position, or -1 for BOS and padding
+    activations: list[Float[Any, "n *T d"]]  # for each layer
+
+
+def capture(
+    model: LanguageModel, site: Site, token_ids: Int[np.ndarray, " N"], lengths: Int[np.ndarray, " n"], context: int
+) -> Float[np.ndarray, "N d"]:
+    """Returns the activations of windows that lie end to end in `token_ids`, rounded as a store rounds them."""
+    outputs = run_passes(model, pack_for(model, token_ids, lengths, context), [site.layer], site.kind)
+    wait = start_copying(model, outputs, len(token_ids), [site.layer])
+    return wait()[0]
 
 
 def pack_for(
@@ -28,33 +42,21 @@ def pack_for(
     return pack(token_ids, lengths, model.repository.opening_token, context_length, Capacity.of_this_host())
 
 
-def run_windows(
-    model: LanguageModel,
-    token_ids: Int[np.ndarray, " N"],
-    lengths: Int[np.ndarray, " n"],
-    layers: Sequence[int],
-    context_length: int,
-) -> Iterator[Piece]:
-    """Starts one pass at a time. Neither BOS nor padding gets a row."""
-    for each in pack_for(model, token_ids, lengths, context_length):
-        yield each.rows, model.packed_residuals(each.token_ids, each.positions, layers)
+def run_passes(model: LanguageModel, passes: Iterable[Pass], layers: Sequence[int], site: str) -> Iterator[PassOutput]:
+    """Starts one pass at a time, as its output is asked for."""
+    for each in passes:
+        yield PassOutput(each.rows, model.packed_activations(each.token_ids, each.positions, layers, site))
 
 
-def collect_activations(
-    model: LanguageModel, pieces: Iterable[Piece], count: int, layers: Sequence[int]
-) -> list[Float[np.ndarray, "N d"]]:
-    """Returns the `count` rows of each layer, in order, and rounded as a store rounds them."""
-    return start_gathering(model, pieces, count, layers)()
-
-
-def start_gathering(
-    model: LanguageModel, pieces: Iterable[Piece], count: int, layers: Sequence[int]
+def start_copying(
+    model: LanguageModel, outputs: Iterable[PassOutput], count: int, layers: Sequence[int]
 ) -> Callable[[], list[Float[np.ndarray, "N d"]]]:
-    """Returns as soon as the last pass has started, so that the devices can be given their next work.
+    """Copies the activations of `count` tokens to the host, in threads, rounded as a store rounds them.
 
-    The function that it returns waits for the result of `collect_activations`.
+    It returns as soon as the last pass has started, so that the devices can be given their next work. The function
+    that it returns waits for the copies, and gives each layer's rows in order.
     """
-    activations = [np.empty((count, model.width), DTYPE) for _ in layers]
+    on_host = [np.empty((count, model.width), DTYPE) for _ in layers]
     in_flight = collections.deque[list[concurrent.futures.Future[None]]]()
 
     def copy(layer: int, whole: np.ndarray, rows: np.ndarray, part: Any, is_finite: Any) -> None:
@@ -64,10 +66,10 @@ def start_gathering(
 
     copiers = concurrent.futures.ThreadPoolExecutor(jax.local_device_count() * len(layers))
     with progress_bar(count) as bar:
-        for rows, residuals in pieces:
+        for rows, by_layer in outputs:
             copies = []
-            for layer, whole, residual in zip(layers, activations, residuals, strict=True):
-                rounded, is_finite = round_and_check(residual, rows >= 0)
+            for layer, whole, activations in zip(layers, on_host, by_layer, strict=True):
+                rounded, is_finite = round_and_check(activations, rows >= 0)
                 for index, part in _parts(rounded):
                     copies.append(copiers.submit(copy, layer, whole, rows[index], part, is_finite))
             in_flight.append(copies)
@@ -81,16 +83,16 @@ def start_gathering(
         for copies in in_flight:
             for future in copies:
                 future.result()
-        return activations
+        return on_host
 
     return wait
 
 
-def round_and_check(residual: Float[Any, "*n d"], is_token: Bool[np.ndarray, "*n"]) -> tuple[Any, Bool[Any, ""]]:
-    """Rounds to a store's type, and tells whether the tokens' rows are finite. It works where `residual` lies."""
-    if not isinstance(residual, jax.Array):
-        return _round_and_check(residual, is_token)
-    return _round_and_check_on_devices(residual, is_token)
+def round_and_check(activations: Float[Any, "*n d"], is_token: Bool[np.ndarray, "*n"]) -> tuple[Any, Bool[Any, ""]]:
+    """Rounds to a store's type, and tells whether the tokens' rows are finite. Device arrays stay on the devices."""
+    if isinstance(activations, jax.Array):
+        return _round_and_check_on_devices(activations, is_token)
+    return _round_and_check(activations, is_token)
 
 
 def check_finite(model: LanguageModel, layer: int, is_finite: Bool[Any, ""]) -> None:
@@ -100,20 +102,20 @@ def check_finite(model: LanguageModel, layer: int, is_finite: Bool[Any, ""]) -> 
 
 
 def progress_bar(tokens: int) -> tqdm:
-    """It appears only if the model takes long."""
+    """Returns a progress bar that appears only if the model takes long."""
     return tqdm(total=tokens, desc="Running the model", unit="tok", unit_scale=True, delay=20, leave=False)
 
 
-def _round_and_check(residual: Any, is_token: Any) -> tuple[Any, Any]:
-    is_finite = residual.__array_namespace__().isfinite(residual).all(-1)
-    return residual.astype(DTYPE), (is_finite | ~is_token).all()
+def _round_and_check(activations: Any, is_token: Any) -> tuple[Any, Any]:
+    is_finite = activations.__array_namespace__().isfinite(activations).all(-1)
+    return activations.astype(DTYPE), (is_finite | ~is_token).all()
 
 
 _round_and_check_on_devices = jax.jit(_round_and_check)
 
 
 def _parts(array: Any) -> list[tuple[slice, Any]]:
-    """The sequences that each device holds."""
+    """Returns the sequences that each device holds, each with their place in the whole array."""
     if isinstance(array, jax.Array):
         return [(shard.index[0], shard.data) for shard in array.addressable_shards]
     return [(slice(None), array)]

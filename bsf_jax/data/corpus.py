@@ -44,6 +44,8 @@ class IdsOnDisk:
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
+    """The token ids of some documents, end to end, and where the documents and windows begin."""
+
     token_ids: Int[np.ndarray, " N"] | IdsOnDisk
     layout: Layout
 
@@ -59,6 +61,6 @@ def lay_out(documents: Sequence[Int[np.ndarray, " tokens"]], hashes: Sequence[by
 
 
 def tokenize(tokenizer: Any, texts: list[str], is_chat: bool = False, **options: Any) -> Any:
-    """Tokenizes texts. One that spells out "<|endoftext|>" gets those characters, not an attention sink."""
+    """Tokenizes texts, and adds no special token. Outside a chat, "<|endoftext|>" is read as plain characters."""
     plain = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
     return tokenizer(texts, split_special_tokens=not is_chat, **plain, **options)

@@ -9,8 +9,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from bsf_jax.data.capture import check_finite, progress_bar, round_and_check
+from bsf_jax.data.capture import check_finite, progress_bar, round_and_check, run_passes
 from bsf_jax.data.passes import Pass
+from bsf_jax.formats.site import Site
 from bsf_jax.lm import LanguageModel
 
 _AXIS = "devices"
@@ -18,9 +19,9 @@ _BY_DEVICE = PartitionSpec(_AXIS)
 
 
 class DeviceBuffer:
-    """Runs the passes. Each device keeps the activations that it computed, in the order in which it computed them."""
+    """The activations of some passes, which it runs. Each device keeps those that it computed, in that order."""
 
-    def __init__(self, model: LanguageModel, layer: int, passes: Sequence[Pass]):
+    def __init__(self, model: LanguageModel, site: Site, passes: Sequence[Pass]):
         self._mesh = Mesh(np.array(jax.local_devices()), (_AXIS,))
         rows = np.concatenate([each.rows.reshape(self._mesh.size, -1) for each in passes], axis=1)
         slots = np.flatnonzero(rows >= 0)
@@ -31,16 +32,15 @@ class DeviceBuffer:
         filled = 0
         was_finite = True
         with progress_bar(len(slots)) as bar:
-            for each in passes:
-                (residual,) = model.packed_residuals(each.token_ids, each.positions, [layer])
-                rounded, is_finite = round_and_check(residual, each.rows >= 0)
+            for each in run_passes(model, passes, [site.layer], site.kind):
+                rounded, is_finite = round_and_check(each.activations[0], each.rows >= 0)
                 self._activations = _write(self._activations, rounded, filled, rows.shape[1], self._mesh)
                 filled += each.rows.size // self._mesh.size
                 # This waits for the pass before, while the devices already have the next.
-                check_finite(model, layer, was_finite)
+                check_finite(model, site.layer, was_finite)
                 was_finite = is_finite
                 bar.update(int((each.rows >= 0).sum()))
-        check_finite(model, layer, was_finite)
+        check_finite(model, site.layer, was_finite)
 
     def take(self, rows: Int[np.ndarray, "devices n"]) -> list[Float[Array, "n d"]]:
         """Gives each of `jax.local_devices()` the activations of its own rows."""

@@ -24,17 +24,17 @@ _log = logging.getLogger(__name__)
 
 
 def harvest(stream: Stream, out: paths.PathLike, shard_tokens: int | None = None) -> Store:
-    """Writes the shards that `out` lacks. A kill loses only those in progress."""
+    """Writes a stream's activations to a store in `out`. If it is killed, the same call writes the missing shards."""
     return harvest_layers(stream, {stream.contents.site.layer: out}, shard_tokens)[0]
 
 
 def harvest_layers(stream: Stream, outs: Mapping[int, paths.PathLike], shard_tokens: int | None = None) -> list[Store]:
-    """A store for each layer, from one pass of the model."""
+    """Like `harvest`, for a store at each of several layers, from one pass of the model. `outs` is by layer."""
     earlier = earlier_header(outs.values())
     stream = stream.resuming(earlier.get("token_digest"))
     stream.report_omissions()
-    streams, contents = {paths.to_path(out): stream.at(layer) for layer, out in outs.items()}, stream.contents
-    shard_tokens = shard_tokens or default_shard_tokens(contents.tokens, contents.width)
+    streams = {paths.to_path(out): stream.at(layer) for layer, out in outs.items()}
+    shard_tokens = shard_tokens or default_shard_tokens(stream.contents.tokens, stream.contents.width)
     hosts.gather(lambda: _check_same(streams))  # before the claim, which would mark a good store as failed
     with contextlib.ExitStack() as stack:
         leases = [stack.enter_context(claim(folder, HEADER, OUTPUTS)) for folder in streams]
@@ -66,13 +66,14 @@ def _check_same(streams: Mapping[Path, Stream]) -> None:
 def _prepare(streams: Mapping[Path, Stream], shard_tokens: int) -> list[list[int]]:
     """Writes all but the shards, and returns those that each store still lacks."""
     _check_same(streams)
-    (folder, stream), *_ = streams.items()
+    folder, stream = next(iter(streams.items()))
     size = bytes_per_token(stream.contents.width)
     new = [path for path in streams if not (path / HEADER).exists()]
     paths.check_space(folder, len(new) * stream.contents.tokens * size, "The harvest")
     for path in new:
         Store.create(path, streams[path].contents, max(1, shard_tokens // stream.layout.context_length))
-    stores, vocabulary = list(map(Store, streams)), functools.cache(stream.vocabulary)
+    stores = list(map(Store, streams))
+    vocabulary = functools.cache(stream.vocabulary)
     if len({store.windows_per_shard for store in stores}) > 1:
         raise BsfError("The layers' stores have shards of different sizes. Harvest them one at a time.")
     for store in stores:

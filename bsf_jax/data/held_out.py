@@ -9,11 +9,13 @@ from bsf_jax.data.sources import Source, Split, TextSource, whole
 from bsf_jax.errors import BsfError
 
 _LARGEST_SHARE = 0.1
-_FEWEST_TOKENS = 128  # that are worth a score
+_FEWEST_TOKENS = 128  # a score on fewer would mean little
 
 
 @dataclasses.dataclass(frozen=True)
 class HeldOut:
+    """A sample of held-out activations, with their token ids if those are known."""
+
     activations: Float[np.ndarray, "N d"]
     token_ids: Int[np.ndarray, " N"] | None
 
@@ -41,7 +43,7 @@ def hold_out(source: Source, tokens: int) -> tuple[Split, Split]:
 
 
 def last_held_out(source: Source, tokens: int) -> Split:
-    """Returns the training part if just the last documents are held out, however long. The first release did so."""
+    """Returns the training part that is left if just the last documents are held out, however long they are."""
     if not len(source.cuts):
         raise BsfError(
             "The data is a single document or chunk, so none can be held out. "
@@ -65,19 +67,23 @@ def check_separate(training: Source, evaluation: Source) -> None:
     if evaluation.width != training.width:
         raise BsfError(f"eval.path has width {evaluation.width}, and the training data has width {training.width}.")
     if evaluation.site and training.site and not evaluation.site.matches(training.site):
-        raise BsfError(f"eval.path comes from {evaluation.site}, and the training data from {training.site}.")
+        raise BsfError(
+            f"eval.path comes from {evaluation.site.describe()}, and the training data from {training.site.describe()}."
+        )
     if shared := len(np.intersect1d(training.part_hashes, evaluation.part_hashes)):
         raise BsfError(f"eval.path shares {shared} of its documents or files with the training data.")
 
 
 def sample_chunks(split: Split, tokens: int) -> Int[np.ndarray, " n"]:
-    """Just enough for `tokens`, from all over the split. They are the same for every seed, so that runs compare."""
+    """Returns enough chunks for `tokens`, from all over the split. Every seed gets the same, so that runs compare."""
     lengths = split.chunk_lengths
     order = np.random.default_rng(0).permutation(len(lengths))
     return split.chunks[order[: np.searchsorted(np.cumsum(lengths[order]), tokens) + 1]]
 
 
 def read_held_out(split: Split, tokens: int) -> HeldOut:
-    chunks, source = sample_chunks(split, tokens), split.source
+    """Reads a sample of up to `tokens` tokens from a split."""
+    chunks = sample_chunks(split, tokens)
+    source = split.source
     token_ids = source.windows.read(chunks, "token_ids")[:tokens] if isinstance(source, TextSource) else None
     return HeldOut(source.read(chunks)[:tokens], token_ids)

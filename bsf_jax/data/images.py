@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from bsf_jax import left_out
-from bsf_jax.data.capture import Piece
+from bsf_jax.data.capture import PassOutput
 from bsf_jax.data.corpus import lay_out
 from bsf_jax.data.stream import Stream, check_count
 from bsf_jax.errors import BsfError
@@ -26,12 +26,16 @@ _IMAGES_PER_PASS = 16
 
 
 class ImageStream(Stream):
-    def __init__(self, model: LanguageModel, layer: int, images: Sequence[PathLike], max_tokens: int):
+    """The patches of a sample of some images. The arguments are those of `TextStream`."""
+
+    def __init__(
+        self, model: LanguageModel, layer: int, images: Sequence[PathLike], max_tokens: int, site: str = "residual"
+    ):
         check_count(max_tokens)
-        model.check_site(layer, 1)
+        model.check_site(layer, 1, site)
         patch = getattr(model.config, "patch_size", None)
         if not isinstance(patch, int) or not hasattr(model, "image_activations"):
-            raise BsfError(f"{model.repository.name} is no vision transformer with square patches.")
+            raise BsfError(f"{model.repository.name} is not a vision transformer with square patches.")
         self._model: Any = model
         found = find_files(images, lambda path: path.suffix.lower() in _SUFFIXES, "images", train_only=True)
         # Folders are often sorted by class, and a short harvest should sample them all.
@@ -44,15 +48,18 @@ class ImageStream(Stream):
         with left_out.Counts() as counts:
             hashes = [hashlib.sha256(read_image(path, counts).tobytes()).digest()[:8] for path in checked]
         corpus = lay_out([patches] * len(hashes), hashes, len(patches) + 1)
-        super().__init__(model, layer, corpus, hashlib.sha256(corpus.layout.document_hashes.data).hexdigest()[:16])
+        digest = hashlib.sha256(corpus.layout.document_hashes.data).hexdigest()[:16]
+        super().__init__(model, layer, site, corpus, digest)
 
     def documents(self) -> Iterator[Document]:
+        """Yields a document with no text for each image. Its domain is the name of its folder."""
         return (Document("", str(path), {"domain": path.parent.name}) for path in self._files)
 
     def vocabulary(self) -> list[str]:
+        """Returns each patch's row and column, as its token's text."""
         return [f"({row},{column})" for row, column in np.ndindex(self._grid)]
 
-    def _run(self, windows: Int[np.ndarray, " n"], layers: Sequence[int]) -> Iterator[Piece]:
+    def _run(self, windows: Int[np.ndarray, " n"], layers: Sequence[int]) -> Iterator[PassOutput]:
         patches = self.layout.context_length - 1
         for first in range(0, len(windows), _IMAGES_PER_PASS):
             paths = [self._files[i] for i in self.layout.document_ids[windows[first : first + _IMAGES_PER_PASS]]]
@@ -60,9 +67,9 @@ class ImageStream(Stream):
             for path, image in zip(paths, pixels, strict=True):
                 if image.shape != self._shape:
                     raise BsfError(f"The model's processor makes {image.shape} of {path}, and {self._shape} of others.")
-            residuals = self._model.image_activations(np.stack(pixels), layers)
+            by_layer = self._model.image_activations(np.stack(pixels), layers, self.contents.site.kind)
             rows = first * patches + np.arange(len(paths) * patches)
-            yield rows, [residual[:, -patches:].reshape(len(rows), -1) for residual in residuals]
+            yield PassOutput(rows, [each[:, -patches:].reshape(len(rows), -1) for each in by_layer])
 
     def _pixels(self, path: Path) -> Float[np.ndarray, "3 H W"]:
         return np.asarray(self._model.repository.image_processor(read_image(path))["pixel_values"][0], np.float32)
@@ -80,4 +87,4 @@ def read_image(path: Path, counts: left_out.Counts | None = None) -> Image.Image
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return image.convert("RGB")
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise BsfError(f"{path} is damaged, or is no image: {error}") from None
+        raise BsfError(f"{path} is damaged, or is not an image: {error}") from None

@@ -31,33 +31,39 @@ _DOCUMENT_SLACK = 2**14  # whole documents are held out, so they may take more t
 
 @dataclasses.dataclass
 class Inputs:
+    """A run's data: the part that it trains on, and the part that it is evaluated on, if any."""
+
     training: Split
     evaluation: Split | None
     eval_tokens: int
 
     @property
     def sources(self) -> dict[str, Source]:
+        """The sources, under `data`, and under `eval` if the evaluation has one of its own."""
         sources = {"data": self.training.source}
         if self.evaluation and self.evaluation.source is not self.training.source:
             sources["eval"] = self.evaluation.source
         return sources
 
     def identity(self) -> dict[str, Any]:
+        """Returns what must be equal on every host, and when the run resumes."""
         return {
             f"{role} {key}": value for role, source in self.sources.items() for key, value in source.identity.items()
         }
 
     def checksums(self) -> dict[str, int]:
+        """Returns the checksums of any files of arrays. With them, a later start need not read those again."""
         arrays = [source for source in self.sources.values() if isinstance(source, ArraySource)]
         return {stamp: checksum for source in arrays for stamp, checksum in source.checksums.items()}
 
     @functools.cached_property
     def held_out(self) -> HeldOut | None:
+        """The sample that the run is evaluated on."""
         return read_held_out(self.evaluation, self.eval_tokens) if self.evaluation else None
 
     @functools.cached_property
     def trained_on(self) -> TrainedOn:
-        """Every host must ask for it at the same point."""
+        """The hashes of the training data. Every host must ask for them at the same point."""
         return hashes_of(self.training)
 
     def leave_out_copies(self, trained_on: TrainedOn) -> None:
@@ -144,17 +150,22 @@ def open_stream(
     trained_on: UInt64[np.ndarray, " n"] = NOTHING,
     earlier: Site | None = None,
 ) -> "Stream":
-    """`data` is that section of a config, and `inputs` are its text or its images.
+    """Opens a model, and a sample of up to `tokens` tokens to run through it.
 
-    See `TextStream` for `trained_on`, and `open_model` for `earlier`.
+    Args:
+        data: The `data` section of a config, or flags with the same names.
+        inputs: Its files of text or images.
+        tokens: The most tokens to take.
+        trained_on: The sorted hashes of documents to skip.
+        earlier: The site of the work that this goes on with. See `open_model`.
     """
     from bsf_jax.data.images import ImageStream
     from bsf_jax.data.stream import TextStream
 
     model = open_model(data, earlier)
     if data.images:
-        return ImageStream(model, data.layer, inputs, tokens)
-    return TextStream(model, data.layer, inputs, tokens, data.context_length, data.text_field, trained_on)
+        return ImageStream(model, data.layer, inputs, tokens, data.site)
+    return TextStream(model, data.layer, inputs, tokens, data.context_length, data.text_field, trained_on, data.site)
 
 
 def _paths(setting: str, earlier: Mapping[str, Any]) -> list[str]:
@@ -168,6 +179,8 @@ def _check_site(config: ConfigDict, source: Source) -> None:
         return
     if config.data.layer not in (-1, source.site.layer):
         raise BsfError(f"data.layer is {config.data.layer}, but the store is of layer {source.site.layer}.")
+    if config.data.site not in ("residual", source.site.kind):  # the default says nothing
+        raise BsfError(f"data.site is {config.data.site}, but the store is of the {source.site.kind} site.")
     # A folder's name does not say which model it holds.
     are_hub_names = not source.site.is_local and not Path(config.data.model).is_dir()
     if config.data.model not in ("", source.site.model) and are_hub_names:

@@ -28,14 +28,14 @@ def open_model(data: ConfigDict, earlier: Site | None = None) -> "LanguageModel"
     return model
 
 
-def site_of(model: "LanguageModel", layer: int, context_length: int) -> Site:
-    """Returns the site at which this model is read."""
+def site_of(model: "LanguageModel", layer: int, context_length: int, kind: str = "residual") -> Site:
+    """Returns a site of this model. It reads samples of the weights, for the fingerprint."""
     name, revision = model.stands_for or (model.repository.name, model.repository.revision)
-    return Site(name, revision, layer, context_length, model.dtype, model.fingerprint(layer))
+    return Site(name, revision, layer, context_length, model.dtype, model.fingerprint(layer), kind)
 
 
 def _is_the_model_of(earlier: Site, model: "LanguageModel") -> bool:
-    found = site_of(model, earlier.layer, earlier.context_length)
+    found = site_of(model, earlier.layer, earlier.context_length, earlier.kind)
     if found.matches(earlier):
         return True
     if earlier.fingerprint or earlier.is_local or not found.is_local:

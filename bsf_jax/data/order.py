@@ -17,11 +17,23 @@ from bsf_jax.formats.windows import edges_of, ranges
 
 @dataclasses.dataclass(frozen=True)
 class Buffer:
+    """The chunks to read for a stretch of steps, and the rows to take from them at each step."""
+
     chunks: Int[np.ndarray, " n"]
     picks: Int[np.ndarray, "steps rows"]  # places in those chunks, once read and joined
 
 
 class Order:
+    """The order of a run's tokens.
+
+    Args:
+        chunk_lengths: The tokens in each chunk of the training data.
+        seed: The run's seed.
+        batch_size: The tokens in a step.
+        buffer_tokens: About how many tokens are read and mixed at a time.
+        run_tokens: Neighbouring chunks are shuffled together, in runs of about this many tokens.
+    """
+
     def __init__(
         self,
         chunk_lengths: Int[np.ndarray, " chunks"],
@@ -33,7 +45,9 @@ class Order:
         tokens = int(chunk_lengths.sum())
         if tokens < batch_size:
             raise BsfError(f"There are {tokens:,} tokens to train on, fewer than train.batch_size={batch_size}.")
-        self._chunk_lengths, self._seed, self.batch_size = chunk_lengths, seed, batch_size
+        self._chunk_lengths = chunk_lengths
+        self._seed = seed
+        self.batch_size = batch_size
         run_starts = np.flatnonzero(np.diff(edges_of(chunk_lengths)[:-1] // run_tokens, prepend=-1))
         self._run_edges = np.append(run_starts, len(chunk_lengths))
         self.steps_per_epoch = tokens // batch_size
@@ -42,13 +56,15 @@ class Order:
         self._shuffled = functools.lru_cache(maxsize=1)(self._shuffle)
 
     def first_step(self, buffer: int) -> int:
+        """Returns the first step that takes its batch from this buffer."""
         return -(-buffer * self.steps_per_epoch // self._buffers_per_epoch)
 
     def buffer_at(self, step: int) -> int:
+        """Returns the number of the buffer that a step takes its batch from."""
         return step * self._buffers_per_epoch // self.steps_per_epoch
 
     def buffer(self, buffer: int, rows: Int[np.ndarray, " rows"] | slice = slice(None)) -> Buffer:
-        """What to read for these rows of every batch in the buffer."""
+        """Returns what to read for these rows of every batch in a buffer."""
         epoch, within = divmod(buffer, self._buffers_per_epoch)
         chunks, edges = self._shuffled(epoch)
         first = self.first_step(within) * self.batch_size

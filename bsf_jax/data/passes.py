@@ -19,7 +19,7 @@ _MOST_PADDING = 1 / 32  # of all sequences, to give the last pass a shape that h
 
 
 class Pass(NamedTuple):
-    """Each sequence holds several windows end to end. Each window opens with BOS."""
+    """The input of one forward pass. Each sequence holds several windows end to end, each opening with BOS."""
 
     token_ids: Int[np.ndarray, "n T"]
     positions: Int[np.ndarray, "n T"]  # from 0 in each window, and -1 for padding
@@ -27,17 +27,19 @@ class Pass(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """How much one pass takes."""
+    """How many positions one pass takes."""
 
     devices: int
     positions: int  # on each device
 
     @classmethod
     def of(cls, platform: str, devices: int) -> "Capacity":
+        """Returns the capacity of some devices. `platform` is `cpu`, `gpu` or `tpu`."""
         return cls(devices, _CPU_POSITIONS if platform == "cpu" else _ACCELERATOR_POSITIONS)
 
     @classmethod
     def of_this_host(cls) -> "Capacity":
+        """Returns the capacity of this host's devices."""
         return cls.of(jax.default_backend(), jax.local_device_count())
 
 

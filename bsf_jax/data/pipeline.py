@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, Int
 
 from bsf_jax.data.order import Order
-from bsf_jax.data.sources import Split, TextSource
+from bsf_jax.data.sources import Split, TextSource, stream_of
 from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.store import Store
 
@@ -42,13 +42,12 @@ def batches(split: Split, order: Order, steps: range, sharding: NamedSharding) -
         indices = grain.MapDataset.range(first, order.buffer_at(steps[-1]) + 1 if steps else first)
         return indices.map(one_buffer).to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=1))
 
-    if isinstance(split.source, TextSource):
-        windows = split.source.windows
-        if isinstance(windows, Store):
-            return _shuffled_on_host(buffers(_recycling_reader(windows)), share)
-        if windows.model.backend == "jax":
-            return _shuffled_on_devices(windows, buffers, share)
-    return _shuffled_on_host(buffers(split.source.read), share)
+    source = split.source
+    if (stream := stream_of(source)) and stream.model.backend == "jax":
+        return _shuffled_on_devices(stream, buffers, share)
+    if isinstance(source, TextSource) and isinstance(source.windows, Store):
+        return _shuffled_on_host(buffers(_recycling_reader(source.windows)), share)
+    return _shuffled_on_host(buffers(source.read), share)
 
 
 class _HostShare:
@@ -101,7 +100,7 @@ def _shuffled_on_devices(stream: "Stream", buffers: Callable[..., grain.IterData
     places = np.stack([share.places.get(device, any_places) for device in jax.local_devices()])
     with contextlib.closing(iter(buffers(passes_of))) as iterator:
         for passes, picks_by_step in iterator:
-            buffer = DeviceBuffer(stream.model, stream.contents.site.layer, passes)
+            buffer = DeviceBuffer(stream.model, stream.contents.site, passes)
             for picks in picks_by_step:
                 yield share.join(dict(zip(jax.local_devices(), buffer.take(picks[places]), strict=True)))
             del buffer  # before the next is allocated

@@ -81,7 +81,7 @@ class _Choice(NamedTuple):
 
 
 class Sampler:
-    """Every host must open it, and draw from it, at the same points."""
+    """Draws samples from some files of text. Every host must open it, and draw from it, at the same points."""
 
     def __init__(self, files: Sequence[Path | str], text_field: str, repository: Repository):
         self.tokenizer = Tokenizer(repository)

@@ -1,7 +1,6 @@
 """Computes and writes a harvest's shards. Threads write one group of shards while the devices compute the next."""
 
 import concurrent.futures
-import functools
 import math
 from collections.abc import Callable
 
@@ -19,12 +18,12 @@ _MOST_WRITERS = 16
 
 
 def default_shard_tokens(tokens: int, width: int) -> int:
-    """Small stores get small shards, so that a slow machine saves its work often."""
+    """Returns the size of a shard. Small stores get small shards, so that a slow machine saves often."""
     return min(max(tokens // 256, 2**14), 2**28 // bytes_per_token(width))
 
 
 def shards_per_group(tokens_per_shard: float, capacity: Capacity) -> int:
-    """How many shards are computed together, so that they fill the passes of all of a host's devices."""
+    """Returns how many shards to compute together, so that they fill the passes of a host's devices."""
     return math.ceil(_PASSES_PER_GROUP * capacity.devices * capacity.positions / tokens_per_shard)
 
 
@@ -43,11 +42,11 @@ def write_shards(stream: Stream, stores: list[Store], unwritten: list[set[int]],
         stop = min((first_shard + shards) * first.windows_per_shard, len(first.layout.window_edges) - 1)
         return np.arange(first_shard * first.windows_per_shard, stop)
 
-    def write(store: Store, shard: int, activations: Callable[[], np.ndarray], first_row: int) -> None:
-        rows = activations()[shard_edges[shard] - first_row : shard_edges[shard + 1] - first_row]
+    def write(index: int, shard: int, captured: Callable[[], list[np.ndarray]], first_row: int) -> None:
+        rows = captured()[index][shard_edges[shard] - first_row : shard_edges[shard + 1] - first_row]
         for lease in leases:
             lease.check_held()
-        store.write_shard(shard, rows, stream.read(windows_of(shard, 1), "token_ids"))
+        stores[index].write_shard(shard, rows, stream.read(windows_of(shard, 1), "token_ids"))
 
     def wait_for_writers() -> None:
         while writing:
@@ -58,10 +57,9 @@ def write_shards(stream: Stream, stores: list[Store], unwritten: list[set[int]],
         layers = [store.contents.site.layer for store in stores]
         captured = stream.start_capture(windows_of(shards.start, group_size), layers)
         wait_for_writers()
-        for index, store in enumerate(stores):
-            activations = functools.partial(lambda index: captured()[index], index)
-            for shard in sorted(unwritten[index].intersection(shards)):
-                writing.append(writers.submit(write, store, shard, activations, shard_edges[shards.start]))
+        for index, missing in enumerate(unwritten):
+            for shard in sorted(missing.intersection(shards)):
+                writing.append(writers.submit(write, index, shard, captured, shard_edges[shards.start]))
 
     groups_left = sorted({shard // group_size for shards in unwritten for shard in shards})
     group_tokens = np.add.reduceat(np.diff(shard_edges), np.arange(0, first.num_shards, group_size))

@@ -26,6 +26,8 @@ _SYNTHETIC_CHUNK = 1024
 
 
 class Source(Protocol):
+    """Rows of activations, in chunks: stretches of rows that are read and shuffled as one."""
+
     width: int
     site: Site | None
     chunk_edges: Int[np.ndarray, " chunks+1"]
@@ -33,7 +35,8 @@ class Source(Protocol):
     identity: dict[str, Any]  # equal for equal rows, wherever they lie
     part_hashes: np.ndarray  # of its documents or files, to tell whether two sources overlap
 
-    def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]: ...
+    def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
+        """Returns the rows of some chunks, in the order given."""
 
 
 class TextSource:
@@ -49,6 +52,7 @@ class TextSource:
         self.part_hashes = windows.layout.document_hashes
 
     def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
+        """Returns the rows of some chunks, in the order given."""
         return self.windows.read(chunks)
 
     def spell(self, chunks: Int[np.ndarray, " n"]) -> Spelling:
@@ -91,11 +95,12 @@ class ArraySource:
         }
 
     def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
+        """Returns the rows of some chunks, in the order given."""
         return self.arrays.read(chunks)
 
 
 class SyntheticSource:
-    """Each chunk is drawn from a seed of its own, whenever it is read."""
+    """Synthetic data. Each chunk is drawn from a seed of its own, whenever it is read."""
 
     def __init__(self, name: str):
         self._model = synthetic.parse(name)
@@ -108,13 +113,17 @@ class SyntheticSource:
         self.recipe = repr(dataclasses.replace(self._model, tokens=1))  # equal for sources that begin alike
 
     def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
-        draws = ((np.ptp(self.chunk_edges[i : i + 2]), np.random.default_rng([self._model.seed, 1, i])) for i in chunks)
-        return np.concatenate([self._model.sample(*draw).x for draw in draws])
+        """Returns the rows of some chunks, in the order given."""
+        return np.concatenate([self._draw(chunk) for chunk in chunks])
+
+    def _draw(self, chunk: int) -> Float[np.ndarray, "N d"]:
+        count = self.chunk_edges[chunk + 1] - self.chunk_edges[chunk]
+        return self._model.sample(count, np.random.default_rng([self._model.seed, 1, chunk])).x
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """The chunks of a source from `start` up to `stop`. One that is not trained on may have `only` some of those."""
+    """A part of a source: the chunks from `start` up to `stop`, or `only` some of them. Training never uses `only`."""
 
     source: Source
     start: int
@@ -123,23 +132,27 @@ class Split:
 
     @property
     def chunks(self) -> Int[np.ndarray, " chunks"]:
+        """The numbers of its chunks in the source."""
         return np.arange(self.start, self.stop) if self.only is None else self.only
 
     @property
     def chunk_lengths(self) -> Int[np.ndarray, " chunks"]:
+        """The rows in each of its chunks."""
         edges = self.source.chunk_edges
-        return (
-            np.diff(edges[self.start : self.stop + 1]) if self.only is None else edges[self.only + 1] - edges[self.only]
-        )
+        if self.only is None:
+            return np.diff(edges[self.start : self.stop + 1])
+        return edges[self.only + 1] - edges[self.only]
 
     @property
     def tokens(self) -> int:
+        """The number of its rows."""
         if self.only is None:
             return int(self.source.chunk_edges[self.stop] - self.source.chunk_edges[self.start])
         return int(self.chunk_lengths.sum())
 
 
 def whole(source: Source) -> Split:
+    """Returns all of a source as a split."""
     return Split(source, 0, len(source.chunk_edges) - 1)
 
 
@@ -166,15 +179,16 @@ def open_source(patterns: Sequence[PathLike], known_checksums: Mapping[str, int]
 
 
 def _scan(arrays: Arrays, files: list[int], known: Mapping[str, int]) -> list[tuple[int, str, int]]:
-    """Each file's number, a stamp that changes when the file is touched, and its checksum."""
-    scans, checksums = [], dict(known)
+    """Returns each file's number, a stamp that changes when the file is touched, and its checksum."""
+    scans = []
+    checksums = dict(known)
     total = int(np.diff(arrays.file_edges)[files].sum())
     with tqdm(total=total, desc="Checking the arrays", unit="tok", unit_scale=True, delay=2, leave=False) as progress:
         for file in files:
-            path, status = arrays.paths[file], arrays.paths[file].stat()
+            path = arrays.paths[file]
+            status = path.stat()
             stamp = f"{path.resolve()}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
             if stamp not in checksums:
-                for rows, checksums[stamp] in arrays.scan(file):
-                    progress.update(rows)
+                checksums[stamp] = arrays.checksum(file, progress.update)
             scans.append((file, stamp, checksums[stamp]))
     return scans

@@ -23,11 +23,14 @@ _GROUPS = 64  # of files. Each is read by one host, and saved alone.
 _FILES_IN_TURN = 64
 _NO_LIMIT = 2**62
 # The start of one document in so many is tokenized, to learn how many tokens a byte makes.
-_TRIAL_EVERY, _TRIAL_CHARACTERS = 256, 1024
+_TRIAL_EVERY = 256
+_TRIAL_CHARACTERS = 1024
 _TOO_LARGE = "the corpus is far larger than the sample, which is drawn from a part of it"
 
 
 class Survey(NamedTuple):
+    """The documents that were found in a corpus. A place is as in `text_files`."""
+
     places: Int[np.ndarray, " documents"]
     hashes: UInt64[np.ndarray, " documents"]
     tokens: Float[np.ndarray, " documents"]  # estimated

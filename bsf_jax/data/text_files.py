@@ -27,7 +27,7 @@ _FIRST_SKIPPED = ("dataset_info.json", "dataset_dict.json", "state.json")
 
 
 class TextFiles:
-    """Every host must open them at the same point."""
+    """The files of a corpus, in a fixed order. Every host must open them at the same point."""
 
     def __init__(self, files: Sequence[Path | str], text_field: str, repository: Repository):
         self.files = sorted(files, key=str)

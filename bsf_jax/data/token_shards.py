@@ -43,7 +43,7 @@ def read_catalogue(cache: Cache, trained_on: UInt64[np.ndarray, " n"]) -> Catalo
         shard = cache.read(name)
         slots = np.arange(len(shard["places"]), dtype=np.int32)
         is_trained_on = np.logical_or.reduceat(is_among(shard["marks"], trained_on), shard["mark_edges"][:-1])
-        found = shard["places"], np.diff(shard["token_edges"]), is_trained_on, 0 * slots + number, slots
+        found = shard["places"], np.diff(shard["token_edges"]), is_trained_on, np.full_like(slots, number), slots
         for column, values in zip(columns, found, strict=True):
             column.append(np.array(values))  # a copy, so that the file is closed
     places, *others = map(np.concatenate, columns)

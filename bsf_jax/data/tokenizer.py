@@ -35,6 +35,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenized(NamedTuple):
+    """A document with its tokens."""
+
     document: Document  # it has text, even if it came as ids
     token_ids: Int[np.ndarray, " tokens"]
     token_lengths: Int[np.ndarray, " tokens"] | None  # in characters of the text; None if the tokenizer has no offsets
@@ -90,7 +92,7 @@ class Tokenizer:
         return np.union1d(np.array(list(map(hash_of, contents)), np.uint64), span_hashes(ordinary, openings))
 
     def is_content(self, token_ids: Int[np.ndarray, " T"]) -> Bool[np.ndarray, " T"]:
-        """False for padding, and for a BOS at the start, since every window gets one of its own."""
+        """Returns which ids to keep: not padding, and not a BOS at the start, since every window gets its own."""
         is_content = ~np.isin(token_ids, self._padding_ids)
         # A tokenizer with no padding token pads with EOS. One EOS at the end belongs to the text.
         is_text = is_content & (token_ids != self._tokenizer.eos_token_id)

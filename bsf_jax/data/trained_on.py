@@ -77,7 +77,6 @@ def unseen_part(split: Split, trained_on: Sequence[TrainedOn], cause: str) -> Sp
 
 
 def _parts(split: Split, known: UInt64[np.ndarray, " n"] | None) -> _Parts:
-    """Of arrays' rows, it keeps as marks those that are `known`, or without that a regular sample."""
     source = split.source
     chunks = split.chunks
     if isinstance(source, TextSource):
@@ -89,22 +88,30 @@ def _parts(split: Split, known: UInt64[np.ndarray, " n"] | None) -> _Parts:
     if isinstance(source, SyntheticSource):
         hashes = scramble(chunks.astype(np.uint64) + np.uint64(hash_of(source.recipe.encode())))
         return _Parts(hashes, np.arange(len(chunks)), NOTHING, np.empty(0, int))
+    return _parts_of_arrays(source, chunks, known)
+
+
+def _parts_of_arrays(source: Source, chunks: Int[np.ndarray, " n"], known: UInt64[np.ndarray, " m"] | None) -> _Parts:
+    """Each host hashes a share of the chunks. The marks are the rows that are `known`, or else a regular sample."""
     groups = np.split(np.arange(len(chunks)), range(_CHUNKS_AT_ONCE, len(chunks), _CHUNKS_AT_ONCE))
     rows_per_mark = int(np.clip(source.chunk_edges[-1] // _MARKED_ROWS, 1, _MOST_ROWS_PER_MARK))
 
-    def read_share() -> list[list[int]]:
-        found: list[list[int]] = [[], [], [], []]
+    def hash_my_share() -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {"numbers": [], "hashes": [], "marks": [], "of_mark": []}
         for group in tqdm(hosts.my_share(groups), desc="Hashing the arrays", unit="batch", delay=2, leave=False):
             rows = row_hashes(source.read(chunks[group]))
             lengths = source.chunk_edges[chunks[group] + 1] - source.chunk_edges[chunks[group]]
             is_mark = rows % rows_per_mark == 0 if known is None else is_among(rows, known)
-            sums = np.add.reduceat(scramble(rows), edges_of(lengths)[:-1])
-            for column, values in zip(found, (group, sums, rows[is_mark], group.repeat(lengths)[is_mark]), strict=True):
-                column += values.tolist()
+            found["numbers"] += group.tolist()
+            found["hashes"] += np.add.reduceat(scramble(rows), edges_of(lengths)[:-1]).tolist()
+            found["marks"] += rows[is_mark].tolist()
+            found["of_mark"] += group.repeat(lengths)[is_mark].tolist()
         return found
 
-    shares = zip(*hosts.gather(read_share), strict=True)
-    numbers, hashes, marks, of_mark = (
-        np.concatenate([np.array(each, np.uint64) for each in share]) for share in shares
-    )
-    return _Parts(hashes[np.argsort(numbers)], np.arange(len(chunks)), marks, of_mark.astype(int))
+    shares = hosts.gather(hash_my_share)
+
+    def joined(name: str) -> UInt64[np.ndarray, " n"]:
+        return np.concatenate([np.array(share[name], np.uint64) for share in shares])
+
+    hashes = joined("hashes")[np.argsort(joined("numbers"))]
+    return _Parts(hashes, np.arange(len(chunks)), joined("marks"), joined("of_mark").astype(int))

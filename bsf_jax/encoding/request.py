@@ -1,4 +1,4 @@
-"""The activations that dictionaries are applied to."""
+"""Opens the activations and the model that a command applies dictionaries to, and checks that they fit."""
 
 import contextlib
 import dataclasses
@@ -31,21 +31,31 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _STATISTICS_TOKENS = 16384
-USUAL_CONTEXT = 128
+USUAL_CONTEXT = 128  # for a dictionary that does not record its context length
 _DIFFERENT = "The two differ in their commit, their weights, their config or their tokenizer."
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """With neither `data` nor `text`, it is the data of the run that trained the dictionary."""
+    """Which activations to apply a dictionary to. With neither `data` nor `text`, those of its own run.
+
+    Attributes:
+        data: A store, or files of arrays.
+        text: Files of text, to run through the dictionary's model.
+        text_field: The field of a record that holds its text.
+        model: The model's name or folder, if it is not where the dictionary says.
+        backend: `auto`, `jax` or `torch`.
+        trust_remote_code: Whether code from the model's repository may run.
+        dictionary: The dictionary's path. Relative paths in its config start from where its run was started.
+    """
 
     data: Sequence[str] = ()
     text: Sequence[str] = ()
     text_field: str = "text"
-    model: str = ""  # where the model lies now, if not where it lay
+    model: str = ""
     backend: str = "auto"
     trust_remote_code: bool = False
-    dictionary: str = ""  # its path. Its run says where a relative path to its data or its model began.
+    dictionary: str = ""
 
     def for_run_of(self, dictionary: str) -> "Request":
         """Returns the same request, for the dictionary at this path."""
@@ -81,29 +91,31 @@ def open_unseen(dictionaries: Mapping[str, Dictionary], request: Request, tokens
         raise BsfError(ALL_TRAINED_ON)
     unchecked = [name for name, each in known.items() if not each or each.unit != unit_of(source)]
     if unchecked:
-        _log.warning(f"There is no telling whether these tokens include training data of {', '.join(unchecked)}.")
+        _log.warning(f"It cannot be checked whether these tokens include training data of {', '.join(unchecked)}.")
     return unseen, unchecked
 
 
 def check_fits(name: str, dictionary: Dictionary, source: Source) -> None:
+    """Raises a `BsfError` unless the activations have the dictionary's width and site."""
     if (width := dictionary.frames.shape[2]) != source.width:
         raise BsfError(f"{name} has width {width}, and the activations have width {source.width}.")
     if source.site and not dictionary.site:
         raise BsfError(f"{name} does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
     if dictionary.site and source.site and not dictionary.site.matches(source.site):
-        raise BsfError(
-            f"{name} reads {dictionary.site.describe()}, and the activations are of {source.site.describe()}. "
-            f"{_DIFFERENT if dictionary.site.layer == source.site.layer else ''}".strip()
-        )
+        message = f"{name} reads {dictionary.site.describe()}, and the activations are of {source.site.describe()}."
+        if (dictionary.site.layer, dictionary.site.kind) == (source.site.layer, source.site.kind):
+            message += f" {_DIFFERENT}"
+        raise BsfError(message)
 
 
 def shared_mask(dictionaries: Sequence[Dictionary], split: Split) -> Normalization:
-    """The strictest of their masks. Imported dictionaries have none, and get the one that training would have used."""
+    """Returns the strictest of their masks. If none has one, as for imports, it fits the one training would use."""
     strictest = min((each.normalization for each in dictionaries), key=lambda each: each.max_norm)
     return strictest if np.isfinite(strictest.max_norm) else fit_to(split)
 
 
 def fit_to(split: Split) -> Normalization:
+    """Fits a mean, a scale and a mask to a sample of the split, as training does by default."""
     sample = read_held_out(split, _STATISTICS_TOKENS).activations
     return fit_normalization(sample, float(FIELDS["data.max_norm_ratio"].default))
 
@@ -111,8 +123,10 @@ def fit_to(split: Split) -> Normalization:
 def model_of(site: Site | None, request: Request) -> "LanguageModel":
     """Opens the model that a dictionary reads, and refuses any other."""
     model = open_model(_section(site, request), site)
-    found = site_of(model, site.layer if site else 0, 0)
-    if site and not site.matches(found):
+    assert site is not None  # `_section` refuses an unknown site
+    model.check_site(site.layer, 1)
+    found = site_of(model, site.layer, 0, site.kind)
+    if not site.matches(found):
         raise BsfError(f"The model must be {site.describe()}, and this is {found.describe()}. {_DIFFERENT}")
     return model
 
@@ -155,6 +169,7 @@ def _recover(name: str, dictionary: Dictionary, request: Request, at_hand: Sourc
 
 
 def _own_data(dictionary: Dictionary, request: Request, moved_text: Sequence[str] = ()) -> Source:
+    """Opens the data of the run that trained the dictionary. `moved_text` says where its text lies now."""
     config = _run_config(dictionary)
     # A file may come from anyone, so it cannot grant trust.
     config.data.trust_remote_code = request.trust_remote_code
@@ -169,7 +184,7 @@ def _own_data(dictionary: Dictionary, request: Request, moved_text: Sequence[str
 
 
 def _section(site: Site | None, request: Request) -> "ConfigDict":
-    """The `data` section of a config that streams from the site."""
+    """Returns the `data` section of a config that streams from the site."""
     if site is None:
         raise BsfError(f"The dictionary does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
     if not (request.model or site.model):
@@ -180,10 +195,13 @@ def _section(site: Site | None, request: Request) -> "ConfigDict":
         "model": model,
         "revision": site.revision if is_commit else "",
         "layer": site.layer,
+        "site": site.kind,
         "dtype": site.compute_dtype,
+        "context_length": site.context_length or USUAL_CONTEXT,
+        "text_field": request.text_field,
+        "backend": request.backend,
+        "trust_remote_code": request.trust_remote_code,
     }
-    settings |= {"context_length": site.context_length or USUAL_CONTEXT, "text_field": request.text_field}
-    settings |= {"backend": request.backend, "trust_remote_code": request.trust_remote_code}
     return from_settings({f"data.{name}": value for name, value in settings.items()}).data
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bsf_jax.analysis import Dictionary, EncodedCorpus, Family
-from bsf_jax.data.capture import collect_activations, run_windows
+from bsf_jax.data.capture import capture
 from bsf_jax.data.tokenizer import Tokenizer
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.encoding.request import USUAL_CONTEXT
@@ -27,33 +27,46 @@ _tokenizer_of = functools.lru_cache(maxsize=1)(Tokenizer)  # its vocabulary take
 def encode_documents(
     dictionary: Dictionary, model: LanguageModel, documents: Sequence[Document]
 ) -> tuple[EncodedCorpus, Float[np.ndarray, "N d"]]:
-    """In memory and in order, in windows of the context that the dictionary was trained on. Also their activations."""
+    """Encodes a few documents in memory, in order. Returns their codes and their activations.
+
+    They are cut into windows of the context length that the dictionary was trained on.
+    """
     tokenizer = _tokenizer_of(model.repository)
     tokenized = list(tokenizer.tokenize(documents))
     ids = np.arange(len(tokenized))
     token_ids = np.concatenate([each.token_ids for each in tokenized])
     edges = edges_of(np.array([len(each.token_ids) for each in tokenized]))
     layout = Layout(ids, ids.astype(np.uint64), edges, _context(dictionary))
-    x = _residuals(dictionary, model, token_ids, np.diff(layout.window_edges))
+    x = _activations(dictionary, model, token_ids, np.diff(layout.window_edges))
     rows = np.arange(len(token_ids))
     codes = encode_rows(dictionary, x, token_ids, layout.documents_at(rows), layout.positions_at(rows))
     vocabulary = tokenizer.vocabulary()
     texts = ((StoredDocument(each.document, each.token_lengths), each.token_ids) for each in tokenized)
     spelling = Spelling.of(texts, vocabulary)
-    return EncodedCorpus(
-        dictionary, codes, documents, vocabulary, lambda rows: x[rows].astype(np.float32), spelling=spelling
-    ), x
+
+    def activations_at(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
+        return x[rows].astype(np.float32)
+
+    return EncodedCorpus(dictionary, codes, documents, vocabulary, activations_at, spelling=spelling), x
 
 
 def encode_rows(dictionary: Dictionary, x: Float[np.ndarray, "N d"], *ids: Int[np.ndarray, " N"]) -> PackedCodes:
-    encoder, kept, parts = MeshEncoder(dictionary, 1024), dictionary.keeps(x), []
-    for rows in (slice(start, start + _ENCODED_AT_ONCE) for start in range(0, len(x), _ENCODED_AT_ONCE)):
-        parts.append(PackedCodes.pack(encoder(x[rows][kept[rows]]), kept[rows], *(each[rows] for each in ids)))
+    """Encodes the rows that the dictionary's mask keeps. `ids` are the token ids, document ids and positions."""
+    encoder = MeshEncoder(dictionary, 1024)
+    kept = dictionary.keeps(x)
+    parts = []
+    for start in range(0, len(x), _ENCODED_AT_ONCE):
+        rows = slice(start, start + _ENCODED_AT_ONCE)
+        codes = encoder(x[rows][kept[rows]])
+        parts.append(PackedCodes.pack(codes, kept[rows], *(each[rows] for each in ids)))
     return PackedCodes.join(parts)
 
 
 def encode_templates(dictionary: Dictionary, model: LanguageModel, family: Family) -> EncodedCorpus:
-    """Each member in each template. The halves of a split then have no template in common."""
+    """Encodes each member of a family in each of its templates.
+
+    The sentences are grouped by template, so that the two halves of a split have no template in common.
+    """
     words = [word for spellings in family.members for word in spellings[:3]]
     sentences = [Document(template.replace("{}", word), "", {}) for template in family.templates for word in words]
     encoded, _ = encode_documents(dictionary, model, sentences)
@@ -61,24 +74,27 @@ def encode_templates(dictionary: Dictionary, model: LanguageModel, family: Famil
 
 
 def with_residuals(encoded: EncodedCorpus, load_model: Callable[[], LanguageModel]) -> EncodedCorpus:
-    """For codes whose raw activations no store has: the model computes them again."""
+    """Returns the same codes, with a way to get raw activations that no store holds: the model computes them again."""
 
-    def residuals(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
-        lengths = encoded.codes.positions[rows]
+    def activations_at(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
+        lengths = encoded.codes.positions[rows]  # of each row's window, up to that row
         token_ids = encoded.codes.token_ids[ranges(rows + 1 - lengths, rows + 1)]
-        return _residuals(encoded.dictionary, load_model(), token_ids, lengths)[lengths.cumsum() - 1].astype(np.float32)
+        x = _activations(encoded.dictionary, load_model(), token_ids, lengths)
+        return x[lengths.cumsum() - 1].astype(np.float32)
 
-    return dataclasses.replace(encoded, residuals=residuals, samples=16)
+    return dataclasses.replace(encoded, residuals=activations_at, samples=16)
 
 
-def _residuals(dictionary: Dictionary, model: LanguageModel, token_ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _activations(
+    dictionary: Dictionary, model: LanguageModel, token_ids: Int[np.ndarray, " N"], lengths: Int[np.ndarray, " n"]
+) -> Float[np.ndarray, "N d"]:
     if not dictionary.site or model.width != dictionary.frames.shape[2]:
         raise BsfError(f"{dictionary} does not read {model.repository.name}, whose width is {model.width}.")
-    layers, longest = [dictionary.site.layer], max(_context(dictionary), int(lengths.max()) + 1)
-    return collect_activations(model, run_windows(model, token_ids, lengths, layers, longest), len(token_ids), layers)[
-        0
-    ]
+    longest = max(_context(dictionary), int(lengths.max()) + 1)
+    return capture(model, dictionary.site, token_ids, lengths, longest)
 
 
 def _context(dictionary: Dictionary) -> int:
-    return (dictionary.site and dictionary.site.context_length) or USUAL_CONTEXT
+    if dictionary.site and dictionary.site.context_length:
+        return dictionary.site.context_length
+    return USUAL_CONTEXT

@@ -1,4 +1,4 @@
-"""What a reconstruction costs the language model, when it takes the residual stream's place."""
+"""What a reconstruction costs the language model, when it takes the place of the model's own activations."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -28,32 +28,59 @@ def spliced_losses(
     mask: Normalization,
     reconstructions: Sequence[Reconstruct],
 ) -> list[dict[str, float]]:
-    """In nats a token. BOS and masked tokens pass through unchanged, and their predictions are not counted."""
-    sums, count = np.zeros((2 + len(reconstructions), 2)), np.zeros(2)
-    bos, most = model.repository.opening_token, _LOGITS_PER_DEVICE // model.vocabulary_size
+    """Returns, for each reconstruction, what it does to the model's predictions, in nats a token.
+
+    `clean_loss` is the model's own cross-entropy, and `loss_rise` what the reconstruction adds to it. `recovered` is
+    the share of the damage of zeros at the site that the reconstruction avoids. `kl` is from the clean predictions.
+    BOS and masked tokens pass through unchanged, and their predictions are not counted.
+
+    Args:
+        model: The model that the site is in.
+        site: Where the reconstructions take the place of the activations.
+        token_ids: Windows without their BOS, end to end.
+        lengths: The tokens in each window.
+        mask: Says which tokens are replaced.
+        reconstructions: Each maps activations to what takes their place.
+    """
+    # The rows are the model's own activations, zeros, and each reconstruction. The columns are cross-entropy and KL.
+    sums = np.zeros((2 + len(reconstructions), 2))
+    counts = np.zeros(2)
+    bos = model.repository.opening_token
+    most_positions = _LOGITS_PER_DEVICE // model.vocabulary_size
     with tqdm(total=len(token_ids), desc="Splicing", unit="tok", unit_scale=True, delay=2, leave=False) as bar:
-        for ids, is_token in _padded_passes(token_ids, lengths, bos, site.context_length, most):
-            residual = np.asarray(model.residual(ids, site.layer, is_token))
-            is_replaced = is_token & mask.keeps(residual)
+        for ids, is_token in _padded_passes(token_ids, lengths, bos, site.context_length, most_positions):
+            x = np.asarray(model.activations(ids, site.layer, is_token, site.kind))
+            is_replaced = is_token & mask.keeps(x)
             is_replaced[:, 0] = False
-            is_counted = np.stack([is_replaced & np.pad(is_token[:, 1:], ((0, 0), (0, 1))), is_replaced])
-            clean = model.logits(ids, is_token, (site.layer, residual))
-            for row, reconstruct in enumerate([None, np.zeros_like, *reconstructions]):
-                logits = clean
-                if reconstruct:
-                    changed = residual.copy()
-                    changed[is_replaced] = reconstruct(residual[is_replaced])
-                    logits = model.logits(ids, is_token, (site.layer, changed))
-                sums[row] += np.asarray(_losses(clean, logits, ids), np.float64).sum((1, 2), where=is_counted)
-            count += is_counted.sum((1, 2))
+            has_next_token = np.pad(is_token[:, 1:], ((0, 0), (0, 1)))
+            is_counted = np.stack([is_replaced & has_next_token, is_replaced])
+            clean = model.logits(ids, is_token, (site.layer, x), site.kind)
+            sums[0] += _summed_losses(clean, clean, ids, is_counted)
+            for row, reconstruct in enumerate([np.zeros_like, *reconstructions], start=1):
+                changed = x.copy()
+                changed[is_replaced] = reconstruct(x[is_replaced])
+                logits = model.logits(ids, is_token, (site.layer, changed), site.kind)
+                sums[row] += _summed_losses(clean, logits, ids, is_counted)
+            counts += is_counted.sum((1, 2))
             bar.update(int(is_token[:, 1:].sum()))
-    if not count.all():
+    if not counts.all():
         raise BsfError("No window has two tokens, so there is no prediction to score.")
-    (clean, _), (ablated, _), *spliced = (sums / count).tolist()
+    (clean_loss, _), (zeros_loss, _), *spliced = (sums / counts).tolist()
     return [
-        {"clean_loss": clean, "loss_rise": loss - clean, "recovered": (ablated - loss) / (ablated - clean), "kl": kl}
+        {
+            "clean_loss": clean_loss,
+            "loss_rise": loss - clean_loss,
+            "recovered": (zeros_loss - loss) / (zeros_loss - clean_loss),
+            "kl": kl,
+        }
         for loss, kl in spliced
     ]
+
+
+def _summed_losses(
+    clean: Array, logits: Array, token_ids: Int[np.ndarray, "n T"], is_counted: Bool[np.ndarray, "2 n T"]
+) -> Float[np.ndarray, " 2"]:
+    return np.asarray(_losses(clean, logits, token_ids), np.float64).sum((1, 2), where=is_counted)
 
 
 def _padded_passes(
@@ -78,7 +105,8 @@ def _padded_passes(
 def _losses(
     clean: Float[Array, "n T vocabulary"], logits: Float[Array, "n T vocabulary"], token_ids: Int[Array, "n T"]
 ) -> Float[Array, "2 n T"]:
-    """Each prediction's cross-entropy, which means nothing at a window's end, and its KL from the clean one."""
-    clean, logits = jax.nn.log_softmax(clean), jax.nn.log_softmax(logits)
+    """Returns each prediction's cross-entropy (meaningless at a window's end), and its KL from the clean one."""
+    clean = jax.nn.log_softmax(clean)
+    logits = jax.nn.log_softmax(logits)
     losses = -jnp.take_along_axis(logits, jnp.roll(token_ids, -1, 1)[..., None], axis=2)[..., 0]
     return jnp.stack([losses, (jnp.exp(clean) * (clean - logits)).sum(-1)])

@@ -40,6 +40,7 @@ class Rows:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """N and d."""
         return int(np.prod(self.tensor.shape[:-1])), self.tensor.shape[-1]
 
     def __getitem__(self, rows: slice) -> Float[np.ndarray, "N d"]:

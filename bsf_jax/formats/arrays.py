@@ -1,7 +1,7 @@
 """Users' own activations: files of shape [N, d] or [sequences, T, d], read as one long array."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -49,8 +49,9 @@ class Arrays:
         self.chunk_edges = np.append(np.concatenate(starts), self.file_edges[-1])
 
     def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
-        """The rows of some chunks, in the order given."""
-        starts, stops = self.chunk_edges[chunks], self.chunk_edges[chunks + 1]
+        """Returns the rows of some chunks, in the order given."""
+        starts = self.chunk_edges[chunks]
+        stops = self.chunk_edges[chunks + 1]
         places = edges_of(stops - starts)
         owners = np.searchsorted(self.file_edges, starts, side="right") - 1
         rows = np.empty((places[-1], self.width), self.dtype)
@@ -61,8 +62,8 @@ class Arrays:
                 rows[places[i] : places[i + 1]] = array[starts[i] - first : stops[i] - first]
         return rows
 
-    def scan(self, file: int) -> Iterator[tuple[int, int]]:
-        """Refuses NaN and inf in a file. Yields, piece by piece, the rows just read and the checksum so far."""
+    def checksum(self, file: int, on_rows: Callable[[int], object]) -> int:
+        """Reads a whole file, refuses NaN and inf, and returns its checksum. `on_rows` is told of the rows read."""
         path = self.paths[file]
         checksum = 0
         step = max(1, _SCAN_BYTES // (self.width * self.dtype.itemsize))
@@ -74,4 +75,5 @@ class Arrays:
             if not finite.all():
                 raise BsfError(f"{path} has NaN or inf in row {start + finite.argmin()}.")
             checksum = zlib.crc32(rows.view(np.uint8).data, checksum)
-            yield len(rows), checksum
+            on_rows(len(rows))
+        return checksum

@@ -27,6 +27,8 @@ _DOCUMENTS_AT_ONCE = 1024
 
 
 class StoredDocument(NamedTuple):
+    """A document as it is read back."""
+
     document: Document
     # How many characters of the text each token spells. It is None if the tokenizer did not say.
     token_lengths: Int[np.ndarray, " tokens"] | None

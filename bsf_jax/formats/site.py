@@ -1,6 +1,7 @@
 """Where activations were taken: the model, the layer, and the place in that layer."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,22 @@ from bsf_jax.errors import BsfError
 
 SITE_KINDS = ("residual", "mlp", "attention")
 _PLACES = {"residual": "layer", "mlp": "the MLP output of layer", "attention": "the attention output of layer"}
+HOOKS = {"residual": "hook_resid_post", "mlp": "hook_mlp_out", "attention": "hook_attn_out"}  # TransformerLens's names
+
+
+def place_of_hook(name: str) -> tuple[int, str] | None:
+    """Returns the layer and the kind of site that a TransformerLens hook reads, or None if it is no site of ours.
+
+    >>> place_of_hook("blocks.3.hook_mlp_out"), place_of_hook("blocks.3.hook_resid_pre"), place_of_hook("hook_embed")
+    ((3, 'mlp'), (2, 'residual'), None)
+    """
+    found = re.fullmatch(r"blocks\.(\d+)\.(\w+)", name)
+    if not found:
+        return None
+    layer = int(found[1])
+    if found[2] == "hook_resid_pre" and layer > 0:
+        return layer - 1, "residual"
+    return next(((layer, kind) for kind, hook in HOOKS.items() if hook == found[2]), None)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ from bsf_jax.formats.windows import edges_of
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Spelling:
-    """Row i is spelled `pieces[ids[i]]`."""
+    """The text of some tokens. Row i is spelled `pieces[ids[i]]`."""
 
     pieces: Sequence[str]
     ids: Int[np.ndarray, " N"]

@@ -38,11 +38,13 @@ class Contents:
     compute_dtype: str
 
     def flat(self) -> dict[str, str | int]:
+        """Returns the contents as one level of keys, by which two harvests are compared."""
         sizes = {"width": self.width, "tokens": self.tokens, "token_digest": self.token_digest}
         return self.site.identity() | sizes | {"compute_dtype": self.compute_dtype}
 
 
 def bytes_per_token(width: int) -> int:
+    """Returns the disk space that a token takes in a store."""
     return width * DTYPE.itemsize + 4 * len(ID_ARRAYS)
 
 
@@ -50,34 +52,41 @@ class Store:
     """A folder of activation shards, each a whole number of windows."""
 
     def __init__(self, folder: paths.PathLike):
-        self.folder, self.is_remote = paths.to_path(folder), paths.is_remote(folder)
+        self.folder = paths.to_path(folder)
+        self.is_remote = paths.is_remote(folder)
         self._opened = functools.lru_cache(maxsize=2**14)(self._open)  # so that a shard's header is read once
-        self.header = header = files.read_versioned(self.folder / HEADER, FORMAT_VERSION)
+        header = files.read_versioned(self.folder / HEADER, FORMAT_VERSION)
+        self.header = header
         try:
             site = Site.from_header(header)
-            self.contents = Contents(site, *(header[field.name] for field in dataclasses.fields(Contents)[1:]))
+            self.contents = Contents(
+                site, header["width"], header["tokens"], header["token_digest"], header["compute_dtype"]
+            )
             self.windows_per_shard: int = header["windows_per_shard"]
         except KeyError as error:
             raise Damaged(f"{self.folder / HEADER} is damaged: it has no {error}.") from None
 
     @classmethod
     def create(cls, folder: Path, contents: Contents, windows_per_shard: int) -> "Store":
+        """Writes the header of a new store, and opens it."""
         header = {"format_version": FORMAT_VERSION, **contents.flat(), "windows_per_shard": windows_per_shard}
-        files.write_json(folder / HEADER, header | {"fingerprint": contents.site.fingerprint})
+        files.write_json(folder / HEADER, contents.site.to_header() | header)
         return cls(folder)
 
     @property
     def has_index(self) -> bool:
+        """Whether the index has been written. Shards come after it."""
         return (self.folder / _INDEX).exists()
 
     def write_index(self, layout: Layout, vocabulary: list[str]) -> None:
-        """Writes the vocabulary and then the index, which vouches for it."""
+        """Writes the vocabulary and then the index, so that a store with an index has both."""
         files.write_json(self.folder / VOCABULARY, vocabulary)
         arrays = {name: array for name in _LAYOUT_ARRAYS if (array := getattr(layout, name)) is not None}
         files.write_tensors(self.folder / _INDEX, arrays)
 
     @functools.cached_property
     def layout(self) -> Layout:
+        """Where its documents and windows begin."""
         arrays: dict[str, Any] = files.read_tensors(self.folder / _INDEX)
         return Layout(**arrays, context_length=self.contents.site.context_length)
 
@@ -90,28 +99,31 @@ class Store:
         return documents.read_packed(self.folder, ids)
 
     def vocabulary(self) -> list[str]:
-        """The text of each token id."""
+        """Returns the text of each token id."""
         return files.read_json(self.folder / VOCABULARY)
 
     @property
     def num_shards(self) -> int:
+        """How many shards the finished store has."""
         return -(-(len(self.layout.window_edges) - 1) // self.windows_per_shard)
 
     def shard_path(self, shard: int) -> Path:
+        """Returns the file of a shard."""
         return self.folder / f"shard-{shard:06d}.safetensors"
 
     def shard_edges(self, shard: int) -> Int[np.ndarray, " windows+1"]:
-        """The rows of the store at which a shard's windows begin and end."""
+        """Returns the rows of the store at which a shard's windows begin and end."""
         first = shard * self.windows_per_shard
         return self.layout.window_edges[first : first + self.windows_per_shard + 1]
 
     def write_shard(self, shard: int, activations: Float[np.ndarray, "N d"], token_ids: Int[np.ndarray, " N"]) -> None:
+        """Writes the rows of one shard."""
         rows = np.arange(*self.shard_edges(shard)[[0, -1]])
         ids = token_ids, self.layout.documents_at(rows), self.layout.positions_at(rows)
         self._open(shard).write(activations, dict(zip(ID_ARRAYS, ids, strict=True)))
 
     def unwritten_shards(self) -> list[int]:
-        """The shards that are missing or truncated. In a bucket, one listing tells: an object appears only whole."""
+        """Returns the shards that are missing or truncated. In a bucket, an object that is listed is whole."""
         present = set(paths.names_in(self.folder))
         return [
             shard
@@ -120,6 +132,7 @@ class Store:
         ]
 
     def check_complete(self) -> None:
+        """Raises a `BsfError` if the harvest did not finish."""
         advice = "Run the same `bsf harvest` command again to finish it."
         if not self.has_index:
             raise BsfError(f"The store {self.folder} is unfinished. {advice}")
@@ -136,7 +149,8 @@ class Store:
 
         `name` is `activations`, `token_ids`, `document_ids` or `positions`.
         """
-        edges, windows = self.layout.window_edges, np.asarray(windows)
+        edges = self.layout.window_edges
+        windows = np.asarray(windows)
         places = edges_of(edges[windows + 1] - edges[windows])
         if out is not None:
             rows = out

@@ -1,4 +1,7 @@
-"""The families that run in JAX: their configs and weight names, in the decoder's terms."""
+"""The architectures that run in JAX. Each translates a transformers config and weight names for `decoder`.
+
+To add one, write a function for its config and one for a layer's weights, and list them in `ARCHITECTURES`.
+"""
 
 import dataclasses
 import re
@@ -7,7 +10,7 @@ from typing import Any, NamedTuple
 
 from bsf_jax.errors import BsfError
 from bsf_jax.lm.attention import Attention, AttentionWeights
-from bsf_jax.lm.decoder import ACTIVATIONS, Architecture, Layer
+from bsf_jax.lm.decoder import ACTIVATIONS, DecoderSpec, Layer
 from bsf_jax.lm.linear_attention import LinearAttention, LinearAttentionWeights
 from bsf_jax.lm.parts import Affine, Norm
 from bsf_jax.lm.rotary import rotary_from
@@ -23,33 +26,36 @@ _HARMLESS = re.compile(
 _FOR_IMAGES = ("mrope_section", "mrope_interleaved")
 
 
-class Family(NamedTuple):
-    architecture: Callable[[Any], Architecture]
-    layer: Callable[[Tensors, Any, int], Layer]
+class Architecture(NamedTuple):
+    """How to read one kind of model: its config, the weights of a layer, and the names of its other weights."""
+
+    spec: Callable[[Any], DecoderSpec]  # from the config
+    layer: Callable[[Tensors, Any, int], Layer]  # from the weights, the config and the layer's number
     tokens: str = "embed_tokens.weight"
     positions: str | None = None
     final_norm: str = "norm"
     head: str = "lm_head.weight"
 
 
-def architecture_of(config: Any) -> Architecture:
+def decoder_spec(config: Any) -> DecoderSpec:
     """Translates a transformers config, or raises a `BsfError` that names what the decoder lacks."""
     text = config.get_text_config() if config.model_type in ("gemma3", "qwen3_5") else config
     if any(getattr(part, "quantization_config", None) for part in (config, text)):
         raise BsfError("quantized weights")
-    if text.model_type not in FAMILIES:
-        raise BsfError(f"the {config.model_type} family")
-    watched, defaults = _Watched(text), type(text)()
-    architecture = FAMILIES[text.model_type].architecture(watched)
-    if architecture.activation not in ACTIVATIONS:
-        raise BsfError(f"the activation {architecture.activation!r}")
+    if text.model_type not in ARCHITECTURES:
+        raise BsfError(f"the {config.model_type} architecture")
+    watched = _Watched(text)
+    defaults = type(text)()
+    spec = ARCHITECTURES[text.model_type].spec(watched)
+    if spec.activation not in ACTIVATIONS:
+        raise BsfError(f"the activation {spec.activation!r}")
     # So an option that a later transformers adds is refused too.
     for name in sorted({field.name for field in dataclasses.fields(text)} - watched.names):
         if not _HARMLESS.fullmatch(name) and (getattr(text, name) or None) != (getattr(defaults, name) or None):
             raise BsfError(f"{name}={getattr(text, name)!r}")
     if text.to_dict().get("per_layer_config"):
         raise BsfError("per_layer_config")
-    return architecture
+    return spec
 
 
 def affine(tensor: Tensors, name: str, has_bias: bool = False) -> Affine:
@@ -61,18 +67,19 @@ class _Watched:
     """A config that notes which of its fields are read."""
 
     def __init__(self, config: Any):
-        self._config, self.names = config, set[str]()
+        self._config = config
+        self.names = set[str]()
 
     def __getattr__(self, name: str) -> Any:
         self.names.add(name)
         return getattr(self._config, name)
 
 
-def _gpt2(config: Any) -> Architecture:
+def _gpt2(config: Any) -> DecoderSpec:
     head_width = config.n_embd // config.n_head
     scale = head_width**-0.5 if config.scale_attn_weights else 1.0
     divisors = range(1, config.n_layer + 1) if config.scale_attn_by_inverse_layer_idx else [1] * config.n_layer
-    return Architecture(
+    return DecoderSpec(
         width=config.n_embd,
         mlp_width=config.n_inner or 4 * config.n_embd,
         attention=tuple(Attention(config.n_head, config.n_head, head_width, scale / divisor) for divisor in divisors),
@@ -96,11 +103,11 @@ def _gpt2_layer(tensor: Tensors, config: Any, index: int) -> Layer:
     )
 
 
-def _neox(config: Any) -> Architecture:
+def _neox(config: Any) -> DecoderSpec:
     heads = config.num_attention_heads
     head_width = config.hidden_size // heads
     rotary = rotary_from(config.rope_parameters, int(head_width * config.rope_parameters["partial_rotary_factor"]))
-    return Architecture(
+    return DecoderSpec(
         width=config.hidden_size,
         mlp_width=config.intermediate_size,
         attention=(Attention(heads, heads, head_width, head_width**-0.5, rotary),) * config.num_hidden_layers,
@@ -137,18 +144,22 @@ def _unfused(fused: Affine, groups: int, parts: int) -> list[Affine]:
     return [Affine(share(fused.weight, index), share(fused.bias, index)) for index in range(parts)]
 
 
-def _llama(config: Any) -> Architecture:
+def _llama(config: Any) -> DecoderSpec:
     """Also Mistral, Qwen and Gemma, which each add an option or two."""
-    family = config.model_type
-    is_gemma, width = family.startswith("gemma"), config.hidden_size
+    model_type = config.model_type
+    is_gemma = model_type.startswith("gemma")
+    width = config.hidden_size
     head_width = getattr(config, "head_dim", None) or width // config.num_attention_heads
-    window = None if family == "llama" else config.sliding_window
-    kinds = ["sliding_attention"] * config.num_hidden_layers if family in ("llama", "mistral") else config.layer_types
+    window = None if model_type == "llama" else config.sliding_window
+    if model_type in ("llama", "mistral"):  # their layers are all alike, with or without a window
+        kinds = ["sliding_attention"] * config.num_hidden_layers
+    else:
+        kinds = config.layer_types
 
     def attention(kind: str) -> Attention:
         if kind not in ("sliding_attention", "full_attention"):
             raise BsfError(f"layers of type {kind!r}")
-        rope = config.rope_parameters[kind] if family == "gemma3_text" else config.rope_parameters
+        rope = config.rope_parameters[kind] if model_type == "gemma3_text" else config.rope_parameters
         if rope.get("partial_rotary_factor", 1) != 1:
             raise BsfError("partial_rotary_factor")
         return Attention(
@@ -158,10 +169,10 @@ def _llama(config: Any) -> Architecture:
             scale=(config.query_pre_attn_scalar if is_gemma else head_width) ** -0.5,
             rotary=rotary_from(rope, head_width),
             sliding_window=window if kind == "sliding_attention" else None,
-            cap=config.attn_logit_softcapping if family == "gemma2" else None,
+            cap=config.attn_logit_softcapping if model_type == "gemma2" else None,
         )
 
-    return Architecture(
+    return DecoderSpec(
         width=width,
         mlp_width=config.intermediate_size,
         attention=tuple(map(attention, kinds[: config.num_hidden_layers])),
@@ -177,11 +188,12 @@ def _llama_layer(tensor: Tensors, config: Any, index: int) -> Layer:
     def part(name: str, has_bias: bool = False) -> Affine:
         return affine(tensor, f"layers.{index}.{name}", has_bias)
 
-    family = config.model_type
-    attention_bias = family not in ("mistral", "qwen2") and config.attention_bias
-    is_gemma, norms_heads = family.startswith("gemma"), family in ("qwen3", "gemma3_text")
-    mlp_bias = family == "llama" and config.mlp_bias
-    query, key, value = (part(f"self_attn.{name}_proj", attention_bias or family == "qwen2") for name in "qkv")
+    model_type = config.model_type
+    attention_bias = model_type not in ("mistral", "qwen2") and config.attention_bias
+    is_gemma = model_type.startswith("gemma")
+    norms_heads = model_type in ("qwen3", "gemma3_text")
+    mlp_bias = model_type == "llama" and config.mlp_bias
+    query, key, value = (part(f"self_attn.{name}_proj", attention_bias or model_type == "qwen2") for name in "qkv")
     head_norms = [part("self_attn.q_norm"), part("self_attn.k_norm")] if norms_heads else []
     return Layer(
         attention_norm=part("input_layernorm"),
@@ -196,7 +208,7 @@ def _llama_layer(tensor: Tensors, config: Any, index: int) -> Layer:
     )
 
 
-def _qwen3_5(config: Any) -> Architecture:
+def _qwen3_5(config: Any) -> DecoderSpec:
     """Most layers have linear attention, and the others have softmax attention with a gate."""
     # Checkpoints carry the last two, though transformers does not declare them.
     for name, known in (
@@ -227,7 +239,7 @@ def _qwen3_5(config: Any) -> Architecture:
     }
     if unknown := set(config.layer_types) - kinds.keys():
         raise BsfError(f"layers of type {min(unknown)!r}")
-    return Architecture(
+    return DecoderSpec(
         width=config.hidden_size,
         mlp_width=config.intermediate_size,
         attention=tuple(kinds[kind] for kind in config.layer_types[: config.num_hidden_layers]),
@@ -268,9 +280,15 @@ def _qwen3_5_layer(tensor: Tensors, config: Any, index: int) -> Layer:
     )
 
 
-FAMILIES = {
-    "qwen3_5_text": Family(_qwen3_5, _qwen3_5_layer),
-    "gpt2": Family(_gpt2, _gpt2_layer, "wte.weight", "wpe.weight", "ln_f"),
-    "gpt_neox": Family(_neox, _neox_layer, "embed_in.weight", None, "final_layer_norm", "embed_out.weight"),
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text"), Family(_llama, _llama_layer)),
+ARCHITECTURES = {
+    "qwen3_5_text": Architecture(_qwen3_5, _qwen3_5_layer),
+    "gpt2": Architecture(_gpt2, _gpt2_layer, "wte.weight", "wpe.weight", "ln_f"),
+    "gpt_neox": Architecture(_neox, _neox_layer, "embed_in.weight", None, "final_layer_norm", "embed_out.weight"),
+    "llama": Architecture(_llama, _llama_layer),
+    "mistral": Architecture(_llama, _llama_layer),
+    "qwen2": Architecture(_llama, _llama_layer),
+    "qwen3": Architecture(_llama, _llama_layer),
+    "gemma2": Architecture(_llama, _llama_layer),
+    "gemma3_text": Architecture(_llama, _llama_layer),
 }
+FAMILIES = ARCHITECTURES

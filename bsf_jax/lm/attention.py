@@ -24,6 +24,8 @@ _HIDDEN = -1e30  # not -inf: a query that only fills up a block may see no key, 
 
 
 class AttentionWeights(NamedTuple):
+    """The weights of one layer's attention, without its output projection."""
+
     query: Affine
     key: Affine
     value: Affine
@@ -145,7 +147,7 @@ class Attention:
 
 @functools.cache
 def fused_if_possible(attention: Attention) -> Attention:
-    """Returns the same attention, for bfloat16 on a GPU. It takes cuDNN's kernel if that passes a trial here."""
+    """Returns this attention with cuDNN's kernel switched on, if that passes a trial. For bfloat16 on a GPU."""
     if attention.cap:
         return attention
     fused = dataclasses.replace(attention, is_fused=True)

@@ -1,4 +1,11 @@
-"""One pre-norm transformer decoder. A family of models is an `Architecture` and a way to name its weights."""
+"""A pre-norm transformer decoder, as pure functions of one layer's weights.
+
+A layer computes:
+
+    attention_output = attention(norm(x))                   the `attention` site
+    mlp_output = mlp(norm(x + attention_output))            the `mlp` site; a parallel layer reads norm(x)
+    x + attention_output + mlp_output                       the `residual` site
+"""
 
 import dataclasses
 import functools
@@ -26,7 +33,9 @@ Cache = KeyCache | StateCache
 
 
 @dataclasses.dataclass(frozen=True)
-class Architecture:
+class DecoderSpec:
+    """A model's sizes and options. It holds no weights, so it is a static argument of every program."""
+
     width: int
     mlp_width: int
     attention: tuple[Attention | LinearAttention, ...]  # one for each layer
@@ -39,11 +48,15 @@ class Architecture:
 
 
 class Embedding(NamedTuple):
+    """The embeddings of tokens, and of positions if the model learns them."""
+
     tokens: Float[Array, "vocabulary d"]
     positions: Float[Array, "T d"] | None = None
 
 
 class Layer(NamedTuple):
+    """The weights of one layer."""
+
     attention_norm: Affine
     attention: AttentionWeights | LinearAttentionWeights
     attention_out: Affine
@@ -55,17 +68,17 @@ class Layer(NamedTuple):
     mlp_out_norm: Affine | None = None
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "by_row"))
+@functools.partial(jax.jit, static_argnames=("spec", "by_row"))
 def embed(
     embedding: Embedding,
     token_ids: Int[Array, "n T"],
     positions: Int[Array, "n T"],
-    architecture: Architecture,
+    spec: DecoderSpec,
     by_row: NamedSharding,
 ) -> Float[Array, "n T d"]:
     """Returns the residual stream that enters the first layer. It is float32, whatever the weights' type."""
     residual = jax.lax.with_sharding_constraint(embedding.tokens[token_ids], by_row)
-    residual = residual.astype(jnp.float32) * architecture.embedding_scale
+    residual = residual.astype(jnp.float32) * spec.embedding_scale
     if embedding.positions is not None:
         residual += embedding.positions[jnp.maximum(positions, 0)]
     return jax.lax.with_sharding_constraint(residual, by_row)
@@ -78,13 +91,13 @@ class Paused(NamedTuple):
     stream: Float[Array, "n T d"]  # the residual stream that they are added to
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "attention", "by_row"), donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames=("spec", "attention", "by_row"), donate_argnames="cache")
 def apply_layer(
     layer: Layer,
     residual: Float[Array, "n T d"],
     positions: Int[Array, "n T"],
     cache: Cache | None,
-    architecture: Architecture,
+    spec: DecoderSpec,
     attention: Attention | LinearAttention,
     by_row: NamedSharding,
 ) -> tuple[Float[Array, "n T d"], Cache | None]:
@@ -92,55 +105,55 @@ def apply_layer(
 
     `positions` counts from 0 in each window of a row, and is -1 for padding. Layers of one kind share a program.
     """
-    run = functools.partial(_run_layer, architecture, attention)
+    run = functools.partial(_run_layer, spec, attention)
     return _on_each_device(run, by_row, layer, residual, positions, cache)
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "attention", "site", "by_row"), donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames=("spec", "attention", "site", "by_row"), donate_argnames="cache")
 def start_layer(
     layer: Layer,
     residual: Float[Array, "n T d"],
     positions: Int[Array, "n T"],
     cache: Cache | None,
-    architecture: Architecture,
+    spec: DecoderSpec,
     attention: Attention | LinearAttention,
     site: str,
     by_row: NamedSharding,
 ) -> tuple[Paused, Cache | None]:
     """Like `apply_layer`, but stops at the MLP or attention site, so that its activations can be read or replaced."""
-    run = functools.partial(_run_to_site, architecture, attention, site)
+    run = functools.partial(_run_to_site, spec, attention, site)
     return _on_each_device(run, by_row, layer, residual, positions, cache)
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "site", "by_row"))
+@functools.partial(jax.jit, static_argnames=("spec", "site", "by_row"))
 def finish_layer(
-    layer: Layer, paused: Paused, architecture: Architecture, site: str, by_row: NamedSharding
+    layer: Layer, paused: Paused, spec: DecoderSpec, site: str, by_row: NamedSharding
 ) -> Float[Array, "n T d"]:
     """Runs the rest of a layer from its MLP or attention site. Returns the residual stream that leaves the layer."""
-    return _on_each_device(functools.partial(_run_from_site, architecture, site), by_row, layer, paused)
+    return _on_each_device(functools.partial(_run_from_site, spec, site), by_row, layer, paused)
 
 
-@functools.partial(jax.jit, static_argnames="architecture")
+@functools.partial(jax.jit, static_argnames="spec")
 def unembed(
-    norm: Affine, rows: Float[Array, "vocabulary d"], residual: Float[Array, "n T d"], architecture: Architecture
+    norm: Affine, rows: Float[Array, "vocabulary d"], residual: Float[Array, "n T d"], spec: DecoderSpec
 ) -> Float[Array, "n T vocabulary"]:
     """Returns the logits for the residual stream that left the last layer."""
-    return capped(linear(Affine(rows), architecture.norm(norm, residual), jnp.float32), architecture.logit_cap)
+    return capped(linear(Affine(rows), spec.norm(norm, residual), jnp.float32), spec.logit_cap)
 
 
-@functools.partial(jax.jit, static_argnames="architecture")
+@functools.partial(jax.jit, static_argnames="spec")
 def unembed_last(
     norm: Affine,
     rows: Float[Array, "vocabulary d"],
     residual: Float[Array, "n T d"],
     last: Int[Array, " n"],
-    architecture: Architecture,
+    spec: DecoderSpec,
 ) -> Float[Array, "n vocabulary"]:
     """Like `unembed`, for one position of each row."""
-    return unembed(norm, rows, jnp.take_along_axis(residual, last[:, None, None], axis=1), architecture)[:, 0]
+    return unembed(norm, rows, jnp.take_along_axis(residual, last[:, None, None], axis=1), spec)[:, 0]
 
 
-@functools.partial(jax.jit, static_argnames="architecture")
+@functools.partial(jax.jit, static_argnames="spec")
 def unembed_last_gradient(
     norm: Affine,
     rows: Float[Array, "vocabulary d"],
@@ -148,7 +161,7 @@ def unembed_last_gradient(
     last: Int[Array, " n"],
     targets: Int[Array, "n m"],
     weights: Float[Array, "n m"],
-    architecture: Architecture,
+    spec: DecoderSpec,
 ) -> tuple[Float[Array, "n T d"], Float[Array, " n"]]:
     """Returns the gradient at `residual` of each row's score, and the scores.
 
@@ -156,20 +169,20 @@ def unembed_last_gradient(
     """
 
     def total(residual: Array) -> tuple[Array, Array]:
-        log_probabilities = jax.nn.log_softmax(unembed_last(norm, rows, residual, last, architecture))
+        log_probabilities = jax.nn.log_softmax(unembed_last(norm, rows, residual, last, spec))
         scores = (weights * jnp.take_along_axis(log_probabilities, targets, axis=1)).sum(1)
         return scores.sum(), scores
 
     return jax.grad(total, has_aux=True)(residual)
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "attention", "by_row"))
+@functools.partial(jax.jit, static_argnames=("spec", "attention", "by_row"))
 def apply_layer_gradient(
     layer: Layer,
     residual: Float[Array, "n T d"],
     positions: Int[Array, "n T"],
     gradient: Float[Array, "n T d"],
-    architecture: Architecture,
+    spec: DecoderSpec,
     attention: Attention | LinearAttention,
     by_row: NamedSharding,
 ) -> Float[Array, "n T d"]:
@@ -177,7 +190,7 @@ def apply_layer_gradient(
 
     def backward(layer: Layer, residual: Array, positions: Array, gradient: Array) -> Array:
         def forward(x: Array) -> Array:
-            return _run_layer(architecture, attention, layer, x, positions, None)[0]
+            return _run_layer(spec, attention, layer, x, positions, None)[0]
 
         _, pull_back = jax.vjp(forward, residual)
         return pull_back(gradient)[0]
@@ -185,19 +198,19 @@ def apply_layer_gradient(
     return _on_each_device(backward, by_row, layer, residual, positions, gradient)
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "site", "by_row"))
+@functools.partial(jax.jit, static_argnames=("spec", "site", "by_row"))
 def finish_layer_gradient(
     layer: Layer,
     paused: Paused,
     gradient: Float[Array, "n T d"],
-    architecture: Architecture,
+    spec: DecoderSpec,
     site: str,
     by_row: NamedSharding,
 ) -> Float[Array, "n T d"]:
     """Carries a gradient from a layer's output back to the activations at its MLP or attention site."""
 
     def backward(layer: Layer, paused: Paused, gradient: Array) -> Array:
-        _, pull_back = jax.vjp(functools.partial(_run_from_site, architecture, site, layer), paused)
+        _, pull_back = jax.vjp(functools.partial(_run_from_site, spec, site, layer), paused)
         return pull_back(gradient)[0].activations
 
     return _on_each_device(backward, by_row, layer, paused, gradient)
@@ -211,19 +224,19 @@ def _on_each_device(function: Callable[..., Any], by_row: NamedSharding, layer: 
 
 
 def _run_layer(
-    architecture: Architecture,
+    spec: DecoderSpec,
     attention: Callable[..., tuple[Array, Any]],
     layer: Layer,
     residual: Float[Array, "n T d"],
     positions: Int[Array, "n T"],
     cache: Cache | None,
 ) -> tuple[Float[Array, "n T d"], Cache | None]:
-    at_mlp, cache = _run_to_site(architecture, attention, "mlp", layer, residual, positions, cache)
-    return _run_from_site(architecture, "mlp", layer, at_mlp), cache
+    at_mlp, cache = _run_to_site(spec, attention, "mlp", layer, residual, positions, cache)
+    return _run_from_site(spec, "mlp", layer, at_mlp), cache
 
 
 def _run_to_site(
-    architecture: Architecture,
+    spec: DecoderSpec,
     attention: Callable[..., tuple[Array, Any]],
     site: str,
     layer: Layer,
@@ -231,26 +244,26 @@ def _run_to_site(
     positions: Int[Array, "n T"],
     cache: Cache | None,
 ) -> tuple[Paused, Cache | None]:
-    norm = architecture.norm
+    norm = spec.norm
     heads, cache = attention(layer.attention, norm(layer.attention_norm, residual), positions, cache, norm)
     attention_output = norm(layer.attention_out_norm, linear(layer.attention_out, heads, jnp.float32))
     at_attention = Paused(attention_output, residual)
     if site == "attention":
         return at_attention, cache
-    return _run_mlp(architecture, layer, at_attention), cache
+    return _run_mlp(spec, layer, at_attention), cache
 
 
-def _run_from_site(architecture: Architecture, site: str, layer: Layer, paused: Paused) -> Float[Array, "n T d"]:
-    at_mlp = _run_mlp(architecture, layer, paused) if site == "attention" else paused
+def _run_from_site(spec: DecoderSpec, site: str, layer: Layer, paused: Paused) -> Float[Array, "n T d"]:
+    at_mlp = _run_mlp(spec, layer, paused) if site == "attention" else paused
     return at_mlp.stream + at_mlp.activations
 
 
-def _run_mlp(architecture: Architecture, layer: Layer, at_attention: Paused) -> Paused:
+def _run_mlp(spec: DecoderSpec, layer: Layer, at_attention: Paused) -> Paused:
     """Goes from a layer's attention site to its MLP site."""
-    norm = architecture.norm
-    activate = ACTIVATIONS[architecture.activation]
+    norm = spec.norm
+    activate = ACTIVATIONS[spec.activation]
     attended = at_attention.stream + at_attention.activations
-    x = norm(layer.mlp_norm, at_attention.stream if architecture.is_parallel else attended)
+    x = norm(layer.mlp_norm, at_attention.stream if spec.is_parallel else attended)
     hidden = linear(layer.mlp_in, x)
     hidden = activate(linear(layer.mlp_gate, x)) * hidden if layer.mlp_gate else activate(hidden)
     mlp_output = norm(layer.mlp_out_norm, linear(layer.mlp_out, hidden, jnp.float32))

@@ -24,9 +24,9 @@ _MASKS = (".attn.bias", ".attention.bias", ".masked_bias")  # older files hold t
 
 
 def fingerprint(repository: Repository, layer: int) -> str:
-    """Covers what decides the residual that leaves `layer`, and opens no file of later layers.
+    """Returns a digest of the model up to `layer`. It opens no file of later layers.
 
-    That is a value from each token's embedding, samples of each weight up to that layer, the main options of the
+    It covers a value from each token's embedding, samples of each weight up to that layer, the main options of the
     config, and the tokens of one sentence.
     """
     # A vision tower has layers too. The text's layers lie under the same name as its embedding.

@@ -1,20 +1,20 @@
 """The decoder's weights, operations and working memory, from its sizes alone."""
 
 from bsf_jax.lm.attention import QUERIES_A_BLOCK, Attention
-from bsf_jax.lm.decoder import Architecture
+from bsf_jax.lm.decoder import DecoderSpec
 from bsf_jax.lm.linear_attention import TOKENS_A_CHUNK, LinearAttention
 
 
-def layer_weights(architecture: Architecture, attention: Attention | LinearAttention) -> int:
+def layer_weights(spec: DecoderSpec, attention: Attention | LinearAttention) -> int:
     """Counts the numbers in a layer's matrices."""
     if isinstance(attention, Attention):
         rows = ((2 + attention.is_gated) * attention.num_heads + 2 * attention.num_key_heads) * attention.head_width
     else:
         rows = attention.channels + 2 * attention.num_value_heads * (attention.value_width + 1)
-    return architecture.width * (rows + (2 + architecture.is_gated) * architecture.mlp_width)
+    return spec.width * (rows + (2 + spec.is_gated) * spec.mlp_width)
 
 
-def layer_operations(architecture: Architecture, attention: Attention | LinearAttention, context_length: int) -> int:
+def layer_operations(spec: DecoderSpec, attention: Attention | LinearAttention, context_length: int) -> int:
     """Counts a layer's multiplications and additions for the average token of a window."""
     if isinstance(attention, Attention):
         reach = min(context_length, attention.sliding_window or context_length)
@@ -24,15 +24,15 @@ def layer_operations(architecture: Architecture, attention: Attention | LinearAt
         # The state is read twice and written once. Two more matmuls mix the tokens of a chunk.
         values = attention.num_value_heads * attention.value_width
         own = values * (3 * attention.key_width + 2 * TOKENS_A_CHUNK)
-    return 2 * (layer_weights(architecture, attention) + own)
+    return 2 * (layer_weights(spec, attention) + own)
 
 
 def layer_working_bytes(
-    architecture: Architecture, attention: Attention | LinearAttention, context_length: int, itemsize: int
+    spec: DecoderSpec, attention: Attention | LinearAttention, context_length: int, itemsize: int
 ) -> int:
     """Estimates the bytes for each position that are live at a layer's peak, its input and output included."""
-    residuals = 2 * 4 * architecture.width
-    mlp = (1 + architecture.is_gated) * architecture.mlp_width * itemsize
+    residuals = 2 * 4 * spec.width
+    mlp = (1 + spec.is_gated) * spec.mlp_width * itemsize
     if isinstance(attention, Attention):
         heads = (2 * attention.num_heads + 2 * attention.num_key_heads) * attention.head_width * itemsize
         scores = attention.num_heads * min(context_length, QUERIES_A_BLOCK) * (4 + itemsize)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from tqdm import tqdm
 
 from bsf_jax.lm import decoder, footprint
-from bsf_jax.lm.architectures import FAMILIES, affine, architecture_of
+from bsf_jax.lm.architectures import ARCHITECTURES, affine, decoder_spec
 from bsf_jax.lm.attention import Attention, fused_if_possible
 from bsf_jax.lm.linear_attention import LinearAttention
 from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Replacement, Targets, Tokens
@@ -30,30 +30,31 @@ class JaxModel(LanguageModel):
     backend = "jax"
 
     def __init__(self, repository: Repository, dtype: str):
-        self.architecture = architecture_of(repository.config)
+        self.spec = decoder_spec(repository.config)
+        self.architecture = self.spec
         super().__init__(repository, dtype)
-        self._family = FAMILIES[self.config.model_type]
+        self._architecture = ARCHITECTURES[self.config.model_type]
         self._mesh = Mesh(np.array(jax.local_devices()), (_AXIS,))
         self._by_row = NamedSharding(self._mesh, PartitionSpec(_AXIS))
         self._layers: dict[int, decoder.Layer] = {}
 
     def cost(self, layer: int, devices: int, context_length: int = 128) -> tuple[int, int]:
         """See `LanguageModel.cost`."""
-        used = self.architecture.attention[: layer + 1]
-        weights = [footprint.layer_weights(self.architecture, attention) for attention in used]
-        embedded = self.vocabulary_size + (self.config.max_position_embeddings if self._family.positions else 0)
+        used = self.spec.attention[: layer + 1]
+        weights = [footprint.layer_weights(self.spec, attention) for attention in used]
+        embedded = self.vocabulary_size + (self.config.max_position_embeddings if self._architecture.positions else 0)
         held = (sum(weights) + embedded * self.width) // devices
         if devices > 1:  # the layer that runs is gathered whole
             held += max(weights)
-        operations = sum(footprint.layer_operations(self.architecture, attention, context_length) for attention in used)
+        operations = sum(footprint.layer_operations(self.spec, attention, context_length) for attention in used)
         return held * jnp.dtype(self.dtype).itemsize, operations
 
     def working_bytes(self, positions_per_device: int, context_length: int) -> int:
         """See `LanguageModel.working_bytes`."""
         itemsize = jnp.dtype(self.dtype).itemsize
         return positions_per_device * max(
-            footprint.layer_working_bytes(self.architecture, attention, context_length, itemsize)
-            for attention in self.architecture.attention
+            footprint.layer_working_bytes(self.spec, attention, context_length, itemsize)
+            for attention in self.spec.attention
         )
 
     def _activations(self, tokens: Tokens, layers: Sequence[int], site: str) -> list[Any]:
@@ -76,14 +77,14 @@ class JaxModel(LanguageModel):
 
     def _logits(self, tokens: Tokens, replacement: Replacement | None) -> Any:
         residual = self._last_residual(tokens, replacement)
-        return _first_rows(len(tokens.ids), decoder.unembed(*self._head, residual, self.architecture))
+        return _first_rows(len(tokens.ids), decoder.unembed(*self._head, residual, self.spec))
 
     def _next_logits(self, tokens: Tokens, replacement: Replacement | None) -> np.ndarray:
         padded = Tokens(_pad_prompts(tokens.ids), _pad_prompts(tokens.mask))
         if replacement:
             replacement = replacement._replace(activations=_pad_prompts(replacement.activations))
         residual = self._last_residual(padded, replacement)
-        logits = decoder.unembed_last(*self._head, residual, self._shard(tokens.last), self.architecture)
+        logits = decoder.unembed_last(*self._head, residual, self._shard(tokens.last), self.spec)
         return np.array(logits)[: len(tokens.ids)]
 
     def _last_residual(self, tokens: Tokens, replacement: Replacement | None) -> Float[Array, "n T d"]:
@@ -116,15 +117,15 @@ class JaxModel(LanguageModel):
 
         # Going back a layer at a time lets all layers of one kind share a program, however deep the model is.
         gradient, log_probability = decoder.unembed_last_gradient(
-            *self._head, residual, self._shard(tokens.last), *map(self._shard, targets), self.architecture
+            *self._head, residual, self._shard(tokens.last), *map(self._shard, targets), self.spec
         )
         for index in reversed(inputs):
-            options = self.architecture, self.architecture.attention[index], self._by_row
+            options = self.spec, self.spec.attention[index], self._by_row
             gradient = decoder.apply_layer_gradient(self._layers[index], inputs[index], positions, gradient, *options)
         if site == "attention":  # at the other sites, the activations go straight into the layer's output
             paused = decoder.Paused(activations, entering)
             gradient = decoder.finish_layer_gradient(
-                self._layers[layer], paused, gradient, self.architecture, site, self._by_row
+                self._layers[layer], paused, gradient, self.spec, site, self._by_row
             )
         return Gradient(
             np.array(activations)[:count, :length],
@@ -136,7 +137,7 @@ class JaxModel(LanguageModel):
         count, length = prompts.ids.shape
         caches: list[Any] = [
             jax.tree.map(self._shard, attention.empty_cache(count, length + tokens, jnp.dtype(self.dtype)))
-            for attention in self.architecture.attention
+            for attention in self.spec.attention
         ]
         rng = np.random.default_rng(seed)
         ids = prompts.ids
@@ -162,16 +163,16 @@ class JaxModel(LanguageModel):
                 residual = finish(self._shard(edit.apply(np.array(found)[: len(ids)], ids)))
             else:
                 residual, caches[index] = self._apply(index, residual, sharded_positions, caches[index])
-        return np.asarray(decoder.unembed(*self._head, residual[:, -1:], self.architecture))[: len(ids)]
+        return np.asarray(decoder.unembed(*self._head, residual[:, -1:], self.spec))[: len(ids)]
 
     def _head_and_final_norm(self) -> tuple[np.ndarray, np.ndarray, bool]:
-        norm = self.architecture.norm
-        gain = self._tensor(f"{self._family.final_norm}.weight").astype(np.float32) + norm.offset
-        rows = self.repository.tensor(self._head_name) if self._head_name else self._tensor(self._family.tokens)
+        norm = self.spec.norm
+        gain = self._tensor(f"{self._architecture.final_norm}.weight").astype(np.float32) + norm.offset
+        rows = self.repository.tensor(self._head_name) if self._head_name else self._tensor(self._architecture.tokens)
         return rows, gain, norm.centres
 
     def _embed(self, ids: Int[np.ndarray, "n T"], positions: Int[Array, "n T"]) -> Float[Array, "n T d"]:
-        return decoder.embed(self._embedding, self._shard(ids), positions, self.architecture, self._by_row)
+        return decoder.embed(self._embedding, self._shard(ids), positions, self.spec, self._by_row)
 
     def _run(self, indices: range, residual: Array, positions: Array) -> Float[Array, "n T d"]:
         """Runs some layers, one after another."""
@@ -182,7 +183,7 @@ class JaxModel(LanguageModel):
     def _apply(
         self, index: int, residual: Array, positions: Array, cache: decoder.Cache | None = None
     ) -> tuple[Float[Array, "n T d"], decoder.Cache | None]:
-        options = self.architecture, self._attention(index), self._by_row
+        options = self.spec, self._attention(index), self._by_row
         return decoder.apply_layer(self._layers[index], residual, positions, cache, *options)
 
     def _pause(
@@ -197,17 +198,17 @@ class JaxModel(LanguageModel):
             leaving, cache = self._apply(index, residual, positions, cache)
             return leaving, lambda activations: activations, cache
         layer = self._layers[index]
-        options = self.architecture, self._attention(index), site, self._by_row
+        options = self.spec, self._attention(index), site, self._by_row
         paused, cache = decoder.start_layer(layer, residual, positions, cache, *options)
 
         def finish(activations: Array) -> Array:
             changed = paused._replace(activations=activations)
-            return decoder.finish_layer(layer, changed, self.architecture, site, self._by_row)
+            return decoder.finish_layer(layer, changed, self.spec, site, self._by_row)
 
         return paused.activations, finish, cache
 
     def _attention(self, index: int) -> Attention | LinearAttention:
-        attention = self.architecture.attention[index]
+        attention = self.spec.attention[index]
         if isinstance(attention, Attention) and self._mesh.devices[0].platform == "gpu" and self.dtype == "bfloat16":
             return fused_if_possible(attention)
         return attention
@@ -216,20 +217,22 @@ class JaxModel(LanguageModel):
         """Puts these layers on the devices, and returns the indices. The host holds one layer at a time."""
         if missing := [index for index in indices if index not in self._layers]:
             for index in tqdm(missing, desc="Loading the model", unit="layer", delay=10, leave=False):
-                self._layers[index] = self._to_devices(self._family.layer(self._tensor, self.config, index), axis=0)
+                self._layers[index] = self._to_devices(
+                    self._architecture.layer(self._tensor, self.config, index), axis=0
+                )
         return indices
 
     @functools.cached_property
     def _embedding(self) -> decoder.Embedding:
-        tokens = self._tensor(self._family.tokens)
-        positions = self._tensor(self._family.positions) if self._family.positions else None
+        tokens = self._tensor(self._architecture.tokens)
+        positions = self._tensor(self._architecture.positions) if self._architecture.positions else None
         return self._to_devices(decoder.Embedding(tokens, positions), axis=1)
 
     @functools.cached_property
     def _head(self) -> tuple[Affine, Float[Array, "vocabulary d"]]:
         """The final norm's weights and the output matrix, on the devices."""
-        has_bias = self.architecture.norm.centres
-        norm = self._to_devices(affine(self._tensor, self._family.final_norm, has_bias), axis=0)
+        has_bias = self.spec.norm.centres
+        norm = self._to_devices(affine(self._tensor, self._architecture.final_norm, has_bias), axis=0)
         if not self._head_name:
             return norm, self._embedding.tokens
         return norm, self._to_devices(self.repository.tensor(self._head_name), axis=1)
@@ -237,17 +240,17 @@ class JaxModel(LanguageModel):
     @functools.cached_property
     def _head_name(self) -> str | None:
         """The stored name of the output matrix, or None if the token embedding serves as that."""
-        name = self.repository.full_name(self._family.head)
+        name = self.repository.full_name(self._architecture.head)
         if not name and self.repository.config.tie_word_embeddings:
             return None
-        return name or self._family.head
+        return name or self._architecture.head
 
     @functools.cached_property
     def _prefix(self) -> str:
         """What the names of the text's weights start with, such as `transformer.`. A vision tower's have another."""
         names = self.repository.tensor_names
         check_nothing_alters(self.repository.name, names, names)
-        return (self.repository.full_name(self._family.tokens) or "").removesuffix(self._family.tokens)
+        return (self.repository.full_name(self._architecture.tokens) or "").removesuffix(self._architecture.tokens)
 
     def _tensor(self, name: str) -> Any:
         return self.repository.tensor(self._prefix + name)

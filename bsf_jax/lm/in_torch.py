@@ -17,8 +17,8 @@ from transformers.quantizers import AutoHfQuantizer
 from bsf_jax.errors import BsfError, cause_of
 from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Replacement, Targets, Tokens
 from bsf_jax.lm.repository import Repository, is_passing
-from bsf_jax.lm.torch_sites import StopForward, find_layers, find_sublayers, hook_output
 from bsf_jax.lm.weights import check_nothing_alters
+from bsf_jax.torch_sites import StopForward, find_layers, find_sublayers, hook_output
 
 _POSITIONS_A_PASS = 8192  # the GPUs that share a model take turns, so a pass must fit on one
 _TO_USE_THE_CPU = "To run it on the CPU, slowly, give --backend torch, or set data.backend."

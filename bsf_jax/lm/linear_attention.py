@@ -26,6 +26,8 @@ _UNIT_EPSILON = 1e-6
 
 
 class LinearAttentionWeights(NamedTuple):
+    """The weights of one layer's linear attention, without its output projection."""
+
     inputs: Affine  # gives the queries, the keys and the values, side by side
     convolution: Float[Array, "channels 1 taps"]  # the last tap is for the token itself
     rate: Affine
@@ -165,15 +167,25 @@ def _sums_between(terms: Float[Array, "... size"]) -> Float[Array, "... size siz
     return first + second
 
 
+@jax.custom_jvp
 def _invert_unit_lower(matrices: Float[Array, "... size size"]) -> Float[Array, "... size size"]:
-    """Inverts the matrices that have these entries below a diagonal of ones. The other entries are not read.
+    """Inverts the matrices that have these entries below a diagonal of ones. The other entries are not read."""
+    return _invert_by_halves(matrices)
 
-    It goes by halves. A power series would take as few steps, but loses all precision when a token repeats.
-    """
+
+@_invert_unit_lower.defjvp
+def _inverse_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """The closed form. Differentiating through the halves is slower, and crashes XLA's code for the CPU."""
+    inverse = _invert_unit_lower(primals[0])
+    return inverse, -_product(inverse, _product(jnp.tril(tangents[0], -1), inverse))
+
+
+def _invert_by_halves(matrices: Float[Array, "... size size"]) -> Float[Array, "... size size"]:
+    """A power series would take as few steps, but loses all precision when a token repeats."""
     half = matrices.shape[-1] // 2
     if not half:
         return jnp.ones_like(matrices)
-    first, second = _invert_unit_lower(jnp.stack([matrices[..., :half, :half], matrices[..., half:, half:]]))
+    first, second = _invert_by_halves(jnp.stack([matrices[..., :half, :half], matrices[..., half:, half:]]))
     corner = -_product(second, _product(matrices[..., half:, :half], first))
     return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
 

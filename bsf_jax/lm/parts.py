@@ -24,7 +24,7 @@ class Norm:
     offset: float = 0.0  # Gemma and Qwen3.5 store a norm's weight less one
 
     def __call__(self, weights: Affine | None, x: Float[Array, "... d"]) -> Float[Array, "... d"]:
-        """Returns x as it is if the layer has no such norm."""
+        """Normalises x. If `weights` is None, the layer has no such norm, and x is returned as it is."""
         x = x.astype(jnp.float32)
         if weights is None:
             return x

@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 import transformers
 
+from bsf_jax import downloads
 from bsf_jax.errors import BsfError
-from bsf_jax.lm import hub
+from bsf_jax.lm.commits import recorded_commit
 from bsf_jax.lm.weights import WeightsFile
 
 _GENERATION = "generation_config.json"
-_INDEX, _SINGLE, _WEIGHTS = "model.safetensors.index.json", "model.safetensors", "model*.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_WEIGHTS = "model*.safetensors"
 _SMALL_FILES = [
     *("config.json", "preprocessor_config.json", "chat_template.*", _INDEX),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
@@ -23,26 +26,28 @@ _SMALL_FILES = [
 
 
 class Repository:
-    """Fetches the config at once and each file of weights on first use, so later layers are never downloaded."""
+    """A model's config, tokenizer and weights. A file of weights is downloaded only when it is first read."""
 
     def __init__(self, name: str, revision: str | None = None, is_trusted: bool = False):
-        self.name, self.is_trusted = name, is_trusted
+        self.name = name
+        self.is_trusted = is_trusted
         self.folder = Path(name).expanduser()
         self._is_local = self.folder.is_dir()
         self._opened = functools.cache(self._open)
         if not self._is_local:
             needed = [*_SMALL_FILES, "*.py"] if is_trusted else _SMALL_FILES
             try:
-                self.folder = hub.download(name, [*needed, _GENERATION], revision)
+                self.folder = self._download([*needed, _GENERATION], revision)
             except (BsfError, ConnectionError):
                 # With no network, a cache that lacks that file serves for everything but generation.
-                self.folder = hub.download(name, needed, revision)
+                self.folder = self._download(needed, revision)
         elif revision:
             raise BsfError(f"{name} is a local folder, so it has no revision {revision!r}.")
         self.config = self._parse(transformers.AutoConfig, "config")
 
     @functools.cached_property
     def tokenizer(self) -> Any:
+        """The model's tokenizer, from transformers."""
         tokenizer = self._parse(transformers.AutoTokenizer, "tokenizer")
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are missing
             raise BsfError(f"{self.name} has no tokenizer files.")
@@ -50,6 +55,7 @@ class Repository:
 
     @functools.cached_property
     def image_processor(self) -> Any:
+        """The image processor of a vision model, from transformers."""
         return self._parse(transformers.AutoImageProcessor, "image processor")
 
     @functools.cached_property
@@ -76,13 +82,13 @@ class Repository:
     @functools.cached_property
     def commit(self) -> str:
         """The Hub's commit, or "" for a local folder that records none. The folder may have been changed since."""
-        return hub.recorded_commit(self.folder)
+        return recorded_commit(self.folder)
 
     @functools.cached_property
     def generation_config(self) -> dict[str, Any]:
         """The fields of generation_config.json, or none if the model has no such file."""
         if not self._is_local and not (self.folder / _GENERATION).exists():
-            hub.download(self.name, ["config.json", _GENERATION], self.revision)
+            self._download(["config.json", _GENERATION], self.revision)
         return self._json(_GENERATION) if (self.folder / _GENERATION).exists() else {}
 
     @property
@@ -96,14 +102,14 @@ class Repository:
             self._opened(file).check_types()
 
     def with_weights(self, pattern: str = _WEIGHTS) -> Path:
-        """The folder, once it holds these files."""
-        folder = self.folder if self._is_local else hub.download(self.name, [pattern], self.revision)
+        """Downloads the files of weights that match the pattern, and returns their folder."""
+        folder = self.folder if self._is_local else self._download([pattern], self.revision)
         if not any(folder.glob(pattern)):
             raise BsfError(f"{self.name} has no {pattern}. Weights must be in safetensors format.")
         return folder
 
     def full_name(self, ending: str) -> str | None:
-        """Returns the stored name that ends so, if there is one."""
+        """Returns the stored name of the tensor whose name has this ending, or None."""
         return next((name for name in self._files if f".{name}".endswith(f".{ending}")), None)
 
     def tensor(self, name: str) -> np.ndarray:
@@ -122,6 +128,9 @@ class Repository:
         if (self.folder / _INDEX).exists():
             return self._json(_INDEX)["weight_map"]
         return dict.fromkeys(self._opened(_SINGLE).entries, _SINGLE)
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        return downloads.download(self.name, patterns, revision, f"The model {self.name} is not a local folder")
 
     def _open(self, file: str) -> WeightsFile:
         return WeightsFile((self.folder if (self.folder / file).exists() else self.with_weights(file)) / file)
@@ -147,5 +156,5 @@ class Repository:
 
 
 def is_passing(error: Exception) -> bool:
-    """Tells a failed read from a complaint about a model's files, which transformers also raises as an `OSError`."""
+    """Returns whether an error is a failed read, which may pass. transformers raises `OSError` for bad files too."""
     return isinstance(error, OSError) and error.errno not in (None, errno.ENOENT)

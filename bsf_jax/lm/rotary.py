@@ -24,22 +24,26 @@ _KEYS = {
 
 @dataclasses.dataclass(frozen=True)
 class Rotary:
+    """How fast each plane of a head turns with the position."""
+
     frequencies: tuple[float, ...]  # radians a position, for each plane of a head that turns
     amplitude: float = 1.0
 
 
 def rotary_from(parameters: Mapping[str, Any], turned_width: int) -> Rotary:
-    """`parameters` is a config's `rope_parameters`."""
+    """Reads a config's `rope_parameters`. `turned_width` is the part of a head's width that turns."""
     kind = parameters["rope_type"]
     if kind not in _KEYS:
         raise BsfError(f"rope_type={kind!r}")
     for key in sorted(parameters.keys() - _EVERY_KIND - _KEYS[kind]):
         if parameters[key] is not None:
             raise BsfError(f"{key} in rope_parameters")
-    planes, factor = np.arange(turned_width // 2), parameters.get("factor", 1.0)
+    planes = np.arange(turned_width // 2)
+    factor = parameters.get("factor", 1.0)
     if factor is None:
         raise BsfError("rope_parameters with no factor")
-    frequencies, amplitude = parameters["rope_theta"] ** (-planes / len(planes)), 1.0
+    frequencies = parameters["rope_theta"] ** (-planes / len(planes))
+    amplitude = 1.0
     slowed = np.full(len(planes), float(kind == "linear"))  # how far each plane is slowed by the whole factor
     if kind == "llama3":
         turns = frequencies * parameters[_TRAINED_LENGTH] / (2 * math.pi)
@@ -50,16 +54,18 @@ def rotary_from(parameters: Mapping[str, Any], turned_width: int) -> Rotary:
             len(planes) * math.log(turns_of_first / turns, parameters["rope_theta"])
             for turns in (parameters.get("beta_fast") or 32, parameters.get("beta_slow") or 1)
         )
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), turned_width - 1)
+        first = max(math.floor(fast), 0)
+        last = min(math.ceil(slow), turned_width - 1)
         slowed = np.clip((planes - first) / ((last - first) or 1e-3), 0, 1)
         amplitude = parameters.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
     return Rotary(tuple((frequencies * (1 - slowed + slowed / factor)).tolist()), amplitude)
 
 
 def rotate(x: Float[Array, "n heads T width"], positions: Int[Array, "n T"], rotary: Rotary) -> Array:
-    """Plane i pairs column i with the one that is as many further on as there are planes. Later columns stay."""
+    """Turns each head's planes by its position. With P planes, plane i is columns i and i + P. Later columns stay."""
     planes = len(rotary.frequencies)
     angles = positions[:, None, :, None] * jnp.array(rotary.frequencies)
-    cos, sin = rotary.amplitude * jnp.cos(angles), rotary.amplitude * jnp.sin(angles)
+    cos = rotary.amplitude * jnp.cos(angles)
+    sin = rotary.amplitude * jnp.sin(angles)
     first, second, rest = jnp.split(x, [planes, 2 * planes], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

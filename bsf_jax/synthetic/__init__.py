@@ -16,18 +16,30 @@ _MOST = {"tokens": 2**32, "seed": 2**32, "width": 2**14, "factors": 2**12, "feat
 
 
 def parse(text: str) -> Latching | Manifolds | Subspaces:
+    """Returns the generator that a `data.path` names. It holds the planted truth, and has `sample(count, rng)`.
+
+    Args:
+        text: `synthetic:NAME`, and then any number of `:option=value`.
+
+    >>> parse("synthetic:subspaces:factors=12:width=32").frames.shape
+    (12, 6, 32)
+    """
     name, *options = text.removeprefix(PREFIX).split(":")
     if name not in _MODELS:
         raise BsfError(f"{text} names none of {', '.join(_MODELS)}.")
     settings = {field.name: field.default for field in dataclasses.fields(_MODELS[name])}
-    for key, _, value in (option.partition("=") for option in options):
+    for option in options:
+        key, _, value = option.partition("=")
         if key not in settings:
             raise BsfError(f"{name} has no option {key!r}. It has {', '.join(settings)}.")
+        is_integer = isinstance(settings[key], int)
         try:
-            settings[key] = number = parse_count(value) if isinstance(settings[key], int) else float(value)
+            number = parse_count(value) if is_integer else float(value)
         except ValueError:
             raise BsfError(f"In {text}, {key} must be a number like {settings[key]}, not {value!r}.") from None
-        least = int(isinstance(number, int) and key != "seed")
-        if not least <= number <= _MOST.get(key, 1e6):
-            raise BsfError(f"In {text}, {key} must be from {least} to {_MOST.get(key, 10**6):,}.")
+        least = 1 if is_integer and key != "seed" else 0
+        most = _MOST.get(key, 10**6)
+        if not least <= number <= most:
+            raise BsfError(f"In {text}, {key} must be from {least} to {most:,}.")
+        settings[key] = number
     return _MODELS[name](**settings)

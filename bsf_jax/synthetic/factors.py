@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,30 +11,60 @@ from numpy import cos, pi, sin
 
 from bsf_jax.errors import BsfError
 
-# From two numbers between 0 and 1 to a point.
-_CURVED: list[Callable[[np.ndarray, np.ndarray], list[np.ndarray]]] = [
-    lambda u, v: [cos(2 * pi * u), sin(2 * pi * u)],  # circle
-    lambda u, v: [v**0.5 * cos(2 * pi * u), v**0.5 * sin(2 * pi * u)],  # disc
-    lambda u, v: [(v - v * v) ** 0.5 * cos(2 * pi * u), (v - v * v) ** 0.5 * sin(2 * pi * u), v],  # sphere
-    lambda u, v: [*((2 + cos(2 * pi * v)) * turn(2 * pi * u) for turn in (cos, sin)), sin(2 * pi * v)],  # torus
-    lambda u, v: [*((1 + (v - 0.5) * cos(pi * u)) * turn(2 * pi * u) for turn in (cos, sin)), (v - 0.5) * sin(pi * u)],
-    lambda u, v: [*((1 + 2 * u) * turn(1.5 * pi * (1 + 2 * u)) for turn in (cos, sin)), 4.5 * v],  # Swiss roll
-    lambda u, v: [cos(4 * pi * u), sin(4 * pi * u), 2.5 * u],  # helix; before the roll comes the Moebius strip
-]
+# Each shape maps two numbers between 0 and 1 to a point.
+
+
+def _circle(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
+    return _around(1, 2 * pi * u)
+
+
+def _disc(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
+    return _around(v**0.5, 2 * pi * u)
+
+
+def _sphere(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
+    return [*_around((v - v * v) ** 0.5, 2 * pi * u), v]
+
+
+def _torus(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
+    return [*_around(2 + cos(2 * pi * v), 2 * pi * u), sin(2 * pi * v)]
+
+
+def _moebius_strip(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
+    return [*_around(1 + (v - 0.5) * cos(pi * u), 2 * pi * u), (v - 0.5) * sin(pi * u)]
+
+
+def _swiss_roll(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
+    return [*_around(1 + 2 * u, 1.5 * pi * (1 + 2 * u)), 4.5 * v]
+
+
+def _helix(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
+    return [*_around(1, 4 * pi * u), 2.5 * u]
+
+
+def _around(radius: np.ndarray | float, angle: np.ndarray) -> list[np.ndarray]:
+    return [radius * cos(angle), radius * sin(angle)]
+
+
+_CURVED = [_circle, _disc, _sphere, _torus, _moebius_strip, _swiss_roll, _helix]
 
 
 class Mixture(NamedTuple):
+    """Some tokens, with the factors that each is the sum of."""
+
     x: Float[np.ndarray, "N d"]
     factors: Int[np.ndarray, "N active"]
-    coordinates: Float[np.ndarray, "N active size"]  # in each one's frame
+    coordinates: Float[np.ndarray, "N active size"]  # in each factor's frame
 
 
 @dataclasses.dataclass(frozen=True)
 class _Factors(abc.ABC):
+    """Each token is the sum of `active` of the factors, and noise."""
+
     factors: int = 128
     active: int = 4
     width: int = 128
-    noise: float = 0.0  # its root mean square, against a factor's 1
+    noise: float = 0.0  # its root mean square; that of a factor is 1
     tokens: int = 300_000
     seed: int = 0
 
@@ -45,19 +74,23 @@ class _Factors(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def sizes(self) -> Int[np.ndarray, " factors"]: ...
+    def sizes(self) -> Int[np.ndarray, " factors"]:
+        """The number of dimensions of each factor."""
 
     @abc.abstractmethod
     def _points(self, factors: Int[np.ndarray, " n"], rng: np.random.Generator) -> Float[np.ndarray, "n size"]:
-        """Centred, with a root mean square of 1."""
+        """Draws a point of each factor. A factor's points have mean 0 and root mean square 1."""
 
     @functools.cached_property
     def frames(self) -> Float[np.ndarray, "factors size d"]:
-        """With rows of zeros after each factor's own."""
+        """Each factor's orthonormal rows, followed by rows of zeros."""
         noise = np.random.default_rng(self.seed).standard_normal((self.factors, self.width, self.sizes.max()))
-        return (np.linalg.qr(noise)[0].mT * (np.arange(self.sizes.max()) < self.sizes[:, None])[..., None]).astype("f")
+        orthonormal = np.linalg.qr(noise)[0].mT
+        is_used = np.arange(self.sizes.max()) < self.sizes[:, None]
+        return (orthonormal * is_used[..., None]).astype(np.float32)
 
     def sample(self, count: int, rng: np.random.Generator) -> Mixture:
+        """Draws `count` tokens."""
         factors = rng.random((count, self.factors), np.float32).argpartition(self.active - 1, axis=1)[:, : self.active]
         coordinates = self._points(factors.ravel(), rng).reshape(count, self.active, -1).astype(np.float32)
         x = (coordinates.reshape(count, 1, -1) @ self.frames[factors].reshape(count, -1, self.width))[:, 0]
@@ -68,7 +101,7 @@ class _Factors(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Subspaces(_Factors):
-    """Gaussians, of each size from 1 to `largest` in turn."""
+    """Each factor is a Gaussian. Their sizes run from 1 to `largest` in turn."""
 
     factors: int = 48
     noise: float = 0.05
@@ -76,16 +109,18 @@ class Subspaces(_Factors):
 
     @property
     def sizes(self) -> Int[np.ndarray, " factors"]:
+        """The number of dimensions of each factor."""
         return 1 + np.arange(self.factors) % self.largest
 
     def _points(self, factors: Int[np.ndarray, " n"], rng: np.random.Generator) -> Float[np.ndarray, "n size"]:
-        sizes, largest = self.sizes[factors, None], self.sizes.max()
+        sizes = self.sizes[factors, None]
+        largest = self.sizes.max()
         return rng.standard_normal((len(factors), largest)) * (np.arange(largest) < sizes) / np.sqrt(sizes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifolds(_Factors):
-    """Half are lines. The rest are circles, discs, spheres, tori, Moebius strips, Swiss rolls and helices in turn."""
+    """Half of the factors are lines. The others take the curved shapes above in turn."""
 
     @functools.cached_property
     def _shapes(self) -> Int[np.ndarray, " factors"]:
@@ -94,14 +129,16 @@ class Manifolds(_Factors):
 
     @property
     def sizes(self) -> Int[np.ndarray, " factors"]:
+        """The number of dimensions of each factor."""
         return np.array([_moments(shape)[2] for shape in self._shapes])
 
     def _points(self, factors: Int[np.ndarray, " n"], rng: np.random.Generator) -> Float[np.ndarray, "n size"]:
         points = np.zeros((len(factors), self.frames.shape[1]))
         uniform = rng.random((len(factors), 2))
         for shape in np.unique(self._shapes[factors]):
-            is_it, (centre, spread, size) = self._shapes[factors] == shape, _moments(shape)
-            points[is_it, :size] = (_shape(shape, *uniform[is_it].T) - centre) / spread
+            has_shape = self._shapes[factors] == shape
+            centre, spread, size = _moments(shape)
+            points[has_shape, :size] = (_shape(shape, *uniform[has_shape].T) - centre) / spread
         return points
 
 
@@ -111,5 +148,6 @@ def _shape(shape: int, u: np.ndarray, v: np.ndarray) -> Float[np.ndarray, "n siz
 
 @functools.cache
 def _moments(shape: int) -> tuple[Float[np.ndarray, " size"], float, int]:
+    """Returns a shape's centre, its root mean square about that, and its number of dimensions."""
     points = _shape(shape, *(np.mgrid[:200, :200].reshape(2, -1) + 0.5) / 200)
     return points.mean(0), float(points.var(0).sum() ** 0.5), points.shape[1]

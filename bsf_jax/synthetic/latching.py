@@ -1,4 +1,8 @@
-"""Claims that are tilted when they are false: x = c A (f + y epsilon g) + noise."""
+"""Synthetic claims, whose direction is tilted when they are false.
+
+A token is x = rho * (f + epsilon * g) + noise if it is a false claim, and x = rho * f + noise otherwise. f is its
+feature's direction, and g is that claim's direction of falsehood.
+"""
 
 import dataclasses
 import functools
@@ -11,6 +15,8 @@ from bsf_jax.errors import BsfError
 
 
 class Claims(NamedTuple):
+    """Some tokens, with the truth about each."""
+
     x: Float[np.ndarray, "N d"]
     feature: Int[np.ndarray, " N"]  # below `claims` for a claim
     is_false: Bool[np.ndarray, " N"]
@@ -23,7 +29,7 @@ class Latching:
     epsilon: float = 0.2
     q: float = 0.3  # the share of claims that are false
     p: float = 0.5  # the share of tokens that are claims
-    rho: float = 20.0  # A, in standard deviations of the noise
+    rho: float = 20.0  # a feature's length, in standard deviations of the noise
     claims: int = 4
     features: int = 32
     width: int = 64
@@ -36,15 +42,17 @@ class Latching:
 
     @functools.cached_property
     def directions(self) -> Float[np.ndarray, "features+claims d"]:
-        """Orthonormal: each feature's f, and then each claim's g."""
+        """Orthonormal rows: each feature's f, and then each claim's g."""
         noise = np.random.default_rng(self.seed).standard_normal((self.width, self.features + self.claims))
         return np.linalg.qr(noise)[0].T.astype(np.float32)
 
     def sample(self, count: int, rng: np.random.Generator) -> Claims:
+        """Draws `count` tokens."""
         is_claim = rng.random(count) < self.p
         feature = np.where(
             is_claim, rng.integers(0, self.claims, count), rng.integers(self.claims, self.features, count)
         )
-        is_false, x = is_claim & (rng.random(count) < self.q), self.directions[feature]
+        is_false = is_claim & (rng.random(count) < self.q)
+        x = self.directions[feature]
         x[is_false] += self.epsilon * self.directions[self.features + feature[is_false]]
         return Claims(self.rho * x + rng.standard_normal(x.shape, np.float32), feature, is_false)

@@ -13,21 +13,24 @@ _CANDIDATES = 4
 def is_recovered(
     planted: Float[np.ndarray, "factors size d"], subspaces: Float[np.ndarray, "G b d"]
 ) -> Bool[np.ndarray, " factors"]:
-    """Whether one block has the factor's size and its subspace. Both have orthonormal rows, and then zeros."""
+    """Returns whether some block has each factor's size and subspace. Both have orthonormal rows, and then zeros."""
     overlaps = (np.einsum("fsd,gbd->fgsb", planted, subspaces, optimize=True) ** 2).sum((2, 3))
-    sizes, block_sizes = planted.any(-1).sum(1)[:, None], subspaces.any(-1).sum(1)
+    sizes = planted.any(-1).sum(1)[:, None]
+    block_sizes = subspaces.any(-1).sum(1)
     return ((overlaps >= _SAME_FROM * sizes) & (sizes == block_sizes)).any(1)
 
 
 def r_squared(sample: Mixture, codes: Codes) -> Float[np.ndarray, " factors"]:
-    """Of each factor's coordinates, where it is active, regressed on the code of its best block."""
+    """Returns how well each factor's coordinates, where it is active, are predicted from its best block's code."""
     scores = []
     for factor in np.unique(sample.factors):
         rows, slots = np.nonzero(sample.factors == factor)
-        truth, blocks = sample.coordinates[rows, slots], codes.blocks[rows]
+        truth = sample.coordinates[rows, slots]
+        blocks = codes.blocks[rows]
         errors = [truth.var(0).sum()]
         for block in np.argsort(-np.bincount(blocks[blocks >= 0]))[:_CANDIDATES]:
-            design = np.c_[(codes.coordinates[rows] * (blocks == block)[..., None]).sum(1), np.ones(len(rows))]
+            code = (codes.coordinates[rows] * (blocks == block)[..., None]).sum(1)
+            design = np.c_[code, np.ones(len(rows))]
             errors.append((truth - design @ np.linalg.lstsq(design, truth)[0]).var(0).sum())
         scores.append(1 - min(errors) / errors[0])
     return np.array(scores)

@@ -1,6 +1,7 @@
 """Text, images and activations as other tools save them."""
 
 import json
+import zlib
 
 import numpy as np
 import pyarrow
@@ -133,7 +134,9 @@ def test_activations_in_safetensors(tmp_path):
     safetensors.numpy.save_file({"ids": np.arange(300), "resid": x}, tmp_path / "a.safetensors", {"by": "a user"})
     arrays = Arrays([tmp_path])
     np.testing.assert_array_equal(arrays.read(np.array([2, 0])), np.concatenate([x[256:], x[:128]]))
-    assert sum(rows for rows, _ in arrays.scan(0)) == 300
+    rows_read = []
+    assert arrays.checksum(0, rows_read.append) == zlib.crc32(x.tobytes())
+    assert sum(rows_read) == 300
     safetensors.numpy.save_file({"a": x, "b": x}, tmp_path / "a.safetensors")
     with pytest.raises(BsfError, match="one tensor of floats"):
         Arrays([tmp_path])

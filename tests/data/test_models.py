@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import pytest
 
+from bsf_jax import downloads
 from bsf_jax.analysis import load_dictionary
 from bsf_jax.formats.store import Store
-from bsf_jax.lm import hub
 from tests.commands import train_flags
 
 COMMIT = "a" * 40
@@ -19,7 +19,7 @@ COMMIT = "a" * 40
 def on_the_hub(tiny_gpt2, tmp_path, monkeypatch):
     """The tiny model, under the name some/model."""
     snapshot = shutil.copytree(tiny_gpt2[0], tmp_path / "snapshots" / COMMIT)
-    monkeypatch.setattr(hub, "download", lambda *_: snapshot)
+    monkeypatch.setattr(downloads, "download", lambda *_: snapshot)
     return monkeypatch
 
 
@@ -32,7 +32,7 @@ def test_a_local_copy_stands_in_for_a_hub_model(run, on_the_hub, tiny_gpt2, save
     assert run("train", *stream_flags(tmp_path / "run", "some/model", text_file))[0] == 0
     evaluate = "eval", tmp_path / "run", "--json", "--splice-tokens=64"
     expected = json.loads(run(*evaluate)[1])["dictionaries"]
-    on_the_hub.setattr(hub, "download", None)  # there is no network now
+    on_the_hub.setattr(downloads, "download", None)  # there is no network now
 
     copy = tiny_gpt2[0]
     assert json.loads(run(*evaluate, f"--model={copy}")[1])["dictionaries"] == expected

@@ -1,4 +1,4 @@
-"""Each family against transformers, on tiny random models."""
+"""Each architecture against transformers, on tiny random models."""
 
 import copy
 import functools
@@ -50,8 +50,9 @@ IN_JAX = {
     "gemma3": ("gemma3_text", GEMMA_3),
     "qwen3.5": ("qwen3_5_text", HYBRID),
 }
-IN_TORCH = {"qwen3.5-torch": IN_JAX["qwen3.5"], "phi": ("phi", {}), "opt": ("opt", {"ffn_dim": 48})}
-OTHERS = {"granite": ("granite", {"residual_multiplier": 0.5})}  # it scales what its sublayers give
+IN_TORCH = {"qwen3.5-torch": IN_JAX["qwen3.5"], "phi": ("phi", {})}
+# OPT joins the first two axes inside a layer. Granite scales what its sublayers give.
+OTHERS = {"opt": ("opt", {"ffn_dim": 48}), "granite": ("granite", {"residual_multiplier": 0.5})}
 
 
 def load(saved, case):
@@ -126,7 +127,7 @@ def test_each_window_of_a_packed_row_is_as_if_alone(saved, case, rows):
     reference = saved(case)[1]
     tokens = np.random.default_rng(0).integers(3, 90, (4, sum(rows[0])))
     model = load(saved, case)
-    (found,) = model.packed_residuals(tokens, packed_positions(rows, tokens.shape[1]), [2])
+    (found,) = model.packed_activations(tokens, packed_positions(rows, tokens.shape[1]), [2])
     assert (found.dtype, np.isfinite(found).all()) == (np.float32, True)
     if model.backend == "jax":
         assert [shard.data.shape for shard in found.addressable_shards] == [(1, tokens.shape[1], 32)] * 4
@@ -227,7 +228,7 @@ def test_a_sublayer_is_read_and_replaced(saved, case, backend, site):
 
 
 @pytest.mark.parametrize("site", ["residual", "mlp", "attention"])
-@pytest.mark.parametrize(("case", "backend"), [("gemma2", "jax"), ("neox", "torch")])
+@pytest.mark.parametrize(("case", "backend"), [("qwen3.5", "jax"), ("neox", "torch")])
 def test_the_gradient_of_a_log_probability(saved, case, backend, site):
     folder, reference = saved(case)
     model = lm.load(folder, backend=backend)
@@ -244,14 +245,16 @@ def test_the_gradient_of_a_log_probability(saved, case, backend, site):
             assert found.log_probability[row] == pytest.approx(expected[2], abs=1e-4)
         assert not found.gradient[~mask].any()
     logits = model.next_logits(TOKENS, mask, (1, at), site)
-    np.testing.assert_allclose(jax.nn.log_softmax(logits)[range(3), targets], found.log_probability, atol=1e-4)
+    np.testing.assert_allclose(
+        torch.tensor(logits).log_softmax(-1)[range(3), targets], found.log_probability, atol=1e-4
+    )
     other = model.gradient(TOKENS, [9, 9, 9], 1, mask, site, at)
     difference = model.gradient(TOKENS, np.c_[targets, [9, 9, 9]], 1, mask, site, at, weights=(1, -1))
     assert relative_error(difference.gradient, found.gradient - other.gradient) < 1e-4
 
 
 def test_a_gradient_for_a_new_length_compiles_nothing(saved):
-    model = load(saved, "gemma2")
+    model = load(saved, "qwen3.5")
     model.gradient(TOKENS, [5, 6, 7], 1, site="attention")
     with jax.no_tracing():
         assert model.gradient(TOKENS[:1, :18], [8], 1, site="attention").gradient.shape == (1, 18, 32)
@@ -328,7 +331,7 @@ def test_the_memory_of_attention_is_linear_in_the_context(saved):
 
     def temporary_bytes(length):
         arrays = jax.ShapeDtypeStruct((4, length, 32), "float32"), jax.ShapeDtypeStruct((4, length), "int32")
-        options = model.architecture, model.architecture.attention[1], model._by_row
+        options = model.spec, model.spec.attention[1], model._by_row
         compiled = decoder.apply_layer.lower(model._layers[1], *arrays, None, *options).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
@@ -369,7 +372,7 @@ def test_weights_are_sharded_and_later_files_are_never_opened(saved, tmp_path):
         ("qwen3-yarn", {"rope_parameters": ROPE | {"rope_type": "yarn", "mscale": 2.0}}, "mscale"),
         ("llama3", {"rope_parameters": {"rope_type": "proportional", "rope_theta": 9.0}}, "proportional"),
         ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
-        ("phi", {}, "phi family"),
+        ("phi", {}, "phi architecture"),
     ],
 )
 def test_what_jax_lacks_is_refused_there_and_goes_to_torch(saved, tmp_path, case, change, named):

@@ -78,7 +78,7 @@ def test_generation_ends_at_a_token_of_the_generation_config(tiny_gpt2, tmp_path
 
 def test_positions_that_skip_are_refused(tiny_gpt2):
     with pytest.raises(BsfError, match="count up from 0"):
-        lm.load(tiny_gpt2[0]).packed_residuals([[5, 6, 7]], [[0, 2, -1]], [0])
+        lm.load(tiny_gpt2[0]).packed_activations([[5, 6, 7]], [[0, 2, -1]], [0])
 
 
 def test_later_layers_are_never_run(save_gpt2):

@@ -1,16 +1,9 @@
-"""Downloads from the Hugging Face Hub, and the commit that a local copy came from."""
+"""Finds the Hub's commit that a local copy of a model came from."""
 
 import re
 from pathlib import Path
 
-from bsf_jax import downloads
-
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-
-
-def download(name: str, patterns: list[str], revision: str | None) -> Path:
-    """Returns the cache's folder for a model, once it holds the files that match the patterns."""
-    return downloads.download(name, patterns, revision, f"The model {name} is no local folder")
 
 
 def recorded_commit(folder: Path) -> str:
