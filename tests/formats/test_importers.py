@@ -6,6 +6,7 @@ import importlib.resources
 import json
 import os
 import pickle
+import re
 import threading
 
 import huggingface_hub
@@ -19,6 +20,7 @@ from bsf_jax.analysis import load_dictionary
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.importers.model_names import hub_name
+from bsf_jax.formats.site import Site
 from bsf_jax.kinds import KINDS
 from tests.helpers import as_dense, random_dictionary, relative_error
 
@@ -103,7 +105,11 @@ def test_saelens_before_version_6_and_with_centred_activations(tmp_path):
     [
         ({"architecture": "matching_pursuit"}, "matching_pursuit"),
         ({"normalize_activations": "layer_norm"}, "layer_norm"),
-        ({"metadata": {"hook_name": "blocks.3.hook_mlp_out"}}, "hook_mlp_out"),
+        ({"metadata": {"hook_name": "blocks.3.attn.hook_z"}}, "hook_z"),
+        ({"metadata": {"hook_name": "blocks.3.mlp.hook_post"}}, "hook_post"),
+        ({"metadata": {"hook_name": "blocks.3.hook_resid_mid"}}, "hook_resid_mid"),
+        ({"metadata": {"hook_name": "blocks.0.hook_resid_pre"}}, "hook_resid_pre"),
+        ({"metadata": {"hook_name": "model.layers.3.mlp", "model_name": "google/gemma-2-2b"}}, "before the norm"),
     ],
 )
 def test_what_we_would_misread_is_refused(tmp_path, options, message):
@@ -167,12 +173,12 @@ def test_the_input_is_centred_where_transformer_lens_centred_it(tmp_path, change
 
 @pytest.fixture(scope="module")
 def releases():
-    """The residual releases in SAELens's directory that are in its own format."""
+    """The releases of our sites in SAELens's directory that are in its own format."""
     text = importlib.resources.files("sae_lens").joinpath("pretrained_saes.yaml").read_text()
     return {
         name: release
         for name, release in yaml.load(text, yaml.CSafeLoader).items()
-        if not release.get("conversion_func") and "-res" in name and "resid-mid" not in name
+        if not release.get("conversion_func") and re.search("-res|-mlp|-att", name) and "resid-mid" not in name
     }
 
 
@@ -198,10 +204,14 @@ def test_releases_get_the_corrections_that_saelens_gives_them(releases, hub):
             with pytest.raises(BsfError, match=sae.cfg.normalize_activations):
                 load_dictionary(folder)
             continue
+        if name == "gpt2-small-mlp-tm":  # only SAELens's directory holds the factor of each of its SAEs
+            with pytest.raises(BsfError, match="does not hold the factor"):
+                load_dictionary(folder)
+            continue
         is_centred = (sae.cfg.metadata.model_from_pretrained_kwargs or {}).get("center_writing_weights")
         x = X - X.mean(1, keepdims=True) if is_centred else X
         assert relative_error(reconstruct(f"hf://{release['repo_id']}/{entry['path']}"), sae(torch.tensor(x))) < 1e-5
-    assert {"gpt2-small-res-jb", "mistral-7b-res-wg", "gemma-2b-res-jb"} <= set(corrected)
+    assert {"gpt2-small-res-jb", "mistral-7b-res-wg", "gemma-2b-res-jb", "gpt2-small-mlp-tm"} <= set(corrected)
 
 
 def test_short_model_names_mean_what_they_do_in_transformer_lens(releases, tmp_path):
@@ -245,18 +255,19 @@ def save_gemma_scope(folder):
 @pytest.mark.parametrize(
     ("save", "folder"),
     [
-        (save_sparsify, "layers.5.mlp"),
-        (save_sparsify, "h.1.mlp/seed0"),
+        (save_sparsify, "layers.5.mlp.act_fn"),
+        (save_sparsify, "h.1.ln_2/seed0"),
         (save_sparsify, "embed_tokens/seed1"),
         (save_sparsify, "vision_tower.encoder.layers.3"),
-        (save_gemma_scope, "gemma-scope-2b-pt-mlp/layer_7/width_16k/average_l0_20"),
+        (save_gemma_scope, "gemma-scope-2b-pt-att/layer_7/width_16k/average_l0_20"),
         (save_gemma_scope, "gemma-scope-2b-pt-res/embedding/width_4k/average_l0_6"),
-        (save_gemma_scope, "mlp_out_all/layer_7_width_16k_l0_small"),
+        (save_gemma_scope, "attn_out_all/layer_7_width_16k_l0_small"),
+        (save_gemma_scope, "transcoder/layer_7_width_16k_l0_small"),
     ],
 )
 def test_other_places_in_a_model_are_refused(tmp_path, save, folder):
     save(tmp_path / folder)
-    with pytest.raises(BsfError, match="Only the residual"):
+    with pytest.raises(BsfError, match="It must read the residual"):
         load_dictionary(tmp_path / folder)
 
 
@@ -266,7 +277,9 @@ def test_gemma_scope_2_is_placed_by_its_config_under_any_name(tmp_path):
     (tmp_path / "layer_9/config.json").write_text(json.dumps(config | {"hf_hook_point_in": "model.layers.4.output"}))
     assert load_dictionary(tmp_path / "layer_9").site.describe() == "layer 4 of google/gemma-3-270m"
     edit_json(tmp_path / "layer_9/config.json", hf_hook_point_in="model.layers.4.post_feedforward_layernorm.output")
-    with pytest.raises(BsfError, match="Only the residual"):
+    assert load_dictionary(tmp_path / "layer_9").site.describe() == "the MLP output of layer 4 of google/gemma-3-270m"
+    edit_json(tmp_path / "layer_9/config.json", hf_hook_point_in="model.layers.4.self_attn.o_proj.input")
+    with pytest.raises(BsfError, match="It must read the residual"):
         load_dictionary(tmp_path / "layer_9")
 
 
@@ -275,7 +288,7 @@ def save_trained_on_arrays(folder):
 
 
 @pytest.mark.parametrize("save", [save_trained_on_arrays, save_sparsify, save_gemma_scope])
-def test_an_unknown_site_is_the_residual_only_if_the_user_says_so(run, tmp_path, save):
+def test_only_the_user_can_name_an_unknown_site(run, tmp_path, save):
     save(folder := tmp_path / "mine/layer_7/width_16k/average_l0_20")
     assert load_dictionary(folder).site is None
     assert run("export", folder, "--format=saelens", "--out", tmp_path / "theirs")[0] == 0
@@ -283,9 +296,53 @@ def test_an_unknown_site_is_the_residual_only_if_the_user_says_so(run, tmp_path,
 
     command = ["import", folder, "--model=some/model", "--layer=7", "--out", tmp_path / "ours"]
     assert "--site=residual" in run(*command)[2]
-    assert "Only the residual" in run(*command, "--site=mlp")[2]
     assert run(*command, "--site=residual")[0] == 0
     assert load_dictionary(tmp_path / "ours").site.describe() == "layer 7 of some/model"
+    assert run(*command[:-1], tmp_path / "mlp", "--site=mlp")[0] == 0
+    assert load_dictionary(tmp_path / "mlp").site.describe() == "the MLP output of layer 7 of some/model"
+    assert "says that it reads" in run("import", tmp_path / "mlp", "--site=residual", "--out", tmp_path / "other")[2]
+
+
+@pytest.mark.parametrize(
+    ("model", "module", "kind"),
+    [
+        ("gpt2", "h.1.mlp", "mlp"),
+        ("EleutherAI/pythia-70m", "layers.1.attention", "attention"),
+        ("meta-llama/Llama-3.1-8B", "layers.1.self_attn", "attention"),
+        ("google/gemma-2-2b", "layers.1.post_attention_layernorm", "attention"),
+        ("google/gemma-2-2b", "layers.1.post_feedforward_layernorm", "mlp"),
+        ("ibm-granite/granite-3.3-2b-base", "layers.1.mlp", None),  # it scales what it adds
+        ("google/gemma-2-2b", "layers.1.mlp", BsfError),
+        ("meta-llama/Llama-3.1-8B", "layers.1.post_attention_layernorm", BsfError),
+    ],
+)
+def test_a_module_is_a_site_only_where_its_output_is_added_as_it_is(tmp_path, model, module, kind):
+    save_sparsify(tmp_path / module)
+    (tmp_path / "config.json").write_text(json.dumps({"model": model}))
+    if kind is BsfError:
+        with pytest.raises(BsfError, match="It must read the residual"):
+            load_dictionary(tmp_path / module)
+    else:
+        site = load_dictionary(tmp_path / module).site
+        assert (site and site.kind) == kind
+
+
+@pytest.mark.parametrize("folder", ["gemma-scope-2b-pt-mlp/layer_7/width_16k/l0_20", "mlp_out_all/layer_7_width_16k"])
+def test_gemma_scopes_mlp_saes_are_known_by_their_paths(tmp_path, folder):
+    save_gemma_scope(tmp_path / folder)
+    assert load_dictionary(tmp_path / folder).site.describe().startswith("the MLP output of layer 7")
+
+
+@pytest.mark.parametrize("kind", ["mlp", "attention"])
+def test_a_sublayers_dictionary_goes_to_saelens_and_back(run, tmp_path, kind):
+    import sae_lens
+
+    site = Site.from_header(random_dictionary().site.to_header() | {"site": kind})
+    write_dictionary(tmp_path / "ours", dataclasses.replace(random_dictionary(), site=site))
+    assert run("export", tmp_path / "ours", "--format=saelens", "--out", tmp_path / "theirs")[0] == 0
+    hook = {"mlp": "blocks.6.hook_mlp_out", "attention": "blocks.6.hook_attn_out"}[kind]
+    assert sae_lens.SAE.load_from_disk(tmp_path / "theirs").cfg.metadata.hook_name == hook
+    assert load_dictionary(tmp_path / "theirs").site == site
 
 
 def save_papers(folder):

@@ -1,28 +1,31 @@
 """Reads a dictionary, whichever tool wrote it. The tool is recognised by the names of the files."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import paths
 from bsf_jax.formats.codes import DICTIONARY
-from bsf_jax.formats.dictionary import HEADER, DictionaryRecord, read_dictionary
-from bsf_jax.formats.importers import gemma_scope, paper, saelens, sparsify
+from bsf_jax.formats.dictionary import HEADER, TENSORS, DictionaryRecord, read_dictionary, write_dictionary
+from bsf_jax.formats.importers import dictionary_learning, gemma_scope, paper, saelens, sparsify
 from bsf_jax.formats.importers.common import Hints, with_centred_input
+from bsf_jax.formats.importers.places import site_at
 from bsf_jax.formats.site import Site
 
-__all__ = ["UNKNOWN_SITE_ADVICE", "Hints", "read_any"]
+__all__ = ["UNKNOWN_SITE_ADVICE", "Hints", "read_any", "write_as", "written_names"]
 
 UNKNOWN_SITE_ADVICE = (
-    "If it was trained on the residual stream that leaves a block, `bsf import` it with --site=residual, --layer and "
-    "--model. If it was trained on anything else, such as an MLP's output, apply it only to such arrays, with --data."
+    "`bsf import` it with --model, --layer and --site: --site=residual for the stream that leaves the layer, or mlp or "
+    "attention for what that sublayer adds to the stream. If it reads anything else, apply it to arrays, with --data."
 )
 
 # The name of a file that marks a format, and the function that reads the dictionary from that file's path.
-_READERS = {
+_READERS: dict[str, Callable[[Path], DictionaryRecord]] = {
     HEADER: lambda path: read_dictionary(path.parent),
     saelens.WEIGHTS: saelens.read,
     sparsify.WEIGHTS: sparsify.read,
+    dictionary_learning.WEIGHTS: dictionary_learning.read,
     **dict.fromkeys(gemma_scope.WEIGHTS, gemma_scope.read),
 }
 
@@ -44,7 +47,7 @@ def read_any(path: Path, hints: Hints = Hints()) -> DictionaryRecord:  # noqa: B
         if is_the_papers:
             record = paper.read(path, hints)
         elif marker:
-            record = _READERS[marker.name](marker)
+            record = _READERS[_usual_name(marker)](marker)
         else:
             record = read_dictionary(path)  # which says what the folder lacks
     except KeyError as error:
@@ -54,10 +57,23 @@ def read_any(path: Path, hints: Hints = Hints()) -> DictionaryRecord:  # noqa: B
     return with_centred_input(record) if hints.centred else record
 
 
+def write_as(format: str, folder: Path, record: DictionaryRecord) -> None:
+    """Writes a dictionary in our format, "bsf", or in SAELens's, "saelens"."""
+    if format == "saelens":
+        saelens.write(folder, record)
+    else:
+        write_dictionary(folder, record)
+
+
+def written_names(format: str) -> tuple[str, str]:
+    """Returns the names of the weights and the config that `write_as` writes."""
+    return (saelens.WEIGHTS, saelens.CONFIG) if format == "saelens" else (TENSORS, HEADER)
+
+
 def _find_marker(path: Path) -> Path | None:
     """Returns the file that shows the dictionary's format, or None if there is none."""
     if path.is_file():
-        return path if path.name in _READERS else None
+        return path if _usual_name(path) in _READERS else None
     names = paths.names_in(path)
     for inner in ("export", DICTIONARY):  # of a workdir, and of codes
         if inner in names and (path / inner / HEADER).exists():
@@ -65,15 +81,22 @@ def _find_marker(path: Path) -> Path | None:
     return next((path / name for name in _READERS if name in names), None)
 
 
+def _usual_name(file: Path) -> str:
+    """Returns a file's name in `_READERS`. dictionary_learning's checkpoints have their step in their names."""
+    return dictionary_learning.WEIGHTS if dictionary_learning.CHECKPOINT.fullmatch(file.name) else file.name
+
+
 def _site_with_hints(path: Path, site: Site | None, hints: Hints) -> Site | None:
     """Returns the site that the files give, with what the hints add or change."""
     if site is None:
-        if not (hints.model or hints.layer is not None or hints.is_residual):
+        if not (hints.model or hints.layer is not None or hints.site):
             return None
         # A layer has several arrays of the same width, so its number alone does not say which one is read.
-        if hints.layer is None or not hints.is_residual:
+        if hints.layer is None or not hints.site:
             raise BsfError(f"{path} does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
-        site = Site("", "", hints.layer, 0)
+        site = site_at(None, None, hints.layer, None, hints.site)
+    if hints.site not in (None, site.kind):
+        raise BsfError(f"--site is {hints.site}, but {path} says that it reads {site.describe()}.")
     if hints.layer is not None:
         site = dataclasses.replace(site, layer=hints.layer)
     return dataclasses.replace(site, model=hints.model, revision="") if hints.model else site

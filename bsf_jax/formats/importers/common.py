@@ -1,7 +1,6 @@
 """What the readers of other tools' dictionaries share."""
 
 import dataclasses
-import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,6 @@ from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Site
 
 UNCHANGED = Normalization(mean=np.float32(0), scale=np.float32(1), max_norm=np.float32(np.inf))
-_BLOCK = re.compile(r"(?:(?:model|language_model|transformer|gpt_neox|decoder|backbone)\.)*(?:blocks|layers|h)\.(\d+)")
 
 
 class Hints(NamedTuple):
@@ -23,7 +21,7 @@ class Hints(NamedTuple):
 
     model: str | None = None
     layer: int | None = None
-    is_residual: bool = False  # it reads the residual stream, and not an MLP's output or any other array of that width
+    site: str | None = None  # one of `SITE_KINDS`
     centred: bool = False  # it was trained on activations that TransformerLens had centred
     k: int | None = None
     block_size: int | None = None
@@ -74,18 +72,6 @@ def check_options(path: Path, options: Any, known: Collection[str], supported: M
             raise BsfError(f"{path} has {name}={value!r}, which is not supported.")
 
 
-def block_of(module: str) -> int | None:
-    """Returns the number of a transformer block from its name, as 3 for `model.layers.3`. None for other modules."""
-    found = _BLOCK.fullmatch(module)
-    return int(found[1]) if found else None
-
-
-def site_at(model: str | None, revision: str | None, layer: int, context_length: int | None) -> Site:
-    """Returns a site, from fields that a config may leave out."""
-    revision = "" if revision in (None, "main") else str(revision)  # an empty one means the main branch
-    return Site(model or "", revision, layer, context_length or 0)
-
-
 def to_record(
     kind: str,
     weights: Autoencoder,
@@ -130,6 +116,17 @@ def from_gated(
     return weights._replace(encoder=weights.encoder * factor[:, None], threshold=weights.bias - gate_bias * factor)
 
 
+def with_unit_decoder(weights: Autoencoder, block_size: int) -> Autoencoder:
+    """Moves each block's norm from the decoder into the encoder. Thresholds are left as they are."""
+    blocks = weights.decoder.reshape(len(weights.decoder) // block_size, -1)
+    norms = np.linalg.norm(blocks, axis=1).repeat(block_size).clip(1e-12)
+    return weights._replace(
+        encoder=weights.encoder * norms[:, None],
+        bias=weights.bias * norms,
+        decoder=weights.decoder / norms[:, None],
+    )
+
+
 def with_centred_input(record: DictionaryRecord) -> DictionaryRecord:
     """Returns a dictionary that first subtracts from each activation the mean of its own d entries."""
     if record.encoder is None or record.bias is None:
@@ -138,8 +135,3 @@ def with_centred_input(record: DictionaryRecord) -> DictionaryRecord:
     row_sums = record.encoder.sum(-1)
     bias = record.bias - record.gain[:, None] * row_sums * scale * mean.mean()
     return dataclasses.replace(record, encoder=record.encoder - row_sums[..., None] / len(mean), bias=bias)
-
-
-def not_the_residual(hook: str) -> BsfError:
-    """Returns the error for a dictionary that reads some other place in its model."""
-    return BsfError(f"The dictionary reads {hook}. Only the residual stream that leaves a block is supported.")

@@ -9,20 +9,17 @@ import numpy as np
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.importers.common import (
-    Autoencoder,
-    block_of,
-    check_options,
-    check_tensors,
-    not_the_residual,
-    to_record,
-)
+from bsf_jax.formats.importers.common import Autoencoder, check_options, check_tensors, to_record
+from bsf_jax.formats.importers.places import not_a_site, site_at, site_of_hook
 from bsf_jax.formats.site import Site
 
 WEIGHTS = ("params.npz", "params.safetensors")
 _CONTEXT_LENGTH = 1024
 _OPTIONS = ("hf_hook_point_in", "hf_hook_point_out", "model_name", "width", "l0")
 _SUPPORTED = {"architecture": "jump_relu", "type": "sae", "affine_connection": False}
+# Its MLP SAEs read the output of the norm that follows the MLP. Its attention SAEs read the heads, and are no site.
+_KIND_OF_STREAM = {"res": "residual", "resid_post": "residual", "mlp": "mlp", "mlp_out": "mlp"}
+_OTHER_STREAMS = dict.fromkeys(("att", "attn_out"), "the attention heads before their output projection (hook_z)")
 # The ends of the folders' paths. In the Hub's cache, `snapshots/COMMIT` follows a repository's name.
 _FIRST_RELEASE = re.compile(
     r"gemma-scope-(?P<model>\d+b-(pt|it))-(?P<stream>res|mlp|att|transcoders)(-canonical)?(/snapshots/\w+)?"
@@ -61,17 +58,16 @@ def _tensors(path: Path) -> dict[str, np.ndarray]:
         raise BsfError(f"{path} is damaged, or holds more than arrays: {error}") from None
 
 
-def _site_in_config(path: Path) -> Site:
+def _site_in_config(path: Path) -> Site | None:
     config = files.read_json(path)
     check_options(path, config, _OPTIONS, _SUPPORTED)
     hook = config["hf_hook_point_in"]
-    layer = block_of(hook.removesuffix(".output"))
-    if layer is None or (config.get("hf_hook_point_out") or hook) != hook:
-        raise not_the_residual(hook)
+    if (config.get("hf_hook_point_out") or hook) != hook:
+        raise not_a_site(f"{hook} and predicts another place, as a transcoder does")
     model = config.get("model_name") or ""
     if found := re.fullmatch(r"(google/)?gemma-v?3-(.+)", model):  # they spell it in several ways
         model = _gemma_3(found[2])
-    return Site(model, "", layer, _CONTEXT_LENGTH)
+    return site_of_hook(hook.removesuffix(".output"), model, None, _CONTEXT_LENGTH)
 
 
 def _site_in_path(folder: str) -> Site | None:
@@ -83,10 +79,11 @@ def _site_in_path(folder: str) -> Site | None:
     else:
         return None
     if found["layer"] is None:
-        raise not_the_residual("the embedding")
-    if found["stream"] not in ("res", "resid_post"):
-        raise not_the_residual(found["stream"])
-    return Site(model, "", int(found["layer"]), _CONTEXT_LENGTH)
+        raise not_a_site("the embedding")
+    stream = found["stream"]
+    if stream not in _KIND_OF_STREAM:
+        raise not_a_site(_OTHER_STREAMS.get(stream, "an MLP's input, as a transcoder does"))
+    return site_at(model, None, int(found["layer"]), _CONTEXT_LENGTH, _KIND_OF_STREAM[stream])
 
 
 def _gemma_3(size_and_tuning: str) -> str:

@@ -1,8 +1,8 @@
-"""The Hub's names for the models that SAELens's configs call by TransformerLens's short names."""
+"""What a model's name tells: its full name on the Hub, and how its layers are built."""
 
 import re
 
-# A short name in lower case, and the name on the Hub. `\1` is the first group in brackets.
+# A short name of TransformerLens's, in lower case, and the name on the Hub. `\1` is the first group in brackets.
 _HUB_NAMES = {
     r"gpt2(-small)?": "openai-community/gpt2",
     r"(gpt2-(medium|large|xl))": r"openai-community/\1",
@@ -39,6 +39,10 @@ _HUB_NAMES = {
     r"tiny-stories-2l-33m": "roneneldan/TinyStories-2Layers-33M",
 }
 _WITH_RMS_NORM = r"(meta-|code)?llama|(med)?gemma|qwen|qwq|mi[sx]tral|gpt-oss|phi-[34]|yi-|deepseek|olmo(e|-[23]-)"
+_WITH_NORMS_AFTER_SUBLAYERS = r"gemma-[234]n?-|medgemma|olmo-[23]-"
+_WITH_PLAIN_SUBLAYERS = (
+    r"(distil)?gpt2|gpt-(neo|j|oss)|pythia|tinystories|(meta-|code|tiny)?llama|mi[sx]tral|qwen|smollm|phi-|gemma-[27]b"
+)
 
 
 def hub_name(name: str) -> str:
@@ -51,4 +55,19 @@ def hub_name(name: str) -> str:
 
 def has_rms_norm(name: str) -> bool:
     """Returns whether the model is known to use RMSNorm. TransformerLens never centres those, even if asked to."""
-    return bool(re.match(_WITH_RMS_NORM, name.rstrip("/").rpartition("/")[2].lower()))
+    return _is_among(_WITH_RMS_NORM, name)
+
+
+def has_norms_after_sublayers(name: str) -> bool:
+    """Returns whether the model is known to put its MLP's and attention's outputs through a norm before adding them."""
+    return _is_among(_WITH_NORMS_AFTER_SUBLAYERS, name)
+
+
+def adds_plain_sublayer_outputs(name: str) -> bool:
+    """Returns whether the model is known to add its MLP's and attention's outputs to the stream as they are."""
+    return _is_among(_WITH_PLAIN_SUBLAYERS, name)
+
+
+def _is_among(families: str, name: str) -> bool:
+    """Returns whether a model's name, without its owner, begins as the pattern says."""
+    return bool(re.match(families, name.rstrip("/").rpartition("/")[2].lower()))

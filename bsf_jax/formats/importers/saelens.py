@@ -7,7 +7,14 @@ import numpy as np
 
 from bsf_jax.formats import files
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.importers.common import Autoencoder, check_tensors, from_gated, to_record, with_centred_input
+from bsf_jax.formats.importers.common import (
+    Autoencoder,
+    check_tensors,
+    from_gated,
+    to_record,
+    with_centred_input,
+    with_unit_decoder,
+)
 from bsf_jax.formats.importers.saelens_config import Config, read_config
 from bsf_jax.formats.importers.saelens_export import CONFIG, WEIGHTS, write
 
@@ -34,7 +41,7 @@ def read(path: Path) -> DictionaryRecord:
     config = read_config(path.with_name(CONFIG), _KINDS)
     weights = _weights(path, config)
     if config.rescales_by_decoder_norm:
-        weights = _with_unit_decoder(weights, config.block_size)
+        weights = with_unit_decoder(weights, config.block_size)
     record = to_record(
         _KINDS[config.architecture],
         weights._replace(subtracts_offset=config.subtracts_offset),
@@ -80,14 +87,3 @@ def _weights(path: Path, config: Config) -> Autoencoder:
     else:
         threshold = tensors.get("threshold")
     return Autoencoder(tensors["W_enc"].T, tensors["b_enc"], decoder, tensors["b_dec"], threshold)
-
-
-def _with_unit_decoder(weights: Autoencoder, block_size: int) -> Autoencoder:
-    """Moves each block's norm from the decoder into the encoder, as `rescale_acts_by_decoder_norm` does on the fly."""
-    blocks = weights.decoder.reshape(len(weights.decoder) // block_size, -1)
-    norms = np.linalg.norm(blocks, axis=1).repeat(block_size).clip(1e-12)
-    return weights._replace(
-        encoder=weights.encoder * norms[:, None],
-        bias=weights.bias * norms,
-        decoder=weights.decoder / norms[:, None],
-    )

@@ -8,8 +8,9 @@ from typing import Any
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
-from bsf_jax.formats.importers.common import block_of, check_options, not_the_residual, site_at
+from bsf_jax.formats.importers.common import check_options
 from bsf_jax.formats.importers.model_names import has_rms_norm, hub_name
+from bsf_jax.formats.importers.places import site_of_hook
 from bsf_jax.formats.site import Site
 
 # Options that this file reads, or that only repeat the tensors' shapes.
@@ -46,8 +47,10 @@ _OF_THE_MODEL = """
 """
 
 # SAELens's `pretrained_saes.yaml` corrects the configs of some releases as it loads them. These are the corrections
-# that change the codes of a residual SAE, by the names of their repositories or folders.
-_CENTRED_RELEASES = re.compile(r"GPT2-Small-(SAEs-Reformatted|Feature-Splitting-Experiment-Layer-8)", re.IGNORECASE)
+# that change the codes of an SAE that we can read, by the names of their repositories or folders.
+_CENTRED_RELEASES = re.compile(
+    r"GPT2-Small-(SAEs-Reformatted|Feature-Splitting-Experiment-Layer-8|mlp-out-saes)", re.IGNORECASE
+)
 _RESCALED_RELEASES = re.compile(r"Mistral-7B-Residual-Stream-SAEs|/mistral_7b_layer_\d+$", re.IGNORECASE)
 _INPUT_SCALES = {"gemma_2b_blocks.12.hook_resid_post_16384": 0.21381938399317255}
 # These options mark a copy of the rescaled release, whatever its folder is called.
@@ -150,11 +153,5 @@ def _site(options: dict[str, Any], loading: dict[str, Any]) -> Site | None:
     """Returns the site that the config's hook names, or None if it has no hook."""
     if not (hook := options.get("hook_name") or options.get("hook_point")):
         return None
-    module, _, place = hook.partition(".hook_")
-    layer = block_of(module)
-    if layer is not None and place in ("resid_pre", "in"):
-        layer -= 1
-    if layer is None or layer < 0 or place not in ("", "resid_post", "out", "resid_pre", "in"):
-        raise not_the_residual(hook)
     revision = options.get("model_revision") or loading.get("revision")
-    return site_at(hub_name(options.get("model_name") or ""), revision, layer, options.get("context_size"))
+    return site_of_hook(hook, hub_name(options.get("model_name") or ""), revision, options.get("context_size"))

@@ -8,6 +8,7 @@ import numpy as np
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
+from bsf_jax.formats.importers.places import HOOKS
 from bsf_jax.formats.site import Site
 
 WEIGHTS = "sae_weights.safetensors"
@@ -72,7 +73,7 @@ def _metadata(site: Site | None) -> dict[str, Any]:
         return metadata
     return metadata | {
         "model_name": site.model or None,
-        "hook_name": f"blocks.{site.layer}.hook_resid_post",
+        "hook_name": f"blocks.{site.layer}.{HOOKS[site.kind]}",
         "context_size": site.context_length or None,
         "prepend_bos": True,
         "exclude_special_tokens": True,

@@ -6,15 +6,8 @@ from typing import Any
 
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.importers.common import (
-    Autoencoder,
-    block_of,
-    check_options,
-    check_tensors,
-    not_the_residual,
-    site_at,
-    to_record,
-)
+from bsf_jax.formats.importers.common import Autoencoder, check_options, check_tensors, to_record
+from bsf_jax.formats.importers.places import not_a_site, site_of_hook
 from bsf_jax.formats.site import Site
 
 WEIGHTS = "sae.safetensors"
@@ -42,11 +35,9 @@ def _site(folder: Path) -> Site | None:
         folder = folder.parent
     run = _run_config(folder.with_name("config.json"))
     if run.get("transcode"):  # early versions said so only here
-        raise not_the_residual(f"the input of {folder.name}, as a transcoder")
-    if (layer := block_of(folder.name)) is not None:
-        return site_at(run.get("model"), run.get("revision"), layer, run.get("ctx_len"))
+        raise not_a_site(f"the input of {folder.name}, as a transcoder")
     if _MODULE.fullmatch(folder.name) or folder.name in run.get("hookpoints", ()):
-        raise not_the_residual(folder.name)
+        return site_of_hook(folder.name, run.get("model"), run.get("revision"), run.get("ctx_len"))
     return None
 
 
