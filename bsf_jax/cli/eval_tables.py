@@ -63,7 +63,7 @@ def _row_for_each_run(rows: Sequence[Row], sections: dict[str, list[_Line]]) -> 
         name = f"{row['run']} (refitted)" if row["refitted"] else row["run"]
         settings = [_setting(row["settings"].get(field)) for field in fields]
         cells.append(["*" if row["best"] else "", name, *settings, *(line.cell(row) for line in lines)])
-    meanings = {"Best": "The lowest FVU among runs that read the same site, with active latents within 5%."}
+    meanings = {"Best": "The lowest FVU among the runs with as many active latents, at the same site."}
     meanings |= {line.label: line.meaning for line in lines if line.meaning}
     header = ["Best", "Run", *fields, *(line.label for line in lines)]
     note = "A setting that was left automatic shows the value that the run used. --json gives more measures."

@@ -8,9 +8,8 @@ from bsf_jax.analysis import Dictionary, load_dictionary
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.paths import to_path
 from bsf_jax.jobs import sweep
+from bsf_jax.jobs.sweep_results import best_at_each_sparsity
 from bsf_jax.jobs.workdir import Workdir
-
-_SAME_SPARSITY = 1.05  # runs are rivals if their active latents differ by less than this factor
 
 
 def is_sweep(name: str) -> bool:
@@ -26,11 +25,11 @@ def evaluate_sweeps(
     A sweep may cover several layers. `evaluate` is called once for the dictionaries of each site, and only those are
     rivals. The counts of tokens in the result are then the smallest of any site.
     """
-    fields = {}
+    settings = {}
     for name in names:
-        fields |= _finished_runs(name) if is_sweep(name) else {name: []}
+        settings |= _finished_runs(name) if is_sweep(name) else {name: {}}
     sites: list[dict[str, Dictionary]] = []
-    for name in fields:
+    for name in settings:
         dictionary = load_dictionary(name)
         site = next((site for site in sites if _read_the_same(dictionary, next(iter(site.values())))), None)
         if site is None:
@@ -38,20 +37,22 @@ def evaluate_sweeps(
         else:
             site[name] = dictionary
 
-    results = []
-    for dictionaries in sites:
-        results.append(evaluate(dictionaries))
-        rows = results[-1]["dictionaries"]
-        for row in rows:
+    results = [evaluate(dictionaries) for dictionaries in sites]
+    for result in results:
+        rows = result["dictionaries"]
+        fvus = [None if row["refitted"] else row["fvu"] for row in rows]
+        for row, is_best in zip(
+            rows, best_at_each_sparsity([row["active_latents"] for row in rows], fvus), strict=True
+        ):
             name = row["name"]
             row["run"] = name if name in names else to_path(name).name
-            row["settings"] = {field: _resolved(dictionaries[name], field) for field in fields[name]}
-            row["best"] = not any(_beats(other, row) for other in rows)
+            row["settings"] = settings[name]
+            row["best"] = is_best
     return _joined(results)
 
 
-def _finished_runs(name: str) -> dict[str, list[str]]:
-    """Returns the path of each finished run, with the config fields in which the sweep's runs differ."""
+def _finished_runs(name: str) -> dict[str, dict[str, Any]]:
+    """Returns the path of each finished run, with the settings in which it differs from the sweep's others."""
     folder = to_path(name)
     settings = sweep.settings_by_run(folder)
     unfinished = [run for run in settings if not Workdir(folder / run).is_finished]
@@ -59,26 +60,13 @@ def _finished_runs(name: str) -> dict[str, list[str]]:
         raise BsfError(f"No run of the sweep {name} has finished. `bsf status {name}` says how they stand.")
     if unfinished:
         left_out.report(len(unfinished), "run", f"not finished in {name}", unfinished[0])
-    return {str(folder / run): list(fields) for run, fields in settings.items() if run not in unfinished}
+    return {str(folder / run): values for run, values in settings.items() if run not in unfinished}
 
 
 def _read_the_same(first: Dictionary, second: Dictionary) -> bool:
     if first.site and second.site:
         return first.site.matches(second.site)
     return first.frames.shape[2] == second.frames.shape[2]
-
-
-def _resolved(dictionary: Dictionary, field: str) -> Any:
-    """Returns the value that a run used for a field. A field that was left at 0, for automatic, has its real value."""
-    value: Any = dictionary.config
-    for part in field.split("."):
-        value = value.get(part) if value else None  # an older release may have lacked the field
-    return value
-
-
-def _beats(rival: Mapping[str, Any], row: Mapping[str, Any]) -> bool:
-    fewer, more = sorted([rival["active_latents"], row["active_latents"]])
-    return more <= _SAME_SPARSITY * fewer and rival["refitted"] == row["refitted"] and rival["fvu"] < row["fvu"]
 
 
 def _joined(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
