@@ -197,7 +197,7 @@ def find_manifold(
     points = held_out.points()
     held_out_gaps = _squared_gaps(points)
     orders = np.einsum("pq,pq->p", _unit(held_out_gaps[chosen_by_order].sum(1)), ideal_gaps)
-    is_active = held_out.codes.any(-1)
+    is_active = np.count_nonzero(held_out.codes, axis=-1) > 0
     means = _mean_activations(encoded, found, members, rng)
 
     def runner_up(place: int) -> RunnerUp:

@@ -147,12 +147,17 @@ def _search(
         gains = _least_squares_gains(training, chosen, is_member)
         ranking = [place for place in np.argsort(-gains, kind="stable").tolist() if place not in chosen]
         shortlist = ranking[: max(_FIRST_SHORTLIST // step, _SHORTEST_SHORTLIST)]
-        fits = {place: _fit(np.hstack(training[[*chosen, place]]), training_members, weights) for place in shortlist}
+        fits = {place: _fit(_columns(training, [*chosen, place]), training_members, weights) for place in shortlist}
         best = min(shortlist, key=lambda place: fits[place][0])
         chosen.append(best)
-        is_right = fits[best][1].predict(np.hstack(test[chosen])) == test_members
+        is_right = fits[best][1].predict(_columns(test, chosen)) == test_members
         accuracies.append(float(np.mean([is_right[test_members == each].mean() for each in np.unique(test_members)])))
     return chosen, accuracies
+
+
+def _columns(codes: Float[np.ndarray, "c n b"], units: list[int]) -> Float[np.ndarray, "n columns"]:
+    """Puts the codes of some units side by side."""
+    return np.hstack([codes[unit] for unit in units])
 
 
 def _least_squares_gains(
@@ -163,7 +168,7 @@ def _least_squares_gains(
     grams = codes.mT @ codes
     with_targets = codes.mT @ targets
     if chosen:  # take out what the chosen units already span
-        basis = scipy.linalg.orth(np.hstack(codes[chosen]))
+        basis = scipy.linalg.orth(_columns(codes, chosen))
         with_basis = codes.mT @ basis
         grams -= with_basis @ with_basis.mT
         with_targets -= with_basis @ (basis.T @ targets)

@@ -116,7 +116,7 @@ def _choose(encoded: EncodedCorpus, in_family: Bool[np.ndarray, " N"], in_first:
         if chosen and scores[best] < score + _LEAST_GAIN:
             break
         chosen.append(best)
-        score = scores[best]
+        score = float(scores[best])
         is_covered[new_rows.pop(best)] = True
         new_rows = {unit: rows[~is_covered[rows]] for unit, rows in new_rows.items()}
     return chosen

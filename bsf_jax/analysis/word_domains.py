@@ -63,7 +63,7 @@ def label_domains(
     frequent = np.flatnonzero(encoded.uses >= _FEWEST_USES)
     if not len(frequent):
         raise BsfError(f"No block fires on {_FEWEST_USES} tokens. Encode more text.")
-    rare = np.count_nonzero(encoded.dictionary.sizes) - len(frequent)
+    rare = int(np.count_nonzero(encoded.dictionary.sizes)) - len(frequent)
     left_out.report(rare, "block", f"active on under {_FEWEST_USES} tokens, which is too few to give it a domain")
     blocks = np.sort(np.random.default_rng(seed).permutation(frequent)[:count]).tolist()
 

@@ -21,7 +21,9 @@ class _Line(NamedTuple):
     def cell(self, row: Row) -> str:
         value: Any = row
         for key in self.path:
-            value = dict(enumerate(value)).get(key) if isinstance(value, list) else (value or {}).get(key)
+            if value is None or (isinstance(value, dict) and key not in value):
+                return ""  # this dictionary has no such result
+            value = value[key]
         return cell(value, self.style)
 
 
@@ -113,7 +115,7 @@ def _member_lines(measured: Sequence[Row]) -> list[_Line]:
         "Held-out accuracy in naming the member of a word family, such as the month, from the best {}. Members count "
         "equally, and so do families. A unit is a block or a latent."
     )
-    lines = []
+    lines: list[_Line] = []
     for key, label, limit in _budgets(measured[0]):
         text = "" if lines else meaning.format(label)
         lines.append(_Line(f"Members, {label}", ["members", key, limit], ".2f", text, is_headline=key == "by_units"))

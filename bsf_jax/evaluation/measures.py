@@ -58,7 +58,7 @@ def evaluate_with_measures(
     if measures.agreement and len(names) < 2:
         raise BsfError("--agreement needs two dictionaries or more, of the same activations.")
     reads_text = measures.families or measures.embed
-    texts = EncodedTexts(dictionaries, request, measures.encode_tokens) if reads_text else []
+    texts = EncodedTexts(dictionaries, request, measures.encode_tokens) if reads_text else None
     result = evaluate(dictionaries, request, tokens, **options)
     rows = {row["name"]: row for row in result["dictionaries"] if not row["refitted"]}
     block_size = max(dictionary.frames.shape[1] for dictionary in dictionaries.values())
@@ -69,7 +69,7 @@ def evaluate_with_measures(
             rows[name]["agreement"] = {"with": other} | agreement.summary()
 
     by_family = {}
-    for name, encoded in texts:
+    for name, encoded in texts or ():
         if measures.families:
             by_family[name] = _measure_families(name, encoded, measures, block_size)
         if measures.embed:

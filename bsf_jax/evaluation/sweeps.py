@@ -25,7 +25,7 @@ def evaluate_sweeps(
     A sweep may cover several layers. `evaluate` is called once for the dictionaries of each site, and only those are
     rivals. The counts of tokens in the result are then the smallest of any site.
     """
-    settings = {}
+    settings: dict[str, dict[str, Any]] = {}
     for name in names:
         settings |= _finished_runs(name) if is_sweep(name) else {name: {}}
     sites: list[dict[str, Dictionary]] = []

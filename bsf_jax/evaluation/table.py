@@ -11,13 +11,12 @@ from jaxtyping import Float, Int
 from bsf_jax.analysis import Codes, Dictionary
 from bsf_jax.analysis.quality import DISTORTION, Tally, duplicate_share
 from bsf_jax.data.held_out import sample_chunks
-from bsf_jax.data.sources import Source, TextSource
+from bsf_jax.data.sources import Source, TextSource, stream_of
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.encoding.neighbours import nearest_blocks
 from bsf_jax.encoding.request import Request, model_of, open_unseen, shared_mask
 from bsf_jax.evaluation.sample import read_sample
 from bsf_jax.formats.normalization import Normalization
-from bsf_jax.formats.store import Store
 
 _log = logging.getLogger(__name__)
 
@@ -123,8 +122,8 @@ def _tally(
 def _model_to_splice(source: Source, request: Request) -> Any:
     """Returns the language model behind the activations, or None if there is no loss to measure."""
     if isinstance(source, TextSource):
-        windows = source.windows
-        model = model_of(source.site, request) if isinstance(windows, Store) else windows.model
+        stream = stream_of(source)
+        model = stream.model if stream else model_of(source.site, request)
         if model.predicts:
             return model
     _log.info("The spliced loss is left out. It needs a store or text, from a model that predicts the next token.")
