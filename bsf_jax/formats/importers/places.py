@@ -7,10 +7,7 @@ import re
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.importers.model_names import adds_plain_sublayer_outputs, has_norms_after_sublayers
-from bsf_jax.formats.site import Site
-
-# TransformerLens's hook for each kind of site. In a model that has a norm after each sublayer, they follow that norm.
-HOOKS = {"residual": "hook_resid_post", "mlp": "hook_mlp_out", "attention": "hook_attn_out"}
+from bsf_jax.formats.site import HOOKS, Site
 
 _INSIDE_A_LAYER = re.compile(
     r"((model|language_model|transformer|gpt_neox|decoder|backbone)\.)*(blocks|layers|h)\.(?P<layer>\d+)(\.(?P<part>.+))?"

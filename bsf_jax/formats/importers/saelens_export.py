@@ -8,8 +8,7 @@ import numpy as np
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.importers.places import HOOKS
-from bsf_jax.formats.site import Site
+from bsf_jax.formats.site import HOOKS, Site
 
 WEIGHTS = "sae_weights.safetensors"
 CONFIG = "cfg.json"
