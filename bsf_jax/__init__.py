@@ -10,3 +10,19 @@ The shapes in type annotations use these letters:
     k   the active blocks of one token         T   the positions of one sequence
                                                V   the size of the vocabulary
 """
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bsf_jax.lens import Lens
+
+__all__ = ["Lens"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports `Lens` on first use. It needs JAX and transformers, which take seconds to import."""
+    if name != "Lens":
+        raise AttributeError(f"module 'bsf_jax' has no attribute {name!r}")
+    from bsf_jax.lens import Lens
+
+    return Lens

@@ -1,11 +1,17 @@
-"""`bsf steer`: changes the model's activations inside one block, and shows the effect."""
+"""`bsf steer`: changes the model's activations inside one block, and shows the effect.
+
+It steers any block through `Lens`, or moves the words of a family along their manifold.
+"""
 
 import argparse
 from typing import Any
 
 from bsf_jax.cli import studies
 from bsf_jax.cli.arguments import add_model, count_from, finite, refuse, table
+from bsf_jax.errors import BsfError
 
+_BLOCK_FLAGS = ("towards", "direction", "ablate", "at", "temperature", "seed")
+_FAMILY_FLAGS = ("family", "by", "templates", "ring")
 _LEGEND = """\
 Each trial moves one word of a prompt to another member of its family, such as March to May.
 Move: what is added to the word's activation.
@@ -20,37 +26,145 @@ KL elsewhere: how much the prediction changes for tokens outside the family, in 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     """Adds `bsf steer` and its flags."""
     parser = commands.add_parser("steer", help="change activations inside one block, and see what the model predicts")
-    parser.add_argument("codes", help="a folder written by `bsf encode`. With --templates, a dictionary is enough.")
-    studies.add_family(parser, default="months")
+    parser.add_argument(
+        "codes",
+        help="a folder written by `bsf encode`. To steer any block, or with --templates, a dictionary is enough.",
+    )
+    parser.add_argument(
+        "--prompt",
+        help="text to continue, with and without steering. Without it, steering is scored on a family's own prompts.",
+    )
     parser.add_argument(
         "--block",
         type=count_from(0, 2**24),
-        help="the block to steer in (default: the one that `bsf manifolds` finds for the family)",
+        help="the block to steer (default: the one that `bsf manifolds` finds for the family)",
     )
     parser.add_argument("--strength", type=finite, default=1.0, help="multiply each move by this (default: 1)")
-    parser.add_argument(
-        "--prompt",
-        help="text to continue, with and without steering. Without it, steering is scored on the family's own prompts.",
-    )
-    parser.add_argument(
+    parser.add_argument("--tokens", type=count_from(1), default=20, help="how many tokens to generate (default: 20)")
+    _add_block_flags(parser.add_argument_group("any block: give --block and --prompt, and no family"))
+    family = parser.add_argument_group("a family of words, which is the months unless you name another")
+    studies.add_family(family)
+    family.add_argument(
         "--by",
         type=finite,
-        default=1.0,
         help="how many members to move the family's words in the prompt: 2 moves March to May (default: 1)",
     )
-    parser.add_argument("--tokens", type=count_from(1), default=20, help="how many tokens to generate (default: 20)")
     add_model(parser)
     return [parser]
 
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
-    """Steers one prompt, or measures steering on the family's own prompts."""
+    """Steers one prompt, or measures steering on a family's own prompts."""
     refuse(extras)
+    block_flags = _given(arguments, _BLOCK_FLAGS)
+    family_flags = _given(arguments, _FAMILY_FLAGS)
+    if block_flags and family_flags:
+        raise BsfError(f"{block_flags[0]} cannot be used with {family_flags[0]}, which is for a family of words.")
+    if arguments.block is not None and arguments.prompt is not None and not family_flags:
+        return _steer_block(arguments)
+    if block_flags:
+        raise BsfError(f"{block_flags[0]} needs both --block and --prompt.")
+    return _steer_family(arguments)
 
+
+def format_result(result: dict[str, Any]) -> str:
+    """Returns the two continuations, or the table of measurements with its legend."""
+    if "family" not in result:
+        return _format_block(result)
+    members = f"{len(result['labels'])} of the {result['family_size']} {result['family']}"
+    blocks = ",".join(map(str, result["blocks"]))
+    title = f"Steering {members} in block {blocks}, at strength {result['strength']:g}"
+    if "prompt" in result:
+        return f"{title}.\nNot steered: {result['plain']!r}\nMoved by {result['by']:g}: {result['steered']!r}"
+    rows = [[name, f"{way['as_intended']:.1%}", f"{way['kl_elsewhere']:.4f}"] for name, way in result["ways"].items()]
+    measurements = table(("Move", "As intended", "KL elsewhere"), rows)
+    return f"{title}, over {result['trials']} trials.\n{measurements}\n\n{_LEGEND}"
+
+
+def _add_block_flags(group: Any) -> None:
+    change = group.add_mutually_exclusive_group()
+    change.add_argument(
+        "--towards",
+        metavar="TEXT",
+        help="move the block's code to its strongest code in this text (default: its strongest example in the codes)",
+    )
+    change.add_argument(
+        "--direction", type=finite, nargs="+", metavar="X", help="add this to the block's code: a number per dimension"
+    )
+    change.add_argument("--ablate", action="store_true", help="remove the block's contribution")
+    group.add_argument(
+        "--at",
+        type=_tokens_to_change,
+        help="which tokens to change: all (default), active (where the block fires), or positions such as --at=0,-1",
+    )
+    group.add_argument("--temperature", type=finite, help="for sampling (default: 0, the likeliest token)")
+    group.add_argument("--seed", type=count_from(0, 2**32 - 1), help="for sampling (default: 0)")
+
+
+def _tokens_to_change(text: str) -> str | list[int]:
+    if text in ("all", "active"):
+        return text
+    try:
+        return [int(position) for position in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError("must be all, active, or whole numbers with commas between them") from None
+
+
+def _given(arguments: argparse.Namespace, names: tuple[str, ...]) -> list[str]:
+    """Returns those of these flags that the user gave. 0 counts as given."""
+    values = {name: getattr(arguments, name) for name in names}
+    return [f"--{name}" for name, value in values.items() if value is not None and value is not False]
+
+
+def _steer_block(arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.ablate and arguments.strength != 1:
+        raise BsfError("--ablate removes the whole contribution, so it takes no --strength.")
+
+    from bsf_jax.lens import Lens
+
+    lens = Lens(arguments.codes, None, arguments.model or None, arguments.backend, arguments.trust_remote_code)
+    options = {
+        "at": arguments.at or "all",
+        "tokens": arguments.tokens,
+        "temperature": arguments.temperature or 0.0,
+        "seed": arguments.seed or 0,
+    }
+    if arguments.ablate:
+        found = lens.ablate(arguments.prompt, arguments.block, **options)
+    else:
+        move = {"towards": arguments.towards, "direction": arguments.direction, "strength": arguments.strength}
+        found = lens.steer(arguments.prompt, arguments.block, **move, **options)
+    return {
+        "blocks": [arguments.block],
+        "strength": arguments.strength,
+        "change": found.description,
+        "prompt": arguments.prompt,
+        "changed_tokens": [token for token, changed in zip(found.tokens, found.changed, strict=True) if changed],
+        "plain": found.plain,
+        "steered": found.steered,
+        "next_tokens": [dict(zip(("token", "plain", "steered"), row, strict=True)) for row in found.next_tokens()],
+    }
+
+
+def _format_block(result: dict[str, Any]) -> str:
+    rows = [[repr(row["token"]), f"{row['plain']:.1%}", f"{row['steered']:.1%}"] for row in result["next_tokens"]]
+    lines = [
+        f"{result['change']}, on {len(result['changed_tokens'])} of the prompt's tokens.",
+        f"Not steered: {result['plain']!r}",
+        f"Steered:     {result['steered']!r}",
+        "",
+        table(("Next token", "Not steered", "Steered"), rows),
+        "",
+        "The table gives the probability of the likeliest tokens after the prompt.",
+    ]
+    return "\n".join(lines)
+
+
+def _steer_family(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import find_manifold, load_family
     from bsf_jax.evaluation.steering import measure_steering, steer
 
-    family = load_family(arguments.family, arguments.ring)
+    family = load_family(arguments.family or "months", arguments.ring)
     load_model = studies.model_loader(arguments)
     encoded = studies.family_texts(arguments.codes, arguments.templates, load_model)(family)
     site = encoded.dictionary.site
@@ -64,18 +178,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
         "family_size": len(family.members),
     }
     if arguments.prompt is None:
-        return result | measure_steering(model, site.layer, manifold, arguments.strength)
-    texts = steer(model, site.layer, manifold, arguments.prompt, arguments.by, arguments.strength, arguments.tokens)
-    return result | {"prompt": arguments.prompt, "by": arguments.by} | texts
-
-
-def format_result(result: dict[str, Any]) -> str:
-    """Returns the two continuations, or the table of measurements with its legend."""
-    members = f"{len(result['labels'])} of the {result['family_size']} {result['family']}"
-    blocks = ",".join(map(str, result["blocks"]))
-    title = f"Steering {members} in block {blocks}, at strength {result['strength']:g}"
-    if "prompt" in result:
-        return f"{title}.\nNot steered: {result['plain']!r}\nMoved by {result['by']:g}: {result['steered']!r}"
-    rows = [[name, f"{way['as_intended']:.1%}", f"{way['kl_elsewhere']:.4f}"] for name, way in result["ways"].items()]
-    measurements = table(("Move", "As intended", "KL elsewhere"), rows)
-    return f"{title}, over {result['trials']} trials.\n{measurements}\n\n{_LEGEND}"
+        return result | measure_steering(model, site, manifold, arguments.strength)
+    by = 1.0 if arguments.by is None else arguments.by
+    texts = steer(model, site, manifold, arguments.prompt, by, arguments.strength, arguments.tokens)
+    return result | {"prompt": arguments.prompt, "by": by} | texts

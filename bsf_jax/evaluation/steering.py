@@ -17,6 +17,7 @@ from bsf_jax.analysis import Curve, Family
 from bsf_jax.analysis.manifolds import Manifold
 from bsf_jax.data.corpus import tokenize
 from bsf_jax.errors import BsfError
+from bsf_jax.formats.site import Site
 from bsf_jax.lm import Edit, LanguageModel
 
 _MOST_STEPS = 6  # of one walk along the curve
@@ -38,13 +39,13 @@ class _Step(NamedTuple):
 
 
 def steer(
-    model: LanguageModel, layer: int, manifold: Manifold, prompt: str, by: float, strength: float = 1, tokens: int = 20
+    model: LanguageModel, site: Site, manifold: Manifold, prompt: str, by: float, strength: float = 1, tokens: int = 20
 ) -> dict[str, str]:
     """Continues a prompt twice: as it is, and with each of the family's words moved along the curve.
 
     Args:
         model: The language model that the dictionary reads.
-        layer: Where the dictionary reads it.
+        site: Where the dictionary reads it.
         manifold: The family, and the block that holds it.
         prompt: Text that holds at least one member.
         by: How many members to move each word. With months, 2 moves March to May.
@@ -63,13 +64,13 @@ def steer(
             activations[1, word_positions] += moves
         return activations
 
-    continuations = model.generate([token_ids, token_ids], tokens, Edit(layer, move_words))
+    continuations = model.generate([token_ids, token_ids], tokens, Edit(site.layer, move_words, site.kind))
     plain, steered = model.repository.tokenizer.batch_decode(continuations)
     return {"plain": plain, "steered": steered}
 
 
 def measure_steering(
-    model: LanguageModel, layer: int, manifold: Manifold, strength: float = 1, seed: int = 0
+    model: LanguageModel, site: Site, manifold: Manifold, strength: float = 1, seed: int = 0
 ) -> dict[str, Any]:
     """Measures how often steering changes a prediction as intended, and how much it disturbs other tokens.
 
@@ -91,8 +92,8 @@ def measure_steering(
     for template in tqdm(family.prompts, desc="Steering", unit="prompt", delay=2, leave=False):
         prompts = [_find_words(model, family, template.replace("{}", label)) for label in manifold.labels]
         token_ids, mask, word_positions = _pad_on_the_left(prompts)
-        activations = np.asarray(model.residual(token_ids, layer, mask))
-        clean_logits = np.asarray(model.logits(token_ids, mask, (layer, activations))[:, -1])
+        activations = np.asarray(model.activations(token_ids, site.layer, mask, site.kind))
+        clean_logits = model.next_logits(token_ids, mask, (site.layer, activations), site.kind)
         clean_answers = clean_logits[:, member_tokens].argmax(1)
 
         for step in steps:
@@ -102,7 +103,7 @@ def measure_steering(
             for way, move in step.moves.items():
                 moved = activations.copy()
                 moved[np.arange(len(prompts)), word_positions] += strength * move
-                logits = np.asarray(model.logits(token_ids, mask, (layer, moved))[:, -1])
+                logits = model.next_logits(token_ids, mask, (site.layer, moved), site.kind)
                 answers = logits[:, member_tokens].argmax(1)
                 successes[way] += int((answers == intended)[is_trial].sum())
                 divergences[way].append(_kl_without(member_tokens, clean_logits, logits))

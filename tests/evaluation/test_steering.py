@@ -21,7 +21,11 @@ def months():
     dictionary = dataclasses.replace(random_dictionary(num_blocks=1, size=11, width=768, k=1), site=Site("", "", 1, 16))
     dictionary = dataclasses.replace(dictionary, normalization=dictionary.normalization._replace(max_norm=1e9))
     manifold = find_manifold(encode_templates(dictionary, model, family), family, permutations=9)
-    return model, 1, dataclasses.replace(manifold, basis=np.linalg.svd(manifold.means - manifold.means.mean(0))[2][:11])
+    return (
+        model,
+        dictionary.site,
+        dataclasses.replace(manifold, basis=np.linalg.svd(manifold.means - manifold.means.mean(0))[2][:11]),
+    )
 
 
 def test_a_steered_month_is_the_one_generated(months):

@@ -1,0 +1,283 @@
+"""One block: where it fires in the corpus, and which tokens each direction inside it promotes."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+
+from bsf_jax.analysis.axes import BlockAxes
+from bsf_jax.analysis.encoded import Firing
+from bsf_jax.analysis.logit_lens import logit_lens
+from bsf_jax.errors import BsfError
+from bsf_jax.lens import checks, display
+from bsf_jax.lens.corpus import leading_tokens
+from bsf_jax.lens.reading import Highlight
+from bsf_jax.lens.resources import Resources
+from bsf_jax.lens.search import rows_of_words
+
+_TOKENS_BEFORE = 16  # in an example
+_TOKENS_AFTER = 6
+_SECTORS = 8  # of the block's plane, each of which gets a row in the display
+_DRAWN_POINTS = 300
+_NAMED_POINTS = 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Example(Highlight):
+    """A passage of the corpus in which a block fires.
+
+    Attributes:
+        tokens: The passage.
+        codes: The block's code on each of those tokens.
+        position: Which of them the example is about.
+        origin: The file and line of its document.
+    """
+
+    position: int
+    origin: str
+
+    @property
+    def code(self) -> Float[np.ndarray, " b"]:
+        """The block's code on the token that the example is about."""
+        return self.codes[self.position]
+
+    @property
+    def norm(self) -> float:
+        """How strongly the block fires on that token."""
+        return float(np.linalg.norm(self.code))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Logits:
+    """The tokens that a code promotes and suppresses most, each with the change in its logit.
+
+    The final norm's gain is applied, and its division by the activation's length is not. So compare the changes with
+    each other, and not with the model's real logits.
+    """
+
+    promoted: list[tuple[str, float]]
+    suppressed: list[tuple[str, float]]
+
+    def __repr__(self) -> str:
+        promoted = display.quoted([token for token, _ in self.promoted])
+        suppressed = display.quoted([token for token, _ in self.suppressed])
+        return f"Promotes:   {promoted}\nSuppresses: {suppressed}"
+
+    def _repr_html_(self) -> str:
+        return display.html("logits", logits=self)
+
+
+class _Direction(NamedTuple):
+    """A row of the display: one direction inside the block."""
+
+    name: str
+    hue: float | None
+    tokens: list[str]  # on which the block's code points this way
+    logits: Logits | None  # None if the model is not at hand
+
+
+class _Point(NamedTuple):
+    """A code in the display's drawing. x and y run from about -1 to 1."""
+
+    x: float
+    y: float
+    hue: float
+    token: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Block:
+    """One block of a dictionary. `logits` needs only the model, and the rest needs only the encoded corpus."""
+
+    id: int
+    _resources: Resources
+
+    @property
+    def size(self) -> int:
+        """The number of its dimensions."""
+        return int(self._resources.dictionary.sizes[self.id])
+
+    @property
+    def frequency(self) -> float:
+        """The share of the corpus's tokens on which it fires."""
+        return len(self._firing.rows) / self._resources.corpus.num_tokens
+
+    @functools.cached_property
+    def codes(self) -> Float[np.ndarray, "n b"]:
+        """Its code on each token of the corpus on which it fires."""
+        # A `Firing` has orthonormal coordinates. They differ from the dictionary's own if it was imported.
+        return self._firing.coordinates @ np.linalg.pinv(self._resources.dictionary.stretches[self.id])
+
+    @functools.cached_property
+    def tokens(self) -> list[str]:
+        """The token that each row of `codes` belongs to."""
+        return self._resources.corpus.labels.at(self._firing.rows)
+
+    def top_tokens(self, count: int = 10) -> list[str]:
+        """Returns the tokens that account for most of its strong firing."""
+        return leading_tokens(self._resources.corpus, self._firing, checks.whole_number("count", count, 1, 10**6))
+
+    def mean_code(self, word: str | None = None) -> Float[np.ndarray, " b"]:
+        """Returns its mean code where it fires in the corpus.
+
+        Args:
+            word: Take only this whole word or phrase, such as "March". By default, every token counts.
+        """
+        is_taken = np.ones(len(self.codes), bool)
+        if word is not None:
+            is_taken = np.isin(self._firing.rows, rows_of_words(self._resources.corpus, "word", [word]))
+        if not is_taken.any():
+            raise BsfError(f"Block {self.id} never fires on {repr(word) if word else 'any token'} in the corpus.")
+        return self.codes[is_taken].mean(0)
+
+    def examples(self, count: int = 10, direction: ArrayLike | None = None) -> list[Example]:
+        """Returns the passages of the corpus in which it fires most strongly. No two of them overlap.
+
+        Args:
+            count: The most passages to return.
+            direction: b numbers. If given, the passages are those whose code reaches furthest in this direction.
+        """
+        count = checks.whole_number("count", count, 1, 10**6)
+        scores = self._firing.norms
+        if direction is not None:
+            scores = self.codes @ checks.code("direction", direction, self.codes.shape[1])
+        examples: list[Example] = []
+        shown_rows: set[int] = set()
+        for row in self._firing.rows[np.argsort(-scores, kind="stable")]:
+            rows = self._rows_around(row)
+            if shown_rows.isdisjoint(rows.tolist()):
+                shown_rows.update(rows.tolist())
+                examples.append(self._example(row, rows))
+            if len(examples) == count:
+                break
+        return examples
+
+    def logits(self, direction: ArrayLike | None = None, count: int = 10) -> Logits:
+        """Returns the logit lens: the tokens that a code promotes and suppresses, if later layers are skipped.
+
+        Args:
+            direction: b numbers, such as a code, or the difference of two codes. By default it is the block's mean
+                code in the corpus, or its first axis if there is none.
+            count: How many tokens to return at each end.
+        """
+        count = checks.whole_number("count", count, 1, 10**6)
+        axes = self._axes
+        if direction is None:
+            direction = self.mean_code() if self._has_examples else axes[0]
+        top = logit_lens(self._logits_of_axes, checks.code("direction", direction, len(axes))[None], count)
+
+        def named(token_ids: np.ndarray, changes: np.ndarray) -> list[tuple[str, float]]:
+            tokens = [self._resources.vocabulary[token] for token in token_ids[0]]
+            return list(zip(tokens, changes[0].tolist(), strict=True))
+
+        return Logits(named(top.promoted, top.promoted_logits), named(top.suppressed, top.suppressed_logits))
+
+    def __repr__(self) -> str:
+        if not self._resources.has_corpus:
+            return f"Block {self.id}, of size {self.size}"
+        tokens = display.quoted(self.top_tokens())
+        return f"Block {self.id}, of size {self.size}, fires on {self.frequency:.3%} of tokens: {tokens}"
+
+    def _repr_html_(self) -> str:
+        values: dict[str, Any] = {"block": self, "has_corpus": self._resources.has_corpus, "problem": ""}
+        try:
+            self._logits_of_axes  # noqa: B018
+        except BsfError as error:  # the examples are still worth showing
+            values["problem"] = str(error)
+        has_logits = not values["problem"]
+        if not self._has_examples:
+            return display.html("block", **values, directions=self._axis_rows(has_logits), points=[], examples=[])
+        points, names = self._drawing()
+        directions = self._sector_rows(has_logits)
+        return display.html(
+            "block", **values, directions=directions, points=points, names=names, examples=self.examples(8)
+        )
+
+    @functools.cached_property
+    def _firing(self) -> Firing:
+        return self._resources.corpus.firing(self.id)
+
+    @property
+    def _has_examples(self) -> bool:
+        return self._resources.has_corpus and len(self._firing.rows) > 0
+
+    @property
+    def _axes(self) -> Float[np.ndarray, "b b"]:
+        return np.eye(self._resources.dictionary.frames.shape[1], dtype=np.float32)
+
+    @functools.cached_property
+    def _logits_of_axes(self) -> Float[np.ndarray, "V b"]:
+        return self._resources.unembedding @ self._resources.contribution(self.id, self._axes).T
+
+    def _rows_around(self, row: int) -> Int[np.ndarray, " n"]:
+        """Returns the rows of the passage around a token, which stays inside its document."""
+        document_ids = self._resources.corpus.codes.document_ids
+        rows = np.arange(max(0, row - _TOKENS_BEFORE), min(len(document_ids), row + _TOKENS_AFTER + 1))
+        return rows[document_ids[rows] == document_ids[row]]
+
+    def _example(self, row: int, rows: Int[np.ndarray, " n"]) -> Example:
+        corpus = self._resources.corpus
+        codes = Firing(self._firing.rows, self.codes).at(rows)
+        origin = corpus.documents[corpus.codes.document_ids[row]].origin
+        return Example(corpus.tokens(rows), codes, self.id, self._resources, int(row - rows[0]), origin)
+
+    def _axis_rows(self, has_logits: bool) -> list[_Direction]:
+        """Without examples, the display shows the logit lens along each of the block's own axes."""
+        if not has_logits:
+            return []
+        axes = self._axes[: self.size]
+        return [_Direction(f"Axis {index}", None, [], self.logits(axis, 6)) for index, axis in enumerate(axes)]
+
+    def _sector_rows(self, has_logits: bool) -> list[_Direction]:
+        """Returns a row for the mean code, and a row for how each sector of the plane differs from that."""
+        corpus = self._resources.corpus
+        mean = self.mean_code()
+        rows = [_Direction("Mean", None, self.top_tokens(6), self.logits(mean, 5) if has_logits else None)]
+        if self.size == 1:
+            return rows
+        degrees = 360 / _SECTORS
+        sectors = np.round(display.hues(self._plane) / degrees) % _SECTORS
+        for sector in np.unique(sectors):
+            is_inside = sectors == sector
+            inside = Firing(self._firing.rows[is_inside], self._firing.coordinates[is_inside])
+            code = np.average(self.codes[is_inside], axis=0, weights=inside.norms.astype(float) ** 4 + 1e-30)
+            # What the sectors share would otherwise fill every row.
+            difference = code - mean * (code @ mean) / max(mean @ mean, 1e-30)
+            logits = self.logits(difference, 5) if has_logits else None
+            hue = sector * degrees
+            rows.append(_Direction(f"{hue:.0f}°", hue, leading_tokens(corpus, inside, 4), logits))
+        return rows
+
+    @functools.cached_property
+    def _plane(self) -> Float[np.ndarray, "n 2"]:
+        return BlockAxes.of(self._firing).plane(self._firing.coordinates)
+
+    def _drawing(self) -> tuple[list[_Point], list[_Point]]:
+        """Returns a sample of the codes, and the mean places of the top tokens. A block of size 1 has no plane."""
+        if self.size == 1:
+            return [], []
+        weights = self._firing.norms.astype(float) ** 4 + 1e-30
+        # Weak codes are many and say little, so strong ones are drawn more often.
+        sample = np.argsort(np.random.default_rng(0).exponential(size=len(weights)) / weights)[:_DRAWN_POINTS]
+        hues = display.hues(self._plane)
+        # A few stray codes would squeeze the others into the centre, so the furthest fall outside the drawing.
+        places = self._plane / max(np.quantile(np.abs(self._plane[sample]).max(1), 0.95), 1e-30)
+        points = [_Point(places[index, 0], places[index, 1], hues[index], self.tokens[index]) for index in sample]
+
+        names: list[_Point] = []
+        tokens = np.array(self.tokens, object)
+        for token in self.top_tokens(_NAMED_POINTS):
+            is_token = tokens == token
+            x, y = np.average(places[is_token], axis=0, weights=weights[is_token]).tolist()
+            has_room = all(abs(y - other.y) > 0.08 or abs(x - other.x) > _half_widths(token, other) for other in names)
+            if has_room:
+                names.append(_Point(x, y, 0.0, token))
+        return points, names
+
+
+def _half_widths(token: str, other: _Point) -> float:
+    """Returns how far apart the centres of two names must be, in the drawing's units."""
+    return 0.024 * (len(token) + len(other.token))

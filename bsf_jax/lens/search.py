@@ -1,0 +1,79 @@
+"""Finds the blocks that fire on given words in the encoded corpus."""
+
+import dataclasses
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from bsf_jax.analysis import EncodedCorpus, Family
+from bsf_jax.analysis.families import find_family
+from bsf_jax.errors import BsfError
+from bsf_jax.formats.windows import ranges
+from bsf_jax.lens import display
+from bsf_jax.lens.corpus import label_of
+from bsf_jax.lens.resources import Resources
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Matches:
+    """The blocks that respond most to some words, best first.
+
+    Attributes:
+        words: What was searched for.
+        occurrences: How often those words occur in the corpus.
+        blocks: The blocks' ids.
+        recall: The share of the occurrences on which each block fires.
+        precision: The share of each block's energy, over the whole corpus, that lies on those occurrences.
+    """
+
+    words: list[str]
+    occurrences: int
+    blocks: list[int]
+    recall: Float[np.ndarray, " n"]
+    precision: Float[np.ndarray, " n"]
+    _resources: Resources
+
+    def __repr__(self) -> str:
+        lines = [f"Blocks for {display.quoted(self.words)}, in {self.occurrences:,} places:"]
+        for block, recall, precision, tokens in self._rows():
+            shares = f"fires on {recall:4.0%} of them, with {precision:4.0%} of its energy"
+            lines.append(f"{block:>6}  {shares}  {display.quoted(tokens)}")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return display.html("matches", matches=self, rows=self._rows())
+
+    def _rows(self) -> list[tuple[int, float, float, list[str]]]:
+        labels = [label_of(self._resources, block, 8) for block in self.blocks]
+        return list(zip(self.blocks, self.recall.tolist(), self.precision.tolist(), labels, strict=True))
+
+
+def search(resources: Resources, words: Any, count: int) -> Matches:
+    """Ranks blocks by recall times precision, so a block must fire on the words, and mostly on those."""
+    corpus = resources.corpus
+    if isinstance(words, str):
+        words = [words]
+    rows = rows_of_words(corpus, "words", words)
+    if not len(rows):
+        raise BsfError(f"The corpus does not hold {reprlib.repr(words)}. Whole words match, in the letter case given.")
+    codes = corpus.codes
+    entries = ranges(codes.edges[rows], codes.edges[rows + 1])
+    energies = np.einsum("nb,nb->n", codes.coordinates, codes.coordinates)
+    on_words = np.bincount(codes.blocks[entries], energies[entries], corpus.num_blocks)
+    in_all = np.bincount(codes.blocks, energies, corpus.num_blocks)
+    precision = on_words / np.maximum(in_all, 1e-30)
+    recall = np.bincount(codes.blocks[entries], minlength=corpus.num_blocks) / len(rows)
+    best = np.argsort(-recall * precision, kind="stable")[:count]
+    best = best[precision[best] > 0]
+    return Matches(list(words), len(rows), best.tolist(), recall[best], precision[best], resources)
+
+
+def rows_of_words(corpus: EncodedCorpus, name: str, words: Sequence[str]) -> Int[np.ndarray, " n"]:
+    """Returns the row of the last token of each place where one of the words occurs."""
+    is_list = isinstance(words, list | tuple) and len(words) > 0
+    if not is_list or not all(isinstance(word, str) and word.strip() for word in words):
+        raise BsfError(f"{name} must hold text, such as 'March', not {reprlib.repr(words)}.")
+    return np.unique(find_family(corpus, Family("words", [[word.strip()] for word in words])).rows)
