@@ -12,13 +12,11 @@ from bsf_jax.data.sources import Source, Split, TextSource, report_omissions, st
 from bsf_jax.encoding import neighbours
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.encoding.request import shared_mask
-from bsf_jax.errors import Cancelled
 from bsf_jax.formats import documents, files, paths, store
 from bsf_jax.formats.codes import DICTIONARY, HEADER, NEIGHBOURS, OUTPUTS, CodesFolder, PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.normalization import MASKED, Normalization
-from bsf_jax.jobs.lease import claim
-from bsf_jax.jobs.shares import work_through
+from bsf_jax.jobs.shares import claim_outputs, finish_on_all_hosts, work_through
 
 _SHARD_TOKENS = 2**15
 _SAVED_NEIGHBOURS = 10
@@ -27,25 +25,36 @@ _SAVED_NEIGHBOURS = 10
 def write_codes(
     dictionary: Dictionary, split: Split, out: paths.PathLike, tokens: int | None = None, run: str | None = None
 ) -> CodesFolder:
-    """Writes the shards that `out` lacks. `run` is the dictionary's workdir, where a report finds its curves."""
+    """Encodes activations into a folder of codes. Shards that the folder already has are kept, so it resumes.
+
+    Args:
+        dictionary: The dictionary to apply.
+        split: The activations. They are encoded from the first.
+        out: The folder to write to.
+        tokens: About how many tokens to encode. By default, all.
+        run: The dictionary's workdir, where a report finds its training curves.
+    """
     folder = paths.to_path(out)
-    # The first release drew its samples in another way, and gave documents the ids that they had in the source.
-    keeps_ids = hosts.on_first(lambda: (folder / HEADER).exists() and not CodesFolder(folder).header.get("renumbered"))
-    if keeps_ids and (stream := stream_of(split.source)):
+    is_first_release = hosts.on_first(lambda: _is_of_first_release(folder))
+    if is_first_release and (stream := stream_of(split.source)):
         split = whole(TextSource(stream.as_first_released()))
     source = split.source
     report_omissions(source)
-    stop = min(split.stop, int(np.searchsorted(source.chunk_edges, tokens or split.tokens)))
-    cuts = np.searchsorted(source.chunk_edges, np.arange(0, source.chunk_edges[stop], _SHARD_TOKENS))
-    cuts = np.unique([*cuts, stop])
-    identity = {"dictionary": dictionary.digest, "tokens": int(source.chunk_edges[stop]), "shards": len(cuts) - 1}
-    identity |= {"data": source.identity}
-    left_out.report(source.chunk_edges[-1] - source.chunk_edges[stop], "token", "beyond the number to encode")
-    copied = _documents_to_copy(source, stop, keeps_ids)
-    hosts.gather(lambda: _check_same(folder, identity))
-    with claim(folder, HEADER, OUTPUTS) as lease:
-        about = {"run": run, "renumbered": not keeps_ids}
-        left = hosts.on_first(lambda: _prepare(folder, identity, about, dictionary, source, copied))
+
+    cuts = _shard_cuts(split, tokens or split.tokens)
+    shard_edges = source.chunk_edges[cuts]
+    left_out.report(source.chunk_edges[-1] - shard_edges[-1], "token", "beyond the number to encode")
+    identity = {
+        "dictionary": dictionary.digest,
+        "tokens": int(shard_edges[-1]),
+        "shards": len(cuts) - 1,
+        "data": source.identity,
+    }
+    copied = _documents_to_copy(source, shard_edges[-1], is_first_release)
+
+    with claim_outputs([folder], HEADER, OUTPUTS, lambda: _check_same(folder, identity)) as (lease,):
+        about = {"run": run, "renumbered": not is_first_release}
+        unwritten = hosts.on_first(lambda: _prepare(folder, identity, about, dictionary, source, copied))
         codes = CodesFolder(folder)
         encoder = MeshEncoder(dictionary)
         mask = shared_mask([dictionary], split)
@@ -57,33 +66,44 @@ def write_codes(
             codes.write(shard, packed)
             masked.append(int((~packed.kept).sum()))
 
-        sizes = np.diff(source.chunk_edges[cuts])
-        if not all(hosts.gather(lambda: work_through(write, left, sizes, [lease], "Encoding"))):
-            raise Cancelled(f"Encoding into {folder} was cancelled. The same command resumes it.")
+        def write_share() -> bool:
+            return work_through(write, unwritten, np.diff(shard_edges), [lease], "Encoding")
+
+        finish_on_all_hosts(write_share, f"Encoding into {folder}")
         left_out.report(sum(hosts.gather(lambda: sum(masked))), "token", MASKED)
         if neighbours.has_accelerator():  # a report on a laptop then need not search for them
             hosts.on_first(lambda: _save_neighbours(folder, dictionary))
     return codes
 
 
-def _save_neighbours(folder: Path, dictionary: Dictionary) -> None:
-    if not (folder / NEIGHBOURS).exists():
-        found = neighbours.nearest_blocks(dictionary, _SAVED_NEIGHBOURS, np.flatnonzero(dictionary.sizes))
-        files.write_tensors(folder / NEIGHBOURS, found._asdict())
+def _is_of_first_release(folder: Path) -> bool:
+    """Version 0.1 drew its sample in another way, and kept the source's document ids. Its codes resume likewise."""
+    return (folder / HEADER).exists() and not CodesFolder(folder).header.get("renumbered")
 
 
-def _documents_to_copy(source: Source, stop: int, keeps_ids: bool) -> Int[np.ndarray, " documents"]:
-    """Returns the rising ids of the documents in the first chunks. In the codes, each one's place here is its id."""
+def _shard_cuts(split: Split, tokens: int) -> Int[np.ndarray, " shards+1"]:
+    """Returns the chunk at which each shard begins, and then the chunk at which the last one ends."""
+    chunk_edges = split.source.chunk_edges
+    stop = min(split.stop, int(np.searchsorted(chunk_edges, tokens)))
+    starts = np.searchsorted(chunk_edges, np.arange(0, chunk_edges[stop], _SHARD_TOKENS))
+    return np.unique([*starts, stop])
+
+
+def _documents_to_copy(source: Source, tokens: int, keeps_ids: bool) -> Int[np.ndarray, " documents"]:
+    """Returns the sorted ids of the documents of the first `tokens` tokens. A document's place here is its new id."""
     if not isinstance(source, TextSource):
         return np.empty(0, int)
     layout = source.windows.layout
-    ids = layout.document_ids[: np.searchsorted(layout.document_edges, source.chunk_edges[stop])]
-    return np.arange(layout.document_ids.max() + 1) if keeps_ids else np.sort(ids)
+    if keeps_ids:
+        return np.arange(layout.document_ids.max() + 1)
+    return np.sort(layout.document_ids[: np.searchsorted(layout.document_edges, tokens)])
 
 
 def _check_same(folder: Path, identity: dict[str, Any]) -> None:
+    """Refuses a folder that holds the codes of another dictionary, or of other data."""
     if (folder / HEADER).exists():
-        before = {key: CodesFolder(folder).header.get(key) for key in identity}
+        header = CodesFolder(folder).header
+        before = {key: header.get(key) for key in identity}
         files.refuse_changes(before, identity, f"{folder} holds other codes. Choose a new folder.")
 
 
@@ -95,20 +115,21 @@ def _prepare(
     source: Source,
     copied: Int[np.ndarray, " documents"],
 ) -> list[int]:
-    """Writes all but the shards, and returns those that are lacking."""
+    """Writes everything but the shards, and returns the shards that are still to be written."""
     _check_same(folder, identity)
     windows = source.windows if isinstance(source, TextSource) else None
-    stored = paths.absolute(windows.folder) if isinstance(windows, store.Store) else None
-    codes = CodesFolder.create(folder, identity | about | {"has_text": windows is not None, "store": stored})
-    left = codes.unwritten_shards()
-    entries = identity["tokens"] * (dictionary.k or 0) * len(left) // identity["shards"]
-    paths.check_space(folder, 4 * entries * (1 + dictionary.frames.shape[1]), "Encoding")
+    store_path = paths.absolute(windows.folder) if isinstance(windows, store.Store) else None
+    codes = CodesFolder.create(folder, identity | about | {"has_text": windows is not None, "store": store_path})
+    unwritten = codes.unwritten_shards()
+    entries = identity["tokens"] * (dictionary.k or 0) * len(unwritten) // identity["shards"]
+    bytes_per_entry = 4 * (1 + dictionary.frames.shape[1])
+    paths.check_space(folder, entries * bytes_per_entry, "Encoding")
     # These are written every time, since they may be damaged, and the documents' fields may have been corrected.
     write_dictionary(folder / DICTIONARY, dictionary)
     if windows is not None:
         documents.write_documents(folder, windows.packed_documents(copied))
         files.write_json(folder / store.VOCABULARY, windows.vocabulary())
-    return left
+    return unwritten
 
 
 def _encode_chunks(
@@ -118,13 +139,22 @@ def _encode_chunks(
     chunks: Int[np.ndarray, " n"],
     copied: Int[np.ndarray, " documents"],
 ) -> PackedCodes:
+    """Returns the codes of consecutive chunks, with each row's token, document and position."""
     x = source.read(chunks)
-    ids = [np.full(len(x), -1)] * 3
-    if isinstance(source, TextSource):
-        rows = source.chunk_edges[chunks[0]] + np.arange(len(x))
-        layout = source.windows.layout
-        document_ids = np.searchsorted(copied, layout.documents_at(rows))
-        ids = [source.windows.read(chunks, "token_ids"), document_ids, layout.positions_at(rows)]
     with np.errstate(over="ignore"):
         kept = mask.keeps(x.astype(np.float32))
-    return PackedCodes.pack(encoder(x[kept]), kept, *ids)
+    codes = encoder(x[kept])
+    if not isinstance(source, TextSource):
+        unknown = np.full(len(x), -1)
+        return PackedCodes.pack(codes, kept, unknown, unknown, unknown)
+    layout = source.windows.layout
+    rows = source.chunk_edges[chunks[0]] + np.arange(len(x))
+    token_ids = source.windows.read(chunks, "token_ids")
+    document_ids = np.searchsorted(copied, layout.documents_at(rows))
+    return PackedCodes.pack(codes, kept, token_ids, document_ids, layout.positions_at(rows))
+
+
+def _save_neighbours(folder: Path, dictionary: Dictionary) -> None:
+    if not (folder / NEIGHBOURS).exists():
+        found = neighbours.nearest_blocks(dictionary, _SAVED_NEIGHBOURS, np.flatnonzero(dictionary.sizes))
+        files.write_tensors(folder / NEIGHBOURS, found._asdict())
