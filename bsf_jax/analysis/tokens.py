@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -14,6 +15,25 @@ class BlockTokens:
     block: int
     frequency: float  # the share of tokens for which the block is active
     tokens: list[str]
+
+
+class MainTokens(NamedTuple):
+    """The tokens that matter most to a block, best first."""
+
+    ids: Int[np.ndarray, " count"]
+    uses: Int[np.ndarray, " count"]
+    strengths: Float[np.ndarray, " count"]  # the block's mean norm on those uses
+
+
+def main_tokens(token_ids: Int[np.ndarray, " n"], norms: Float[np.ndarray, " n"], count: int) -> MainTokens:
+    """Ranks the tokens of a block's uses by their summed norms to the fourth power, so that strong uses count most.
+
+    >>> main_tokens(np.array([5, 5, 5, 8]), np.array([1.0, 1.0, 1.0, 2.0]), count=2).ids.tolist()
+    [8, 5]
+    """
+    ids, token_of_use, uses = np.unique(token_ids, return_inverse=True, return_counts=True)
+    best = np.argsort(-np.bincount(token_of_use, norms.astype(float) ** 4))[:count]
+    return MainTokens(ids[best], uses[best], np.bincount(token_of_use, norms)[best] / uses[best])
 
 
 def top_tokens(
