@@ -14,10 +14,11 @@ from jaxtyping import UInt64
 from ml_collections import ConfigDict
 
 from bsf_jax.config import split_paths
+from bsf_jax.data.array_sites import at_site, declared_site, site_like
 from bsf_jax.data.hashes import NOTHING
 from bsf_jax.data.held_out import HeldOut, check_separate, hold_out, last_held_out, read_held_out, rest_of
 from bsf_jax.data.models import open_model
-from bsf_jax.data.sources import ArraySource, Source, Split, TextSource, open_source, report_omissions, whole
+from bsf_jax.data.sources import ArraySource, Source, Split, TextSource, arrays_of, open_source, report_omissions, whole
 from bsf_jax.data.trained_on import hashes_of, unseen_part
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn
@@ -53,7 +54,7 @@ class Inputs:
 
     def checksums(self) -> dict[str, int]:
         """Returns the checksums of any files of arrays. With them, a later start need not read those again."""
-        arrays = [source for source in self.sources.values() if isinstance(source, ArraySource)]
+        arrays = filter(None, map(arrays_of, self.sources.values()))
         return {stamp: checksum for source in arrays for stamp, checksum in source.checksums.items()}
 
     @functools.cached_property
@@ -88,6 +89,8 @@ def open_inputs(config: ConfigDict, earlier: Mapping[str, Any]) -> Inputs:
         return Inputs(whole(source), None, 0)
     if config.eval.path:
         other = open_source(_paths(config.eval.path, earlier), earlier.get("checksums"))
+        if isinstance(other, ArraySource) and source.site and arrays_of(source):
+            other = at_site(other, site_like(other.arrays, source.site), config.data)
         check_separate(source, other)
         return Inputs(whole(source), whole(other), config.eval.tokens)
     if is_same_data(before, source):
@@ -99,15 +102,18 @@ def open_inputs(config: ConfigDict, earlier: Mapping[str, Any]) -> Inputs:
 def open_training_source(config: ConfigDict, earlier: Mapping[str, Any]) -> Source:
     """Opens the store, the arrays or the stream that a config names."""
     data = config.data
+    before = earlier.get("data", {})
+    earlier_site = Site.from_header(before) if "layer" in before else None
     source: Source
     if data.path:
         source = open_source(_paths(data.path, earlier), earlier.get("checksums"))
+        # A run whose arrays had no site when it began goes on without one.
+        if isinstance(source, ArraySource) and (earlier_site or not before):
+            source = _with_declared_site(source, data, earlier_site)
     else:
         held_out = config.eval.tokens + _DOCUMENT_SLACK if config.eval.tokens and not config.eval.path else 0
-        before = earlier.get("data", {})
-        site = Site.from_header(before) if "layer" in before else None
         inputs = _paths(data.text or data.images, earlier)
-        stream = open_stream(data, inputs, config.train.tokens + held_out, earlier=site)
+        stream = open_stream(data, inputs, config.train.tokens + held_out, earlier=earlier_site)
         source = TextSource(stream.resuming(before.get("token_digest")))
     _check_site(config, source)
     return source
@@ -168,6 +174,13 @@ def open_stream(
     return TextStream(model, data.layer, inputs, tokens, data.context_length, data.text_field, trained_on, data.site)
 
 
+def _with_declared_site(source: ArraySource, data: ConfigDict, earlier: Site | None) -> Source:
+    site = declared_site(source.arrays, data)
+    if site and earlier and earlier.model:  # `data.model` may now be the folder of a copy
+        site = dataclasses.replace(site, model=earlier.model, revision=earlier.revision)
+    return at_site(source, site, data) if site else source
+
+
 def _paths(setting: str, earlier: Mapping[str, Any]) -> list[str]:
     return [located(path, earlier.get("folders", ())) for path in split_paths(setting)]
 
@@ -178,10 +191,10 @@ def _check_site(config: ConfigDict, source: Source) -> None:
     if not (config.data.path and source.site):
         return
     if config.data.layer not in (-1, source.site.layer):
-        raise BsfError(f"data.layer is {config.data.layer}, but the store is of layer {source.site.layer}.")
+        raise BsfError(f"data.layer is {config.data.layer}, but the data is of layer {source.site.layer}.")
     if config.data.site not in ("residual", source.site.kind):  # the default says nothing
-        raise BsfError(f"data.site is {config.data.site}, but the store is of the {source.site.kind} site.")
+        raise BsfError(f"data.site is {config.data.site}, but the data is of the {source.site.kind} site.")
     # A folder's name does not say which model it holds.
-    are_hub_names = not source.site.is_local and not Path(config.data.model).is_dir()
+    are_hub_names = not source.site.is_local and not Path(config.data.model).expanduser().is_dir()
     if config.data.model not in ("", source.site.model) and are_hub_names:
-        raise BsfError(f"data.model is {config.data.model}, but the store is of model {source.site.model}.")
+        raise BsfError(f"data.model is {config.data.model}, but the data is of model {source.site.model}.")

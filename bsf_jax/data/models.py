@@ -23,7 +23,7 @@ def open_model(data: ConfigDict, earlier: Site | None = None) -> "LanguageModel"
 
     dtype = earlier.compute_dtype if earlier and data.dtype == "auto" else data.dtype
     model = lm.load(data.model, data.revision or None, dtype, data.backend, data.trust_remote_code)
-    if earlier and earlier.revision and _is_the_model_of(earlier, model):
+    if earlier and earlier.revision and (_names_a_branch_of(earlier, data) or _is_the_model_of(earlier, model)):
         model.stands_for = earlier.model, earlier.revision
     return model
 
@@ -32,6 +32,11 @@ def site_of(model: "LanguageModel", layer: int, context_length: int, kind: str =
     """Returns a site of this model. It reads samples of the weights, for the fingerprint."""
     name, revision = model.stands_for or (model.repository.name, model.repository.revision)
     return Site(name, revision, layer, context_length, model.dtype, model.fingerprint(layer), kind)
+
+
+def _names_a_branch_of(earlier: Site, data: ConfigDict) -> bool:
+    """An imported dictionary, or one trained on arrays, may record a branch such as `step1000` in place of a commit."""
+    return not earlier.fingerprint and (data.model, data.revision) == (earlier.model, earlier.revision)
 
 
 def _is_the_model_of(earlier: Site, model: "LanguageModel") -> bool:

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from tqdm import tqdm
 
 from bsf_jax import hosts, synthetic
+from bsf_jax.data.token_arrays import TokenArrays
 from bsf_jax.formats import store
 from bsf_jax.formats.arrays import Arrays
 from bsf_jax.formats.documents import unpack
@@ -42,7 +43,7 @@ class Source(Protocol):
 class TextSource:
     """Activations of known tokens. A chunk is a window."""
 
-    def __init__(self, windows: "store.Store | Stream"):
+    def __init__(self, windows: "store.Store | Stream | TokenArrays"):
         self.windows = windows
         self.width = windows.contents.width
         self.site: Site | None = windows.contents.site
@@ -158,7 +159,16 @@ def whole(source: Source) -> Split:
 
 def stream_of(source: Source) -> "Stream | None":
     """Returns the stream that computes the source's rows, if one does."""
-    return source.windows if isinstance(source, TextSource) and not isinstance(source.windows, store.Store) else None
+    if isinstance(source, TextSource) and not isinstance(source.windows, store.Store | TokenArrays):
+        return source.windows
+    return None
+
+
+def arrays_of(source: Source) -> ArraySource | None:
+    """Returns the users' arrays that hold the source's rows, if any do."""
+    if isinstance(source, TextSource) and isinstance(source.windows, TokenArrays):
+        return source.windows.source
+    return source if isinstance(source, ArraySource) else None
 
 
 def report_omissions(source: Source) -> None:

@@ -104,15 +104,17 @@ class Tokenizer:
         r"""Returns each token's text in the middle of a document. Part of a character is written like \xe4."""
         return [piece.decode(errors="backslashreplace") for piece in self._token_bytes]
 
-    def _from_ids(self, document: Document) -> Tokenized:
-        token_ids = np.asarray(document.token_ids)
+    def check_ids(self, token_ids: Int[np.ndarray, " T"], origin: str) -> None:
+        """Refuses ids that are not in the vocabulary. `origin` says where they came from."""
         is_outside = (token_ids < 0) | (token_ids >= len(self._is_special))
         if is_outside.any():
             raise BsfError(
-                f"{document.origin} has the token id {token_ids[is_outside][0]}, and the ids of "
-                f"{self._repository.name} run from 0 to {len(self._is_special) - 1}. Was it made by another tokenizer?"
+                f"{origin} has the token id {token_ids[is_outside][0]}, and the ids of {self._repository.name} "
+                f"run from 0 to {len(self._is_special) - 1}. Was it made by another tokenizer?"
             )
-        token_ids = token_ids[self.is_content(token_ids)].astype(np.int32)
+
+    def decode(self, document: Document, token_ids: Int[np.ndarray, " T"]) -> Tokenized:
+        """Returns the document with these tokens, and with the text that they spell."""
         pieces = self._token_bytes[token_ids].tolist()
         content = b"".join(pieces)
         if content.isascii():
@@ -122,6 +124,11 @@ class Tokenizer:
             text = "".join(pieces)
         lengths = np.fromiter(map(len, pieces), np.int32, len(pieces))
         return Tokenized(dataclasses.replace(document, text=text, token_ids=None), token_ids, lengths, True)
+
+    def _from_ids(self, document: Document) -> Tokenized:
+        token_ids = np.asarray(document.token_ids)
+        self.check_ids(token_ids, document.origin)
+        return self.decode(document, token_ids[self.is_content(token_ids)].astype(np.int32))
 
     @functools.cached_property
     def _padding_ids(self) -> list[int]:

@@ -11,11 +11,12 @@ from jaxtyping import UInt64
 
 from bsf_jax.analysis import Dictionary
 from bsf_jax.config import FIELDS, from_settings, split_paths
+from bsf_jax.data.array_sites import at_site, site_like
 from bsf_jax.data.hashes import NOTHING
 from bsf_jax.data.held_out import read_held_out
 from bsf_jax.data.inputs import is_same_data, located, open_stream, open_training_source, training_part
 from bsf_jax.data.models import open_model, site_of
-from bsf_jax.data.sources import Source, Split, TextSource, open_source, report_omissions, whole
+from bsf_jax.data.sources import ArraySource, Source, Split, TextSource, open_source, report_omissions, whole
 from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON, hashes_of, known_hashes, unit_of, unseen_part
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn
@@ -137,7 +138,7 @@ def _open(
     first = next(iter(dictionaries.values()))
     source: Source
     if request.data:
-        source = open_source(request.data)
+        source = _open_data(request, first.site)
     elif request.text:
         source = TextSource(open_stream(_section(first.site, request), request.text, tokens, trained_on, first.site))
     elif "data" not in first.config:
@@ -150,6 +151,15 @@ def _open(
     for name, dictionary in dictionaries.items():
         check_fits(name, dictionary, source)
     return source
+
+
+def _open_data(request: Request, site: Site | None) -> Source:
+    """Opens a store or arrays. Token ids in arrays are taken to be those of the dictionary's model."""
+    source = open_source(request.data)
+    if not (site and isinstance(source, ArraySource) and (source.arrays.place or source.arrays.has_token_ids)):
+        return source
+    data = _section(site, request) if site.model or request.model else from_settings({}).data
+    return at_site(source, site_like(source.arrays, site), data)
 
 
 def _recover(name: str, dictionary: Dictionary, request: Request, at_hand: Source | None) -> TrainedOn | None:
@@ -173,7 +183,7 @@ def _own_data(dictionary: Dictionary, request: Request, moved_text: Sequence[str
     config = _run_config(dictionary)
     # A file may come from anyone, so it cannot grant trust.
     config.data.trust_remote_code = request.trust_remote_code
-    if not config.data.path:
+    if config.data.model and dictionary.site:
         section = _section(dictionary.site, request)
         config.data.update({name: section[name] for name in ("model", "revision", "dtype")})
     if request.backend != "auto":

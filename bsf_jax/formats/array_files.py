@@ -24,6 +24,8 @@ from bsf_jax.formats.scratch import Scratch
 
 _FLOATS = {"F16": np.float16, "BF16": ml_dtypes.bfloat16, "F32": np.float32, "F64": np.float64}
 _INTEGERS = {"BOOL": np.bool_, "U8": np.uint8, "I8": np.int8, "I16": np.int16, "I32": np.int32, "I64": np.int64}
+_TOKEN_NAMES = ("token_ids", "input_ids", "tokens")
+_IDS_SUFFIX = ".token_ids.npy"  # a `.npy` file holds one array, so its ids lie in a file beside it
 _NPY_HEADER_BYTES = 2**14
 _ZIP_ENTRY = struct.Struct("<26xHH")  # a file's header in a zip, which ends with the lengths of two fields that follow
 
@@ -34,8 +36,10 @@ Tensors = dict[str, Any]  # by name; each has a `shape` and a `dtype`, and its s
 class Rows:
     """A file's activations as [N, d]. Sequences are laid end to end, and their padding comes as rows of zeros."""
 
+    name: str
     tensor: Any  # of shape [N, d] or [sequences, T, d]
     attention_mask: Any  # or None
+    token_ids: Any  # or None
     unread: list[str]  # the names of the file's other tensors of floats
 
     @property
@@ -59,6 +63,11 @@ class Rows:
 def is_array_file(path: Path) -> bool:
     """Whether the file's suffix is one that `open_rows` reads."""
     return path.suffix.lower() in _OPENERS
+
+
+def is_ids_file(path: Path) -> bool:
+    """Whether the file holds the token ids of the `.npy` file beside it."""
+    return path.name.endswith(_IDS_SUFFIX)
 
 
 def open_rows(path: Path, scratch: Scratch) -> Rows:
@@ -86,11 +95,15 @@ def open_rows(path: Path, scratch: Scratch) -> Rows:
         )
     if mask is not None and tuple(mask.shape) != shape[:-1]:
         raise BsfError(f"{path} has activations of shape {shape}, and an attention_mask of shape {mask.shape}.")
-    return Rows(tensors[name], mask, [other for other in floats if other != name])
+    token_ids = next((tensors[key] for key in _TOKEN_NAMES if key in tensors and tensors[key].dtype.kind in "iu"), None)
+    return Rows(name, tensors[name], mask, token_ids, [other for other in floats if other != name])
 
 
 def _open_npy(path: Path, scratch: Scratch) -> Tensors:
-    return {"activations": np.lib.format.open_memmap(path, mode="r")}
+    tensors = {"activations": np.lib.format.open_memmap(path, mode="r")}
+    if (ids_path := path.with_suffix(_IDS_SUFFIX)).exists():
+        tensors["token_ids"] = np.lib.format.open_memmap(ids_path, mode="r")
+    return tensors
 
 
 def _open_npz(path: Path, scratch: Scratch) -> Tensors:

@@ -135,16 +135,20 @@ class JaxModel(LanguageModel):
 
     def _generate(self, prompts: Tokens, tokens: int, edit: Edit | None, temperature: float, seed: int) -> np.ndarray:
         count, length = prompts.ids.shape
+        # The prompts and the caches take few sizes, so that a new prompt seldom needs a new program.
+        padding = _padded_length(length) - length
+        room = _padded_length(padding + length + tokens)
         caches: list[Any] = [
-            jax.tree.map(self._shard, attention.empty_cache(count, length + tokens, jnp.dtype(self.dtype)))
+            jax.tree.map(self._shard, attention.empty_cache(count, room, jnp.dtype(self.dtype)))
             for attention in self.spec.attention
         ]
         rng = np.random.default_rng(seed)
-        ids = prompts.ids
-        positions = prompts.positions
+        ids = np.pad(prompts.ids, [(0, 0), (padding, 0)])
+        positions = np.pad(prompts.positions, [(0, 0), (padding, 0)], constant_values=-1)
         continued = np.empty((count, 0), np.int32)
         while continued.shape[1] < tokens and not np.isin(continued, self.end_tokens).any(1).all():
-            logits = self._decode_step(ids, positions, caches, edit)
+            logits = self._decode_step(ids, positions, caches, edit, padding)
+            padding = 0
             noise = temperature * rng.gumbel(size=logits.shape) if temperature else 0
             ids = (logits + noise).argmax(-1).astype(np.int32)
             positions = positions[:, -1:] + 1
@@ -152,15 +156,20 @@ class JaxModel(LanguageModel):
         return continued
 
     def _decode_step(
-        self, ids: np.ndarray, positions: np.ndarray, caches: list[Any], edit: Edit | None
+        self, ids: np.ndarray, positions: np.ndarray, caches: list[Any], edit: Edit | None, padding: int
     ) -> Float[np.ndarray, "n 1 vocabulary"]:
-        """Returns the logits after the last of these tokens, and adds the tokens to `caches`."""
+        """Returns the logits after the last of these tokens, and adds the tokens to `caches`.
+
+        The edit does not see the first `padding` columns.
+        """
         sharded_positions = self._shard(positions)
         residual = self._embed(ids, sharded_positions)
         for index in self._loaded(range(self.num_layers)):
             if edit and index == edit.layer:
                 found, finish, caches[index] = self._pause(index, edit.site, residual, sharded_positions, caches[index])
-                residual = finish(self._shard(edit.apply(np.array(found)[: len(ids)], ids)))
+                edited = np.array(found)[: len(ids)]
+                edited[:, padding:] = edit.apply(edited[:, padding:], ids[:, padding:])
+                residual = finish(self._shard(edited))
             else:
                 residual, caches[index] = self._apply(index, residual, sharded_positions, caches[index])
         return np.asarray(decoder.unembed(*self._head, residual[:, -1:], self.spec))[: len(ids)]
@@ -284,8 +293,11 @@ def placement(shape: tuple[int, ...], dtype: str, mesh: Any, axis: int) -> tuple
 def _pad_prompts(array: np.ndarray) -> np.ndarray:
     """Pads [n, T, ...] on the right to a power of two, so that a new prompt seldom needs a new program."""
     length = array.shape[1]
-    padded_length = max(_SHORTEST_PADDED_PROMPT, 2 ** (length - 1).bit_length())
-    return np.pad(array, [(0, 0), (0, padded_length - length)] + [(0, 0)] * (array.ndim - 2))
+    return np.pad(array, [(0, 0), (0, _padded_length(length) - length)] + [(0, 0)] * (array.ndim - 2))
+
+
+def _padded_length(length: int) -> int:
+    return max(_SHORTEST_PADDED_PROMPT, 2 ** (length - 1).bit_length())
 
 
 def _first_rows(count: int, array: Array) -> Array:
