@@ -1,6 +1,5 @@
 """Writes a stream of activations to a store for each layer. Each host takes a share of the shards."""
 
-import contextlib
 import functools
 import itertools
 import logging
@@ -14,11 +13,11 @@ from tqdm import tqdm
 from bsf_jax import hosts
 from bsf_jax.data.shard_writer import default_shard_tokens, write_shards
 from bsf_jax.data.stream import Stream
-from bsf_jax.errors import BsfError, Cancelled
+from bsf_jax.errors import BsfError
 from bsf_jax.formats import documents, files, paths
 from bsf_jax.formats.store import HEADER, OUTPUTS, Store, bytes_per_token
 from bsf_jax.formats.text import Document
-from bsf_jax.jobs.lease import claim
+from bsf_jax.jobs.shares import claim_outputs, finish_on_all_hosts
 
 _log = logging.getLogger(__name__)
 
@@ -35,14 +34,13 @@ def harvest_layers(stream: Stream, outs: Mapping[int, paths.PathLike], shard_tok
     stream.report_omissions()
     streams = {paths.to_path(out): stream.at(layer) for layer, out in outs.items()}
     shard_tokens = shard_tokens or default_shard_tokens(stream.contents.tokens, stream.contents.width)
-    hosts.gather(lambda: _check_same(streams))  # before the claim, which would mark a good store as failed
-    with contextlib.ExitStack() as stack:
-        leases = [stack.enter_context(claim(folder, HEADER, OUTPUTS)) for folder in streams]
-        unwritten = hosts.on_first(lambda: _prepare(streams, shard_tokens))
-        hosts.gather(lambda: _check_same(streams))
-        stores = list(map(Store, streams))
-        if not all(hosts.gather(lambda: write_shards(stream, stores, list(map(set, unwritten)), leases))):
-            raise Cancelled(f"The harvest into {stores[0].folder} was cancelled. The same command resumes it.")
+    with claim_outputs(streams, HEADER, OUTPUTS, lambda: _check_same(streams)) as leases:
+        unwritten = [set(shards) for shards in hosts.on_first(lambda: _prepare(streams, shard_tokens))]
+        hosts.gather(lambda: _check_same(streams))  # each host's stream, against the headers that the first wrote
+        stores = [Store(folder) for folder in streams]
+        finish_on_all_hosts(
+            lambda: write_shards(stream, stores, unwritten, leases), f"The harvest into {stores[0].folder}"
+        )
     return stores
 
 

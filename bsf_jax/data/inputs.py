@@ -190,11 +190,12 @@ def _check_site(config: ConfigDict, source: Source) -> None:
         raise BsfError(f"data.width is {config.data.width}, but the data has width {source.width}.")
     if not (config.data.path and source.site):
         return
+    what = "the arrays are" if arrays_of(source) else "the store is"
     if config.data.layer not in (-1, source.site.layer):
-        raise BsfError(f"data.layer is {config.data.layer}, but the data is of layer {source.site.layer}.")
+        raise BsfError(f"data.layer is {config.data.layer}, but {what} of layer {source.site.layer}.")
     if config.data.site not in ("residual", source.site.kind):  # the default says nothing
-        raise BsfError(f"data.site is {config.data.site}, but the data is of the {source.site.kind} site.")
+        raise BsfError(f"data.site is {config.data.site}, but {what} of the {source.site.kind} site.")
     # A folder's name does not say which model it holds.
     are_hub_names = not source.site.is_local and not Path(config.data.model).expanduser().is_dir()
     if config.data.model not in ("", source.site.model) and are_hub_names:
-        raise BsfError(f"data.model is {config.data.model}, but the data is of model {source.site.model}.")
+        raise BsfError(f"data.model is {config.data.model}, but {what} of model {source.site.model}.")

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 from tqdm import tqdm
 
+from bsf_jax.kernels.tiling import round_up
 from bsf_jax.lm import decoder, footprint
 from bsf_jax.lm.architectures import ARCHITECTURES, affine, decoder_spec
 from bsf_jax.lm.attention import Attention, fused_if_possible
@@ -291,13 +292,14 @@ def placement(shape: tuple[int, ...], dtype: str, mesh: Any, axis: int) -> tuple
 
 
 def _pad_prompts(array: np.ndarray) -> np.ndarray:
-    """Pads [n, T, ...] on the right to a power of two, so that a new prompt seldom needs a new program."""
+    """Pads [n, T, ...] on the right to one of few lengths, so that a new prompt seldom needs a new program."""
     length = array.shape[1]
     return np.pad(array, [(0, 0), (0, _padded_length(length) - length)] + [(0, 0)] * (array.ndim - 2))
 
 
 def _padded_length(length: int) -> int:
-    return max(_SHORTEST_PADDED_PROMPT, 2 ** (length - 1).bit_length())
+    """Returns the next power of two, or for a long prompt the next multiple of 256."""
+    return min(max(_SHORTEST_PADDED_PROMPT, 2 ** (length - 1).bit_length()), round_up(length, 256))
 
 
 def _first_rows(count: int, array: Array) -> Array:

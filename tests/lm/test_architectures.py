@@ -253,10 +253,12 @@ def test_the_gradient_of_a_log_probability(saved, case, backend, site):
     assert relative_error(difference.gradient, found.gradient - other.gradient) < 1e-4
 
 
-def test_a_gradient_for_a_new_length_compiles_nothing(saved):
+def test_a_prompt_of_a_new_length_compiles_nothing(saved):
     model = load(saved, "qwen3.5")
     model.gradient(TOKENS, [5, 6, 7], 1, site="attention")
+    model.generate([TOKENS[0, :9]], 6)
     with jax.no_tracing():
+        model.generate([TOKENS[0, :3]], 4)
         assert model.gradient(TOKENS[:1, :18], [8], 1, site="attention").gradient.shape == (1, 18, 32)
 
 
