@@ -3,9 +3,22 @@
 import argparse
 from typing import Any
 
-from bsf_jax.cli import probe_tables
+from bsf_jax.cli import studies
 from bsf_jax.cli.arguments import add_model, count_from, refuse, request_in
 from bsf_jax.errors import BsfError
+
+_ONLY_SAVED = ("answers", "examples", "picture")  # too long to print
+_ONLY_FOR_FITTING = {
+    "positive": "--positive",
+    "text_column": "--text-field",
+    "label_field": "--label-field",
+    "label_type": "--label-type",
+    "group_by": "--group-by",
+    "reading": "--each-token, --last-token or --pool",
+    "sae": "--sae",
+    "out": "--out",
+    "figure": "--figure",
+}
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
@@ -16,23 +29,45 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     job.add_argument("--labels", nargs="+", metavar="FILE", help="Labelled text: CSV, TSV, JSON Lines or Parquet.")
     job.add_argument("--score", metavar="TEXT", help="Score this text with a saved probe, token by token.")
     parser.add_argument("--prompt", metavar="TEXT", help="With --score: the question that the text answers.")
-    parser.add_argument(
-        "--positive", metavar="WORD", help="The label to detect. Default: 'not supported', or else 1, true or yes."
+
+    labels = parser.add_argument_group("reading the labels")
+    # `text_field` would be taken for the field of the same name in a request for activations.
+    labels.add_argument(
+        "--text-field", dest="text_column", metavar="FIELD", help="The column with the text, if that is not clear."
     )
+    labels.add_argument("--label-field", metavar="FIELD", help="The column with the labels, if that is not clear.")
+    labels.add_argument(
+        "--label-type", choices=["classes", "number"], help="Whether labels such as 1 to 5 are classes or a number."
+    )
+    labels.add_argument(
+        "--positive",
+        metavar="WORD",
+        help="Detect this label, against all others. Of two labels, the default is 'not supported', or 1, true or "
+        "yes, or else the rarer one.",
+    )
+    labels.add_argument(
+        "--group-by",
+        metavar="FIELD",
+        help="Never divide rows with the same value in this column between training and test.",
+    )
+
+    reading = parser.add_argument_group("what counts as an example").add_mutually_exclusive_group()
+    for flag, name, explanation in (
+        ("--each-token", "each_token", "Every token of a labelled text or span. The default for two classes."),
+        ("--last-token", "last_token", "Only its last token."),
+        ("--pool", "pooled", "The whole of it, with each block's strongest code. The default for other labels."),
+    ):
+        reading.add_argument(flag, dest="reading", action="store_const", const=name, help=explanation)
+
     parser.add_argument("--sae", help="An SAE of the same activations, whose latents get a probe too.")
     parser.add_argument(
         "--units", type=count_from(1, 64), default=4, help="How many blocks or latents a probe may read. Default: 4."
     )
     parser.add_argument(
-        "--group-by",
-        metavar="FIELD",
-        help="Never divide rows with the same value in this column between training and test.",
-    )
-    parser.add_argument("--last-token", action="store_true", help="Use only the last token of each labelled span.")
-    parser.add_argument(
         "--seed", type=count_from(0, 2**32), default=0, help="Decides which documents are held out. Default: 0."
     )
-    parser.add_argument("--out", metavar="DIR", help="Save the probe and all results in this folder.")
+    parser.add_argument("--out", metavar="DIR", help="Save the probe, all results and a picture in this folder.")
+    parser.add_argument("--figure", type=studies.png_path, metavar="FILE.png", help="Draw the results in this file.")
     add_model(parser)
     return [parser]
 
@@ -45,19 +80,31 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
 
 def format_result(result: dict[str, Any]) -> str:
     """Returns the result as tables."""
-    if "tasks" in result:
+    from bsf_jax.cli import probe_tables
+
+    if "labels" in result:
         return probe_tables.format_comparison(result)
     return probe_tables.format_scores(result)
 
 
 def _fit(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import load_dictionary
-    from bsf_jax.analysis.probing.probe import check_free
+    from bsf_jax.analysis.probing.probe import FIGURE, check_free
     from bsf_jax.formats.labels import read_labels
+    from bsf_jax.formats.paths import to_path
 
+    if arguments.prompt is not None:
+        raise BsfError("--prompt goes with --score. In a file of labels, put the prompts in a field named `prompt`.")
     if arguments.out:
         check_free(arguments.out)
-    labelled = read_labels(arguments.labels, arguments.group_by, arguments.positive)
+    labelled = read_labels(
+        arguments.labels,
+        arguments.group_by,
+        arguments.positive,
+        text_field=arguments.text_column,
+        label_field=arguments.label_field,
+        label_type=arguments.label_type,
+    )
     dictionary = load_dictionary(arguments.dictionary)
     sae = load_dictionary(arguments.sae) if arguments.sae else None
     if sae and not _is_sae_of_same_activations(sae, dictionary):
@@ -65,12 +112,18 @@ def _fit(arguments: argparse.Namespace) -> dict[str, Any]:
 
     from bsf_jax.encoding.request import model_of
     from bsf_jax.evaluation.probing import fit_probes
+    from bsf_jax.report.probe_figure import probe_figure
 
     model = model_of(dictionary.site, request_in(arguments))
-    probe = fit_probes(dictionary, model, labelled, sae, arguments.units, arguments.last_token, arguments.seed)
+    probe = fit_probes(dictionary, model, labelled, sae, arguments.units, arguments.reading, arguments.seed)
+    figures = [arguments.figure] if arguments.figure else []
     if arguments.out:
         probe.save(arguments.out)
-    return {key: value for key, value in probe.comparison.items() if key not in ("answers", "examples")}
+        figures.append(str(to_path(arguments.out) / FIGURE))
+    for path in figures:
+        studies.save_figure(probe_figure(probe.comparison), path)
+    result = {key: value for key, value in probe.comparison.items() if key not in _ONLY_SAVED}
+    return result | {"figure": figures[0] if figures else None}
 
 
 def _is_sae_of_same_activations(sae: Any, dictionary: Any) -> bool:
@@ -82,15 +135,19 @@ def _is_sae_of_same_activations(sae: Any, dictionary: Any) -> bool:
 def _score(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import load_probe
     from bsf_jax.encoding.request import model_of
-    from bsf_jax.evaluation.probing import score_answers
-    from bsf_jax.formats.labels import Answer, as_prompt
+    from bsf_jax.evaluation.probing import score_answer
+    from bsf_jax.formats.label_records import as_prompt
+    from bsf_jax.formats.labels import Answer
 
     if not arguments.score.strip():
         raise BsfError("The text to score is empty.")
-    if arguments.positive is not None:
-        raise BsfError("--positive goes with --labels. A saved probe detects the label that it was fitted for.")
+    for name, flag in _ONLY_FOR_FITTING.items():
+        if getattr(arguments, name) is not None:
+            raise BsfError(f"{flag} goes with --labels. A saved probe is used as it was fitted.")
     probe = load_probe(arguments.dictionary)
     answer = Answer(as_prompt(arguments.prompt), arguments.score, spans=[], group="", origin="The text")
-    (scored,) = score_answers(probe, model_of(probe.dictionary.site, request_in(arguments)), [answer])
-    last_token = probe.comparison.get("last_token", False)
-    return scored | {"positive": probe.positive, "negative": probe.negative, "last_token": last_token}
+    result = score_answer(probe, model_of(probe.dictionary.site, request_in(arguments)), answer)
+    result |= {"kind": probe.kind, "last_token": probe.comparison.get("last_token", False), "pooled": probe.is_pooled}
+    if probe.kind == "two_classes":
+        return result | {"positive": probe.positive, "negative": probe.negative}
+    return result | {"classes": probe.classes, "label": probe.comparison.get("label", "label")}

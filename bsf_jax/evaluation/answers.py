@@ -5,7 +5,7 @@ import itertools
 import logging
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +21,8 @@ from bsf_jax.encoding.texts import encode_documents
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.labels import Answer
-from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.text import Document
-from bsf_jax.formats.windows import edges_of, ranges
+from bsf_jax.formats.windows import ranges
 from bsf_jax.lm import LanguageModel
 from bsf_jax.lm.repository import Repository
 
@@ -43,11 +42,19 @@ class Aligned(NamedTuple):
 
 
 class EncodedAnswers(NamedTuple):
-    """A row for each token of the answers. Their prompts have none."""
+    """A row for each token of some answers. Their prompts have none."""
 
+    answers: Sequence[Aligned]
     codes: PackedCodes  # a document is an answer, and a position is a place in it, from 0
     tokens: list[str]
     residuals: Float[np.ndarray, "N d"]
+
+    def answer_rows(self) -> Iterator[tuple[Aligned, slice]]:
+        """Yields each answer with its rows."""
+        start = 0
+        for aligned in self.answers:
+            yield aligned, slice(start, start + aligned.answer_tokens)
+            start += aligned.answer_tokens
 
 
 class _Piece(NamedTuple):
@@ -88,8 +95,8 @@ def has_long_prompts(dictionary: Dictionary, aligned: Sequence[Aligned]) -> bool
 
 def encode_answers(
     dictionary: Dictionary, model: LanguageModel, aligned: Sequence[Aligned], whole: bool
-) -> EncodedAnswers:
-    """Runs the model over the prompts and answers, and encodes the answers' tokens.
+) -> Iterator[EncodedAnswers]:
+    """Runs the model over the prompts and answers, and yields the answers' tokens, a batch of answers at a time.
 
     The model reads windows of the dictionary's context length. With `whole`, it reads windows as long as it can.
     """
@@ -110,26 +117,21 @@ def encode_answers(
                 cause = f"the model reads {context:,} tokens at a time, so the end of the answer is read without it"
                 omitted.add("prompt", cause, each.answer.origin)
 
-    # Prompts may be far longer than answers, so their activations are dropped a batch at a time.
-    answer_lengths = np.array([each.answer_tokens for each in aligned])
-    edges = edges_of(answer_lengths)
-    residuals = np.empty((edges[-1], model.width), DTYPE)
     batch_numbers = lengths.cumsum() // _TOKENS_AT_ONCE
     batch_starts = np.flatnonzero(np.diff(batch_numbers, prepend=-1)).tolist()
     batches = list(itertools.pairwise([*batch_starts, len(aligned)]))
-    parts = []
-    tokens = []
-    for first, stop in tqdm(batches, desc="Reading answers", unit="batch", disable=len(batches) == 1, leave=False):
-        encoded, x = encode_documents(dictionary, model, [each.document for each in aligned[first:stop]])
+    for first, stop in tqdm(batches, desc="Reading texts", unit="batch", disable=len(batches) == 1, leave=False):
+        answers = aligned[first:stop]
+        encoded, x = encode_documents(dictionary, model, [each.document for each in answers])
+        answer_lengths = np.array([each.answer_tokens for each in answers])
         ends = lengths[first:stop].cumsum()
-        rows = ranges(ends - answer_lengths[first:stop], ends)  # an answer is the end of its document
-        residuals[edges[first] : edges[stop]] = x[rows]
-        tokens += encoded.tokens(rows)
-        parts.append(_rows_of(encoded.codes, rows))
-    answer_ids = np.repeat(np.arange(len(aligned)), answer_lengths)
-    positions = np.arange(edges[-1]) - edges[answer_ids]
-    codes = dataclasses.replace(PackedCodes.join(parts), document_ids=answer_ids, positions=positions)
-    return EncodedAnswers(codes, tokens, residuals)
+        rows = ranges(ends - answer_lengths, ends)  # an answer is the end of its document
+        codes = dataclasses.replace(
+            rows_of(encoded.codes, rows),
+            document_ids=np.repeat(np.arange(first, stop), answer_lengths),
+            positions=ranges(np.zeros_like(answer_lengths), answer_lengths),
+        )
+        yield EncodedAnswers(answers, codes, encoded.tokens(rows), x[rows])
 
 
 def _as_plain_text(answer: Answer) -> tuple[str, list[_Piece]]:
@@ -175,7 +177,8 @@ def _as_chat(repository: Repository, answer: Answer) -> tuple[str, list[_Piece]]
     return text, pieces
 
 
-def _rows_of(codes: PackedCodes, rows: Int[np.ndarray, " n"]) -> PackedCodes:
+def rows_of(codes: PackedCodes, rows: Int[np.ndarray, " n"]) -> PackedCodes:
+    """Returns the codes of these rows."""
     entries = ranges(codes.edges[rows], codes.edges[rows + 1])
     return PackedCodes(
         counts=codes.counts[rows],

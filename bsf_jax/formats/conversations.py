@@ -33,12 +33,12 @@ def turns_in(value: Any, must_decode: bool, where: str) -> Messages | None:
 
     With `must_decode`, a string that starts like a JSON list of objects and is no conversation is refused.
     """
-    turns = _decoded(value)
+    turns = decoded(value)
     if isinstance(turns, dict) and turns and all(isinstance(column, list) for column in turns.values()):
         # `datasets` used to turn a sequence of dicts into a dict of lists.
         turns = [dict(zip(turns, row, strict=False)) for row in zip(*turns.values(), strict=False)]
     if isinstance(turns, list):
-        turns = [_decoded(turn) for turn in turns]
+        turns = [decoded(turn) for turn in turns]
         if all(isinstance(turn, dict) for turn in turns) and (not turns or key_in(turns[0], "role", "from")):
             return turns
     if must_decode and isinstance(value, str) and "".join(value[:40].split()).startswith("[{"):
@@ -83,7 +83,7 @@ def with_decoded_arguments(message: dict[str, Any]) -> dict[str, Any]:
     """Returns the message with each tool call's arguments as a dict. OpenAI gives them as a string of JSON."""
     if "tool_calls" not in message:
         return message
-    calls = [_updated(call, arguments=_decoded(_function(call).get("arguments", {}))) for call in message["tool_calls"]]
+    calls = [_updated(call, arguments=decoded(_function(call).get("arguments", {}))) for call in message["tool_calls"]]
     return {**message, "tool_calls": calls}
 
 
@@ -115,7 +115,7 @@ def _message(turn: dict[str, Any], from_arrow: bool, where: str) -> dict[str, An
         if _dicts_in(message.get("content")):
             message["tool_calls"] = message.pop("content")
     calls = message.pop("tool_calls", None) or message.get("function_call")
-    if _decoded(calls):
+    if decoded(calls):
         if not _dicts_in(calls):
             raise BsfError(f"{where}: `tool_calls` must be a list of objects, not {calls!r:.60}.")
         message["tool_calls"] = [
@@ -201,12 +201,12 @@ def _updated(tool: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 def _dicts_in(value: Any) -> list[dict[str, Any]]:
     """Returns a list of dicts, or a lone dict in a list, from either or from their JSON. Anything else gives none."""
-    value = _decoded(value)
-    items = [_decoded(item) for item in value] if isinstance(value, list) else [value]
+    value = decoded(value)
+    items = [decoded(item) for item in value] if isinstance(value, list) else [value]
     return items if all(isinstance(item, dict) for item in items) else []
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: Any) -> Any:
     """Parses a cell that holds a list or a dict, as JSON or as pandas prints it. Other values come back unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):

@@ -1,5 +1,6 @@
 """Records from JSON, JSON Lines, CSV, TSV, Parquet and Arrow files. Each comes with its line or row, counted from 1."""
 
+import collections
 import contextlib
 import csv
 import itertools
@@ -38,9 +39,13 @@ def key_in(record: Any, *names: str) -> str | None:
     return None
 
 
-def read_records(path: Path, columns: Sequence[str], counts: left_out.Counts | None = None) -> Numbered:
+def read_records(
+    path: Path, columns: Sequence[str], counts: left_out.Counts | None = None, guess_header: bool = False
+) -> Numbered:
     """Yields a file's records. A table's header is the first line that names one of `columns`.
 
+    With `guess_header`, a table must have two columns or more. If no line names one of `columns`, its header is the
+    first line that has as many names as most rows have cells.
     The lines that it passes over are added to `counts`. Without `counts`, it reports them itself.
     """
     suffix = suffix_of(path)
@@ -52,7 +57,7 @@ def read_records(path: Path, columns: Sequence[str], counts: left_out.Counts | N
     counting = contextlib.nullcontext(counts) if counts else left_out.Counts()
     with counting as counts, open_text(path) as file:
         if suffix in DELIMITED:
-            yield from _table(file, path, columns, counts)
+            yield from _table(file, path, columns, counts, guess_header)
         elif suffix == ".json":
             yield from _JsonFile(file, path).records()
         else:
@@ -153,13 +158,18 @@ class _JsonFile:
         return bool(more)
 
 
-def _table(file: IO[str], path: Path, columns: Sequence[str], counts: left_out.Counts) -> Numbered:
+def _table(file: IO[str], path: Path, columns: Sequence[str], counts: left_out.Counts, guess_header: bool) -> Numbered:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     lines = _lines(file, path)
-    first = next(lines, None)
-    if first is None:
+    top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
+    if not top:
         return
-    number, header_line, separator, header = _find_header(itertools.chain([first], lines), path, columns)
+    number, separator = _find_header(top, path, columns, guess_header)
+    header_line = top[number - 1]
+    header = _cells(header_line, separator)
+    if repeated := [name for name in header if name and header.count(name) > 1]:
+        raise BsfError(f"{path} has two columns named {repeated[0]!r}.")
+    lines = itertools.chain(top[number:], lines)
     counts.add("line", "above a table's header", f"{path}:1", count=number - 1)
     # A writer that quotes the header quotes the other cells as CSV does.
     is_tsv = suffix_of(path) == ".tsv" and separator == "\t" and '"' not in header_line
@@ -184,19 +194,39 @@ def _table(file: IO[str], path: Path, columns: Sequence[str], counts: left_out.C
         raise BsfError(f"{path}, line {number} has a stray quotation mark ({error}).") from None
 
 
-def _find_header(lines: Iterator[str], path: Path, columns: Sequence[str]) -> tuple[int, str, str, list[str]]:
-    """Returns the header's line number, text, separator and names. A title may stand above the header."""
+def _find_header(top: list[str], path: Path, columns: Sequence[str], guess_header: bool) -> tuple[int, str]:
+    """Returns the header's line number and separator, from a table's first lines. A title may stand above it."""
     separators = "\t" + _SEPARATORS if suffix_of(path) == ".tsv" else _SEPARATORS
-    first = ""
-    for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN_LINES), start=1):
-        first = first or line.strip()
+    fewest_names = 2 if guess_header else 1
+    for number, line in enumerate(top, start=1):
         for separator in separators:
-            header = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-            if key_in(header, *columns):
-                if repeated := [name for name in header if name and header.count(name) > 1]:
-                    raise BsfError(f"{path} has two columns named {repeated[0]!r}.")
-                return number, line, separator, header
-    raise BsfError(f"{path} has no column {columns[0]!r}. Its first line is {first[:200]!r}.")
+            names = [name for name in _cells(line, separator) if name]
+            if len(names) >= fewest_names and key_in(names, *columns):
+                return number, separator
+    if guess_header and (guessed := _first_full_row(top, separators)):
+        return guessed
+    first = next((line.strip() for line in top if line.strip()), "")
+    lacking = "no header with two columns or more" if guess_header else f"no column {columns[0]!r}"
+    raise BsfError(f"{path} has {lacking}. Its first line is {first[:200]!r}.")
+
+
+def _first_full_row(top: list[str], separators: str) -> tuple[int, str] | None:
+    """Returns the number of the first line that is as wide as most lines, and the separator that makes it so."""
+    shapes = collections.Counter((separator, len(_cells(line, separator))) for separator in separators for line in top)
+    candidates = []
+    for number, line in enumerate(top, start=1):
+        for separator in separators:
+            cells = _cells(line, separator)
+            if sum(map(bool, cells)) >= 2:
+                candidates.append((shapes[separator, len(cells)], number, separator))
+    if not candidates:
+        return None
+    _, number, separator = max(candidates, key=lambda candidate: candidate[0])  # of equals, the first
+    return number, separator
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
 
 
 def _csv_rows(lines: Iterator[str], separator: str) -> _Rows:

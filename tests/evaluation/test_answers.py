@@ -12,7 +12,8 @@ from bsf_jax.analysis import load_dictionary
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation import answers
 from bsf_jax.evaluation.answers import align, encode_answers, has_long_prompts
-from bsf_jax.evaluation.probing import label_tokens
+from bsf_jax.evaluation.examples import label_tokens
+from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.labels import Answer, Span
 from tests.helpers import hf_residual, worst_token_error
 
@@ -105,14 +106,17 @@ def test_an_answer_is_read_with_all_of_a_long_prompt(tiny_gpt2, trained, monkeyp
         align(model.repository, Answer([{"role": "user", "content": each}], "a b", [], "", "")) for each in prompts
     ]
     assert has_long_prompts(dictionary, aligned) and not has_long_prompts(dictionary, aligned[1:2])
-    encoded = encode_answers(dictionary, model, aligned, whole=True)
+    batches = list(encode_answers(dictionary, model, aligned, whole=True))
+    residuals = np.concatenate([batch.residuals for batch in batches])
+    codes = PackedCodes.join([batch.codes for batch in batches])
+    assert len(batches) > 1 and np.unique(codes.document_ids).tolist() == [0, 1, 2]
     expected = []
     for each in aligned:
         ids = [0, *model.repository.tokenizer.encode(each.document.text)]
         expected.append(hf_residual(tiny_gpt2[1], [ids], 1)[0, -each.answer_tokens :])
-    assert worst_token_error(encoded.residuals, np.concatenate(expected)) < 1e-2
-    assert "".join(encoded.tokens) == "a b" * 3
-    np.testing.assert_array_equal(encoded.codes.blocks, dictionary.encode(encoded.residuals).blocks.ravel())
+    assert worst_token_error(residuals, np.concatenate(expected)) < 1e-2
+    assert "".join(token for batch in batches for token in batch.tokens) == "a b" * 3
+    np.testing.assert_array_equal(codes.blocks, dictionary.encode(residuals).blocks.ravel())
     with left_out.collecting() as omissions:
-        encode_answers(dictionary, model, aligned, whole=False)
+        list(encode_answers(dictionary, model, aligned, whole=False))
     assert [(each.count, each.unit) for each in omissions] == [(2, "prompt")]

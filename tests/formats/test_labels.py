@@ -1,9 +1,12 @@
 import json
 
+import hypothesis
 import pytest
+from hypothesis import strategies
 
 from bsf_jax import left_out
 from bsf_jax.errors import BsfError
+from bsf_jax.formats.label_words import as_word
 from bsf_jax.formats.labels import read_labels
 
 TEXT = " Ann was born in 1901[1]. She flew  kites. Ann was born in 1901."
@@ -97,16 +100,15 @@ def test_statements_as_people_save_them(tmp_path):
     ("record", "message"),
     [
         ({"statement": "x", "label": "maybe"}, "line 2: the label 'maybe'.*--positive"),
-        ({"statement": "x", "truth": 1}, "line 2 has no field 'label'"),
+        ({"statement": "x", "label": ["a", "b"]}, "line 2: 'label' must be one label"),
         ({"answer": "short", "spans": [{"start": 0.5, "end": 2, "label": 1}]}, "'start' must be a whole number"),
         ({"answer": "short", "spans": [{"start": 2, "end": 9, "label": 1}]}, "line 2: a span runs from 2 to 9"),
         ({"answer": "short", "spans": ["short"]}, "line 2: 'short' should be an object"),
-        ({"body": "x"}, r"line 2 is in no format.*\['body'\]"),
     ],
 )
 def test_bad_records_are_named(tmp_path, record, message):
     with pytest.raises(BsfError, match=message):
-        read(tmp_path, {"statement": "fine", "label": 1}, record)
+        read(tmp_path, {"statement": "fine", "label": "supported"}, record)
 
 
 def test_labels_that_are_missing_are_counted(tmp_path):
@@ -124,7 +126,7 @@ def test_labels_that_are_missing_are_counted(tmp_path):
             tmp_path, {"conversation": conversation, "annotations": annotations}, *rows, {"statement": " ", "label": 1}
         ).answers
     assert answer.spans == [(9, 13, -1), (30, 34, -1), (36, 41, 1)]
-    counted = {(each.unit, each.cause): (each.count, each.first) for each in omissions}
+    counted = {(each.unit, each.cause.partition(" (")[0]): (each.count, each.first) for each in omissions}
     assert counted == {
         ("span", "no label"): (4, "a.jsonl:1"),
         ("row", "no label"): (3, "a.jsonl:2"),
@@ -162,15 +164,21 @@ def test_a_quote_is_trusted_above_its_offsets(tmp_path, span, place):
         (["Supported", "NS", 1, 0], None, [1, 2, 1, 2], "0 or not supported"),
         ([0, 1], "0", [2, 1], "0"),
         ([-1, 1], "1", [1, 2], "1"),
-        (["past", "present", "Future"], "future", [1, 1, 2], "future"),
+        ([-1, 1, 1], None, [1, 2, 2], "1"),
+        (["Plural", "singular", " SINGULAR"], None, [2, 1, 1], "Plural"),
+        (["non-toxic", "toxic", "toxic"], None, [1, 2, 2], "toxic"),
+        (["S", "L", "L"], None, [2, 1, 1], "S"),
+        (["relevant", "irrelevant"], "relevant", [2, 1], "relevant"),
+        (["known", "unknown"], "unknown", [1, 2], "unknown"),
+        (["past", "present", "Future"], "future", [1, 1, 2], "Future"),
     ],
 )
 def test_which_label_is_detected(tmp_path, labels, positive, classes, name):
     labelled = read(tmp_path, *({"statement": "x", "label": label} for label in labels), positive=positive)
     assert [answer.spans[0].label for answer in labelled.answers] == classes
-    assert labelled.classes.names["positive"] == name
-    with pytest.raises(BsfError, match="No label is 'plural'"):
-        read_labels([tmp_path], positive="plural")
+    assert labelled.concept.classes[1] == name
+    with pytest.raises(BsfError, match="No label is 'dual'"):
+        read_labels([tmp_path], positive="dual")
 
 
 def test_ragtruths_responses_get_their_sources(tmp_path):
@@ -183,3 +191,106 @@ def test_ragtruths_responses_get_their_sources(tmp_path):
     for pattern in (tmp_path, tmp_path / "response.jsonl", tmp_path / "*.jsonl"):
         (answer,) = read_labels([pattern]).answers
         assert (answer.before, answer.spans) == ([{"role": "user", "content": "Sum up: snow."}], [(3, 7, 2)])
+
+
+def table(tmp_path, content, **options):
+    (tmp_path / "a.csv").write_text(content)
+    return read_labels([tmp_path / "a.csv"], **options)
+
+
+def with_labels(tmp_path, labels, **options):
+    return read(tmp_path, *({"text": f"text {i}", "label": label} for i, label in enumerate(labels)), **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("Text,Label\nIt was fine,good\nIt was poor,bad\n", {}),
+        ("mood,review\ngood,It was fine\nbad,It was poor\n", {}),
+        ("My reviews;;\n\nid;review;mood\n1;It was fine;good\n2;It was poor;bad\n", {}),
+        ("Text\n,review,mood,split\n0,It was fine,good,train\n1,It was poor,bad,test\n", {}),
+        ("text,topic\nIt was fine,good\nIt was poor,bad\n", {}),
+        ("prompt,label\nIt was fine,good\nIt was poor,bad\n", {}),
+        ("question,answer\nIt was fine,good\nIt was poor,bad\n", {}),
+        ("review,shop,mood\nIt was fine,a,good\nIt was poor,b,bad\n", {"positive": "Bad"}),
+        ("review,shop,mood\nIt was fine,a,good\nIt was poor,b,bad\n", {"group_by": "shop"}),
+        ("text,a,b,label\nx,It was fine,good,0\ny,It was poor,bad,1\n", {"text_field": "A", "label_field": "b"}),
+    ],
+)
+def test_the_columns_are_found(tmp_path, content, options):
+    labelled = table(tmp_path, content, **options)
+    found = [(each.before, each.text, labelled.concept.classes[each.spans[0].label - 1]) for each in labelled.answers]
+    assert found == [([], "It was fine", "good"), ([], "It was poor", "bad")]
+    assert not {"good", "bad"} & {each.group for each in labelled.answers}
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("review,shop,mood\nIt was fine,a,good\nIt was poor,b,bad\n", {}, "which is the label.*--label-field"),
+        ("a,b,label\nOne two three,Four five six,0\nSix five four,Three two one,1\n", {}, "--text-field"),
+        ("It was fine,good\nIt was poor,bad\nIt was nice,good\n", {}, "no header"),
+        ("Born in 1901,1901\nBorn in 1950,1950\n", {}, "no header"),
+        ("text,label\nx,1\n", {"label_field": "mood"}, "no field 'mood', which --label-field names"),
+        ("text,label\nx,\ny,NA\n", {}, "no labelled text"),
+    ],
+)
+def test_columns_that_are_not_clear_are_asked_for(tmp_path, content, options, message):
+    with pytest.raises(BsfError, match=message):
+        table(tmp_path, content, **options)
+
+
+def test_spans_under_any_name_and_in_a_cell(tmp_path):
+    spans = '"[[0, 3, ""name""], [4, 7, ""verb""], [8, 11, ""verb""]]"'
+    (answer,) = table(tmp_path, f"text,entities\nAnn ran off,{spans}\nNone here,\n", label_field="entities").answers
+    assert answer.spans == [(0, 3, 2), (4, 7, 1), (8, 11, 1)]
+
+
+def test_many_classes_keep_their_names_and_rare_ones_are_counted(tmp_path):
+    with left_out.collecting() as omissions:
+        labelled = with_labels(tmp_path, ["IR", "US", "new_zealand"] * 10 + ["us", "New Zealand", "Peru", "", "Chad"])
+    assert (labelled.concept.kind, labelled.concept.classes) == ("many_classes", ["IR", "new_zealand", "US"])
+    assert [answer.spans[0].label for answer in labelled.answers] == [1, 3, 2] * 10 + [3, 2]
+    assert [(each.count, each.first) for each in omissions] == [(2, "a.jsonl:33 ('Peru')"), (1, "a.jsonl:34")]
+
+
+@pytest.mark.parametrize(
+    ("labels", "label_type", "values"),
+    [
+        ([1950, "1900", 2000.0], None, [1950, 1900, 2000]),
+        (["1e-3", "\N{MINUS SIGN}2.5", ".5"], None, [0.001, -2.5, 0.5]),
+        (["1,5", "2", "0,125"], None, [1.5, 2, 0.125]),
+        (["1,200", "950", "1,000,000"], None, [1200, 950, 1e6]),
+        ([5, 1, 3], "number", [5, 1, 3]),
+        ([0, 1], "number", [0, 1]),
+    ],
+)
+def test_numbers(tmp_path, labels, label_type, values):
+    labelled = with_labels(tmp_path, labels, label_type=label_type)
+    assert [labelled.concept.values[answer.spans[0].label - 1] for answer in labelled.answers] == values
+
+
+@hypothesis.given(strategies.floats(-1e14, 1e14).filter(lambda x: abs(x) > 1e-90))
+def test_a_number_survives_as_a_word(number):
+    assert float(as_word(number)) == number and as_word(as_word(number)) == as_word(number)
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "message"),
+    [
+        ([1, 2, 3, 4, 5], {}, "--label-type number or --label-type classes"),
+        ([1900, 1950, "ca. 1970", 2000], {}, "line 3: the label 'ca. 1970' is not a plain number"),
+        (["1,200", "1,300", "950"], {}, "line 1: the label '1,200' is not a plain number"),
+        ([7, 7], {"label_type": "number"}, "Every label is 7"),
+        ([1, 2], {"label_type": "number", "positive": "1"}, "does not go with"),
+        (list("abcdef"), {}, "A class needs 10 documents"),
+        ([f"class {i}" for i in range(101)] * 10, {}, "101 classes, and the limit is 100"),
+    ],
+)
+def test_labels_that_are_not_clear_are_refused(tmp_path, labels, options, message):
+    with pytest.raises(BsfError, match=message):
+        with_labels(tmp_path, labels, **options)
+
+
+def test_ids_of_classes_are_in_numeric_order(tmp_path):
+    assert with_labels(tmp_path, [10, 2.0, "1"] * 10, label_type="classes").concept.classes == ["1", "2", "10"]

@@ -1,4 +1,4 @@
-"""AUROC, and its confidence interval from a bootstrap over groups of tokens."""
+"""AUROC, and confidence intervals from a bootstrap over groups of tokens."""
 
 import numpy as np
 import scipy
@@ -42,6 +42,18 @@ class Bootstrap:
         negatives_below = negatives.cumsum(1) - negatives / 2  # a tie counts as a half
         pairs = positives.sum(1) * negatives.sum(1)
         return (positives * negatives_below).sum(1) / np.where(pairs > 0, pairs, np.nan)
+
+    def r_squareds(
+        self, predictions: Float[np.ndarray, " N"], y: Float[np.ndarray, " N"]
+    ) -> Float[np.ndarray, " draws"]:
+        """Returns each draw's R^2, or NaN if its labels do not vary."""
+        centred = y - y.mean()
+        squares = self._sums(centred**2)
+        variation = squares - self._sums(centred) ** 2 / self._sums(np.ones(len(y)))
+        return 1 - self._sums((predictions - y) ** 2) / np.where(variation > 1e-9 * squares, variation, np.nan)
+
+    def _sums(self, values: Float[np.ndarray, " N"]) -> Float[np.ndarray, " draws"]:
+        return self._times_drawn @ np.bincount(self._groups, values)
 
     def _histograms(
         self, bins: Int[np.ndarray, " N"], is_counted: Bool[np.ndarray, " N"]

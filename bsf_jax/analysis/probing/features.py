@@ -16,7 +16,7 @@ from bsf_jax.analysis.dictionary import slices
 from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.windows import edges_of, ranges
 
-_FEWEST_ACTIVE_TOKENS = 10  # a block that is active on fewer tokens is never chosen
+FEWEST_ACTIVE_TOKENS = 10  # a block that is active on fewer tokens is never chosen
 _SMALLEST_VARIANCE = 1e-6  # as a share of the unit's energy; anything less is rounding error
 
 
@@ -152,7 +152,7 @@ class SparseUnits(Units):
         return (summing @ self.coordinates).astype(np.float64)
 
     def _is_common(self) -> np.ndarray:
-        return np.diff(self.edges) >= _FEWEST_ACTIVE_TOKENS
+        return np.diff(self.edges) >= FEWEST_ACTIVE_TOKENS
 
     @functools.cached_property
     def _entry_numbers(self) -> Int[np.ndarray, " entries"]:

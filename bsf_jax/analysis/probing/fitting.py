@@ -5,17 +5,28 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Float, Int
 
 from bsf_jax.analysis.probing.auroc import auroc
-from bsf_jax.analysis.probing.features import Units
+from bsf_jax.analysis.probing.features import FEWEST_ACTIVE_TOKENS, Units
+from bsf_jax.errors import BsfError
 
+CURVE_BUDGETS = (1, 2, 4, 8, 16)  # numbers of units at which sparse probes are also measured
 _UNITS_BEFORE_PRUNING = 64
 _DENSE_PENALTIES = (1.0, 0.1, 1e-2, 1e-3, 1e-4)  # L2, on the mean loss
 _UNTUNED_PENALTY = 1e-2
 _CLEARLY_WORSE = 0.005  # in AUROC
 
 Choices = dict[int, Int[np.ndarray, " n"]]  # for each budget, the units chosen
+
+
+class Scored(NamedTuple):
+    """One probe's scores on the test split."""
+
+    name: str
+    budget: int | None  # None for a probe that has no curve over budgets
+    scores: Float[np.ndarray, " n"]
 
 
 class LinearProbe(NamedTuple):
@@ -58,6 +69,37 @@ def fit(
     return LinearProbe(chosen, weights, float(model.intercept_[0]))
 
 
+def fit_and_score_classes(
+    inputs: Units, labels: Int[np.ndarray, " N"], chosen: Int[np.ndarray, " n"], test_inputs: Units
+) -> Float[np.ndarray, "m classes"]:
+    """Fits one multinomial regression on the chosen units. Returns each class's log chance on the test inputs."""
+    from sklearn.linear_model import LogisticRegression
+
+    maps = inputs.whitening[chosen]
+    model = _fit_quietly(LogisticRegression(max_iter=500), inputs.columns(chosen, maps), labels)
+    return log_chances(model, test_inputs.columns(chosen, maps))
+
+
+def log_chances(model: Any, x: Any) -> Float[np.ndarray, "N classes"]:
+    """Returns the log chance of each class. Unlike scikit-learn's own, it does not underflow."""
+    logits = model.decision_function(x).astype(np.float64)
+    if logits.ndim == 1:  # two classes
+        logits = np.column_stack([np.zeros(len(logits)), logits])
+    return scipy.special.log_softmax(logits, axis=1)
+
+
+def mean_auroc(scores: Float[np.ndarray, "N classes"], labels: Int[np.ndarray, " N"]) -> float:
+    """Returns the AUROC of each class against the others, averaged over the classes that occur."""
+    return float(np.mean([auroc(scores[:, label], labels == label) for label in np.unique(labels)]))
+
+
+def no_usable_block(num_tokens: int) -> BsfError:
+    """Returns the error for training data from which no block can be chosen."""
+    return BsfError(
+        f"No block fires on {FEWEST_ACTIVE_TOKENS} or more of the {num_tokens:,} training examples. Label more text."
+    )
+
+
 def rank_by_class_difference(inputs: Units, y: Bool[np.ndarray, " N"]) -> Int[np.ndarray, " G"]:
     """Ranks units by the distance between the two classes' means, in the unit's own standard deviations."""
     distances = np.linalg.norm(inputs.whitened_sums(y - y.mean()), axis=1)
@@ -78,7 +120,7 @@ def choose_by_pruning(inputs: Units, y: Bool[np.ndarray, " N"], budgets: Sequenc
     return choices
 
 
-def fit_dense(x: Float[np.ndarray, "N d"], y: Bool[np.ndarray, " N"], in_validation: Bool[np.ndarray, " N"]) -> Any:
+def fit_dense(x: Float[np.ndarray, "N d"], y: Int[np.ndarray, " N"], in_validation: Bool[np.ndarray, " N"]) -> Any:
     """Returns scikit-learn's logistic regression on all columns of `x`, which must be standardised.
 
     The penalty is lowered step by step, until the AUROC on the validation rows clearly falls.
@@ -88,12 +130,12 @@ def fit_dense(x: Float[np.ndarray, "N d"], y: Bool[np.ndarray, " N"], in_validat
     model = LogisticRegression(warm_start=True, tol=1e-3, max_iter=200)
     best_auroc = -np.inf
     best_penalty = _UNTUNED_PENALTY
-    if has_both_classes(y[in_validation]) and has_both_classes(y[~in_validation]):
+    if len(np.unique(y[in_validation])) > 1 and np.isin(y, y[~in_validation]).all():
         x_fitted = x[~in_validation]
         y_fitted = y[~in_validation]
         for penalty in _DENSE_PENALTIES:
             _fit_quietly(model.set_params(C=1 / (penalty * len(y_fitted))), x_fitted, y_fitted)
-            validation_auroc = auroc(model.decision_function(x)[in_validation], y[in_validation])
+            validation_auroc = mean_auroc(log_chances(model, x)[in_validation], y[in_validation])
             if validation_auroc < best_auroc - _CLEARLY_WORSE:
                 break
             if validation_auroc > best_auroc:
@@ -107,7 +149,7 @@ def has_both_classes(y: Bool[np.ndarray, " N"]) -> bool:
     return bool(y.any() and not y.all())
 
 
-def _fit_quietly(model: Any, x: Any, y: Bool[np.ndarray, " N"]) -> Any:
+def _fit_quietly(model: Any, x: Any, y: np.ndarray) -> Any:
     # If the classes can be separated perfectly, scikit-learn warns that it did not converge. The probe is still good.
     with warnings.catch_warnings(action="ignore"):
         return model.fit(x, y)

@@ -11,18 +11,25 @@ from jaxtyping import Float
 from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
 from bsf_jax.analysis.probing.features import SparseUnits
 from bsf_jax.analysis.probing.fitting import LinearProbe
+from bsf_jax.analysis.probing.many_classes import class_scores
+from bsf_jax.analysis.probing.pooling import pool
+from bsf_jax.analysis.probing.splits import encode_unnamed
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.codes import DICTIONARY, PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
+from bsf_jax.formats.label_words import Kind
 
-FORMAT_VERSION = 2  # version 1 names no classes: it always detects what is not supported
+# Versions 1 and 2 always have two classes. Version 1 does not name them: it detects what is not supported.
+FORMAT_VERSION = 3
 HEADER = "probe.json"
+FIGURE = "probe.png"
+_FIRST_VERSION_CLASSES = {"positive": "not supported (0, false or no)", "negative": "supported (1, true or yes)"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Probe:
-    """The group lasso's probe from a comparison, ready to score new tokens.
+    """The main probe of a comparison, ready to score new tokens.
 
     Attributes:
         dictionary: The whole dictionary. The probe reads a few blocks, but all blocks compete to be active.
@@ -32,35 +39,93 @@ class Probe:
     dictionary: Dictionary
     comparison: Mapping[str, Any]
 
+    def __repr__(self) -> str:
+        return f"Probe({self.kind}, on {self.dictionary})"
+
+    @property
+    def kind(self) -> Kind:
+        """What it predicts: "two_classes", "many_classes" or "number"."""
+        return self.comparison.get("kind", "two_classes")
+
+    @property
+    def classes(self) -> list[str]:
+        """The names of the classes: negative and positive, or one for each column of `score`. A number has none."""
+        if self.kind == "two_classes":
+            return [self.negative, self.positive]
+        return self.comparison.get("classes", [])
+
     @property
     def positive(self) -> str:
-        """The label whose chance the probe gives."""
-        return self.comparison.get("positive", "not supported")
+        """Of two classes, the one whose chance the probe gives."""
+        return self._side("positive", "not supported")
 
     @property
     def negative(self) -> str:
-        """The labels that the task `claims_only` tells it from."""
-        return self.comparison.get("negative", "supported")
+        """Of two classes, the one that the task `claims_only` tells the positive one from."""
+        return self._side("negative", "supported")
 
-    def score(self, x: Float[np.ndarray, "N d"], task: str = "all_tokens") -> Float[np.ndarray, " N"]:
-        """Returns the chance that each token is `positive`, or NaN if the dictionary masks the token.
+    @property
+    def is_pooled(self) -> bool:
+        """Whether it was fitted on pooled spans, and not on single tokens."""
+        return self.comparison.get("pooled", False)
+
+    @property
+    def tasks(self) -> list[str]:
+        """The tasks that it can score. The first is the default."""
+        if self.kind == "two_classes":
+            return list(self.comparison["tasks"])
+        return ["chances"] if self.kind == "many_classes" else ["prediction"]
+
+    @property
+    def named_blocks(self) -> list[int]:
+        """The blocks that the probe reads, and the others that its comparison names."""
+        blocks = {int(block) for task in self.tasks for probe in self._linear_probes(task) for block in probe.units}
+        blocks.update(self.comparison.get("shared_blocks", []))
+        blocks.update(row["block"] for row in self.comparison.get("blocks", []))
+        return sorted(blocks)
+
+    def score(self, x: Float[np.ndarray, "N d"], task: str | None = None) -> Float[np.ndarray, "N ..."]:
+        """Scores each token. A token that the dictionary masks gets NaN.
 
         Args:
             x: Raw activations.
-            task: `all_tokens`, or `claims_only` for the chance given that the token is positive or negative.
-        """
-        kept = self.dictionary.keeps(x)
-        codes = self.dictionary.encode(np.asarray(x)[kept])
-        unknown = np.full(len(kept), -1)  # the ids of tokens and documents, and the positions
-        return self.score_codes(PackedCodes.pack(codes, kept, unknown, unknown, unknown), task)
+            task: For two classes: `all_tokens`, the default, or `claims_only` for the chance given that the token is
+                positive or negative.
 
-    def score_codes(self, codes: PackedCodes, task: str = "all_tokens") -> Float[np.ndarray, " N"]:
+        Returns:
+            For two classes, the chance of `positive`, [N]. For many, the chance of each of `classes`, [N, classes].
+            For a number, its prediction in the labels' own units, [N].
+        """
+        return self.score_codes(encode_unnamed(self.dictionary, x), task)
+
+    def score_span(self, x: Float[np.ndarray, "T d"], task: str | None = None) -> Float[np.ndarray, " ..."]:
+        """Pools the tokens of one span or text, and returns one score for it. Use this if `is_pooled`.
+
+        Args:
+            x: The raw activations of the span's tokens.
+            task: As for `score`.
+        """
+        codes = encode_unnamed(self.dictionary, x)
+        if not codes.kept.any():
+            raise BsfError("x has no token to score: it is empty, or the dictionary masks all of it.")
+        return self.score_codes(pool(codes, [np.flatnonzero(codes.kept)]), task)[0]
+
+    def score_codes(self, codes: PackedCodes, task: str | None = None) -> Float[np.ndarray, "N ..."]:
         """Does what `score` does, for tokens that are already encoded."""
-        if task not in self.comparison["tasks"]:
-            raise BsfError(f"The probe has no task {task!r}. It has {', '.join(self.comparison['tasks'])}.")
+        if task is None:
+            task = self.tasks[0]
+        if task not in self.tasks:
+            raise BsfError(f"The probe has no task {task!r}. It has {', '.join(self.tasks)}.")
         blocks = SparseUnits.of_codes(codes, len(self.dictionary.frames), np.arange(len(codes.kept)))
-        log_odds = LinearProbe.from_json(self.comparison["tasks"][task]["probe"]).scores(blocks)
-        return np.where(codes.kept, scipy.special.expit(log_odds), np.nan)
+        sums = class_scores(self._linear_probes(task), blocks)
+        if self.kind == "two_classes":
+            scores = scipy.special.expit(sums[:, 0])
+        elif self.kind == "many_classes":  # each class's chance against the rest, scaled so that they sum to 1
+            scores = scipy.special.softmax(scipy.special.log_expit(sums), axis=1)
+        else:
+            scores = sums[:, 0]
+        scores[~codes.kept] = np.nan
+        return scores
 
     def save(self, path: paths.PathLike) -> None:
         """Writes the probe and its dictionary to a folder."""
@@ -69,11 +134,25 @@ class Probe:
         header = {**self.comparison, "format_version": FORMAT_VERSION, "dictionary": self.dictionary.digest}
         files.write_json(paths.to_path(path) / HEADER, header)
 
+    def _linear_probes(self, task: str) -> list[LinearProbe]:
+        if self.kind == "two_classes":
+            holders = [self.comparison["tasks"][task]]
+        elif self.kind == "many_classes":
+            holders = self.comparison["by_class"]
+        else:
+            holders = [self.comparison]
+        return [LinearProbe.from_json(holder["probe"]) for holder in holders]
+
+    def _side(self, side: str, default: str) -> str:
+        if self.kind != "two_classes":
+            raise BsfError(f"Only a probe for two classes has a {side} one. The kind of this probe is {self.kind!r}.")
+        return self.comparison.get(side, default)
+
 
 def check_free(path: paths.PathLike) -> None:
     """Raises a `BsfError` if saving a probe there would overwrite something."""
     folder = paths.to_path(path)
-    if folder.is_file() or {HEADER, DICTIONARY} & set(paths.names_in(folder)):
+    if folder.is_file() or {HEADER, DICTIONARY, FIGURE} & set(paths.names_in(folder)):
         raise BsfError(f"{folder} already holds a probe or a dictionary, or is a file. Choose another folder.")
 
 
@@ -87,7 +166,11 @@ def load_probe(path: paths.PathLike) -> Probe:
     if not (folder / HEADER).exists():
         raise BsfError(f"{folder} has no {HEADER}. `bsf probe --labels ... --out` writes one.")
     header = files.read_json(folder / HEADER)
-    if isinstance(header, dict) and header.get("format_version") == 1:
-        classes = {"positive": "not supported (0, false or no)", "negative": "supported (1, true or yes)"}
-        return Probe(load_dictionary(folder), header | classes)
-    return Probe(load_dictionary(folder), files.read_versioned(folder / HEADER, FORMAT_VERSION))
+    version = header.get("format_version") if isinstance(header, dict) else None
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise BsfError(
+            f"{folder / HEADER} has format version {version}, and this release of bsf_jax reads up to {FORMAT_VERSION}."
+        )
+    if version == 1:
+        header |= _FIRST_VERSION_CLASSES
+    return Probe(load_dictionary(folder), header)

@@ -1,6 +1,8 @@
 """Labelled tokens, and their split into training and test data."""
 
 import dataclasses
+import typing
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -9,6 +11,7 @@ from bsf_jax.analysis.dictionary import Dictionary, slices
 from bsf_jax.analysis.probing.features import DenseUnits, SparseUnits
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
+from bsf_jax.formats.label_words import POSITIVE, Kind
 
 FEWEST_GROUPS = 10
 _TOKENS_TO_STANDARDISE_BY = 2**14
@@ -16,25 +19,73 @@ _TOKENS_TO_STANDARDISE_BY = 2**14
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LabelledTokens:
-    """N tokens with their codes and labels: all that a comparison of probes needs.
+    """N tokens with their codes and labels: all that a comparison of probes needs. A row may also be a pooled span.
 
     Attributes:
         dictionary: The dictionary that made the codes.
         codes: A row for each token. Masked tokens are left out of every probe.
-        labels: -1 for a token to leave out, 0 for one outside every labelled span, 1 for negative and 2 for positive.
+        labels: For two classes: 0 for a token outside every labelled span, 1 for negative and 2 for positive.
+            For many classes: each token's class, counted from 0. For a number: its value.
+            A token is left out if its class is -1, or its number is NaN.
         groups: Each token's document or topic. A group is never divided between training and test.
         positions: Each token's place in its text, counted from 0.
         residuals: The raw activations. With them, the comparison also has probes that use no dictionary.
         sae: An SAE and its codes for the same tokens. With it, the comparison also has a probe on latents.
+        kind: What the labels are: "two_classes", "many_classes" or "number".
+        classes: The names of the classes, if they have any. Of two, the negative one is first.
     """
 
     dictionary: Dictionary
     codes: PackedCodes
-    labels: Int[np.ndarray, " N"]
+    labels: Int[np.ndarray, " N"] | Float[np.ndarray, " N"]
     groups: Int[np.ndarray, " N"]
     positions: Int[np.ndarray, " N"]
     residuals: Float[np.ndarray, "N d"] | None = None
     sae: tuple[Dictionary, PackedCodes] | None = None
+    kind: Kind = "two_classes"
+    classes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.kind not in typing.get_args(Kind):
+            raise BsfError(f"kind must be one of {typing.get_args(Kind)}, not {self.kind!r}.")
+        if not isinstance(self.codes, PackedCodes):
+            raise BsfError(f"codes must be `PackedCodes`, not {type(self.codes).__name__}. See `from_activations`.")
+        count = len(self.codes.kept)
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(["labels", "groups", "positions"], (count,))
+        if self.residuals is not None:
+            shapes["residuals"] = (count, self.dictionary.frames.shape[2])
+        for name, shape in shapes.items():
+            value = getattr(self, name)
+            if not isinstance(value, np.ndarray) or value.shape != shape:
+                found = value.shape if isinstance(value, np.ndarray) else type(value).__name__
+                raise BsfError(f"{name} must be a NumPy array of shape {shape}, not {found}.")
+        self._check_labels()
+
+    @classmethod
+    def from_activations(
+        cls,
+        dictionary: Dictionary,
+        x: Float[np.ndarray, "N d"],
+        labels: Int[np.ndarray, " N"] | Float[np.ndarray, " N"],
+        groups: Int[np.ndarray, " N"],
+        kind: Kind = "two_classes",
+        classes: Sequence[str] = (),
+    ) -> "LabelledTokens":
+        """Encodes raw activations `x`. The other arguments are as described for the class. Positions are all 0."""
+        codes = encode_unnamed(dictionary, x)
+        positions = np.zeros(len(x), int)
+        return cls(
+            dictionary, codes, np.asarray(labels), np.asarray(groups), positions, np.asarray(x), None, kind, classes
+        )
+
+    @property
+    def knows_tokens(self) -> bool:
+        """Whether the codes say which token each row is."""
+        return bool((self.codes.token_ids >= 0).all())
+
+    def without_baselines(self) -> "LabelledTokens":
+        """Returns the same tokens with no raw activations and no SAE, for a probe that reads only blocks."""
+        return dataclasses.replace(self, residuals=None, sae=None)
 
     def in_test(self, seed: int) -> Bool[np.ndarray, " N"]:
         """Says which tokens are in the test split, which is a random half of the groups."""
@@ -42,6 +93,19 @@ class LabelledTokens:
         check_enough_groups(len(names))
         is_test_group = np.random.default_rng(seed).permutation(len(names)) % 2 == 1
         return is_test_group[group_numbers]
+
+    def _check_labels(self) -> None:
+        if self.kind == "number":
+            if self.labels.dtype.kind not in "fiu" or np.isinf(self.labels).any():
+                raise BsfError("labels must be finite numbers, or NaN for a token to leave out.")
+            return
+        if self.labels.dtype.kind not in "iu":
+            raise BsfError(f"labels must be integers, not {self.labels.dtype}. For a number, pass kind='number'.")
+        highest = self.labels.max(initial=0)
+        if self.kind == "two_classes" and highest > POSITIVE:
+            raise BsfError(f"labels must be -1, 0, 1 or 2, not {highest}. Or pass kind='many_classes' or 'number'.")
+        if self.kind == "many_classes" and self.classes and highest >= len(self.classes):
+            raise BsfError(f"labels go up to {highest}, and classes has only {len(self.classes)} names.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +115,7 @@ class Split:
     rows: Int[np.ndarray, " n"]  # of the `LabelledTokens`
     labels: np.ndarray
     groups: Int[np.ndarray, " n"]
+    token_ids: Int[np.ndarray, " n"]
     blocks: SparseUnits
     latents: SparseUnits | None  # the SAE's
     dimensions: DenseUnits | None  # of the activations, standardised with the training split's statistics
@@ -64,10 +129,21 @@ class Split:
         return group_numbers % 4 == 0
 
 
+def encode_unnamed(dictionary: Dictionary, x: Float[np.ndarray, "N d"]) -> PackedCodes:
+    """Encodes raw activations whose tokens, documents and positions are not known. A masked row gets no code."""
+    kept = dictionary.keeps(x)
+    codes = dictionary.encode(np.asarray(x)[kept])
+    unknown = np.full(len(kept), -1)
+    return PackedCodes.pack(codes, kept, unknown, unknown, unknown)
+
+
 def check_enough_groups(count: int) -> None:
     """Raises a `BsfError` if there are too few groups to split."""
     if count < FEWEST_GROUPS:
-        raise BsfError(f"The labels cover {count} documents or topics. A split by document needs {FEWEST_GROUPS}.")
+        raise BsfError(
+            f"The labels cover {count} documents or topics, and holding half of them out needs {FEWEST_GROUPS}. "
+            "Label more, or name a field with more values in --group-by, such as the text's own."
+        )
 
 
 def split_rows(
@@ -112,6 +188,7 @@ def _split_of(
         rows=rows,
         labels=data.labels[rows],
         groups=data.groups[rows],
+        token_ids=data.codes.token_ids[rows],
         blocks=SparseUnits.of_codes(data.codes, len(data.dictionary.frames), rows),
         latents=latents,
         dimensions=dimensions,

@@ -1,0 +1,111 @@
+"""Least squares on chosen units or on all dimensions, a greedy way to choose units, and a lookup by token."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import scipy
+from jaxtyping import Bool, Float, Int
+
+from bsf_jax.analysis.dictionary import slices
+from bsf_jax.analysis.probing.features import Units
+from bsf_jax.analysis.probing.fitting import Choices, LinearProbe
+
+_DENSE_PENALTIES = (10.0, 1.0, 0.1, 1e-2, 1e-3)  # L2, on the mean loss
+_LOOKUP_PRIOR = 0.5  # the mean of all labels counts as this many more examples of each token
+
+
+def regress(inputs: Units, y: Float[np.ndarray, " N"], chosen: Int[np.ndarray, " n"]) -> LinearProbe:
+    """Fits a linear regression on the chosen units, with a light L2 penalty on their whitened weights."""
+    maps = inputs.whitening[chosen]
+    whitened_weights, intercepts = _least_squares(inputs.columns(chosen, maps), y[:, None])
+    weights = np.einsum("nbc,nc->nb", maps, whitened_weights.reshape(len(chosen), -1))
+    return LinearProbe(chosen, weights, float(intercepts[0]))
+
+
+def explained_variance(inputs: Units, targets: Float[np.ndarray, "N c"]) -> Float[np.ndarray, " G"]:
+    """Returns the variance of the targets, summed over their columns, that each unit explains alone."""
+    explained = np.zeros(inputs.shape[1])
+    for column in (targets - targets.mean(0)).T:
+        explained += np.square(inputs.whitened_sums(column / len(column))).sum(1)
+    return explained
+
+
+def choose_greedily(inputs: Units, targets: Float[np.ndarray, "N c"], budgets: Sequence[int]) -> Choices:
+    """Adds one unit at a time: the one that explains most of what the others leave unexplained.
+
+    This is orthogonal matching pursuit with whole units. It stops early if no unit explains anything more.
+    """
+    chosen = np.empty(0, int)
+    errors = targets
+    for _ in range(max(budgets)):
+        explained = explained_variance(inputs, errors)
+        explained[chosen] = 0
+        if not explained.any():
+            break
+        chosen = np.append(chosen, explained.argmax())
+        x = inputs.columns(chosen, inputs.whitening[chosen])
+        weights, intercepts = _least_squares(x, targets)
+        errors = targets - x @ weights - intercepts
+    return {budget: chosen[:budget] for budget in budgets}
+
+
+def regress_densely(
+    x: Float[np.ndarray, "N d"], y: Float[np.ndarray, " N"], in_validation: Bool[np.ndarray, " N"]
+) -> Float[np.ndarray, " d"]:
+    """Returns the weights of a ridge regression, with the penalty that is best on the validation rows.
+
+    The columns of `x` must be standardised. The weights predict how far `y` is from its mean.
+    """
+    centred = (y - y.mean()).astype(np.float32)
+    gram, products = _moments(x, centred, np.flatnonzero(~in_validation))
+    validation_errors = {}
+    for penalty in _DENSE_PENALTIES:
+        weights = _ridge(gram, products, penalty * len(y)).astype(np.float32)
+        validation_errors[penalty] = np.square(x @ weights - centred)[in_validation].sum()
+    best_penalty = min(validation_errors, key=validation_errors.__getitem__)
+    more_gram, more_products = _moments(x, centred, np.flatnonzero(in_validation))
+    return _ridge(gram + more_gram, products + more_products, best_penalty * len(y)).astype(np.float32)
+
+
+def look_up(
+    train_ids: Int[np.ndarray, " N"], targets: Float[np.ndarray, "N c"], test_ids: Int[np.ndarray, " n"]
+) -> Float[np.ndarray, "n c"]:
+    """Predicts the mean target of the training tokens with the same id. A new id gets the mean of all."""
+    names, numbers = np.unique(np.concatenate([train_ids, test_ids]), return_inverse=True)
+    train_numbers, test_numbers = np.split(numbers, [len(train_ids)])
+    mean = targets.mean(0)
+    sums = np.zeros((len(names), targets.shape[1]))
+    np.add.at(sums, train_numbers, targets - mean)
+    counts = np.bincount(train_numbers, minlength=len(names)) + _LOOKUP_PRIOR
+    return mean + sums[test_numbers] / counts[test_numbers, None]
+
+
+def _least_squares(
+    x: np.ndarray, targets: Float[np.ndarray, "N c"]
+) -> tuple[Float[np.ndarray, "m c"], Float[np.ndarray, " c"]]:
+    """Returns weights and intercepts. `x` [N, m] may be sparse, so it is centred only inside its Gram matrix."""
+    centre = x.mean(0)
+    gram = x.T @ x
+    if scipy.sparse.issparse(gram):
+        gram = gram.toarray()
+    weights = _ridge(gram - len(targets) * np.outer(centre, centre), x.T @ (targets - targets.mean(0)), 1.0)
+    return weights, targets.mean(0) - centre @ weights
+
+
+def _moments(
+    x: Float[np.ndarray, "N d"], y: Float[np.ndarray, " N"], rows: Int[np.ndarray, " n"]
+) -> tuple[Float[np.ndarray, "d d"], Float[np.ndarray, " d"]]:
+    """Returns x.T @ x and x.T @ y over these rows."""
+    width = x.shape[1]
+    gram = np.zeros((width, width))
+    products = np.zeros(width)
+    for part in slices(len(rows), width):
+        some = x[rows[part]]
+        gram += some.T @ some
+        products += y[rows[part]] @ some
+    return gram, products
+
+
+def _ridge(gram: Float[np.ndarray, "m m"], products: np.ndarray, penalty: float) -> np.ndarray:
+    factor = scipy.linalg.cho_factor(gram + penalty * np.eye(len(gram)))
+    return scipy.linalg.cho_solve(factor, products)
