@@ -1,12 +1,16 @@
 """`bsf export` and `bsf import`."""
 
 import argparse
+import logging
+import shlex
 from pathlib import Path
 from typing import Any
 
 from bsf_jax.cli.arguments import count_from, refuse
 from bsf_jax.config import FIELDS
 from bsf_jax.errors import BsfError
+
+_log = logging.getLogger(__name__)
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
@@ -23,6 +27,21 @@ def _add_export(commands: Any) -> argparse.ArgumentParser:
     parser.add_argument("--format", choices=("bsf", "saelens"), default="bsf", help="whose format (default: bsf)")
     parser.add_argument(
         "--step", type=count_from(1, 2**31), help="export the checkpoint of this step (default: the run's latest state)"
+    )
+    sharing = parser.add_argument_group("for sharing")
+    add = sharing.add_argument
+    add(
+        "--share",
+        action="store_true",
+        help="write a folder that is ready for `hf upload`: add a model card, and leave out local paths and all that "
+        "identifies the training data. If DIR is from `bsf encode`, also add each block's top tokens and description",
+    )
+    add("--model", help="the language model's name on the Hugging Face Hub, if you trained on a local copy of it")
+    add("--license", help="the licence to name in the card, by the Hub's id for it, such as mit or apache-2.0")
+    add(
+        "--keep-training-hashes",
+        action="store_true",
+        help="keep the hashes by which `bsf eval` skips training documents; they let anyone test for a document",
     )
     parser.set_defaults(run_command=_export)
     return parser
@@ -68,8 +87,13 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
 
 
 def format_result(result: dict[str, Any]) -> str:
-    """Returns a line that says what was written."""
-    return f"Wrote {result['dictionary']} to {result['path']}."
+    """Says what was written, and for a shared folder how to upload it."""
+    lines = [f"Wrote {result['dictionary']} to {result['path']}."]
+    if "files" in result:
+        upload = shlex.join(["hf", "upload", "OWNER/NAME", result["path"], "."])
+        lines.append(f"It holds {', '.join(result['files'])}.")
+        lines.append(f"Nothing was uploaded. Read the card, and then publish the folder with: {upload}")
+    return "\n".join(lines)
 
 
 def _export(arguments: argparse.Namespace, out: Path) -> dict[str, Any]:
@@ -77,9 +101,30 @@ def _export(arguments: argparse.Namespace, out: Path) -> dict[str, Any]:
     from bsf_jax.formats.hub import locate
     from bsf_jax.formats.importers import write_as
 
-    dictionary = as_dictionary(_read_state(locate(arguments.source), arguments.step))
+    if not arguments.share and (arguments.model or arguments.license or arguments.keep_training_hashes):
+        raise BsfError("--model, --license and --keep-training-hashes are only for --share.")
+    source = locate(arguments.source)
+    dictionary = as_dictionary(_read_state(source, arguments.step))
+    if arguments.share:
+        return _share(arguments, source, dictionary, out)
     write_as(arguments.format, out, dictionary)
     return {"dictionary": repr(dictionary)}
+
+
+def _share(arguments: argparse.Namespace, source: Path, dictionary: Any, out: Path) -> dict[str, Any]:
+    from bsf_jax.analysis import load_codes
+    from bsf_jax.cli.studies import DESCRIPTIONS, saved
+    from bsf_jax.formats import codes, paths
+    from bsf_jax.sharing import Options, share
+
+    options = Options(arguments.format, arguments.model, arguments.license, arguments.keep_training_hashes)
+    options.check(out)
+    if (source / codes.HEADER).exists() and codes.CodesFolder(source).header["has_text"]:
+        shared = share(dictionary, out, options, load_codes(source), saved(str(source), DESCRIPTIONS))
+    else:
+        _log.info("To share each block's top tokens too, run `bsf encode` on text, and export the folder of its codes.")
+        shared = share(dictionary, out, options)
+    return {"dictionary": repr(shared), "files": paths.names_in(out)}
 
 
 def _read_state(folder: Path, step: int | None) -> Any:

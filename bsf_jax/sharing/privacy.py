@@ -1,0 +1,63 @@
+"""Decides what of a dictionary's record may be published. Only what is known to be harmless is kept."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from bsf_jax.analysis.dictionary import Dictionary
+from bsf_jax.config import FIELDS
+from bsf_jax.formats.site import Site
+
+_METHOD_SECTIONS = ("model", "train")  # of a config. The others are about files, machines and accounts.
+
+
+def public_copy(dictionary: Dictionary, model: str | None, keep_training_hashes: bool) -> Dictionary:
+    """Returns the same dictionary, with no local path and nothing that identifies its training data.
+
+    Args:
+        dictionary: A dictionary that was trained here, or imported.
+        model: The Hub's name for its language model, in place of the one that it records.
+        keep_training_hashes: Keep the hashes of its training documents.
+    """
+    return dataclasses.replace(
+        dictionary,
+        site=_public_site(dictionary.site, model) if dictionary.site else None,
+        config=_public_config(dictionary.config),
+        metrics={name: value for name, value in dictionary.metrics.items() if _is_numeric(value)},
+        data={},
+        trained_on=dictionary.trained_on if keep_training_hashes else None,
+    )
+
+
+def is_hub_name(name: str) -> bool:
+    """Returns whether a model's name has the Hub's form, `owner/name` or `name`, and is no path on this machine."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not os.path.lexists(name)
+
+
+def _public_site(site: Site, model: str | None) -> Site:
+    """Returns the site with its model named as on the Hub, or else not named."""
+    if model and (site.is_local or model != site.model):
+        return dataclasses.replace(site, model=model, revision="")
+    if site.is_local or not is_hub_name(site.model):
+        return dataclasses.replace(site, model="")  # its revision is a digest of the weights, by which a copy is known
+    return site
+
+
+def _public_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings of the method: numbers, and words from a fixed list. Any other text may be a path."""
+    public = {"seed": config["seed"]} if _is_numeric(config.get("seed")) else {}
+    for section in _METHOD_SECTIONS:
+        for name, value in config.get(section, {}).items():
+            field = FIELDS.get(f"{section}.{name}")
+            if _is_numeric(value) or (field and value in field.choices):
+                public.setdefault(section, {})[name] = value
+    return public
+
+
+def _is_numeric(value: object) -> bool:
+    """Returns whether the value is a number, a truth value, or a list of those."""
+    if isinstance(value, list):
+        return all(_is_numeric(each) for each in value)
+    return isinstance(value, int | float)
