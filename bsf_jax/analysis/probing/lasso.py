@@ -4,7 +4,7 @@ It minimises the mean logistic loss, plus the penalty times the sum of the norms
 The path starts at the penalty that keeps every unit off, and lowers it, so that units switch on one after another.
 
 Each point of the path is solved by Newton's method on a working set: the units that are on, and a few that nearly
-are. skglm solves each Newton step from that set's small Gram matrix, so the codes stay sparse. A point is finished
+are. A Newton step needs only that set's small Gram matrix, so the codes stay sparse. A point is finished
 when the optimality conditions hold for all units, inside the working set and outside it.
 """
 
@@ -23,6 +23,7 @@ _PENALTY_RATIO = 0.8  # from one point of the path to the next
 _LAST_PENALTY = 1e-3  # as a share of the first
 _MOST_NEW_UNITS = 8  # that join the working set in one round
 _MOST_ROUNDS = 100
+_MOST_PROXIMAL_STEPS = 1000
 _NEWTON_STEPS_IN_A_ROUND = 3  # a round ends with a pass over all units, which costs more than a step
 
 
@@ -138,8 +139,6 @@ def _newton_direction(
     x: Any, y: Bool[np.ndarray, " N"], weights: Float[np.ndarray, "n b"], intercept: float, penalty: float
 ) -> tuple[Float[np.ndarray, "n b"], float]:
     """Returns the step that minimises the penalty plus a quadratic approximation of the loss."""
-    from skglm import GroupLasso
-
     chances = scipy.special.expit(x @ weights.ravel() + intercept)
     errors = (chances - y) / len(y)
     curvatures = chances * (1 - chances) / len(y)
@@ -149,17 +148,46 @@ def _newton_direction(
     gram = x.T @ (x * curvatures[:, None])
     if scipy.sparse.issparse(gram):
         gram = gram.toarray()
-    hessian = gram - curvatures.sum() * np.outer(centre, centre)
+    hessian = gram - curvatures.sum() * np.outer(centre, centre) + 1e-6 * np.eye(len(gram))
     gradient = errors @ x - errors.sum() * centre
 
-    # With hessian = root.T @ root, the quadratic is the least-squares loss |root @ w - target|^2 / 2.
-    root = np.linalg.cholesky(hessian + 1e-6 * np.eye(len(hessian))).T
-    target = root @ weights.ravel() - np.linalg.solve(root.T, gradient)
-    alpha = penalty / len(root)  # skglm's loss is a mean over the rows
-    solver = GroupLasso(weights.shape[1], alpha, fit_intercept=False, tol=alpha * TOLERANCE / 10)
-    weights_step = solver.fit(np.asfortranarray(root), target).coef_.reshape(weights.shape) - weights
+    weights_step = _minimise_quadratic(hessian, gradient, weights, penalty) - weights
     intercept_step = -errors.sum() / curvatures.sum() - centre @ weights_step.ravel()
     return weights_step, intercept_step
+
+
+def _minimise_quadratic(
+    hessian: Float[np.ndarray, "nb nb"],
+    gradient: Float[np.ndarray, " nb"],
+    start: Float[np.ndarray, "n b"],
+    penalty: float,
+) -> Float[np.ndarray, "n b"]:
+    """Minimises the penalty plus the quadratic that has this Hessian, and this gradient at `start`.
+
+    The method is FISTA: a gradient step, then each unit's weights shrink towards zero, with momentum between steps.
+    """
+    # Each unit's step is in inverse proportion to its own curvature, and as long as is stable for all together.
+    curvatures = hessian.diagonal().reshape(start.shape).max(1, keepdims=True)
+    scales = np.repeat(curvatures, start.shape[1]) ** -0.5
+    step_sizes = 1 / (curvatures * np.linalg.eigvalsh(scales[:, None] * hessian * scales)[-1])
+    shrinkage = penalty * step_sizes
+
+    weights = start
+    ahead = start  # the weights, moved on by the momentum
+    steps_with_momentum = 0
+    for _ in range(_MOST_PROXIMAL_STEPS):
+        slopes = gradient + hessian @ (ahead - start).ravel()
+        stepped = ahead - step_sizes * slopes.reshape(start.shape)
+        norms = np.linalg.norm(stepped, axis=1, keepdims=True)
+        shrunk = stepped * (1 - shrinkage / np.maximum(norms, shrinkage))
+        descent = (shrunk - ahead) / step_sizes
+        if np.abs(descent).max() < penalty * TOLERANCE / 100:
+            return shrunk
+        is_downhill = np.vdot(descent, shrunk - weights) > 0
+        steps_with_momentum = steps_with_momentum + 1 if is_downhill else 0
+        ahead = shrunk + steps_with_momentum / (steps_with_momentum + 3) * (shrunk - weights)
+        weights = shrunk
+    return weights
 
 
 def _objective(
