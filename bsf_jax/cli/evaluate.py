@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+from pathlib import PurePath
 from typing import Any
 
 from bsf_jax.cli import studies
@@ -127,9 +128,19 @@ def _measures_in(arguments: argparse.Namespace) -> Any:
     return Measures(
         agreement=arguments.agreement,
         families=families,
+        labels=_tasks_in(arguments.labels),
         embed=studies.embedder_in(arguments) if arguments.interpretability else None,
         units=arguments.units,
         scored_units=arguments.count,
         encode_tokens=arguments.encode_tokens,
         seed=arguments.seed,
     )
+
+
+def _tasks_in(paths: list[str]) -> dict[str, Any]:
+    """Reads each file of labels as a task. A task is named after its file, with the folders only if they are needed."""
+    from bsf_jax.formats.labels import read_labels
+
+    stems = [PurePath(path).name.partition(".")[0] for path in paths]
+    names = stems if len(set(stems)) == len(paths) else paths
+    return {name: read_labels([path]) for name, path in zip(names, paths, strict=True)}

@@ -16,11 +16,13 @@ from bsf_jax.analysis.interpretability import Embed
 from bsf_jax.analysis.members import MemberScores, measure_members
 from bsf_jax.analysis.splitting import Splitting, measure_splitting
 from bsf_jax.encoding.neighbours import nearest_blocks
-from bsf_jax.encoding.request import Request
+from bsf_jax.encoding.request import Request, model_of
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.agreement import compare_pairs
 from bsf_jax.evaluation.sample import EncodedTexts
+from bsf_jax.evaluation.sparse_probing import score_sparse_probes
 from bsf_jax.evaluation.table import evaluate
+from bsf_jax.formats.labels import Labelled
 
 _log = logging.getLogger(__name__)
 # The same for every dictionary, since a block's neighbours are nearer where more blocks have a domain.
@@ -34,6 +36,7 @@ class Measures:
     Attributes:
         agreement: Whether to compare each dictionary with the next one.
         families: The word families for which members and splitting are measured.
+        labels: The tasks for sparse probing, by name.
         embed: A sentence-embedding model, for interpretability and for the enrichment of domains.
         units: How many units may be read together, for members and sparse probing.
         scored_units: How many units are drawn for interpretability.
@@ -43,6 +46,7 @@ class Measures:
 
     agreement: bool = False
     families: Sequence[Family] = ()
+    labels: Mapping[str, Labelled] = dataclasses.field(default_factory=dict)
     embed: Embed | None = None
     units: int = 4
     scored_units: int = 100
@@ -59,6 +63,7 @@ def evaluate_with_measures(
         raise BsfError("--agreement needs two dictionaries or more, of the same activations.")
     reads_text = measures.families or measures.embed
     texts = EncodedTexts(dictionaries, request, measures.encode_tokens) if reads_text else None
+    model = model_of(dictionaries[names[0]].site, request.for_run_of(names[0])) if measures.labels else None
     result = evaluate(dictionaries, request, tokens, **options)
     rows = {row["name"]: row for row in result["dictionaries"] if not row["refitted"]}
     block_size = max(dictionary.frames.shape[1] for dictionary in dictionaries.values())
@@ -67,6 +72,12 @@ def evaluate_with_measures(
         pairs = list(zip(names, names[1:] + names[:1], strict=True))
         for (name, other), agreement in zip(pairs, compare_pairs(dictionaries, pairs, request, tokens), strict=True):
             rows[name]["agreement"] = {"with": other} | agreement.summary()
+
+    if model:
+        for name, scores in score_sparse_probes(
+            dictionaries, model, measures.labels, measures.units, measures.seed
+        ).items():
+            rows[name]["probing"] = scores
 
     by_family = {}
     for name, encoded in texts or ():
