@@ -14,6 +14,7 @@ from bsf_jax.analysis.domains import has_enough, judged_domains
 from bsf_jax.analysis.families import Unmeasurable
 from bsf_jax.analysis.interpretability import Embed
 from bsf_jax.analysis.members import MemberScores, measure_members
+from bsf_jax.analysis.probing.comparison import MOST_UNITS
 from bsf_jax.analysis.splitting import Splitting, measure_splitting
 from bsf_jax.encoding.neighbours import nearest_blocks
 from bsf_jax.encoding.request import Request, model_of
@@ -61,12 +62,18 @@ def evaluate_with_measures(
     names = list(dictionaries)
     if measures.agreement and len(names) < 2:
         raise BsfError("--agreement needs two dictionaries or more, of the same activations.")
+    block_size = max(dictionary.frames.shape[1] for dictionary in dictionaries.values())
+    smallest = min(dictionary.frames.shape[1] for dictionary in dictionaries.values())
+    if (measures.families or measures.labels) and measures.units * block_size > MOST_UNITS * smallest:
+        raise BsfError(
+            f"To match {measures.units} blocks of {block_size} dimensions takes more than {MOST_UNITS} units of "
+            f"{smallest}, which is the limit. Lower --units."
+        )
     reads_text = measures.families or measures.embed
     texts = EncodedTexts(dictionaries, request, measures.encode_tokens) if reads_text else None
     model = model_of(dictionaries[names[0]].site, request.for_run_of(names[0])) if measures.labels else None
     result = evaluate(dictionaries, request, tokens, **options)
     rows = {row["name"]: row for row in result["dictionaries"] if not row["refitted"]}
-    block_size = max(dictionary.frames.shape[1] for dictionary in dictionaries.values())
 
     if measures.agreement:
         pairs = list(zip(names, names[1:] + names[:1], strict=True))
@@ -95,7 +102,7 @@ def _measure_families(
 ) -> dict[str, tuple[MemberScores, Splitting]]:
     """Measures each family that the text has enough of, with units enough to match the largest blocks' dimensions."""
     sizes = encoded.dictionary.sizes
-    most_units = max(measures.units, measures.units * block_size // int(sizes[sizes > 0].min()))
+    most_units = min(MOST_UNITS, measures.units * block_size // int(sizes[sizes > 0].min()))
     found = {}
     for family in tqdm(measures.families, desc=f"Members of {name}", unit="family", delay=2, leave=False):
         try:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bsf_jax.analysis import Dictionary, LabelledTokens
-from bsf_jax.analysis.probing.sparse import sparse_probe_scores
+from bsf_jax.analysis.probing.comparison import sparse_probe_scores
 from bsf_jax.encoding.texts import encode_rows
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.examples import label_activations

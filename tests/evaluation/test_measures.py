@@ -121,3 +121,16 @@ def test_the_best_run_is_marked_at_each_sparsity_and_site(tmp_path):
 
     result = evaluate_sweeps([str(tmp_path / name) for name in runs], planted)
     assert [Path(row["name"]).name for row in result["dictionaries"] if row["best"]] == ["b", "c", "e"]
+
+
+def test_sparse_probes_find_a_label_that_the_last_word_gives(run, trained, reversed_blocks, texts, tmp_path):
+    words = texts[1].split()[1:3]
+    lines = [f"{text[:20].strip()} {words[i % 2]},{'cat' if i % 2 else 'dog'}" for i, text in enumerate(texts)]
+    (tmp_path / "pets.csv").write_text("\n".join(["text,label", *lines]))
+    flags = ["--labels", tmp_path / "pets.csv", "--units=2", "--tokens=512", "--splice-tokens=0", "--json"]
+    result = json.loads(run("eval", trained, reversed_blocks, *flags)[1])
+    first, second = (row["probing"]["pets"] for row in result["dictionaries"])
+    assert first["by_units"]["2"] == first["by_dimensions"]["4"] > 0.9 > 0.75 > first["shuffled"]
+    assert first["by_units"] == pytest.approx(second["by_units"], abs=0.01)
+    assert sorted(first["units"]) == sorted(31 - unit for unit in second["units"])
+    assert "pets, 4 dimensions" in evaluate.format_result(result)
