@@ -1,15 +1,20 @@
-"""Attributes a prediction to (token, block) pairs, by gradients.
+"""Attributes a prediction to (token, block) pairs.
 
 An activation is the mean, plus each active block's contribution, plus the reconstruction's error. The error is kept,
 so the model runs on its true activations, and ablating a pair means subtracting that one contribution.
+
+One gradient estimates the effect of every pair. A block is often a large part of its token's activation, so the
+gradient finds the pairs that matter, but misjudges their size. The largest are therefore measured, by really ablating
+them. That is exact, and costs less than one more gradient for each of them would.
 """
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import scipy
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from tqdm import tqdm
 
 from bsf_jax.lens import checks, display
@@ -18,7 +23,8 @@ from bsf_jax.lens.reading import Reading, readings_of
 from bsf_jax.lens.resources import Resources
 from bsf_jax.lens.texts import Tokens, with_bos
 
-_ABLATIONS_AT_ONCE = 4
+_MOST_ROWS = 8  # ablations in one pass of the model
+_MOST_POSITIONS = 4096  # in one pass, unless the prompt alone is longer
 _SHOWN_PAIRS = 12
 
 
@@ -29,13 +35,14 @@ class Pair(NamedTuple):
     token: str
     block: int
     effect: float
+    is_measured: bool  # false if the effect is the gradient's estimate
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Attribution:
     """How much each active block, on each token of a prompt, adds to a prediction.
 
-    The prediction's score is the target's log probability, less that of `versus` if there is one. An effect estimates
+    The prediction's score is the target's log probability, less that of `versus` if there is one. An effect is
     how far the score would fall if that block were removed from that token. So a positive effect supports the target.
 
     Attributes:
@@ -44,7 +51,9 @@ class Attribution:
         versus: The token that it is compared with, or None.
         score: The score with nothing removed, in nats.
         effects: For each slot of `reading.blocks`, its effect. An empty slot has 0.
-        error_effects: The effect of each token's reconstruction error, which is what no block accounts for.
+        is_measured: True where the effect is from a real ablation, and false where it is from `estimates`.
+        estimates: Every effect as the gradient estimates it.
+        error_effects: The gradient's estimate for each token's reconstruction error, which no block accounts for.
     """
 
     reading: Reading
@@ -52,42 +61,27 @@ class Attribution:
     versus: str | None
     score: float
     effects: Float[np.ndarray, "T k"]
+    is_measured: Bool[np.ndarray, "T k"]
+    estimates: Float[np.ndarray, "T k"]
     error_effects: Float[np.ndarray, " T"]
-    _target_ids: list[int]
     _resources: Resources
 
     def top(self, count: int = 20) -> list[Pair]:
         """Returns the pairs with the largest effects, whatever their sign, largest first."""
         pairs = []
-        for position, slot in self._largest(count):
-            block = int(self.reading.blocks[position, slot])
-            pairs.append(Pair(position, self.reading.tokens[position], block, float(self.effects[position, slot])))
+        for place in _largest(self.reading, self.effects, checks.whole_number("count", count, 1, 10**6)):
+            position, _ = place
+            block = int(self.reading.blocks[place])
+            token = self.reading.tokens[position]
+            pairs.append(Pair(position, token, block, float(self.effects[place]), bool(self.is_measured[place])))
         return pairs
-
-    def ablations(self, count: int = 20) -> Float[np.ndarray, " count"]:
-        """Returns the true effects of `top(count)`, by running the model with each of those pairs removed in turn."""
-        model = self._resources.model
-        site = self._resources.site
-        token_ids = np.tile(with_bos(self._resources, self.reading.token_ids), (_ABLATIONS_AT_ONCE, 1))
-        clean = np.asarray(model.activations(token_ids[:1], site.layer, site=site.kind))
-        pairs = self._largest(count)
-        scores: list[float] = []
-        for start in tqdm(range(0, len(pairs), _ABLATIONS_AT_ONCE), desc="Ablating", delay=5, leave=False):
-            ablated = clean.repeat(_ABLATIONS_AT_ONCE, axis=0)
-            for row, (position, slot) in enumerate(pairs[start : start + _ABLATIONS_AT_ONCE]):
-                block = self.reading.blocks[position, slot]
-                contribution = self._resources.contribution(block, self.reading.coordinates[position, slot])
-                ablated[row, 1 + position] -= contribution
-            logits = model.next_logits(token_ids, replace=(site.layer, ablated), site=site.kind)
-            log_probabilities = scipy.special.log_softmax(logits, axis=1)[:, self._target_ids]
-            scores.extend(log_probabilities @ _weights(self._target_ids))
-        return self.score - np.array(scores[: len(pairs)], np.float32)
 
     def __repr__(self) -> str:
         lines = [f"Attribution of {self._question()}. The largest effects:"]
         for pair in self.top(_SHOWN_PAIRS):
-            lines.append(f"{pair.effect:+8.3f}  block {pair.block:<6} on token {pair.position} {pair.token!r}")
-        lines.append(f"{self.error_effects.sum():+8.3f}  the reconstruction's error, on all tokens")
+            line = f"{pair.effect:+8.3f}  block {pair.block:<6} on token {pair.position} {pair.token!r}"
+            lines.append(line if pair.is_measured else f"{line} (estimated)")
+        lines.append(f"{self.error_effects.sum():+8.3f}  the reconstruction's error, on all tokens (estimated)")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -108,28 +102,66 @@ class Attribution:
             return f"{self.target!r}, which has probability {np.exp(self.score):.1%}"
         return f"{self.target!r} against {self.versus!r}, whose logits differ by {self.score:+.2f}"
 
-    def _largest(self, count: int) -> list[tuple[int, int]]:
-        """Returns the position and the slot of the largest effects."""
-        count = checks.whole_number("count", count, 1, 10**6)
-        positions, slots = np.nonzero(self.reading.blocks >= 0)
-        order = np.argsort(-np.abs(self.effects[positions, slots]), kind="stable")[:count]
-        return list(zip(positions[order].tolist(), slots[order].tolist(), strict=True))
 
-
-def attribute(resources: Resources, prompt: Tokens, target_ids: list[int]) -> Attribution:
+def attribute(resources: Resources, prompt: Tokens, target_ids: list[int], measure: int) -> Attribution:
     """Attributes the log probability of one next token, or the difference between those of two."""
     site = resources.site
     token_ids = with_bos(resources, prompt.ids)[None]
     targets = np.array([target_ids])
     found = resources.model.gradient(token_ids, targets, site.layer, site=site.kind, weights=_weights(target_ids))
+    score = float(found.log_probability[0])
     (reading,) = readings_of(resources, [prompt], found.activations[0, 1:])
     gradient = found.gradient[0, 1:]
-    effects = _along_contributions(resources, reading, gradient)
-    error_effects = np.einsum("td,td->t", gradient, reading.errors)
+    estimates = _along_contributions(resources, reading, gradient)
+
+    effects = estimates.copy()
+    is_measured = np.zeros(effects.shape, bool)
+    places = _largest(reading, estimates, measure)
+    ablated_scores = _scores_without(resources, reading, found.activations, places, target_ids)
+    for place, ablated_score in zip(places, ablated_scores, strict=True):
+        effects[place] = score - ablated_score
+        is_measured[place] = True
+
     names = [resources.vocabulary[token] for token in target_ids]
-    versus = names[1] if len(names) > 1 else None
-    score = float(found.log_probability[0])
-    return Attribution(reading, names[0], versus, score, effects, error_effects, target_ids, resources)
+    return Attribution(
+        reading=reading,
+        target=names[0],
+        versus=names[1] if len(names) > 1 else None,
+        score=score,
+        effects=effects,
+        is_measured=is_measured,
+        estimates=estimates,
+        error_effects=np.einsum("td,td->t", gradient, reading.errors),
+        _resources=resources,
+    )
+
+
+def _largest(reading: Reading, effects: Float[np.ndarray, "T k"], count: int) -> list[tuple[int, int]]:
+    """Returns the position and the slot of the active blocks with the largest effects, largest first."""
+    positions, slots = np.nonzero(reading.blocks >= 0)
+    order = np.argsort(-np.abs(effects[positions, slots]), kind="stable")[:count]
+    return list(zip(positions[order].tolist(), slots[order].tolist(), strict=True))
+
+
+def _scores_without(
+    resources: Resources,
+    reading: Reading,
+    clean: Float[np.ndarray, "1 T+1 d"],
+    places: list[tuple[int, int]],
+    target_ids: list[int],
+) -> Iterator[float]:
+    """Yields the prediction's score with each pair removed in turn. `clean` has the activations, with BOS."""
+    site = resources.site
+    rows = min(_MOST_ROWS, max(1, _MOST_POSITIONS // clean.shape[1]))
+    token_ids = np.tile(with_bos(resources, reading.token_ids), (rows, 1))
+    for start in tqdm(range(0, len(places), rows), desc="Ablating", unit="pass", delay=5, leave=False):
+        some = places[start : start + rows]
+        ablated = clean.repeat(rows, axis=0)  # a last, smaller batch would be compiled anew
+        for row, (position, slot) in enumerate(some):
+            block = reading.blocks[position, slot]
+            ablated[row, 1 + position] -= resources.contribution(block, reading.coordinates[position, slot])
+        logits = resources.model.next_logits(token_ids, replace=(site.layer, ablated), site=site.kind)
+        yield from scipy.special.log_softmax(logits[: len(some)], axis=1)[:, target_ids] @ _weights(target_ids)
 
 
 def _along_contributions(

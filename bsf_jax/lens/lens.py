@@ -119,14 +119,20 @@ class Lens:
         """Returns a block, by its id: its examples, its codes, and the tokens that it promotes."""
         return Block(self._resources.block_id(block), self._resources)
 
-    def attribute(self, prompt: Text, target: str | int | None = None, versus: str | int | None = None) -> Attribution:
-        """Estimates by gradients how much each block, on each token, adds to the next token's log probability.
+    def attribute(
+        self, prompt: Text, target: str | int | None = None, versus: str | int | None = None, measure: int = 32
+    ) -> Attribution:
+        """Returns how much each block, on each token, adds to the next token's log probability.
+
+        One gradient estimates every effect. The largest are then measured, by really removing each of them.
 
         Args:
             prompt: A string, a chat or token ids. A chat is read up to where the assistant writes next.
             target: The next token, as its text, such as " April", or its id. By default it is the likeliest one.
             versus: Another token. If given, the difference between the two tokens' logits is attributed.
+            measure: How many of the largest effects to measure. Each costs one run of the model's later layers.
         """
+        measure = checks.whole_number("measure", measure, 0, 10**6)
         resources = self._resources
         tokens = texts.tokenize_prompt(resources, prompt)
         if target is None:
@@ -134,7 +140,7 @@ class Lens:
         target_ids = [resources.token_id("target", target)]
         if versus is not None:
             target_ids.append(resources.token_id("versus", versus))
-        return attribution.attribute(resources, tokens, target_ids)
+        return attribution.attribute(resources, tokens, target_ids, measure)
 
     def steer(
         self,

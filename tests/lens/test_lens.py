@@ -101,7 +101,7 @@ def test_a_reading_agrees_with_the_codes_that_were_saved(lens):
 )
 def test_attribution_and_ablation_match_pytorch(model, tiny_gpt2, kind, site):
     lens = random_lens(model, kind, site)
-    found = lens.attribute(PROMPT, 7, versus=9)
+    found = lens.attribute(PROMPT, 7, versus=9, measure=9)
     reading = found.reading
     np.testing.assert_array_equal(reading.blocks, lens.read(PROMPT).blocks)
     parts = contributions(lens.dictionary, reading)
@@ -113,19 +113,23 @@ def test_attribution_and_ablation_match_pytorch(model, tiny_gpt2, kind, site):
     added = torch.zeros(reading.activations.shape, requires_grad=True)
     clean = score(added)
     gradient = torch.autograd.grad(clean, added)[0].numpy()
-    np.testing.assert_allclose(found.effects, np.einsum("tkd,td->tk", parts, gradient), atol=1e-3)
+    np.testing.assert_allclose(found.estimates, np.einsum("tkd,td->tk", parts, gradient), atol=1e-3)
     # The blocks and the error together account for the whole activation.
     whole = ((reading.activations - lens.dictionary.normalization.mean) * gradient).sum(1)
-    np.testing.assert_allclose(found.effects.sum(1) + found.error_effects, whole, atol=1e-3)
+    np.testing.assert_allclose(found.estimates.sum(1) + found.error_effects, whole, atol=1e-3)
 
-    pair = found.top(1)[0]
+    np.testing.assert_array_equal(found.effects[~found.is_measured], found.estimates[~found.is_measured])
+    assert found.is_measured.sum() == min(9, (reading.blocks >= 0).sum())
+    assert abs(found.estimates[found.is_measured]).min() >= abs(found.estimates[~found.is_measured]).max(initial=0)
+
+    pair = [pair for pair in found.top() if pair.is_measured][-1]
     removed = np.zeros_like(gradient)
     removed[pair.position] = parts[pair.position, reading.blocks[pair.position] == pair.block]
     expected = (clean - score(-torch.tensor(removed))).item()
-    assert found.ablations(1)[0] == pytest.approx(expected, abs=1e-3)
+    assert pair.effect == pytest.approx(expected, abs=1e-5)
     ablated = lens.ablate(PROMPT, pair.block, at=pair.position, tokens=0).log_probabilities
-    assert found.score - (ablated[1, 7] - ablated[1, 9]) == pytest.approx(expected, abs=1e-3)
-    assert abs(expected) > 0.01
+    assert found.score - (ablated[1, 7] - ablated[1, 9]) == pytest.approx(expected, abs=1e-5)
+    assert abs(expected) > 1e-4
 
 
 @pytest.mark.parametrize("at", ["all", "active", [1, -1]])
