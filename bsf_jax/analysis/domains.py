@@ -44,7 +44,7 @@ def document_domains(encoded: EncodedCorpus, field: str = "domain") -> list[str 
         encoded: The codes, with their documents.
         field: The documents' field that names their domain.
     """
-    names, domain_of_document = np.unique([_domain_of(each, field) for each in encoded.documents], return_inverse=True)
+    names, domain_of_document = np.unique([domain_of(each, field) for each in encoded.documents], return_inverse=True)
     if len(names) > 1 and names[0] == "":
         lacking = np.intersect1d(np.flatnonzero(domain_of_document == 0), encoded.codes.document_ids)
         left_out.report(len(lacking), "document", f"no {field!r} field to give a block its domain")
@@ -131,7 +131,7 @@ def cluster(encoded: EncodedCorpus, labels: Labels, find: Nearest = nearest_bloc
     return vars(final) | {"over_training": sorted(history.items())}
 
 
-def _domain_of(document: Document, field: str) -> str:
+def domain_of(document: Document, field: str = "domain") -> str:
     """Returns a document's domain in lower case, or "" if it has none."""
     name = document.fields.get(records.key_in(document.fields, field) or "")
     return "" if name is None else str(name).strip().lower()

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import scipy
@@ -16,15 +16,17 @@ from bsf_jax.analysis.dictionary import Dictionary, load_dictionary, slices
 from bsf_jax.analysis.geometry import Neighbours, nearest_blocks
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import documents, files, store
-from bsf_jax.formats.codes import DICTIONARY, NEIGHBOURS, CodesFolder, PackedCodes
+from bsf_jax.formats.codes import DICTIONARY, EFFECTS, NEIGHBOURS, PICTURES, CodesFolder, Effects, PackedCodes
 from bsf_jax.formats.dictionary import HEADER
 from bsf_jax.formats.documents import StoredDocument
 from bsf_jax.formats.paths import PathLike, to_path
+from bsf_jax.formats.pictures import Pictures, open_pictures
 from bsf_jax.formats.spelling import Spelling
 from bsf_jax.formats.text import Document
 from bsf_jax.formats.windows import edges_of
 
 Residuals = Callable[[Int[np.ndarray, " n"]], Float[np.ndarray, "n d"]]  # from rows to their raw activations
+_Arrays = TypeVar("_Arrays", Neighbours, Effects)
 
 _LIMIT_VARIABLE = "BSF_CODES_GIB"
 _DEFAULT_GIB = 2
@@ -67,6 +69,8 @@ class EncodedCorpus:
         samples: How many raw activations to average for one mean. It is smaller where they are slow to get.
         spelling: The text of each row. By default, each token is spelled as in the vocabulary.
         saved_neighbours: What `bsf encode` found for the blocks that are not empty, if it saved any.
+        effects: The tokens that each block promotes and suppresses, if `bsf encode` saved them.
+        pictures: Returns the JPEG file of an image, if `bsf encode` saved pictures.
     """
 
     dictionary: Dictionary
@@ -79,6 +83,8 @@ class EncodedCorpus:
     samples: int = 200
     spelling: Spelling | None = None
     saved_neighbours: Neighbours | None = None
+    effects: Effects | None = None
+    pictures: Pictures | None = None
 
     def __repr__(self) -> str:
         return f"EncodedCorpus({self.num_tokens:,} tokens of {len(self.documents):,} documents, by {self.dictionary})"
@@ -206,7 +212,9 @@ def load_codes(path: PathLike) -> EncodedCorpus:
         residuals=_stored_residuals(folder),
         run=_workdir(folder),
         spelling=_spell(codes, stored, vocabulary),
-        saved_neighbours=_saved_neighbours(folder),
+        saved_neighbours=_read_if_saved(folder.folder / NEIGHBOURS, Neighbours),
+        effects=_read_if_saved(folder.folder / EFFECTS, Effects),
+        pictures=open_pictures(folder.folder / PICTURES) if (folder.folder / PICTURES).exists() else None,
     )
 
 
@@ -236,9 +244,8 @@ def _load_what_fits(folder: CodesFolder, block_size: int) -> PackedCodes:
     return codes
 
 
-def _saved_neighbours(folder: CodesFolder) -> Neighbours | None:
-    path = folder.folder / NEIGHBOURS
-    return Neighbours(**files.read_tensors(path, *Neighbours._fields)) if path.exists() else None
+def _read_if_saved(path: Path, arrays: type[_Arrays]) -> _Arrays | None:
+    return arrays(**files.read_tensors(path, *arrays._fields)) if path.exists() else None
 
 
 def _workdir(folder: CodesFolder) -> Path | None:

@@ -24,11 +24,11 @@ def shown_at(tokens: list[str]) -> Int[np.ndarray, " n"]:
 
 
 class Passages:
-    """Cuts each window into numbered passages of 32 tokens. None overlaps another, or spans two documents."""
+    """Cuts each window into numbered passages of `length` tokens. None overlaps another, or spans two documents."""
 
-    def __init__(self, encoded: EncodedCorpus):
+    def __init__(self, encoded: EncodedCorpus, length: int = PASSAGE_TOKENS):
         self._encoded = encoded
-        is_first = (encoded.codes.positions - 1) % PASSAGE_TOKENS == 0  # position 0 is BOS, which has no row
+        is_first = (encoded.codes.positions - 1) % length == 0  # position 0 is BOS, which has no row
         self.edges = np.append(np.flatnonzero(is_first), len(is_first))
         self.of_row = is_first.cumsum() - 1
 

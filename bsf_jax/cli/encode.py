@@ -19,6 +19,11 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     parser.add_argument(
         "--tokens", type=count_from(1, 2**32), default=10**6, help="how many tokens to encode, at most (default: 1e6)"
     )
+    parser.add_argument(
+        "--codes-only",
+        action="store_true",
+        help="skip what only the report needs, and what needs the model: promoted tokens, and pictures of images",
+    )
     add_request(parser)
     return [parser]
 
@@ -28,13 +33,17 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     refuse(extras)
 
     from bsf_jax.analysis import load_dictionary
+    from bsf_jax.encoding.extras import save_extras
     from bsf_jax.encoding.request import open_requested
     from bsf_jax.encoding.write import write_codes
     from bsf_jax.jobs.workdir import workdir_around
 
     dictionary = load_dictionary(arguments.dictionary)
-    split = open_requested({arguments.dictionary: dictionary}, request_in(arguments), arguments.tokens)
+    request = request_in(arguments)
+    split = open_requested({arguments.dictionary: dictionary}, request, arguments.tokens)
     codes = write_codes(dictionary, split, arguments.out, arguments.tokens, workdir_around(arguments.dictionary))
+    if not arguments.codes_only:
+        save_extras(codes, dictionary, split.source, request.for_run_of(arguments.dictionary))
     return {"path": str(codes.folder), "tokens": codes.header["tokens"], "shards": codes.header["shards"]}
 
 

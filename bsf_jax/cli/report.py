@@ -13,6 +13,11 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     parser.add_argument("codes", help="a folder that `bsf encode` wrote")
     parser.add_argument("--out", help="the HTML file to write (default: report.html in the folder of the codes)")
     parser.add_argument("--baseline", metavar="CODES", help="an SAE's codes, whose results are shown for comparison")
+    parser.add_argument(
+        "--compare",
+        metavar="DICTIONARY",
+        help="a second dictionary, such as one from another seed; each block shows how well it comes back there",
+    )
     parser.add_argument("--probe", help="a folder that `bsf probe --out` wrote; the report gets a tab for that probe")
     add_model(parser)
     return [parser]
@@ -22,19 +27,20 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     """Writes the report, and returns where it is."""
     refuse(extras)
 
-    from bsf_jax.analysis import load_probe
+    from bsf_jax.analysis import load_dictionary, load_probe
     from bsf_jax.formats.paths import to_path
     from bsf_jax.report.page import write_report
 
     probe = load_probe(arguments.probe) if arguments.probe else None
+    compare = load_dictionary(arguments.compare) if arguments.compare else None
     out = arguments.out or to_path(arguments.codes) / "report.html"
     load_model = studies.model_loader(arguments)
     encoded = studies.open_codes(arguments.codes, load_model)
     baseline = studies.open_codes(arguments.baseline, load_model) if arguments.baseline else None
-    write_report(out, encoded, baseline, studies.saved(arguments.codes, studies.DESCRIPTIONS), probe)
+    write_report(out, encoded, baseline, studies.saved(arguments.codes, studies.DESCRIPTIONS), probe, compare)
     return {"path": str(out)}
 
 
 def format_result(result: dict[str, Any]) -> str:
     """Returns the line that is printed without --json."""
-    return f"Open {result['path']} in a browser. It quotes the text that was encoded."
+    return f"Open {result['path']} in a browser. It holds the text that was encoded."

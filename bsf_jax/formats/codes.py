@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -20,7 +20,24 @@ FORMAT_VERSION = 1
 HEADER = "codes.json"
 DICTIONARY = "dictionary"
 NEIGHBOURS = "neighbours.safetensors"
-OUTPUTS = (DICTIONARY, NEIGHBOURS, documents.DOCUMENTS, documents.INDEX, store.VOCABULARY, "codes-*.safetensors")
+EFFECTS = "effects.safetensors"
+PICTURES = "pictures.safetensors"
+OUTPUTS = (
+    *(DICTIONARY, NEIGHBOURS, EFFECTS, PICTURES),
+    *(documents.DOCUMENTS, documents.INDEX, store.VOCABULARY, "codes-*.safetensors"),
+)
+
+
+class Effects(NamedTuple):
+    """The token ids that a few directions in each block promote and suppress most, by the logit lens.
+
+    The directions are the block's mean direction and then its first axes, in its orthonormal coordinates. A direction
+    that the block lacks is all zeros.
+    """
+
+    directions: Float[np.ndarray, "G directions b"]
+    promoted: Int[np.ndarray, "G directions count"]
+    suppressed: Int[np.ndarray, "G directions count"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

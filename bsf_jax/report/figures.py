@@ -1,160 +1,172 @@
-"""The report's figures. Each is a Matplotlib `Figure`, which a notebook shows as it is."""
+"""Figures for notebooks and for `--figure`. Each is a Matplotlib `Figure`, which a notebook shows as it is."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import matplotlib
 import numpy as np
 from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bsf_jax.analysis import Dictionary, EncodedCorpus
+from bsf_jax.analysis import EncodedCorpus
+from bsf_jax.analysis.axes import BlockAxes
 from bsf_jax.analysis.discovery import Candidate
 from bsf_jax.analysis.domains import Labels
 from bsf_jax.analysis.manifolds import Manifold
-from bsf_jax.report.blocks import code_plane
-from bsf_jax.report.drawing import PALETTE, UNLABELLED, draw_path, inert, panels, principal_plane, turned_like, visible
+from bsf_jax.report import charts
+from bsf_jax.report.drawing import (
+    PALETTE,
+    UNLABELLED,
+    direction_colours,
+    draw_path,
+    legend_label,
+    panels,
+    principal_plane,
+    turned_like,
+    visible,
+)
+
+_NAMED_TOKENS = 24
+
+
+def manifold_views(manifold: Manifold) -> dict[str, Float[np.ndarray, "m 2"]]:
+    """Returns the members' places in each view of a manifold, by the view's title.
+
+    The first view is the block's codes. The other two need raw activations.
+    """
+    name = ("Block " if len(manifold.blocks) == 1 else "Latents ") + ", ".join(map(str, manifold.blocks))
+    if len(manifold.members) < len(manifold.family.members):
+        name += f", {len(manifold.members)} of {len(manifold.family.members)} members"
+    views = {
+        f"{name}: mean codes": manifold.points,
+        "The model's own mean activations": manifold.means,
+        "Those means, projected onto the block": manifold.projected_means,
+    }
+    reference = principal_plane(manifold.points if manifold.means is None else manifold.means)
+    return {
+        title: turned_like(principal_plane(points), reference) for title, points in views.items() if points is not None
+    }
 
 
 def manifolds_figure(manifolds: Sequence[Manifold]) -> Figure:
-    """A row for each: the block's codes, the residual stream's own plane, and that plane's means seen by the block."""
-    columns = 3 if all(each.means is not None for each in manifolds) else 1
+    """Draws a row for each manifold: the block's codes, the model's own activations, and those seen by the block.
+
+    Args:
+        manifolds: What `find_manifold` returned.
+
+    >>> from bsf_jax.analysis import FAMILIES, find_manifold, toy_codes
+    >>> figure = manifolds_figure([find_manifold(toy_codes(), FAMILIES["months"])])
+    >>> figure.axes[0].get_title()
+    'Block 0: mean codes'
+    """
+    columns = 3 if all(manifold.means is not None for manifold in manifolds) else 1
     figure, axes = panels(columns * len(manifolds), columns)
-    for first, manifold in zip(range(0, len(axes), columns), manifolds, strict=True):
-        name = ("Block " if len(manifold.blocks) == 1 else "Latents ") + ", ".join(map(str, manifold.blocks))
-        if len(manifold.members) < len(manifold.family.members):
-            name += f", {len(manifold.members)} of {len(manifold.family.members)} members"
-        views = {
-            f"{name}: mean codes": manifold.points,
-            f"Residual stream: the {manifold.family.name}' plane": manifold.means,
-            "Those means, projected onto it": manifold.projected_means,
-        }
-        reference = manifold.points if manifold.means is None else manifold.means
-        for panel, (title, points) in zip(axes[first : first + columns], views.items(), strict=False):
-            assert points is not None
-            draw_path(
-                panel,
-                turned_like(principal_plane(points), principal_plane(reference)),
-                manifold.captions,
-                manifold.family.is_ring,
-            )
-            panel.set_title(title, size=9, parse_math=False)
+    for row, manifold in enumerate(manifolds):
+        row_panels = axes[row * columns : (row + 1) * columns]
+        for panel, (title, points) in zip(row_panels, manifold_views(manifold).items(), strict=False):
+            draw_path(panel, points, manifold.captions, manifold.family.is_ring)
+            panel.set_title(title, size=9)
     return figure
 
 
 def candidates_figure(candidates: Sequence[Candidate]) -> Figure:
+    """Draws the words of each new manifold.
+
+    Args:
+        candidates: What `discover_manifolds` returned, or some of it.
+    """
     figure, axes = panels(len(candidates), 3, 3.6, 3.4)
-    for panel, each in zip(axes, candidates, strict=True):
-        draw_path(panel, each.points, each.labels, each.shape == "ring", is_joined=False)
-        panel.set_title(f"Block {each.blocks[0]}: {each.shape}, score {each.score:.1f}", size=9)
+    for panel, candidate in zip(axes, candidates, strict=True):
+        draw_path(panel, candidate.points, candidate.labels, candidate.shape == "ring", is_joined=False)
+        panel.set_title(f"Block {candidate.blocks[0]}: {candidate.shape}, score {candidate.score:.1f}", size=9)
     return figure
 
 
 def block_figure(encoded: EncodedCorpus, block: int, points: int = 2000) -> Figure:
-    """A sample of a block's codes, coloured by direction, with its strongest tokens named."""
-    firing, (figure, (panel,)) = encoded.firing(block), panels(1, 1, 5, 4.5)
-    plane, chosen = code_plane(firing), np.random.default_rng(0).permutation(len(firing.rows))[:points]
-    x, y = plane[chosen].T
-    panel.scatter(x, y, c=np.arctan2(y, x), cmap="hsv", vmin=-np.pi, vmax=np.pi, s=6)
-    strongest = np.argsort(-firing.norms)[:200]
+    """Draws the directions of a block's codes, and names its strongest tokens. Hue is direction, and size is strength.
+
+    Args:
+        encoded: The codes.
+        block: The block's id.
+        points: How many of its codes to draw, at most. They are a random sample.
+
+    >>> from bsf_jax.analysis import toy_codes
+    >>> "March" in [text.get_text() for text in block_figure(toy_codes(), 0).axes[0].texts]
+    True
+    """
+    firing = encoded.firing(block)
+    figure, (panel,) = panels(1, 1, 5, 4.5)
+    panel.set(title=f"Block {block}", xlabel="Axis 1", ylabel="Axis 2")
+    if not len(firing.rows):
+        return figure
+    axes = BlockAxes.of(firing)
+    plane = axes.plane(firing.coordinates)
+    strengths = firing.norms / max(firing.norms.max(), 1e-30)
+    if encoded.dictionary.sizes[block] == 1:  # its codes have no direction to show
+        plane = np.column_stack([firing.norms, np.random.default_rng(0).random(len(plane))])
+        panel.set(xlabel="Strength", ylabel="", yticks=[])
+        colours = np.full(len(plane), PALETTE[0])
+    else:
+        panel.set_aspect("equal", "datalim")
+        colours = direction_colours(plane / max(axes.spreads[0], 1e-30))
+    drawn = np.random.default_rng(0).permutation(len(plane))[:points]
+    panel.scatter(plane[drawn, 0], plane[drawn, 1], c=colours[drawn], s=2 + 20 * strengths[drawn] ** 2, lw=0)
+
+    strongest = np.argsort(-strengths)[:200]
     places = dict(zip(encoded.labels.at(firing.rows[strongest]), plane[strongest], strict=True))
-    for token, place in list(places.items())[:24]:
+    for token, place in itertools.islice(places.items(), _NAMED_TOKENS):
         panel.annotate(visible(token), place, size=8, parse_math=False)
-    panel.set(title=f"Block {block}", xticks=[], yticks=[])
     return figure
 
 
 def domains_figure(
     clusterings: Mapping[str, Mapping[str, Any]], maps: Mapping[str, tuple[Float[np.ndarray, "G 2"], Labels]]
 ) -> Figure:
-    """A map for each of `maps`, and then enrichment over training."""
-    figure, axes = panels(len(maps) + 1, 3, 5, 3.2 + 1.4 * bool(maps))
-    names = sorted({label for _, labels in maps.values() for label in labels if label})
+    """Draws maps of blocks, coloured by domain, and then domain enrichment over training.
+
+    Args:
+        clusterings: What `cluster` returned for each dictionary, by the name to show.
+        maps: What `map_blocks` returned and the blocks' domains, by the title to show. It may be empty.
+    """
+    figure, axes = panels(len(maps) + 1, 3, 5, 4.6 if maps else 3.2)
+    domains = sorted({label for _, labels in maps.values() for label in labels if label})
     for panel, (title, (places, labels)) in zip(axes, maps.items(), strict=False):
-        for name, colour in [(None, UNLABELLED), *((name, PALETTE[i % len(PALETTE)]) for i, name in enumerate(names))]:
-            is_member = [label == name for label in labels]
-            panel.scatter(
-                places[is_member, 0],
-                places[is_member, 1],
-                s=max(1, min(12, 12000 / len(places))),
-                c=colour,
-                lw=0,
-                label=name and inert(name),
-            )
+        _draw_map(panel, places, labels, domains)
         panel.set_title(title, size=9, parse_math=False)
-        panel.axis("off")
-    if maps and len(names) <= len(PALETTE):
-        figure.legend(
-            *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=7, frameon=False, markerscale=2
-        )
-    for (name, clustering), colour in zip(clusterings.items(), PALETTE, strict=False):
-        axes[-1].plot(*np.reshape(clustering["over_training"], (-1, 2)).T, marker="o", c=colour, label=inert(name))
-    axes[-1].axhline(1, c="grey", ls=":", label="chance")
-    axes[-1].set_xscale("log" if any(each["over_training"] for each in clusterings.values()) else "linear")
-    axes[-1].set(xlabel="Tokens trained on", ylabel="Domain enrichment", ylim=(0, None))
-    axes[-1].legend(frameon=False, fontsize=8)
-    return figure
-
-
-def training_figure(lines: Sequence[Mapping[str, float]]) -> Figure:
-    """`lines` are those of a run's `metrics.jsonl`."""
-    curves = {"FVU": ("fvu", "eval_fvu"), "Dead share": ("dead",), "Learning rate": ("learning_rate",)}
-    figure, axes = panels(len(curves), 3, 3.3, 2.5)
-    for panel, (title, keys) in zip(axes, curves.items(), strict=True):
-        for key, style, colour in zip(keys, ("-", "o"), PALETTE, strict=False):
-            points = np.reshape([(line["tokens"], line[key]) for line in lines if key in line], (-1, 2))
-            panel.plot(*points.T, style, c=colour, label="held out" if style == "o" else "training")
-        panel.set(xlabel="Tokens", ylim=(0, None))
-        panel.set_title(title, size=9)
-        panel.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
-    axes[0].legend(frameon=False, fontsize=8)
-    return figure
-
-
-def sizes_figure(dictionary: Dictionary, lines: Sequence[Mapping[str, float]]) -> Figure:
-    """An adaptive dictionary's sizes, and from its run's `metrics.jsonl`, what each review changed."""
-    figure, (sizes, changes, totals) = panels(3, 3, 3.3, 2.5)
-    sizes.bar(*np.unique(dictionary.sizes, return_counts=True), color=PALETTE[0])
-    sizes.set(xlabel="Dimensions; 0 is a free block", ylabel="Blocks", xticks=range(dictionary.frames.shape[1] + 1))
-    reviews = [line for line in lines if "merged" in line]
-    for panel, keys in (
-        (changes, ("merged", "split", "grown", "shrunk", "born", "freed")),
-        (totals, ("dimensions", "blocks")),
-    ):
-        for key, colour in zip(keys, PALETTE, strict=False):
-            panel.plot([line["step"] for line in reviews], [line[key] for line in reviews], c=colour, label=key)
-        panel.set(xlabel="Step", yscale="symlog" if panel is changes else "linear", ylim=(0, None))
-        panel.yaxis.set_major_formatter("{x:,.0f}")
-        panel.legend(frameon=False, fontsize=7, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+    if maps and len(domains) <= len(PALETTE):
+        handles, names = axes[0].get_legend_handles_labels()
+        figure.legend(handles, names, loc="outside lower center", ncols=7, frameon=False, markerscale=2)
+    charts.enrichment(axes[-1], clusterings)
     return figure
 
 
 def scores_figure(descriptions: Mapping[str, Any]) -> Figure:
+    """Draws how well descriptions predict firing, beside shuffled descriptions.
+
+    Args:
+        descriptions: What `describe_blocks` returned.
+    """
     figure, (panel,) = panels(1, 1, 5, 3)
-    for (key, label), colour in zip({"score": "descriptions", "shuffled": "shuffled"}.items(), PALETTE, strict=False):
-        bounds = np.array([each or [np.nan] * 2 for each in descriptions[key]["decile_intervals"]])
-        panel.plot(range(1, 11), np.array(descriptions[key]["by_decile"], float), "o-", c=colour, label=label)
-        panel.fill_between(range(1, 11), *bounds.T, color=colour, alpha=0.15, lw=0)
-    panel.set(xlabel="Activation decile", ylabel="Balanced accuracy", ylim=(0, 1), xticks=range(1, 11))
-    panel.legend(frameon=False, fontsize=8)
+    charts.description_scores(panel, descriptions)
     return figure
 
 
 def probes_figure(task: Mapping[str, Any]) -> Figure:
-    """One of a comparison's `tasks`: each probe at the budget, and the curves over budgets."""
-    figure, (bars, curves) = panels(2, 2, 5, 3.4)
-    names = list(task["auroc"])
-    for place, (name, colour) in enumerate(zip(names, PALETTE, strict=False)):
-        bars.plot(task["intervals"][name], [place] * 2, c=colour, lw=4, alpha=0.4, solid_capstyle="butt")
-        bars.plot(task["auroc"][name], place, "o", c=colour)
-        bars.annotate(f"{task['auroc'][name]:.3f}", (1, place), xycoords=("axes fraction", "data"), va="center", size=8)
-        if points := [(point["units"], point["auroc"]) for point in task["curves"].get(name, [])]:
-            curves.plot(*zip(*points, strict=True), "o-", c=colour, ms=4)
-            curves.set_xticks([units for units, _ in points])
-        else:
-            curves.axhline(task["auroc"][name], c=colour, ls="--", lw=1)
-    bars.set_yticks(range(len(names)), [name.replace("_", " ") for name in names])
-    bars.set(xlabel="AUROC", ylim=(len(names) - 0.5, -0.5))
-    bars.axvline(0.5, c="grey", ls=":", lw=1)
-    curves.set(xlabel="Units", ylabel="AUROC")
+    """Draws each probe's score, and how it grows with the number of units.
+
+    Args:
+        task: One of the `tasks` that `compare_probes` returned.
+    """
+    figure, (scores, curves) = panels(2, 2, 5, 3.4)
+    charts.probe_scores(scores, task)
+    charts.probe_curves(curves, task)
     return figure
+
+
+def _draw_map(panel: Axes, places: Float[np.ndarray, "G 2"], labels: Labels, domains: Sequence[str]) -> None:
+    size = np.clip(12000 / len(places), 1, 12)
+    for domain, colour in [(None, UNLABELLED), *zip(domains, itertools.cycle(PALETTE))]:
+        x, y = places[[label == domain for label in labels]].T
+        panel.scatter(x, y, s=size, c=colour, lw=0, label=domain and legend_label(domain))
+    panel.axis("off")

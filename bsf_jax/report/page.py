@@ -1,25 +1,32 @@
-"""The report: one HTML file, which needs no server and no network."""
+"""Writes the report: one HTML file, which needs no server and no network.
 
-import base64
-import gzip
+Templates in `assets/` make the tabs that only show results. The Blocks tab is made in the browser, by the JavaScript
+modules there, from packed parts. `assets/data.js` lists the parts.
+"""
+
+import importlib.resources
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
 from tqdm import tqdm
 
-from bsf_jax.analysis import FAMILIES, EncodedCorpus, Probe, discover_manifolds, domains, map_blocks
-from bsf_jax.analysis.manifolds import find_manifolds
+from bsf_jax.analysis import Dictionary, EncodedCorpus, Probe, compare_dictionaries, domains
+from bsf_jax.analysis.agreement import CLEAR_MARGIN, Agreement
+from bsf_jax.analysis.geometry import Neighbours
+from bsf_jax.analysis.word_index import WordIndex
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
-from bsf_jax.report import drawing, figures
-from bsf_jax.report.blocks import BlockPages
+from bsf_jax.formats.pictures import patch_grid
+from bsf_jax.report import catalogue, charts, corpus, drawing, gallery, search
+from bsf_jax.report.blocks import BlockPages, Summary
+from bsf_jax.report.packing import data_url, pack, rounded
 
-_BLOCKS_PER_CHUNK = 64  # a chunk is unpacked only when one of its blocks is opened
-_CANDIDATES = 9
 SIGNATURE = '<meta name="generator" content="bsf_jax">'
+_BLOCKS_PER_PART = 32
 
 
 def write_report(
@@ -28,95 +35,177 @@ def write_report(
     baseline: EncodedCorpus | None = None,
     descriptions: Mapping[str, Any] | None = None,
     probe: Probe | None = None,
+    compare: Dictionary | None = None,
 ) -> None:
-    """`baseline` is an SAE's codes, to show beside the block's. `descriptions` are from `describe_blocks`."""
-    target, dictionary = paths.to_path(path), encoded.dictionary
+    """Writes one HTML file in which to explore a dictionary. It holds the encoded text.
+
+    Args:
+        path: The file to write. An existing file is replaced only if it is a report.
+        encoded: The dictionary's codes.
+        baseline: An SAE's codes, whose results are shown for comparison.
+        descriptions: What `describe_blocks` returned.
+        probe: A probe on the same dictionary, which gets a tab.
+        compare: A second dictionary, such as one from another seed. Each block shows how well it comes back there.
+
+    >>> import tempfile
+    >>> from bsf_jax.analysis import toy_codes
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     write_report(f"{folder}/report.html", toy_codes())
+    """
+    target = paths.to_path(path)
+    _check(target, encoded, probe)
+    agreement = compare_dictionaries(encoded.dictionary, compare) if compare else None
+    paths.make_folder(target.parent)
+    grid = patch_grid(encoded.vocabulary)
+    if grid:
+        encoded = corpus.with_folder_names(encoded)
+
+    labels, labelled_by = _domains(encoded, descriptions)
+    neighbours = encoded.neighbours(domains.NEIGHBOURS, np.flatnonzero(encoded.dictionary.sizes))
+    manifolds = gallery.Gallery.of(encoded, baseline)
+    summaries, block_parts = _block_pages(encoded, neighbours, agreement)
+    words = WordIndex(encoded)
+    index = {
+        **_settings(encoded),
+        **catalogue.block_columns(encoded, summaries),
+        **catalogue.map_columns(encoded, summaries, neighbours),
+        **catalogue.label_columns(labels, descriptions),
+        "margins": rounded(agreement.margins, 2) if agreement else None,
+        "shapes": manifolds.shapes(),
+    }
+    parts = {
+        "words": pack({"words": words.words, "counts": words.counts.tolist()}),
+        **_numbered("hits", map(pack, search.hit_parts(words))),
+        **_numbered("corpus", map(pack, corpus.image_parts(encoded) if grid else corpus.text_parts(encoded))),
+        **_numbered("blocks", block_parts),
+    }
+    page = _template().stream(
+        encoded=encoded,
+        dictionary=encoded.dictionary,
+        is_images=bool(grid),
+        corpus=corpus.corpus_facts(encoded),
+        manifolds=manifolds,
+        log=_training_log(encoded),
+        clusterings=_clusterings(encoded, labels, baseline),
+        labelled_by=labelled_by,
+        descriptions=descriptions,
+        agreement=agreement and agreement.summary(),
+        probe=probe,
+        index=pack(index),
+        parts=parts,
+    )
+    with files.replacing(target) as partial:
+        page.dump(str(partial), "utf-8")
+
+
+def _check(target: Path, encoded: EncodedCorpus, probe: Probe | None) -> None:
     if target.exists() and (target.is_dir() or SIGNATURE.encode() not in paths.read_range(target, 0, 1024)):
         raise BsfError(f"{target} is not a report, and would be overwritten. Choose another name.")
-    if probe and probe.dictionary.digest != dictionary.digest:
+    if probe and probe.dictionary.digest != encoded.dictionary.digest:
         raise BsfError("The probe was fitted on another dictionary than the one that wrote these codes.")
-    paths.make_folder(target.parent)
-    labels, labelled_by = _labels(encoded, descriptions)
-    neighbours = encoded.neighbours(domains.NEIGHBOURS, np.flatnonzero(dictionary.sizes))
-    pages, searched, chunks = BlockPages(encoded, neighbours), list[list[str]](), []
-    for first in tqdm(range(0, encoded.num_blocks, _BLOCKS_PER_CHUNK), desc="Writing blocks", delay=5, leave=False):
-        tokens, details = zip(
-            *map(pages.page, range(first, min(first + _BLOCKS_PER_CHUNK, encoded.num_blocks))), strict=True
-        )
-        searched += tokens
-        chunks.append(_packed(details))
-    places = map_blocks(dictionary, neighbours)
-    places -= np.nanmin(places, axis=0)
-    places = np.nan_to_num(1000 * places / np.maximum(np.nanmax(places, axis=0), 1e-9), nan=-(10**6))  # out of sight
-    names = sorted(set(filter(None, labels)))
-    index = {
-        "places": places.round().astype(int).tolist(),
-        "domains": names,
-        "domainOf": [names.index(label) if label else -1 for label in labels],
-        "palette": [*drawing.PALETTE, drawing.UNLABELLED],
-        "uses": encoded.uses.tolist(),
-        "tokenCount": encoded.num_tokens,
-        "tokens": searched,
-        "descriptions": {row["block"]: row for row in descriptions["blocks"]} if descriptions else {},
-        "chunkSize": _BLOCKS_PER_CHUNK,
-        "hasDirections": dictionary.frames.shape[1] > 1,
-    }
-    shown = {"index": _packed(index), "chunks": chunks, "labelled_by": labelled_by, "descriptions": descriptions}
-    shown |= _gallery(encoded, baseline) | _metrics(encoded, baseline, labels)
-    with files.replacing(target) as partial:
-        _template().stream(encoded=encoded, probe=probe and probe.comparison, figures=figures, **shown).dump(
-            str(partial), "utf-8"
-        )
 
 
-def _labels(encoded: EncodedCorpus, descriptions: Mapping[str, Any] | None) -> tuple[Sequence[str | None], str]:
-    """The judge's domains, where it has labelled more blocks than the documents do."""
+def _domains(encoded: EncodedCorpus, descriptions: Mapping[str, Any] | None) -> tuple[domains.Labels, str]:
+    """Returns the blocks' domains, and where they are from. The judge's are used if it has labelled more blocks."""
     options = [(domains.document_domains(encoded), "the documents' domain field")]
     if descriptions:
         options.append((domains.judged_domains(encoded, descriptions), f"{descriptions['explainer']} (model-labelled)"))
     return max(options, key=lambda option: sum(map(bool, option[0])))
 
 
-def _gallery(encoded: EncodedCorpus, baseline: EncodedCorpus | None) -> dict[str, Any]:
-    families = list(FAMILIES.values())
-    size = max(2, encoded.dictionary.frames.shape[1] if baseline else 4)
-    known, skipped = find_manifolds(lambda _: encoded, families)
-    others = find_manifolds(lambda _: baseline, [each.family for each in known], size)[0] if baseline else []
-    candidates = discover_manifolds(encoded)
-    beside = {each.family.name: each for each in others}
+def _block_pages(
+    encoded: EncodedCorpus, neighbours: Neighbours, agreement: Agreement | None
+) -> tuple[list[Summary], list[str]]:
+    """Returns each block's summary, and the packed parts that hold the blocks' pages."""
+    pages = BlockPages(encoded)
+    sizes = encoded.dictionary.sizes
+    place_in_neighbours = np.cumsum(sizes > 0) - 1  # empty blocks have none
+    summaries = []
+    parts = []
+    part = []
+    for block in tqdm(range(encoded.num_blocks), desc="Writing blocks", unit="block", delay=5, leave=False):
+        summary, page = pages.page(block)
+        if sizes[block]:
+            page["neighbours"] = neighbours.blocks[place_in_neighbours[block]].tolist()
+            page["overlaps"] = rounded(neighbours.overlaps[place_in_neighbours[block]], 2)
+            page["match"] = agreement and catalogue.match_of(agreement, block)
+        summaries.append(summary)
+        part.append(page)
+        if len(part) == _BLOCKS_PER_PART or block == encoded.num_blocks - 1:
+            parts.append(pack(part))
+            part = []
+    return summaries, parts
+
+
+def _settings(encoded: EncodedCorpus) -> dict[str, Any]:
+    """Returns the constants that the JavaScript shares with Python."""
+    turns = np.linspace(0, 2 * np.pi, 36, endpoint=False)
+    wheel = np.linspace(0, 1, 5)[:, None, None] * np.column_stack([np.cos(turns), np.sin(turns)])
     return {
-        "known": sorted(known, key=lambda each: each.p_value),
-        "beside": beside,
-        "skipped": skipped,
-        "candidates": candidates[:_CANDIDATES],
-        "found": len(candidates),
+        "tokenCount": encoded.num_tokens,
+        "patchGrid": patch_grid(encoded.vocabulary),
+        "blocksPerPart": _BLOCKS_PER_PART,
+        "wordsPerPart": search.WORDS_PER_PART,
+        "rowsPerPart": corpus.ROWS_PER_PART,
+        "tokensBefore": corpus.TOKENS_BEFORE,
+        "tokensAfter": corpus.TOKENS_AFTER,
+        "palette": drawing.PALETTE,
+        "wheel": rounded(255 * drawing.direction_colours(wheel)),  # by distance from the centre, and then by angle
     }
 
 
-def _metrics(encoded: EncodedCorpus, baseline: EncodedCorpus | None, labels: Sequence[str | None]) -> dict[str, Any]:
-    clusterings = {}
-    for each, its_labels in [
-        (encoded, labels),
-        *([(baseline, domains.document_domains(baseline))] if baseline else []),
-    ]:
-        if domains.has_enough(its_labels):
-            clusterings[each.dictionary.kind + " (baseline)" * (each is baseline)] = domains.cluster(each, its_labels)
-    log = encoded.run / "metrics.jsonl" if encoded.run else None
-    lines = files.read_bytes(log).split(b"\n")[:-1] if log and log.exists() else []
-    return {"clusterings": clusterings, "curves": list(map(json.loads, lines))}
+def _numbered(name: str, parts: Iterable[str]) -> dict[str, str]:
+    return {f"{name}-{number}": part for number, part in enumerate(parts)}
 
 
-def _packed(content: Any) -> str:
-    """In base 64, no text of the corpus can end the element that holds it."""
-    return base64.b64encode(gzip.compress(json.dumps(content, separators=(",", ":")).encode(), 4, mtime=0)).decode()
+def _training_log(encoded: EncodedCorpus) -> charts.Log:
+    if not encoded.run or not (encoded.run / "metrics.jsonl").exists():
+        return []
+    whole_lines = files.read_bytes(encoded.run / "metrics.jsonl").split(b"\n")[:-1]
+    return [json.loads(line) for line in whole_lines]
+
+
+def _clusterings(encoded: EncodedCorpus, labels: domains.Labels, baseline: EncodedCorpus | None) -> dict[str, Any]:
+    """Returns the domain clustering of the dictionary and of the baseline, where enough blocks have a domain."""
+    labelled = {encoded.dictionary.kind: (encoded, labels)}
+    if baseline:
+        labelled[f"{baseline.dictionary.kind} (baseline)"] = (baseline, domains.document_domains(baseline))
+    return {
+        name: domains.cluster(codes, its_labels)
+        for name, (codes, its_labels) in labelled.items()
+        if domains.has_enough(its_labels)
+    }
 
 
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("bsf_jax.report", "assets"), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["png"] = lambda figure: (
-        f"data:image/png;base64,{base64.b64encode(drawing.as_png(figure)).decode()}"
-    )
-    environment.filters["shown"] = lambda value, style: "\N{EN DASH}" if value is None else format(value, style)
+    environment.filters["shown"] = _shown
+    environment.globals |= {
+        "charts": charts,
+        "chart_url": _chart_url,
+        "plots": gallery.plots,
+        "import_map": _import_map(),
+        "LEVEL": gallery.LEVEL,
+        "CLEAR_MARGIN": CLEAR_MARGIN,
+    }
     return environment.get_template("page.html")
+
+
+def _shown(value: Any, style: str) -> str:
+    return "\N{EN DASH}" if value is None else format(value, style)
+
+
+def _chart_url(draw: Callable[..., None], *data: Any) -> str:
+    """Draws one of `charts`, and returns it as the URL of an SVG file."""
+    figure, (panel,) = drawing.panels(1, 1, width=4.2, height=3)
+    draw(panel, *data)
+    return data_url(drawing.as_svg(figure), "image/svg+xml")
+
+
+def _import_map() -> dict[str, Any]:
+    """Maps the name of each JavaScript module to its content, so that the modules import each other from one file."""
+    assets = importlib.resources.files("bsf_jax.report") / "assets"
+    scripts = sorted((file for file in assets.iterdir() if file.name.endswith(".js")), key=lambda file: file.name)
+    return {"imports": {file.name: data_url(file.read_bytes(), "text/javascript") for file in scripts}}

@@ -1,0 +1,181 @@
+// Draws a sample of a block's codes. Every point is where it lies: the view is a projection, and always holds them all.
+//
+// Its settings in the address: `axes` (across, up and in depth), `turn` (two angles in degrees), `lengths` and `point`.
+
+import { blockSettings, numbers, record, view } from "address.js";
+import { GREY, useColour, wheelColour } from "colours.js";
+import { index, tokenNoun } from "data.js";
+import { byId, fill, html, keepingFocus, menu, note, percent, shownAlone, significant, sum } from "dom.js";
+import { figure, rule, smallText, ticks } from "figure.js";
+import { AROUND, dot, fit, labels, ring } from "marks.js";
+import { interact } from "pointer.js";
+
+const NAMED_TOKENS = 24;
+const DEGREES_PER_PIXEL = 0.5;
+const radiusOf = (strength) => 1.3 + 3.7 * strength;
+
+/** Returns the plot with its controls. `showUse(use)` is called with the point that is picked. */
+export function codePlot(block, page, showUse) {
+  const axisCount = page.centre.length;
+  const hasDirections = axisCount > 1;
+  const weakestFirst = page.points.toSorted((a, b) => a.strength - b.strength);
+  const flat = [0, 1, 2].map((axis) => axis % axisCount);
+  const given = numbers("axes", flat.map((axis) => axis + 1)).map((axis) => axis - 1);
+  const state = {
+    axes: given.every((axis) => axis in page.centre) ? given : flat,
+    turn: numbers("turn", [0, 0]),
+    hasLengths: "lengths" in view(),
+    picked: weakestFirst.find((use) => `${use.row}` === view().point),
+  };
+  let places = [];
+
+  const { element, drawing, redraw } = figure(`Codes of block ${block}`, (width) => {
+    const plot = hasDirections ? directions(page, weakestFirst, state, width) : strengths(block, page, weakestFirst, width);
+    places = plot.places;
+    const points = weakestFirst.map((use, i) => dot(places[i], radiusOf(use.strength), useColour(page, use), 0.75));
+    const picked = state.picked && ring(places[weakestFirst.indexOf(state.picked)], 8);
+    return { height: plot.height, children: [plot.below, points, plot.above, picked] };
+  });
+  drawing.id = "codes";
+
+  function save() {
+    const isFlat = state.turn.every((angle) => angle === 0);
+    record({
+      axes: `${state.axes}` === `${flat}` ? null : state.axes.map((axis) => axis + 1),
+      turn: isFlat ? null : state.turn.map(Math.round),
+      lengths: state.hasLengths ? 1 : null,
+      point: state.picked?.row ?? null,
+    });
+    byId("block").dataset.shows = blockSettings();
+  }
+
+  function change(changes) {
+    Object.assign(state, changes);
+    save();
+    redraw();
+  }
+
+  function pick(i) {
+    change({ picked: weakestFirst.at(i % weakestFirst.length) });
+    showUse(state.picked);
+  }
+
+  function move(right, down) {
+    if (axisCount < 3) return;
+    state.turn = [state.turn[0] + DEGREES_PER_PIXEL * right, state.turn[1] + DEGREES_PER_PIXEL * down];
+    redraw();
+  }
+
+  const place = () => (state.picked ? weakestFirst.indexOf(state.picked) : 0);
+  const describe = (i) => `“${shownAlone(weakestFirst[i].token)}” at ${percent(weakestFirst[i].strength)} of the peak`;
+  const keys = { n: () => pick(place() - 1), p: () => pick(place() + 1) };
+  interact(drawing, { places: () => places, describe, pick, move, settle: save, keys });
+  if (state.picked) showUse(state.picked);
+
+  const advice = `Click a point to read where it is from, or step through them with N and P.`;
+  const turning = axisCount > 2 ? "Drag, or use the arrow keys, to turn the block. " : "";
+  const meaning = hasDirections ? "The axes are those along which the codes' directions vary most. " : "";
+  const sample = `${page.points.length} of its ${index.uses[block].toLocaleString("en")} uses; strong ones are drawn more often. `;
+  return [hasDirections && controls(state, flat, axisCount, change), element, note(`Each point is one ${tokenNoun}: `, sample, meaning, turning, advice)];
+}
+
+function controls(state, flat, axisCount, change) {
+  const element = html("div", { class: "controls" });
+  const options = Array.from({ length: axisCount }, (_, axis) => [axis, `axis ${axis + 1}`]);
+
+  function set(changes) {
+    change(changes);
+    keepingFocus(element, show);
+  }
+
+  /** Choosing an axis that is in use swaps the two, so that the three stay at right angles. */
+  function choose(slot, axis) {
+    const axes = state.axes.map((other) => (other === axis ? state.axes[slot] : other)).with(slot, axis);
+    set({ axes, turn: [0, 0] });
+  }
+
+  function show() {
+    const slots = ["Across", "Up", "Depth"].slice(0, axisCount);
+    const kinds = [["", "directions"], [1, "whole codes"]];
+    fill(
+      element,
+      menu("Show", kinds, state.hasLengths ? 1 : "", (value) => set({ hasLengths: Boolean(value) })),
+      slots.map((name, slot) => menu(name, options, state.axes[slot], (value) => choose(slot, Number(value)))),
+      html("button", { onclick: () => set({ axes: flat, turn: [0, 0], hasLengths: false }) }, "Reset"),
+    );
+  }
+  show();
+  return element;
+}
+
+/** Projects a vector on the block's axes onto the screen, after turning it about the vertical and then the horizontal. */
+function project(vector, { axes, turn }) {
+  const [x, y, z] = axes.map((axis) => vector[axis]);
+  const [yaw, pitch] = turn.map((degrees) => (degrees * Math.PI) / 180);
+  const depth = z * Math.cos(yaw) - x * Math.sin(yaw);
+  return [x * Math.cos(yaw) + z * Math.sin(yaw), y * Math.cos(pitch) - depth * Math.sin(pitch)];
+}
+
+/** Lays out the codes of a block that has two dimensions or more. */
+function directions(page, uses, state, width) {
+  const height = Math.min(0.85 * width, 440);
+  const projected = uses.map((use) => {
+    const length = state.hasLengths ? use.strength : 1;
+    return project(use.offsets.map((offset, axis) => length * (offset + page.centre[axis])), state);
+  });
+  const toPixels = fit(state.hasLengths ? [[0, 0], ...projected] : projected, width, height, 18);
+  const places = projected.map(toPixels);
+  const origin = state.hasLengths && [ring(toPixels([0, 0]), 3, 1), labels([{ text: "0", place: toPixels([0, 0]) }], width, height, AROUND)];
+  const names = labels(tokenLabels(uses, places), width, height, [[0, -10], [0, 11]]);
+  const legend = key(page, state, width, height + 32);
+  return { places, height: height + 64, below: origin, above: [names, legend] };
+}
+
+/** Names the main tokens, each at its own point that lies nearest to the middle of its points. */
+function tokenLabels(uses, places) {
+  const groups = [...Map.groupBy(uses.keys(), (i) => shownAlone(uses[i].token))];
+  const weight = (members) => sum(members.map((i) => uses[i].strength ** 4));
+  groups.sort(([, a], [, b]) => weight(b) - weight(a));
+  return groups.slice(0, NAMED_TOKENS).map(([text, members]) => {
+    const middle = [0, 1].map((axis) => sum(members.map((i) => places[i][axis] * uses[i].strength ** 4)) / weight(members));
+    const distance = (i) => Math.hypot(places[i][0] - middle[0], places[i][1] - middle[1]);
+    return { text, place: places[members.toSorted((a, b) => distance(a) - distance(b))[0]], weight: 600 };
+  });
+}
+
+/** Says which way the axes point, and what hue and size mean. */
+function key(page, state, width, y) {
+  const compass = [...new Set(state.axes)].map((axis) => {
+    const [right, up] = project(page.centre.map((_, other) => Number(other === axis)), state);
+    if (Math.hypot(right, up) < 0.2) return null; // it points at the reader
+    return [rule([[30, y], [30 + 17 * right, y - 17 * up]]), smallText(30 + 24 * right, y - 24 * up + 4, `${axis + 1}`, "middle")];
+  });
+  const hueX = width / 2 - 78;
+  const wheel = Array.from({ length: 12 }, (_, i) => (i * Math.PI) / 6).map((angle) =>
+    dot([hueX + 11 * Math.cos(angle), y - 11 * Math.sin(angle)], 3.4, wheelColour(angle)),
+  );
+  const sizeX = width - 108;
+  const sizes = [0.1, 0.5, 1].map((strength, i) => dot([sizeX + 12 * i, y], radiusOf(strength), GREY));
+  const hueText = [smallText(hueX + 21, y - 2, "Hue: direction"), smallText(hueX + 21, y + 11, "on axes 1 and 2")];
+  return [compass, wheel, hueText, sizes, smallText(sizeX + 35, y + 4, "Size: strength")];
+}
+
+/** Lays out the codes of a block that has one dimension, and so no direction: a row for each of its main tokens. */
+function strengths(block, page, uses, width) {
+  const tokens = page.main.tokens.filter((token) => uses.some((use) => use.token === token));
+  const rows = [...tokens.map(shownAlone), "others"];
+  const left = 96;
+  const rowHeight = 24;
+  const bottom = rowHeight * rows.length;
+  const peak = index.peaks[block];
+  const xOf = (strength) => left + (width - left - 14) * strength;
+  const places = uses.map((use) => {
+    const row = tokens.includes(use.token) ? tokens.indexOf(use.token) : tokens.length;
+    const jitter = (use.row * 0.618) % 1;
+    return [xOf(use.strength), rowHeight * (row + 0.2 + 0.6 * jitter)];
+  });
+  const names = rows.map((name, row) => smallText(left - 8, rowHeight * (row + 0.5) + 4, [...name].slice(0, 14).join(""), "end"));
+  const scale = ticks(0, peak || 1).map((tick) => smallText(xOf(tick / (peak || 1)), bottom + 16, significant(tick), "middle"));
+  const frame = rule([[left, 0], [left, bottom + 2], [width - 14, bottom + 2]]);
+  return { places, height: bottom + 36, below: [frame, names, scale, smallText(xOf(0.5), bottom + 31, "Strength", "middle")] };
+}

@@ -1,0 +1,29 @@
+// The colours of codes, regions and shapes. All of them read on a light page and on a dark one.
+
+import { index } from "data.js";
+
+export const GREY = "#98a0ae";
+export const ACCENT = index.palette[0];
+
+export const categoryColour = (number) => (number < 0 ? GREY : index.palette[number % index.palette.length]);
+
+/** Returns the colour at an angle, from grey at a radius of 0 to full colour at 1. */
+export function wheelColour(angle, radius = 1) {
+  const hues = index.wheel[Math.round(Math.min(radius, 1) * (index.wheel.length - 1))];
+  const [red, green, blue] = hues.at(Math.round((hues.length * angle) / (2 * Math.PI)) % hues.length);
+  return `rgb(${red},${green},${blue})`;
+}
+
+/** Returns the colour of a use of a block: where its direction lies on the block's first two axes. */
+export function useColour(page, { offsets }) {
+  if (offsets.length < 2) return index.palette[1];
+  const [x, y] = offsets;
+  return wheelColour(Math.atan2(y, x), Math.hypot(x, y) / Math.max(page.spreads[0], 1e-6));
+}
+
+/** Returns the colour of the i-th of `count` points along a shape. A line's two ends differ, and a ring's meet. */
+export function orderColour(i, count, shape) {
+  if (shape === "clusters") return ACCENT;
+  const turns = shape === "ring" ? 1 : 0.7;
+  return wheelColour((2 * Math.PI * turns * i) / count);
+}

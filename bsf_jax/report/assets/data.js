@@ -1,0 +1,57 @@
+// Unpacks the parts that report/page.py packed into this file, each when it is first needed.
+//
+//   index      The settings, and a column for each fact about all blocks (catalogue.py)
+//   words      Every word that can be searched for, and how often it occurs
+//   hits-N     The blocks that fire on those words (search.py)
+//   corpus-N   The text, or one image (corpus.py)
+//   blocks-N   The blocks' own pages (blocks.py)
+
+import { byId } from "dom.js";
+
+const unpacked = new Map();
+
+/** Returns a promise of a part's content. */
+export function part(name) {
+  if (!unpacked.has(name)) unpacked.set(name, unpack(name));
+  return unpacked.get(name);
+}
+
+async function unpack(name) {
+  // The page starts while the browser is still reading the file. A part is whole once the next one has begun.
+  if (!byId(name)?.nextElementSibling && document.readyState === "loading") {
+    await new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
+  }
+  const packed = await fetch(`data:;base64,${byId(name).textContent}`);
+  return new Response(packed.body.pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+/** Returns one item of a list that is spread over numbered parts. */
+export async function item(name, number, itemsPerPart) {
+  const items = await part(`${name}-${Math.floor(number / itemsPerPart)}`);
+  return items[number % itemsPerPart];
+}
+
+export const index = await part("index");
+export const blockCount = index.uses.length;
+export const allBlocks = [...index.uses.keys()];
+export const shapesOf = Map.groupBy(index.shapes, (shape) => shape.block);
+export const isImages = index.patchGrid !== null;
+/** What a row of the codes is called. */
+export const tokenNoun = isImages ? "patch" : "token";
+export const tokensNoun = isImages ? "patches" : "tokens";
+
+/** Returns a block's page, with its `points` and `quoted` uses as lists of { row, strength, offsets, token }. */
+export async function blockPage(block) {
+  const page = await item("blocks", block, index.blocksPerPart);
+  if (!page.points) return page;
+  return { ...page, points: uses(page.points, page.step), quoted: uses(page.quoted, page.step) };
+}
+
+function uses(columns, step) {
+  let row = 0;
+  return columns.rowSteps.map((rowStep, i) => {
+    row += rowStep;
+    const offsets = columns.offsets.map((axis) => axis[i] * step);
+    return { row, strength: columns.percents[i] / 100, offsets, token: columns.tokens?.[i] };
+  });
+}

@@ -1,0 +1,52 @@
+// Shows an image dictionary's examples: patches, and heat maps whose colours are those of the block's plot.
+
+import { useColour } from "colours.js";
+import { index, part } from "data.js";
+import { html, significant, svg } from "dom.js";
+import { figure } from "figure.js";
+
+const PATCHES_AROUND = 2;
+
+/** Returns a row's image, and the column and the line of its patch. */
+function locate(row) {
+  const [lines, columns] = index.patchGrid;
+  const patch = row % (lines * columns);
+  return { image: Math.floor(row / (lines * columns)), x: patch % columns, y: Math.floor(patch / columns) };
+}
+
+/** Returns the picture, in units of patches. Codes that hold no pictures get a plain ground. */
+function ground(url) {
+  const [height, width] = index.patchGrid;
+  if (!url) return svg("rect", { width, height, fill: "#667085" });
+  return svg("image", { href: url, width, height, preserveAspectRatio: "none" });
+}
+
+const square = ({ x, y }, attributes) => svg("rect", { x, y, width: 1, height: 1, ...attributes });
+
+/** Returns a row's patch, outlined, with a little of the image around it. */
+export async function patch(page, use) {
+  const place = locate(use.row);
+  const { url, origin } = await part(`corpus-${place.image}`);
+  const side = 2 * PATCHES_AROUND + 1;
+  const viewBox = [place.x - PATCHES_AROUND, place.y - PATCHES_AROUND, side, side].join(" ");
+  const outline = square(place, { fill: "none", stroke: useColour(page, use), "stroke-width": 0.14 });
+  return svg("svg", { viewBox, class: "patch", role: "img" }, svg("title", {}, origin), ground(url), outline);
+}
+
+/** Returns the image that holds a row, with the patches in `uses` coloured. */
+export async function heatMap(block, page, row, uses) {
+  const { image } = locate(row);
+  const { url, origin } = await part(`corpus-${image}`);
+  const [lines, columns] = index.patchGrid;
+  const inImage = [...uses.values()].filter((use) => locate(use.row).image === image);
+
+  function draw(width) {
+    const shade = svg("rect", { width: columns, height: lines, opacity: 0.3 });
+    const cells = inImage.map((use) => square(locate(use.row), { fill: useColour(page, use), opacity: 0.2 + 0.7 * use.strength }));
+    const outline = square(locate(row), { fill: "none", stroke: "white", "stroke-width": 0.1 });
+    const picture = svg("g", { transform: `scale(${width / columns})` }, svg("title", {}, origin), ground(url), shade, cells, outline);
+    return { height: (width * lines) / columns, children: picture };
+  }
+  const strength = html("b", {}, significant(uses.get(row).strength * index.peaks[block]));
+  return figure(`Block ${block} on image ${image}`, draw, strength).element;
+}

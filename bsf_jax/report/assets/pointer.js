@@ -1,0 +1,75 @@
+// Lets the pointer and the arrow keys work a plot of points.
+
+import { byId } from "dom.js";
+
+const REACH = 14; // pixels from the pointer to a point that it picks
+const ARROWS = { ArrowLeft: [-30, 0], ArrowRight: [30, 0], ArrowUp: [0, -30], ArrowDown: [0, 30] };
+
+/**
+ * Hovering shows `describe(i)` for the nearest of `places()`, and a click calls `pick(i)`.
+ * Dragging, or an arrow key, calls `move(right, down)` in pixels, and then `settle()`. `keys` has a function for each other key.
+ */
+export function interact(drawing, { places, describe, pick, move, settle, keys }) {
+  const tip = byId("tip");
+  let last = null; // where the pointer was, while its button is down
+  let dragged = 0;
+
+  function nearest(event) {
+    const [x, y] = pointerIn(drawing, event);
+    let best = null;
+    let least = REACH;
+    places().forEach((place, i) => {
+      const distance = place ? Math.hypot(place[0] - x, place[1] - y) : Infinity;
+      if (distance >= least) return;
+      best = i;
+      least = distance;
+    });
+    return best;
+  }
+
+  function hover(event) {
+    const i = nearest(event);
+    tip.hidden = i === null;
+    if (i === null) return;
+    tip.textContent = describe(i);
+    tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 8))}px`;
+    tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight)}px`;
+  }
+
+  drawing.setAttribute("tabindex", 0);
+  drawing.setAttribute("role", "application");
+  drawing.onpointerleave = () => (tip.hidden = true);
+  drawing.onpointercancel = () => (last = null);
+  drawing.onpointerdown = (event) => {
+    drawing.setPointerCapture(event.pointerId);
+    last = event;
+    dragged = 0;
+    tip.hidden = true;
+  };
+  drawing.onpointermove = (event) => {
+    if (!last) return hover(event);
+    const shift = [event.clientX - last.clientX, event.clientY - last.clientY];
+    last = event;
+    dragged += Math.hypot(...shift);
+    if (dragged > 4) move(...shift);
+  };
+  drawing.onpointerup = (event) => {
+    last = null;
+    if (dragged > 4) return settle();
+    const i = nearest(event);
+    if (i !== null) pick(i);
+  };
+  drawing.onkeydown = (event) => {
+    if (event.altKey || event.ctrlKey || event.metaKey || !(event.key in ARROWS || event.key in keys)) return;
+    event.preventDefault();
+    if (event.key in keys) return keys[event.key]();
+    move(...ARROWS[event.key]);
+    settle();
+  };
+}
+
+/** Returns the pointer's place in a drawing, in pixels. */
+export function pointerIn(drawing, event) {
+  const box = drawing.getBoundingClientRect();
+  return [event.clientX - box.left, event.clientY - box.top];
+}
