@@ -8,7 +8,7 @@ from jaxtyping import Int
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from bsf_jax.report.drawing import PALETTE, legend_label
+from bsf_jax.report.drawing import PALETTE, inert
 
 Log = Sequence[Mapping[str, float]]  # the lines of a run's metrics.jsonl
 
@@ -44,7 +44,7 @@ def enrichment(panel: Axes, clusterings: Mapping[str, Mapping[str, Any]]) -> Non
     """Draws domain enrichment over training, for each result of `cluster`."""
     for (name, clustering), colour in zip(clusterings.items(), PALETTE, strict=False):
         points = np.reshape(clustering["over_training"], (-1, 2))
-        panel.plot(*points.T, marker="o", c=colour, label=legend_label(name))
+        panel.plot(*points.T, marker="o", c=colour, label=inert(name))
     panel.axhline(1, c="grey", ls=":", label="chance")
     if any(clustering["over_training"] for clustering in clusterings.values()):
         panel.set_xscale("log")

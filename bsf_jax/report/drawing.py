@@ -98,7 +98,7 @@ def visible(token: str) -> str:
     return stripped if stripped and stripped.isprintable() else repr(token)
 
 
-def legend_label(text: str) -> str:
+def inert(text: str) -> str:
     """Escapes a user's text. A legend would read dollar signs as mathematics, and skip a label that starts with _."""
     return " " + text.replace("$", r"\$")
 

@@ -20,7 +20,7 @@ from bsf_jax.report.drawing import (
     UNLABELLED,
     direction_colours,
     draw_path,
-    legend_label,
+    inert,
     panels,
     principal_plane,
     turned_like,
@@ -168,5 +168,5 @@ def _draw_map(panel: Axes, places: Float[np.ndarray, "G 2"], labels: Labels, dom
     size = np.clip(12000 / len(places), 1, 12)
     for domain, colour in [(None, UNLABELLED), *zip(domains, itertools.cycle(PALETTE))]:
         x, y = places[[label == domain for label in labels]].T
-        panel.scatter(x, y, s=size, c=colour, lw=0, label=domain and legend_label(domain))
+        panel.scatter(x, y, s=size, c=colour, lw=0, label=domain and inert(domain))
     panel.axis("off")
