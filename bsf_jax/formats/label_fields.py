@@ -82,8 +82,9 @@ def check_has_header(columns: Columns, path: Path) -> None:
 
 
 def _unclear(path: Path, columns: Columns, what: str) -> BsfError:
+    fields = ", ".join(repr(name) if values else f"{name!r} (always empty)" for name, values in columns.items())
     return BsfError(
-        f"{path} has the fields {list(columns)}. It is not clear which is the {what}: name it with --{what}-field."
+        f"{path} has the fields {fields}. It is not clear which is the {what}: name it with --{what}-field."
     )
 
 

@@ -33,8 +33,7 @@ _MOST_NAMED = 4
 _LIKELY_CLASS_IDS = range(-1, 11)
 
 _NUMBER = re.compile(r"[-+]?(\d{1,15}\.?\d*|\.\d+)(e[-+]?\d{1,2})?")
-_WITH_DECIMAL_COMMA = re.compile(r"[-+]?\d{1,15}(,\d+(e[-+]?\d{1,2})?)?")
-_WITH_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3}){1,4}(\.\d*)?")
+_NOTATIONS = [(",", "."), (" ", "."), (".", ","), (" ", ",")]  # the mark between thousands, and the decimal mark
 _LIKE_A_NUMBER = re.compile(r"\W*\d[\d\W]*")  # such as "1 200", "$5", "7%" and "2020/01/31"
 
 
@@ -81,12 +80,15 @@ def as_word(label: Any) -> str:
     """
     if label is None:
         return ""
-    word = unicodedata.normalize("NFKC", str(label)).strip().lower().replace("\N{MINUS SIGN}", "-")
+    word = _normalised(str(label))
     if _NUMBER.fullmatch(word):
         return str(float(word) + 0).removesuffix(".0")  # adding 0 turns -0.0 into 0.0
-    if _WITH_DECIMAL_COMMA.fullmatch(word):
-        return word
+    word = re.sub(r"(?<=\w)\.$", "", word)  # as when a model wrote the label
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", word)
+
+
+def _normalised(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).strip().lower().replace("\N{MINUS SIGN}", "-")
 
 
 def unabbreviated(word: str) -> str:
@@ -231,21 +233,36 @@ def _number(found: Mapping[str, Usage]) -> Concept:
 
 
 def _read_numbers(found: Mapping[str, Usage]) -> dict[str, float]:
-    """Reads each word as a number. It accepts commas only where the labels themselves show what a comma means."""
-    with_commas = [word for word in found if "," in word]
-    may_be_decimal = all(map(_WITH_DECIMAL_COMMA.fullmatch, found))
-    may_be_thousands = all(map(_WITH_THOUSANDS.fullmatch, with_commas))
-    values = {}
+    """Reads each word as a number. It accepts 1,200 or 1,5 only if all the labels together have just one reading."""
+    not_plain = [word for word in found if not _NUMBER.fullmatch(word)]
+    if not not_plain:
+        return {word: float(word) for word in found}
+    readings: list[dict[str, float]] = []
+    for thousands, decimal in _NOTATIONS:
+        values = _read_in_notation(found, thousands, decimal)
+        if values and values not in readings:
+            readings.append(values)
+    if len(readings) == 1:
+        return readings[0]
+    worst = found[min(not_plain, key=lambda word: bool(re.fullmatch(r"[-+\d., ]+", word)))]  # one with a letter, if any
+    raise BsfError(
+        f"{worst.first}: the label {worst.name!r} is not a plain number. Write it as in 1234.5, or leave it empty. "
+        "If the labels are classes, add --label-type classes."
+    )
+
+
+def _read_in_notation(found: Mapping[str, Usage], thousands: str, decimal: str) -> dict[str, float] | None:
+    """Returns each word's value, or None if some label is not a number in this notation."""
+    whole_part = rf"\d{{1,15}}|[1-9]\d{{0,2}}({re.escape(thousands)}\d{{3}}){{1,4}}"
+    pattern = re.compile(rf"[-+]?({whole_part})({re.escape(decimal)}\d+)?(e[-+]?\d{{1,2}})?")
+    values: dict[str, float] = {}
     for word, usage in found.items():
-        plain = word
-        if may_be_decimal != may_be_thousands:
-            plain = word.replace(",", "." if may_be_decimal else "")
-        if not _NUMBER.fullmatch(plain):
-            raise BsfError(
-                f"{usage.first}: the label {usage.name!r} is not a plain number. Write it as in 1234.5, or leave it "
-                "empty. If the labels are classes, add --label-type classes."
-            )
-        values[word] = float(plain)
+        for spelling in map(_normalised, usage.spellings):
+            if not pattern.fullmatch(spelling):
+                return None
+            value = float(spelling.replace(thousands, "").replace(decimal, "."))
+            if values.setdefault(word, value) != value:
+                return None
     return values
 
 

@@ -248,7 +248,7 @@ def test_spans_under_any_name_and_in_a_cell(tmp_path):
 
 def test_many_classes_keep_their_names_and_rare_ones_are_counted(tmp_path):
     with left_out.collecting() as omissions:
-        labelled = with_labels(tmp_path, ["IR", "US", "new_zealand"] * 10 + ["us", "New Zealand", "Peru", "", "Chad"])
+        labelled = with_labels(tmp_path, ["IR", "US", "new_zealand"] * 10 + ["us", "New Zealand.", "Peru", "", "Chad"])
     assert (labelled.concept.kind, labelled.concept.classes) == ("many_classes", ["IR", "new_zealand", "US"])
     assert [answer.spans[0].label for answer in labelled.answers] == [1, 3, 2] * 10 + [3, 2]
     assert [(each.count, each.first) for each in omissions] == [(2, "a.jsonl:33 ('Peru')"), (1, "a.jsonl:34")]
@@ -261,6 +261,8 @@ def test_many_classes_keep_their_names_and_rare_ones_are_counted(tmp_path):
         (["1e-3", "\N{MINUS SIGN}2.5", ".5"], None, [0.001, -2.5, 0.5]),
         (["1,5", "2", "0,125"], None, [1.5, 2, 0.125]),
         (["1,200", "950", "1,000,000"], None, [1200, 950, 1e6]),
+        (["1.200,5", "950", "2.000"], None, [1200.5, 950, 2000]),
+        (["1\N{NO-BREAK SPACE}200,5", "950", "7"], None, [1200.5, 950, 7]),
         ([5, 1, 3], "number", [5, 1, 3]),
         ([0, 1], "number", [0, 1]),
     ],
