@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     from bsf_jax.jobs.overview import statuses_in
 
     while True:
-        statuses = {}
+        statuses: dict[Path, Any] = {}
         for folder in arguments.folders:
             statuses |= statuses_in(to_path(folder))
         result = as_result(statuses)

@@ -15,7 +15,7 @@ from bsf_jax.kinds import KINDS
 def sweep_results(folder: Path) -> list[dict[str, Any]]:
     """Returns a row for each run of a sweep: its state, its settings, its sparsity and its held-out FVU."""
     settings = sweep.settings_by_run(folder)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for run, status in statuses_in(folder).items():
         metrics = files.read_json(Workdir(run).summary)["metrics"] if status.state == "finished" else {}
         rows.append(

@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from bsf_jax import hosts
 from bsf_jax.errors import BAD_INPUT, CANCELLED, STOPPED, Cancelled, Stopped, exit_code_of
+from bsf_jax.formats.paths import PathLike
 from bsf_jax.jobs import sweep
 from bsf_jax.jobs.overview import status_of
 from bsf_jax.jobs.status import CANCEL
@@ -19,7 +20,7 @@ _log = logging.getLogger(__name__)
 def run_task(
     folder: Path,
     names: Sequence[str],
-    train: Callable[[Mapping[Path, ConfigDict]], Sequence[object]],
+    train: Callable[[Mapping[PathLike, ConfigDict]], Sequence[object]],
     write_results: Callable[[], object],
 ) -> int:
     """Trains some runs of a sweep together, and returns the task's exit code.

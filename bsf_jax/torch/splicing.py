@@ -112,10 +112,10 @@ def _tokens_to_replace(inputs: Mapping[str, Any], bos: object) -> Bool[Tensor, "
     where = torch.ones_like(tokens, dtype=torch.bool)
     if token_ids is not None and isinstance(bos, int):
         where &= token_ids != bos
-    mask = inputs.get("attention_mask")
-    positions = inputs.get("position_ids")
+    mask: Any = inputs.get("attention_mask")
+    positions: Any = inputs.get("position_ids")
     if _has_two_axes(mask):  # it covers the cached tokens too
-        is_after_the_first = (mask != 0) & ((mask != 0).cumsum(1) > 1)
+        is_after_the_first = mask.bool() & (mask.bool().cumsum(1) > 1)
         where &= is_after_the_first[:, -length:].to(where.device)
     if _has_two_axes(positions):  # `generate` gives padding the position 0, and a row may hold several sequences
         where &= positions.to(where.device) > 0
