@@ -185,6 +185,20 @@ def test_two_dictionaries_in_one_layer_with_a_cache_and_no_mask(model):
     assert torch.equal(model(torch.tensor([token_ids])).logits, clean)
 
 
+def test_a_recurrent_model_is_spliced_in_cached_generation_too():
+    torch.manual_seed(0)
+    config = transformers.MambaConfig(vocab_size=40, hidden_size=12, num_hidden_layers=3, eos_token_id=None)
+    model = transformers.MambaForCausalLM(config).eval()
+    dictionary = dictionary_at("residual")
+    with spliced(model, load_module(dictionary)):
+        found = model.generate(
+            torch.tensor([[17, 8]]), max_new_tokens=3, output_logits=True, return_dict_in_generate=True
+        )
+    parts = {"residual": model.backbone.layers[1]}
+    expected = logits_by_hand(model, parts, [dictionary], found.sequences[0, :-1].tolist())
+    assert relative_error(torch.cat(found.logits), expected[-3:]) < 1e-4
+
+
 def test_with_the_error_kept_a_codes_gradient_predicts_a_small_edit(model):
     model, _ = model
     module = load_module(dictionary_at("residual"))

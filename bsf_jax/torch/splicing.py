@@ -119,10 +119,16 @@ def _tokens_to_replace(inputs: Mapping[str, Any], bos: object) -> Bool[Tensor, "
         where &= is_after_the_first[:, -length:].to(where.device)
     if _has_two_axes(positions):  # `generate` gives padding the position 0, and a row may hold several sequences
         where &= positions.to(where.device) > 0
-    cache = inputs.get("past_key_values")
-    if cache is None or cache.get_seq_length() == 0:
+    if not _has_cached_tokens(inputs):
         where[:, 0] = False
     return where
+
+
+def _has_cached_tokens(inputs: Mapping[str, Any]) -> bool:
+    if (state := inputs.get("cache_params")) is not None:  # of a model with no attention, such as Mamba
+        return state.has_previous_state()
+    cache = inputs.get("past_key_values")
+    return cache is not None and cache.get_seq_length() > 0
 
 
 def _has_two_axes(value: Any) -> bool:
