@@ -155,11 +155,12 @@ class DictionaryModule(torch.nn.Module):
         if self.traits.is_shrunk:
             norms = torch.where(is_active, coordinates.norm(dim=-1), 1)
             coordinates = coordinates * (1 - self.threshold[blocks] / norms)[..., None]
-        return Codes(torch.where(is_active, blocks, -1), coordinates * is_active[..., None])
+        chosen = Codes(torch.where(is_active, blocks, -1), coordinates * is_active[..., None])
+        return _strongest_first(chosen) if getattr(self.traits, "is_anchored", False) else chosen
 
     @torch.no_grad()
     def _select(self, codes: Float[Tensor, "N G b"]) -> tuple[Int[Tensor, "N k"], Bool[Tensor, "N k"]]:
-        """Returns the blocks of highest score, strongest first, and whether each of them is active."""
+        """Returns the blocks of highest score, best first, and whether each of them is active."""
         codes = codes.to(torch.promote_types(codes.dtype, torch.float32))  # in bfloat16, many norms would tie
         ranks_by_first = self.traits.is_rectified or getattr(self.traits, "is_anchored", False)
         scores = codes[..., 0].relu() if ranks_by_first else codes.norm(dim=-1)
@@ -224,6 +225,13 @@ def load_module(
     if not isinstance(dictionary, DictionaryRecord):
         dictionary = load_dictionary(dictionary)
     return DictionaryModule(dictionary).to(device=device, dtype=dtype)
+
+
+def _strongest_first(codes: Codes) -> Codes:
+    """Sorts each token's slots by the norms of their codes. Empty slots stay last."""
+    order = codes.coordinates.detach().norm(dim=-1).argsort(dim=1, descending=True, stable=True)
+    tokens = torch.arange(len(order), device=order.device)[:, None]
+    return Codes(codes.blocks[tokens, order], codes.coordinates[tokens, order])
 
 
 def _widened(codes: Codes, slots: int) -> Codes:
