@@ -13,8 +13,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 from benchmarks.jax_steps import trainer_for
 from bsf_jax.kernels.choice import Hardware
 from bsf_jax.mesh import DATA, MODEL
-from bsf_jax.training.adaptive.decisions import blank_plan
-from bsf_jax.training.adaptive.review import Reviewer
+from bsf_jax.training.adaptive.decisions import blank_changes
 
 TPU_KINDS = {"v5e": "TPU v5 lite", "v5p": "TPU v5p", "v6e": "TPU v6 lite"}
 _H100_NAME = "NVIDIA H100 80GB HBM3"
@@ -62,16 +61,22 @@ def trace(trainer, function="step"):
     match function:
         case "initial_state":
             return trainer.initial_state.trace(state.normalization)
-        case "watching_step":
+        case "step":
+            return trainer.step.trace(state, batch)
+        case "observing_step":
             return trainer.step.trace(state, batch, True)
+        case "score":
+            return trainer.score.trace(state, batch)
+        case "revive":
+            return trainer.upkeep.revive.trace(state, batch)
         case "review":
-            return Reviewer(trainer).apply.trace(state, batch, blank_plan(np.ones(sizes.num_blocks), sizes.block_size))
-    return getattr(trainer, function).trace(state, batch)
+            return trainer.upkeep.apply.trace(state, batch, blank_changes(np.ones(sizes.num_blocks), sizes.block_size))
+    raise ValueError(function)
 
 
 def most_bytes_per_device(trainer):
     """Of the programs that a run's memory peaks in."""
-    functions = ("watching_step", "review") if trainer.config.model.adaptive else ("step", "revive")
+    functions = ("observing_step", "review") if trainer.config.model.adaptive else ("step", "revive")
     return max(bytes_per_device(trace(trainer, function).lower().compile()) for function in functions)
 
 

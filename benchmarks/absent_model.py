@@ -16,7 +16,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedShar
 from benchmarks.absent import TPU_KINDS, bytes_per_device, h100_mesh
 from bsf_jax import lm
 from bsf_jax.lm import decoder
-from bsf_jax.lm.architectures import FAMILIES
+from bsf_jax.lm.architectures import ARCHITECTURES
 from bsf_jax.lm.in_jax import placement
 
 QWEN_27B = {
@@ -139,17 +139,17 @@ def trace_capture(model, layer, mesh, context_length):
         stored = {
             name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in stored_shapes(model.config, index).items()
         }
-        read = FAMILIES[model.config.model_type].layer
+        read = ARCHITECTURES[model.config.model_type].layer
         weights = jax.eval_shape(lambda tensors: read(tensors.__getitem__, model.config, index), stored)
         return jax.tree.map(lambda weight: placed(weight.shape), weights)
 
     embedding = decoder.Embedding(placed((model.vocabulary_size, model.width), axis=1))
-    programs = [(decoder.embed.trace(embedding, ids, ids, model.architecture, by_row), 1)]
-    used = model.architecture.attention[: layer + 1]
+    programs = [(decoder.embed.trace(embedding, ids, ids, model.spec, by_row), 1)]
+    used = model.spec.attention[: layer + 1]
     for attention, count in collections.Counter(used).items():
         weights = weights_of(used.index(attention))
         programs.append(
-            (decoder.apply_layer.trace(weights, residual, ids, None, model.architecture, attention, by_row), count)
+            (decoder.apply_layer.trace(weights, residual, ids, None, model.spec, attention, by_row), count)
         )
     return programs
 

@@ -103,7 +103,7 @@ def step(arguments):
     """An ordinary step and one that gathers evidence, against a step of fixed blocks of the largest size."""
     for shape in (Shape(1024, 768, 2048, 4, 16), Shape(512, 768, 512, 8, 8)):
         batches, timers = sample_batches(arguments.data, shape), {}
-        for name, watches in (("fixed", False), ("adaptive", False), ("watching", True)):
-            run = jax_steps.ours(shape, watches, **{"model.adaptive": name != "fixed"})
+        for name, observes in (("fixed", False), ("adaptive", False), ("observing", True)):
+            run = jax_steps.ours(shape, observes, **{"model.adaptive": name != "fixed"})
             timers[f"{name} (ms)"] = lambda run=run, batches=batches: 1e3 * median_seconds(run, batches, 0.5)
         yield {"shape": str(shape)} | in_turns(timers)

@@ -7,23 +7,23 @@ import optax
 
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.mesh import make_mesh
+from bsf_jax.training.build import make_trainer
 from bsf_jax.training.defaults import derive_settings
-from bsf_jax.training.step import make_trainer
 
 
-def trainer_for(shape, mesh=None, absent=None, **overrides):
+def trainer_for(shape, mesh=None, target_hardware=None, **overrides):
     config = shape.config(**overrides)
     config.update_from_flattened_dict(derive_settings(config, shape.d, config.train.tokens))
-    return make_trainer(config, shape.d, mesh or make_mesh(shape.G, 1, 1), absent)
+    return make_trainer(config, shape.d, mesh or make_mesh(shape.G, 1, 1), target_hardware)
 
 
-def ours(shape, watches=False, **overrides):
+def ours(shape, observes=False, **overrides):
     trainer = trainer_for(shape, **overrides | {"train.growth_share": 0})  # every slot is in use from the start
     state = trainer.initial_state(Normalization(np.zeros(shape.d, np.float32), np.float32(1), np.float32(1e9)))
 
     def step(x):
         nonlocal state
-        state, _ = jax.block_until_ready(trainer.step(state, x, watches))
+        state, _ = jax.block_until_ready(trainer.step(state, x, observes))
 
     return step
 

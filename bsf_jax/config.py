@@ -13,6 +13,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bsf_jax.errors import BsfError
+from bsf_jax.kinds import KINDS
+
+_TRAINABLE = {name: kind for name, kind in KINDS.items() if kind.is_trainable}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +72,8 @@ FIELDS = {
     "data.max_norm_ratio": Field(2.5, "Tokens whose norm is over this many times the median are masked.", least=1),
     "model.kind": Field(
         "grassmannian",
-        "A BSF whose frames also encode, one with a free encoder, one with thresholds too, or a TopK SAE.",
-        choices=("grassmannian", "vanilla", "group_lasso", "sae"),
+        "The kind of dictionary. " + " ".join(f"`{name}`: {kind.summary}." for name, kind in _TRAINABLE.items()),
+        choices=tuple(_TRAINABLE),
     ),
     "model.num_blocks": Field(4096, "G, the number of blocks.", least=1, most=2**24),
     "model.block_size": Field(4, "b, the dimensions of a block.", least=1, most=64),
@@ -198,7 +201,7 @@ def checked(config: ConfigDict) -> ConfigDict:
         raise BsfError("A stream needs data.model, and a data.layer of 0 or more.")
     if model.k > model.num_blocks:
         raise BsfError(f"model.k={model.k} is more than model.num_blocks={model.num_blocks}.")
-    if model.kind == "sae" and model.block_size != 1:
+    if KINDS[model.kind].is_rectified and model.block_size != 1:
         latents = f"model.num_blocks={model.num_blocks * model.block_size} and model.k={model.k * model.block_size}"
         raise BsfError(f"An SAE has model.block_size=1. For as many latents as this BSF, also set {latents}.")
     if model.adaptive and (model.kind != "grassmannian" or not 2 <= model.block_size <= 8):

@@ -15,6 +15,8 @@ _collectors: list[list["Omission"]] = []
 
 @dataclasses.dataclass(frozen=True)
 class Omission:
+    """Some things that a command left out, for one cause."""
+
     count: int
     unit: str  # in the singular, such as "document"; an "s" makes its plural
     cause: str  # a short phrase that reads well for any count, such as "no text"
@@ -55,6 +57,7 @@ class Counts:
             report(*dataclasses.astuple(omission))
 
     def add(self, unit: str, cause: str, where: str = "", count: int = 1) -> None:
+        """Counts `count` more of a unit, left out for a cause. Only the first place is remembered."""
         if count:
             before = self._omissions.get((unit, cause), Omission(0, unit, cause, where))
             self._omissions[unit, cause] = dataclasses.replace(before, count=before.count + count)

@@ -2,7 +2,6 @@
 
 import collections
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,8 @@ from jaxtyping import Array, Shaped
 
 from bsf_jax.errors import BsfError
 
-DATA, MODEL = "data", "model"
+DATA = "data"  # the axis along which a batch is divided
+MODEL = "model"  # the axis along which the blocks are divided
 BY_TOKEN = PartitionSpec(DATA)
 BY_BLOCK = PartitionSpec(MODEL)
 BY_DEVICE = PartitionSpec((DATA, MODEL))
@@ -59,40 +59,40 @@ def _node_of(device: Any) -> int:
 
 
 def local_mesh(num_blocks: int) -> Mesh:
-    """This host's devices alone, for work that hosts divide among themselves."""
+    """Returns the mesh of this host's devices alone, for work that hosts divide among themselves."""
     data, model = mesh_shape(jax.local_device_count(), num_blocks)
     return Mesh(np.reshape(jax.local_devices(), (data, model)), (DATA, MODEL))
 
 
 def blocks_to_host(array: Shaped[Array, "G ..."], mesh: Mesh) -> Shaped[np.ndarray, "G ..."]:
-    """Every host calls it, and gets the whole array. It comes in pieces, so that no device ever holds it all."""
+    """Returns a sharded array in NumPy, on every host. It comes in pieces, so that no device ever holds it all."""
     if array.is_fully_addressable:
         return np.asarray(array)
-    shards, replicated = mesh.shape[MODEL], NamedSharding(mesh, REPLICATED)
+    shards = mesh.shape[MODEL]
     whole = np.empty((shards, len(array) // shards, *array.shape[1:]), array.dtype)
     size = min(whole.shape[1], max(1, _GATHERED_BYTES // whole[:, 0].nbytes))
     piece = jax.jit(
         lambda array, start: jax.lax.dynamic_slice_in_dim(array.reshape(whole.shape), start, size, 1),
-        out_shardings=replicated,
+        out_shardings=NamedSharding(mesh, REPLICATED),
     )
     for start in np.minimum(np.arange(0, whole.shape[1], size), whole.shape[1] - size):
         whole[:, start : start + size] = piece(array, start)
     return whole.reshape(array.shape)
 
 
-def check_memory(mesh: Mesh, dictionary_floats: int) -> None:
-    """Refuses dictionaries whose frames, momentum and gradient alone would not fit."""
-    needed = 3 * 4 * dictionary_floats / mesh.shape[MODEL]
-    host_share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / len(mesh.local_devices)
-    available = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", host_share)
-    if needed > available:
-        raise BsfError(
-            f"Training needs over {needed / 1e9:.1f} GB on each device, which has {available / 1e9:.1f} GB. "
-            "Use fewer blocks, or more devices along mesh.model."
-        )
+def batch_sharding(mesh: Mesh, batch_size: int) -> NamedSharding:
+    """Returns how a batch arrives on the mesh.
+
+    Where the batch divides evenly, each device is sent its own rows, so each host reads only those. The step then
+    spreads them along `model`.
+    """
+    if batch_size % mesh.shape[DATA]:
+        raise BsfError(f"train.batch_size={batch_size} does not divide among mesh.data={mesh.shape[DATA]} devices.")
+    return NamedSharding(mesh, BY_TOKEN if batch_size % mesh.size else BY_DEVICE)
 
 
 def on_each_shard(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """Returns a function that runs `function` on each device's share of its arguments, as `jax.shard_map` does."""
     if mesh.size == 1:  # XLA:CPU would still copy the gradient through an all-reduce
         return function
     # Pallas kernels do not declare how their outputs vary over the mesh.

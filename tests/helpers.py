@@ -26,6 +26,20 @@ def random_dictionary(kind="grassmannian", num_blocks=20, size=3, width=12, k=4)
     return Dictionary(normalization=normalization, site=site, config={"seed": 0}, metrics={}, kind=kind, **terms)
 
 
+def new_dictionary(kind, sizes, mesh=(1, 1), kernels=None):
+    """A dictionary on the devices, as training starts it."""
+    from flax import nnx
+
+    from bsf_jax.kernels.choice import Kernels
+    from bsf_jax.kinds import KINDS
+    from bsf_jax.mesh import make_mesh
+    from bsf_jax.model import CLASSES
+    from bsf_jax.model.operations import Operations
+
+    operations = Operations(make_mesh(sizes.num_blocks, *mesh), kernels or Kernels())
+    return CLASSES[kind](sizes._replace(kind=KINDS[kind]), operations, {}, rngs=nnx.Rngs(0))
+
+
 def as_dense(codes, num_blocks):
     dense = np.zeros((len(codes.blocks), num_blocks + 1, codes.coordinates.shape[2]))
     dense[np.arange(len(dense))[:, None], codes.blocks] = codes.coordinates

@@ -1,18 +1,22 @@
-"""Applies an exported dictionary to raw activations."""
+"""Applies an exported dictionary to raw activations. For our own exports, it needs only NumPy and safetensors."""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.dictionary import DictionaryRecord
+from bsf_jax.formats.dictionary import DictionaryRecord, find_export, read_dictionary
 from bsf_jax.formats.hub import locate
-from bsf_jax.formats.importers import read_any
 from bsf_jax.formats.paths import PathLike
 from bsf_jax.formats.token_codes import Codes
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Float, Int
 
 _WORKING_FLOATS = 2**24  # 64 MiB, however many tokens there are
 _RIDGE = 1e-6  # blocks may share a direction, and then least squares has no one answer
@@ -20,33 +24,49 @@ _RIDGE = 1e-6  # blocks may share a direction, and then least squares has no one
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Dictionary(DictionaryRecord):
+    """A trained dictionary, in NumPy. `load_dictionary` opens one, and `DictionaryRecord` lists its fields.
+
+    Example:
+        Two planes in four dimensions, of which a token uses one:
+
+        >>> from bsf_jax.formats.normalization import Normalization
+        >>> frames = np.eye(4, dtype=np.float32).reshape(2, 2, 4)
+        >>> unchanged = Normalization(mean=np.zeros(4), scale=1.0, max_norm=np.inf)
+        >>> dictionary = Dictionary(frames, np.ones(2), unchanged, k=1, site=None, config={}, metrics={})
+        >>> codes = dictionary.encode([[1, 0, 3, -4]])
+        >>> codes.blocks.tolist(), codes.coordinates.tolist()
+        ([[1]], [[[3.0, -4.0]]])
+        >>> dictionary.decode(codes).tolist()
+        [[0.0, 0.0, 3.0, -4.0]]
+    """
+
     def __repr__(self) -> str:
         num_blocks, size, width = self.frames.shape
         site = self.site.describe() if self.site else "an unknown site"
         return f"Dictionary({self.kind}, G={num_blocks}, b={size}, d={width}, k={self.k}, for {site})"
 
     def encode(self, x: Float[np.ndarray, "N d"]) -> Codes:
-        """Encodes every row, even those that training would have masked: `keeps` tells which."""
+        """Returns each token's active blocks, strongest first, and its coordinates inside them.
+
+        Args:
+            x: Raw activations. Every row is encoded, even one that training would have masked: see `keeps`.
+        """
         x = self._checked(x)
         num_blocks, size, width = self.frames.shape
-        codes = Codes(np.empty((len(x), self.k or 0), np.int32), np.empty((len(x), self.k or 0, size), np.float32))
-        for rows in slices(len(x), max(num_blocks * size, width)):
-            projections, energies = self._project(x[rows], rows.start)
-            if self.threshold is not None:
-                energies *= energies > self.threshold[:, None] ** 2
-                codes = widened(codes, max(1, np.count_nonzero(energies, axis=0).max()))
-            blocks, tokens = _top_k(energies, codes.blocks.shape[1]), np.arange(energies.shape[1])[:, None]
-            codes.coordinates[rows] = projections[blocks, :, tokens] * self.gain[blocks, None]
-            if self.traits.is_rectified or self.traits.is_thresholded:
-                blocks[energies[blocks, tokens] == 0] = -1
-                codes.coordinates[rows][blocks < 0] = 0
-            codes.blocks[rows] = blocks
-            if self.traits.is_shrunk:
-                codes.blocks[rows], codes.coordinates[rows] = shrunk(self, Codes(blocks, codes.coordinates[rows]))
+        pieces = slices(max(1, len(x)), max(num_blocks * size, width))
+        if self.k is None:
+            return Codes.join([self._encode_piece(x[rows], rows.start) for rows in pieces])
+        codes = Codes(np.empty((len(x), self.k), np.int32), np.empty((len(x), self.k, size), np.float32))
+        for rows in pieces:
+            codes.blocks[rows], codes.coordinates[rows] = self._encode_piece(x[rows], rows.start)
         return codes
 
     def decode(self, codes: Codes) -> Float[np.ndarray, "N d"]:
-        """The reconstruction, in the raw space."""
+        """Returns the reconstruction, as raw activations.
+
+        Args:
+            codes: From `encode`. They may have been edited, and a block of -1 is an empty slot.
+        """
         blocks, coordinates = self._checked_codes(codes)
         x = np.empty((len(blocks), self.frames.shape[2]), np.float32)
         for rows, frames in self._active_frames(blocks):
@@ -54,27 +74,42 @@ class Dictionary(DictionaryRecord):
         return x
 
     def refit(self, x: Float[np.ndarray, "N d"], codes: Codes) -> Codes:
-        """The same blocks, with the coordinates that reconstruct `x` best. An SAE's may then be negative."""
-        x, (blocks, coordinates) = self._checked(x), self._checked_codes(codes)
+        """Returns the same blocks, with the coordinates that reconstruct `x` best. An SAE's may then be negative.
+
+        Args:
+            x: Raw activations.
+            codes: Their codes, from `encode`.
+        """
+        x = self._checked(x)
+        blocks, coordinates = self._checked_codes(codes)
         if len(x) != len(blocks):
             raise BsfError(f"There are {len(x)} activations, and codes for {len(blocks)}.")
         fitted = np.empty_like(coordinates)
         for rows, frames in self._active_frames(blocks):
             gram = frames @ frames.mT
-            along = frames @ self.normalization.apply(x[rows].astype(np.float32))[..., None]
-            squares = np.einsum("nii->ni", gram)
-            squares += np.where(squares > 0, _RIDGE * squares, 1)
-            fitted[rows] = np.linalg.solve(gram, along).reshape(fitted[rows].shape)
+            projections = frames @ self.normalization.apply(x[rows].astype(np.float32))[..., None]
+            diagonal = np.einsum("nii->ni", gram)  # a view, so the next line changes `gram`
+            diagonal += np.where(diagonal > 0, _RIDGE * diagonal, 1)
+            fitted[rows] = np.linalg.solve(gram, projections).reshape(fitted[rows].shape)
         return Codes(blocks, fitted)
 
     def keeps(self, x: Float[np.ndarray, "N d"]) -> Bool[np.ndarray, " N"]:
-        """The mask that training and evaluation used: false for norm outliers and rows of zeros."""
+        """Returns the mask that training and evaluation use. It is false for norm outliers and rows of zeros.
+
+        Args:
+            x: Raw activations.
+        """
         x = self._checked(x)
         kept = np.empty(len(x), bool)
         for rows in slices(*x.shape):
             with np.errstate(over="ignore"):
                 kept[rows] = self.normalization.keeps(x[rows].astype(np.float32, copy=False))
         return kept
+
+    @functools.cached_property
+    def sizes(self) -> Int[np.ndarray, " G"]:
+        """Each block's dimensions: its rows that are not zeros."""
+        return self.frames.any(-1).sum(1)
 
     @property
     def subspaces(self) -> Float[np.ndarray, "G b d"]:
@@ -87,103 +122,125 @@ class Dictionary(DictionaryRecord):
         return self._polar[0]
 
     @functools.cached_property
-    def sizes(self) -> Int[np.ndarray, " G"]:
-        """Each block's dimensions: its rows that are not zeros."""
-        return self.frames.any(-1).sum(1)
-
-    @functools.cached_property
     def _polar(self) -> tuple[np.ndarray, np.ndarray]:
+        """The polar decomposition of each frame."""
         grams = (self.frames @ self.frames.mT).astype(np.float64)
-        if np.abs(grams - grams.round()).max() < 1e-4 and (np.abs(grams.round()) <= np.eye(grams.shape[1])).all():
-            return grams.round().astype(np.float32), self.frames
+        rounded = grams.round()
+        if np.abs(grams - rounded).max() < 1e-4 and (np.abs(rounded) <= np.eye(grams.shape[1])).all():
+            return rounded.astype(np.float32), self.frames
         squares, axes = np.linalg.eigh(grams)
         roots = np.sqrt(np.where(squares > 1e-6 * squares[:, -1:], squares, 0))[:, None]
         inverse = (axes * np.divide(1, roots, where=roots > 0, out=np.zeros_like(roots))) @ axes.mT
         return ((axes * roots) @ axes.mT).astype(np.float32), inverse.astype(np.float32) @ self.frames
 
+    def _encode_piece(self, x: np.ndarray, first_row: int) -> Codes:
+        """Applies the kind's rule of selection. The classes in `bsf_jax.model` hold the same rules for the devices."""
+        projections, scores = self._project(x, first_row)
+        if self.threshold is not None:
+            scores *= scores > self.threshold[:, None] ** 2
+        blocks = _top_k(scores, self.k or np.count_nonzero(scores, axis=0).max(initial=1))
+        tokens = np.arange(len(x))[:, None]
+        coordinates = (projections[blocks, :, tokens] * self.gain[blocks, None]).astype(np.float32, copy=False)
+        if self.traits.is_rectified or self.traits.is_thresholded:
+            blocks[scores[blocks, tokens] == 0] = -1
+            coordinates[blocks < 0] = 0
+        codes = Codes(blocks, coordinates)
+        if self.traits.is_shrunk and self.threshold is not None:
+            norms = np.where(blocks >= 0, codes.norms, 1)
+            coordinates *= np.maximum(1 - self.threshold[blocks] / norms, 0)[..., None]
+            return codes.strongest_first()
+        return codes
+
     def _project(self, x: np.ndarray, first_row: int) -> tuple[Float[np.ndarray, "G b N"], Float[np.ndarray, "G N"]]:
-        """Every block's code before its gain, and its energy."""
+        """Returns every block's code before its gain, and its score."""
+        rows = self.encoder_rows
         with np.errstate(over="ignore", invalid="ignore"):
             normalized = self.normalization.apply(x.astype(np.float32, copy=False))
-            projections = (self.encoder_rows.reshape(-1, x.shape[1]) @ normalized.T).reshape(*self.frames.shape[:2], -1)
+            projections = (rows.reshape(-1, x.shape[1]) @ normalized.T).reshape(*rows.shape[:2], len(x))
             if self.bias is not None:
                 projections += (self.bias / self.gain[:, None])[..., None]
-            finite = np.isfinite(np.square(projections[0]).sum(0))
+            is_finite = np.isfinite(np.square(projections[0]).sum(0))
             if self.traits.is_rectified:
                 np.maximum(projections, 0, out=projections)
-            energies = np.einsum("gbn,gbn->gn", projections, projections) * self.gain[:, None] ** 2
-        if not finite.all():
-            raise BsfError(f"Row {first_row + finite.argmin()} has NaN, inf or values too large to square.")
-        return projections, energies
+            scores = np.einsum("gbn,gbn->gn", projections, projections) * self.gain[:, None] ** 2
+        if not is_finite.all():
+            raise BsfError(f"Row {first_row + is_finite.argmin()} has NaN, inf or values too large to square.")
+        return projections, scores
 
     def _active_frames(self, blocks: Int[np.ndarray, "N k"]) -> Iterator[tuple[slice, Float[np.ndarray, "n kb d"]]]:
-        """Few tokens at a time, so that their frames are still in the cache when they are used."""
+        """Yields the frames of a few tokens at a time, so that they are still in the cache when they are used."""
         for rows in slices(len(blocks), 64 * blocks.shape[1] * self.frames[0].size):
             frames = self.frames[blocks[rows]]
             frames[blocks[rows] < 0] = 0
             yield rows, frames.reshape(len(frames), -1, self.frames.shape[2])
 
     def _checked(self, x: np.ndarray) -> Float[np.ndarray, "N d"]:
-        x, width = np.asarray(x), self.frames.shape[2]
+        width = self.frames.shape[2]
+        try:
+            x = np.asarray(x)
+        except (TypeError, ValueError, RuntimeError) as error:  # as for a PyTorch tensor on a GPU, or with a gradient
+            raise BsfError(f"x must be an array of activations that NumPy can read: {error}") from None
+        if not np.can_cast(x.dtype, np.float32, "same_kind"):
+            raise BsfError(f"x must hold activations, which are real numbers. It holds {x.dtype}.")
         if x.ndim != 2 or x.shape[1] != width:
-            raise BsfError(f"Activations must have shape [N, {width}], not {x.shape}.")
+            raise BsfError(f"x must have shape [N, {width}], with a row for each token. It has shape {x.shape}.")
         return x
 
     def _checked_codes(self, codes: Codes) -> Codes:
-        blocks, coordinates = np.asarray(codes.blocks), np.asarray(codes.coordinates, np.float32)
+        if not hasattr(codes, "blocks") or not hasattr(codes, "coordinates"):
+            raise BsfError(f"codes must be the Codes that `encode` returns, not {type(codes).__name__}.")
+        blocks = np.asarray(codes.blocks)
+        coordinates = np.asarray(codes.coordinates, np.float32)
         num_blocks, size, _ = self.frames.shape
         if blocks.ndim != 2 or coordinates.shape != (*blocks.shape, size):
             raise BsfError(
                 f"Codes must have shapes [N, k] and [N, k, {size}], not {blocks.shape} and {coordinates.shape}."
             )
-        if blocks.size and not -1 <= blocks.min() <= blocks.max() < num_blocks:
-            raise BsfError(f"Block ids must lie between 0 and {num_blocks - 1}, or be -1 for none.")
+        if blocks.dtype.kind not in "iu" or (blocks.size and not -1 <= blocks.min() <= blocks.max() < num_blocks):
+            raise BsfError(f"Block ids must be whole numbers between 0 and {num_blocks - 1}, or -1 for none.")
         return Codes(blocks, coordinates)
 
 
 def load_dictionary(path: PathLike) -> Dictionary:
-    """Opens an export, its workdir, or another tool's folder. A string may also name a Hugging Face repository."""
-    return as_dictionary(read_any(locate(path)))
+    """Opens a dictionary.
+
+    Args:
+        path: An export, the workdir that holds it, a folder of codes, or another tool's folder. A string may also name
+            a repository on the Hugging Face Hub, as `owner/repository[@revision][/folder]`.
+    """
+    location = locate(path)
+    if export := find_export(location):
+        return as_dictionary(read_dictionary(export))
+
+    from bsf_jax.formats.importers import read_any
+
+    return as_dictionary(read_any(location))
 
 
 def as_dictionary(record: DictionaryRecord) -> Dictionary:
+    """Returns a record as a dictionary that can encode."""
     return Dictionary(**{field.name: getattr(record, field.name) for field in dataclasses.fields(record)})
 
 
-def widened(codes: Codes, slots: int) -> Codes:
-    """With empty slots added, if it has fewer."""
-    if (more := slots - codes.blocks.shape[1]) <= 0:
-        return codes
-    padding = [(0, 0), (0, more), (0, 0)]
-    return Codes(np.pad(codes.blocks, padding[:2], constant_values=-1), np.pad(codes.coordinates, padding))
-
-
-def shrunk(record: DictionaryRecord, codes: Codes) -> Codes:
-    """Shortens each active block's code by its threshold, and puts the strongest first again."""
-    assert record.threshold is not None
-    is_active = codes.blocks >= 0
-    norms = np.where(is_active, codes.norms, 1)
-    new_norms = np.maximum(norms - record.threshold[codes.blocks], 0)
-    coordinates = codes.coordinates * (new_norms / norms)[..., None]
-    order = np.argsort(np.where(is_active, -new_norms, 1), axis=1, kind="stable")
-    tokens = np.arange(len(order))[:, None]
-    return Codes(codes.blocks[tokens, order], coordinates[tokens, order])
-
-
 def slices(count: int, floats_per_row: int) -> Iterator[slice]:
+    """Yields slices of `count` rows, each short enough for its working arrays to take 64 MiB."""
     step = max(1, _WORKING_FLOATS // max(1, floats_per_row))
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def _top_k(energies: Float[np.ndarray, "G N"], k: int) -> Int[np.ndarray, "N k"]:
-    """Largest first, with ties to the lower id. Only blocks that reach a cheap lower bound are sorted."""
-    num_blocks, count = energies.shape
+def _top_k(scores: Float[np.ndarray, "G N"], k: int) -> Int[np.ndarray, "N k"]:
+    """Returns each token's k best blocks, best first, with ties to the lower id.
+
+    Only blocks that reach a cheap lower bound are sorted.
+    """
+    num_blocks, count = scores.shape
     groups = min(num_blocks, 4 * k)
-    maxima = energies[: num_blocks // groups * groups].reshape(-1, groups, count).max(0)
+    per_group = num_blocks // groups
+    maxima = scores[: per_group * groups].reshape(per_group, groups, count).max(0)
     bound = np.partition(maxima, -k, axis=0)[-k]  # k groups reach it, so at least k blocks do
-    is_candidate = energies >= np.maximum(bound, np.finfo(np.float32).smallest_subnormal)
+    is_candidate = scores >= np.maximum(bound, np.finfo(np.float32).smallest_subnormal)
     is_candidate[:k] |= bound == 0  # of the many that tie at zero, only the first can be chosen
-    blocks, tokens = np.divmod(np.flatnonzero(is_candidate), count)
-    order = np.lexsort((-energies[blocks, tokens], tokens))
+    blocks, tokens = np.divmod(np.flatnonzero(is_candidate), max(1, count))
+    order = np.lexsort((-scores[blocks, tokens], tokens))
     firsts = np.searchsorted(tokens[order], np.arange(count))
-    return blocks[order[firsts[:, None] + np.arange(k)]]
+    return blocks[order[firsts[:, None] + np.arange(k)]].astype(np.int32)

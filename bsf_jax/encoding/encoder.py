@@ -1,4 +1,4 @@
-"""Applies a dictionary on this host's devices, sharded by block."""
+"""Applies an exported dictionary on this host's devices, sharded by block."""
 
 import dataclasses
 import functools
@@ -6,85 +6,71 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
-from bsf_jax.analysis.dictionary import shrunk, widened
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.token_codes import Codes
 from bsf_jax.kernels.allocator import keep_freed_memory
 from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
-from bsf_jax.kernels.reconstruct.xla import project
 from bsf_jax.kernels.trials import failure_of, verified
-from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, local_mesh, on_each_shard
-from bsf_jax.model.selection import select
+from bsf_jax.mesh import BY_TOKEN, DATA, MODEL, local_mesh
+from bsf_jax.model import CLASSES
+from bsf_jax.model.dictionary import ShardedDictionary
+from bsf_jax.model.operations import Operations, shortlist_length
 
 _REQUESTS = {"select": "auto", "energy": "auto", "decode": "sparse", "update": "xla", "dtype": "auto"}
-_FIRST_CANDIDATES = 64  # where thresholds decide
-_LEAST_THRESHOLD = 1e-12  # energies are in units of the threshold, and a ReLU's is zero
+_FIRST_GUESS_AT_K = 16  # a thresholded dictionary does not say how many blocks its tokens use
 
 
 class MeshEncoder:
-    """Gives the codes of `Dictionary.encode`.
-
-    It shortlists more than k blocks in bfloat16, then ranks the shortlist in float32.
-    """
+    """Gives the codes of `analysis.Dictionary.encode`, through the class that trains the dictionary's kind."""
 
     def __init__(self, record: DictionaryRecord, batch_size: int = 4096):
-        self._record, self._mesh = record, local_mesh(len(record.frames))
+        num_blocks, size, width = record.frames.shape
+        self._record = record
+        self._mesh = local_mesh(num_blocks)
         self._batch_size = -(-batch_size // self._mesh.shape[DATA]) * self._mesh.shape[DATA]
+        self._sizes = Sizes(num_blocks, size, width, record.k or _FIRST_GUESS_AT_K, record.traits)
+        self._operations = Operations(self._mesh, self._checked_kernels())
+        params = CLASSES[record.kind].parameters_from(record.tensors)
+        specs = self._without_weights(self._sizes).partition_specs
+        self._params = {name: jax.device_put(params[name], NamedSharding(self._mesh, specs[name])) for name in specs}
+        self._compiled = jax.jit(self._encode, static_argnums=0)
+
+    def __call__(self, x: Float[np.ndarray, "N d"]) -> Codes:
+        """Returns the codes of raw activations."""
+        starts = range(0, max(1, len(x)), self._batch_size)
+        return Codes.join([self._encode_batch(x[start : start + self._batch_size]) for start in starts])
+
+    def _checked_kernels(self) -> Kernels:
+        """Returns the kernels that training would take, less any that fails its trial on this device."""
         hardware = Hardware.of(self._mesh.local_devices[0])
         if hardware.platform == "cpu":
             keep_freed_memory()
-        self._candidates = min(record.k + 3 + record.k // 8 if record.k else _FIRST_CANDIDATES, len(record.frames))
-        self._kernels = self._checked_kernels(hardware)
-        bias = np.zeros(record.frames.shape[:2], np.float32) if record.bias is None else record.bias
-        unit = np.ones_like(record.gain) if record.threshold is None else record.threshold.clip(_LEAST_THRESHOLD)
-        terms = record.encoder_rows * record.gain[:, None, None], bias, 1 / unit
-        self._terms = jax.device_put(terms, NamedSharding(self._mesh, BY_BLOCK))
-        self._compiled = jax.jit(self._encode, static_argnames="count")
-
-    def __call__(self, x: Float[np.ndarray, "N d"]) -> Codes:
-        starts = range(0, max(1, len(x)), self._batch_size)
-        parts = [self._batch(x[start : start + self._batch_size]) for start in starts]
-        slots = max(part.blocks.shape[1] for part in parts)
-        return Codes(*map(np.concatenate, zip(*(widened(part, slots) for part in parts), strict=True)))
-
-    def _checked_kernels(self, hardware: Hardware) -> Kernels:
-        """Those that training would take, less any that fails its trial on this device."""
-        num_blocks, size, width = self._record.frames.shape
-        share = num_blocks // self._mesh.shape[MODEL]
-        sizes = Sizes(share, size, width, min(self._candidates, share), self._record.traits.is_tied)
+        sizes = self._sizes._replace(k=shortlist_length(self._sizes.k)).of_one_shard(self._mesh.shape[MODEL])
         kernels = choose(_REQUESTS, hardware, sizes)
-        if hardware.has_avx512_bf16:  # even for a small dictionary, since float32 has the last word
+        if hardware.has_avx512_bf16:  # even for a small dictionary, since the shortlist is ranked in float32
             kernels = dataclasses.replace(kernels, energy="bfloat16")
         tokens = self._batch_size // self._mesh.shape[DATA]
         return verified(kernels, _REQUESTS, functools.partial(failure_of, sizes=sizes, tokens=tokens))
 
-    def _batch(self, x: Float[np.ndarray, "N d"]) -> Codes:
-        record, padded = self._record, np.pad(x, ((0, self._batch_size - len(x)), (0, 0)))
+    def _encode_batch(self, x: Float[np.ndarray, "N d"]) -> Codes:
+        padded = np.pad(x, ((0, self._batch_size - len(x)), (0, 0)))
         batch = jax.device_put(padded, NamedSharding(self._mesh, BY_TOKEN))
-        found = self._compiled(self._terms, batch, self._candidates)
-        blocks, coordinates = (np.asarray(array)[: len(x)] for array in found)
-        strengths = coordinates[..., 0] if record.traits.is_rectified else Codes(blocks, coordinates).norms
-        is_active = strengths > (0 if record.traits.is_rectified else -1)
-        if record.threshold is not None:
-            is_active = strengths > record.threshold[blocks]
-            if self._candidates < len(record.frames) and is_active[:, -4:].any():  # more may be
-                self._candidates = min(2 * self._candidates, len(record.frames))
-                return self._batch(x)
-        order = np.argsort(np.where(is_active, -strengths, 1), axis=1, kind="stable")
-        chosen = np.arange(len(x))[:, None], order[:, : record.k or max(1, is_active.sum(1).max(initial=0))]
-        codes = Codes(np.where(is_active, blocks, -1)[chosen], (coordinates * is_active[..., None])[chosen])
-        return shrunk(record, codes) if record.traits.is_shrunk else codes
+        codes = Codes(*(np.asarray(array)[: len(x)] for array in self._compiled(self._sizes, self._params, batch)))
+        if self._record.k:
+            return codes.strongest_first()
+        is_full = (codes.blocks[:, -1] >= 0).any()
+        if is_full and codes.blocks.shape[1] < self._sizes.num_blocks:  # more blocks may pass their thresholds
+            self._sizes = self._sizes._replace(k=2 * self._sizes.k)
+            return self._encode_batch(x)
+        return codes.strongest_first().trimmed()
 
-    def _encode(self, terms: tuple[Array, ...], raw: Float[Array, "B d"], count: int) -> tuple[Array, Array]:
-        on_shard = on_each_shard(functools.partial(self._on_shard, count), self._mesh, (BY_BLOCK, BY_TOKEN), BY_TOKEN)
-        return on_shard(terms, self._record.normalization.apply(raw.astype(jnp.float32)))
+    def _encode(self, sizes: Sizes, params: dict[str, Array], raw: Float[Array, "B d"]) -> tuple[Array, Array]:
+        dictionary = nnx.merge(nnx.graphdef(self._without_weights(sizes)), params)
+        return dictionary.encode(self._record.normalization.apply(raw.astype(jnp.float32)))
 
-    def _on_shard(self, count: int, terms: tuple[Array, ...], x: Float[Array, "B d"]) -> tuple[Array, Array]:
-        (rows, bias, gain), kind = terms, self._record.traits
-        encode = self._kernels.encoder(rows, jnp.broadcast_to(gain[:, None], bias.shape), bias, kind.is_rectified)
-        blocks, _, mine = select(self._kernels, self._mesh, encode, rows.shape, x, count)
-        coordinates = project(rows, mine, x) + bias.at[mine].get(mode="fill", fill_value=0)
-        return blocks, jax.lax.psum(coordinates, MODEL) if self._mesh.shape[MODEL] > 1 else coordinates
+    def _without_weights(self, sizes: Sizes) -> ShardedDictionary:
+        return nnx.eval_shape(lambda: CLASSES[self._record.kind](sizes, self._operations, {}, rngs=nnx.Rngs(0)))

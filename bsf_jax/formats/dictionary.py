@@ -1,20 +1,24 @@
-"""The exported dictionary. `docs/formats.md` describes its two files."""
+"""The exported dictionary. `docs/formats.md` describes its files."""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, UInt64
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Site
 from bsf_jax.kinds import KINDS, Kind
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, UInt64
 
 FORMAT_VERSION = 1
 HEADER = "dictionary.json"
@@ -29,11 +33,12 @@ class TrainedOn(NamedTuple):
     hashes: UInt64[np.ndarray, " n"]  # rising
 
     def write(self, folder: Path) -> None:
+        """Writes the hashes to their file in a folder."""
         files.write_tensors(folder / TRAINED_ON, {self.unit: self.hashes})
 
     @classmethod
-    def read(cls, folder: Path) -> "TrainedOn | None":
-        """Returns None if the folder has no such file."""
+    def read(cls, folder: Path) -> TrainedOn | None:
+        """Returns the hashes in a folder, or None if it has no such file."""
         if not (folder / TRAINED_ON).exists():
             return None
         return cls(*files.read_tensors(folder / TRAINED_ON).popitem())
@@ -41,46 +46,67 @@ class TrainedOn(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DictionaryRecord:
-    """A block's code is gain * (encoder @ x') + bias, and its frame decodes it."""
+    """What a dictionary's files hold. For a normalised token x', block g has the code gain_g * E_g x' + bias_g.
+
+    Attributes:
+        frames: The rows that decode each block's code. A block smaller than b has rows of zeros at the end.
+        gain: Each block's gain.
+        normalization: The mean and the scale that give x', and the mask.
+        k: How many blocks a token uses. None where thresholds decide.
+        site: The model, layer and place that it reads. None if that is unknown, as for a user's own arrays.
+        config: The config of the run that trained it.
+        metrics: That run's final metrics.
+        kind: A name in `bsf_jax.kinds.KINDS`.
+        encoder: The rows E. None where the frames encode.
+        bias: Added to the codes. None where the frames encode.
+        threshold: The norm above which each block is active. None where k decides.
+        data: What the training data held.
+        trained_on: The hashes of that data. None if the dictionary was imported, or written by the first release.
+    """
 
     frames: Float[np.ndarray, "G b d"]
     gain: Float[np.ndarray, " G"]
     normalization: Normalization
-    k: int | None  # None where thresholds decide
-    site: Site | None  # unknown for users' own arrays
+    k: int | None
+    site: Site | None
     config: Mapping[str, Any]
     metrics: Mapping[str, Any]
     kind: str = "grassmannian"
-    encoder: Float[np.ndarray, "G b d"] | None = None  # None where the frames encode
+    encoder: Float[np.ndarray, "G b d"] | None = None
     bias: Float[np.ndarray, "G b"] | None = None
     threshold: Float[np.ndarray, " G"] | None = None
-    data: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what the training data held
-    trained_on: TrainedOn | None = None  # None if it was imported, or written by the first release
+    data: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    trained_on: TrainedOn | None = None
 
     @property
     def traits(self) -> Kind:
+        """How its kind encodes."""
         return KINDS[self.kind]
 
     @property
     def encoder_rows(self) -> Float[np.ndarray, "G b d"]:
+        """The rows that encode: the encoder if there is one, and otherwise the frames."""
         return self.frames if self.encoder is None else self.encoder
 
     @property
     def tensors(self) -> dict[str, np.ndarray]:
+        """The arrays of its safetensors file, by name."""
         terms = self.normalization._asdict() | vars(self)
-        return {name: np.asarray(terms[name], np.float32) for name in _shapes(self.traits, (0, 0, 0))}
+        return {name: np.asarray(terms[name], np.float32) for name in _tensor_shapes(self.traits)}
 
     @functools.cached_property
     def digest(self) -> str:
+        """A short hash that two dictionaries share only if they encode and decode alike."""
         digest = hashlib.sha256(f"{self.kind} {self.k}".encode())
         for tensor in self.tensors.values():
             digest.update(np.ascontiguousarray(tensor).data)
         return digest.hexdigest()[:16]
 
     def check(self, subject: str) -> None:
+        """Raises `BsfError` if its parts do not fit together, or are not finite. The message begins with `subject`."""
         tensors = self.tensors
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        if self.frames.ndim != 3 or shapes != _shapes(self.traits, self.frames.shape):
+        if self.frames.ndim != 3 or shapes != _tensor_shapes(self.traits, self.frames.shape):
             raise BsfError(f"{subject} has shapes that do not fit together: {shapes}.")
         if not self.traits.is_thresholded and not (isinstance(self.k, int) and 1 <= self.k <= len(self.frames)):
             raise BsfError(f"{subject} has k={self.k!r}, and {len(self.frames)} blocks.")
@@ -90,7 +116,7 @@ class DictionaryRecord:
 
 
 def write_dictionary(folder: Path, record: DictionaryRecord) -> None:
-    """The header goes last: a folder that has one is complete."""
+    """Writes a dictionary's files. The header goes last, so a folder that has one is complete."""
     record.check(f"The dictionary for {folder}")
     paths.make_folder(folder)
     files.write_tensors(folder / TENSORS, record.tensors)
@@ -99,27 +125,43 @@ def write_dictionary(folder: Path, record: DictionaryRecord) -> None:
     else:
         (folder / TRAINED_ON).unlink(missing_ok=True)
     max_norm = float(record.normalization.max_norm)
-    header = {"format_version": FORMAT_VERSION, "kind": record.kind, "k": record.k}
-    header |= {"max_norm": max_norm if np.isfinite(max_norm) else None}
-    header |= {field.name: getattr(record.site, field.name, None) for field in dataclasses.fields(Site)}
-    files.write_json(
-        folder / HEADER, header | {"metrics": record.metrics, "data": record.data, "config": record.config}
-    )
+    unknown_site = dict.fromkeys(Site("", "", 0, 0).to_header())
+    header = {
+        "format_version": FORMAT_VERSION,
+        "kind": record.kind,
+        "k": record.k,
+        "max_norm": max_norm if np.isfinite(max_norm) else None,
+        **(record.site.to_header() if record.site else unknown_site),
+        "metrics": record.metrics,
+        "data": record.data,
+        "config": record.config,
+    }
+    files.write_json(folder / HEADER, header)
+
+
+def find_export(path: Path) -> Path | None:
+    """Returns the folder of our own dictionary at a path, if there is one.
+
+    The path may be that folder, one of its files, a workdir, or a folder of codes.
+    """
+    is_a_file = path.name in (HEADER, TENSORS)
+    candidates = [path.parent] if is_a_file else [path / "export", path / "dictionary", path]
+    return next((folder for folder in candidates if (folder / HEADER).exists()), None)
 
 
 def read_dictionary(folder: Path) -> DictionaryRecord:
+    """Reads the files that `write_dictionary` wrote, in this release or an earlier one."""
     if not (folder / HEADER).exists():
         raise BsfError(f"{folder} has no {HEADER}. A run that has finished leaves one in its `export` folder.")
     header = files.read_versioned(folder / HEADER, FORMAT_VERSION)
     if (kind := header.get("kind")) not in KINDS:
         raise BsfError(f"{folder} holds a dictionary of kind {kind!r}, which is not one of {', '.join(KINDS)}.")
-    tensors: dict[str, Any] = files.read_tensors(folder / TENSORS, *_shapes(KINDS[kind], (0, 0, 0)))
+    tensors: dict[str, Any] = files.read_tensors(folder / TENSORS, *_tensor_shapes(KINDS[kind]))
     max_norm = np.float32(header.get("max_norm") or np.inf)
-    dtype = {"compute_dtype": header.get("data", {}).get("compute_dtype")}  # where the first release wrote it
     record = DictionaryRecord(
         normalization=Normalization(tensors.pop("mean"), tensors.pop("scale"), max_norm),
         k=header.get("k"),
-        site=Site.from_header(dtype | header) if header.get("layer") is not None else None,
+        site=_site_in(header, folder),
         kind=kind,
         trained_on=TrainedOn.read(folder),
         **{name: header.get(name, {}) for name in ("config", "metrics", "data")},
@@ -129,7 +171,21 @@ def read_dictionary(folder: Path) -> DictionaryRecord:
     return record
 
 
-def _shapes(kind: Kind, frames: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-    untied = {} if kind.is_tied else {"encoder": frames, "bias": frames[:2]}
-    threshold = {"threshold": frames[:1]} if kind.is_thresholded else {}
-    return {"frames": frames, "gain": frames[:1], "mean": frames[2:], "scale": ()} | untied | threshold
+def _site_in(header: dict[str, Any], folder: Path) -> Site | None:
+    if header.get("layer") is None:
+        return None
+    dtype = {"compute_dtype": header.get("data", {}).get("compute_dtype")}  # where the first release wrote it
+    try:
+        return Site.from_header(dtype | header)
+    except KeyError as error:
+        raise BsfError(f"The dictionary in {folder} has no {error}.") from None
+
+
+def _tensor_shapes(kind: Kind, frames: tuple[int, ...] = (0, 0, 0)) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each tensor that a kind has, given that of its frames."""
+    shapes = {"frames": frames, "gain": frames[:1], "mean": frames[2:], "scale": ()}
+    if not kind.is_tied:
+        shapes |= {"encoder": frames, "bias": frames[:2]}
+    if kind.is_thresholded:
+        shapes["threshold"] = frames[:1]
+    return shapes

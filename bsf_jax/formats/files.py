@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks it for)
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -41,11 +40,13 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
 
 def write_json(path: Path, content: Any, durable: bool = True) -> None:
+    """Writes a JSON file, which appears only once it is whole."""
     with replacing(path, durable) as partial:
         partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> Any:
+    """Reads one of our JSON files. Raises `Damaged` if it does not parse."""
     content = read_bytes(path)
     try:
         return json.loads(content)
@@ -54,7 +55,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_bytes(path: Path) -> bytes:
-    """In one request, so that a file that is being replaced comes whole."""
+    """Reads a file in one request, so that one that is being replaced comes whole."""
     if not is_remote(path):
         return path.read_bytes()
     with bucket_errors("read", path):
@@ -87,7 +88,7 @@ def dump_tensors(file: IO[bytes], tensors: Mapping[str, np.ndarray]) -> None:
 
 
 def read_tensors(path: Path, *names: str) -> dict[str, np.ndarray]:
-    """Those named, or else all."""
+    """Returns the named tensors of a safetensors file, or all of them if none is named."""
     if not path.exists():
         raise BsfError(f"{path} is missing.")
     try:
@@ -100,6 +101,9 @@ def read_tensors(path: Path, *names: str) -> dict[str, np.ndarray]:
 
 
 def read_floats(path: Path) -> dict[str, np.ndarray]:
+    """Returns every tensor of a safetensors file in float32, even one that is stored in bfloat16."""
+    import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks it for)
+
     return {name: tensor.astype(np.float32, copy=False) for name, tensor in read_tensors(path).items()}
 
 

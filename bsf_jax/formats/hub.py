@@ -7,12 +7,13 @@ from pathlib import Path, PurePosixPath
 from bsf_jax.downloads import download
 from bsf_jax.formats.paths import PathLike, to_path
 
-_FILES = ("dictionary.*", "export/dictionary.*", "cfg.json", "sae_weights.safetensors", "sae.safetensors", "params.*")
+_OURS = ("dictionary.*", "export/dictionary.*")
+_FILES = (*_OURS, "cfg.json", "sae_weights.safetensors", "sae.safetensors", "params.*", "ae.pt")
 _ADDRESS = re.compile(r"(hf://)?(\w[\w.-]*)/([\w.-]+)(?:@([^/]+))?(?:/(.*?))?/?")
 
 
 def locate(name: PathLike) -> Path:
-    """A path, or a download of `owner/repository[@revision][/folder]`.
+    """Returns a local path as it is, or downloads `owner/repository[@revision][/folder]`.
 
     Without `hf://`, it is a repository only if no local folder is named `owner`, so that a typo stays on this machine.
     """

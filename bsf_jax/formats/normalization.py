@@ -1,31 +1,41 @@
 """Which raw activations count, and how they are centred and scaled."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
 from bsf_jax.errors import BsfError
 
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+STATISTICS_TOKENS = 16384  # the size of the sample that `fit_normalization` is given
 MASKED = "the mask, which drops rows of zeros, and norms over data.max_norm_ratio times the median"
 
 
 class Normalization(NamedTuple):
-    """The methods take NumPy and JAX arrays alike, so statistics, training and analysis share one mask."""
+    """The mean, the scale and the largest norm of a dictionary's input.
+
+    The methods take NumPy and JAX arrays alike, so statistics, training and analysis share one mask.
+    """
 
     mean: Float[Any, " d"]
     scale: Float[Any, ""]
     max_norm: Float[Any, ""]
 
     def keeps(self, x: Float[Any, "N d"]) -> Any:
-        """False for norm outliers, such as attention sinks, and for rows of zeros, which are padding."""
+        """Returns the mask. It is false for norm outliers, such as attention sinks, and for padding rows of zeros."""
         norms = (x * x).sum(-1) ** 0.5
         return (norms > 0) & (norms <= self.max_norm)
 
     def apply(self, x: Float[Any, "N d"]) -> Float[Any, "N d"]:
+        """Centres and scales raw activations."""
         return self.scale * (x - self.mean)
 
     def undo(self, x: Float[Any, "N d"]) -> Float[Any, "N d"]:
+        """Turns centred and scaled activations back into raw ones."""
         return self.mean + x / self.scale
 
 

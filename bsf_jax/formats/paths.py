@@ -8,36 +8,41 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-import fsspec
-from tqdm import tqdm
-
 from bsf_jax.errors import BsfError, cause_of
 
 PathLike = str | os.PathLike[str]
 
 
 def is_remote(path: PathLike) -> bool:
+    """Returns whether a path is in a bucket."""
     return os.fspath(path).startswith("gs://")
 
 
 def to_path(path: PathLike) -> Path:
-    """Of `Path`'s methods, a bucket's path lacks `resolve`, `rglob` and `stat().st_*`."""
+    """Returns a local path, or one in a bucket that can be reached.
+
+    A bucket's path has the methods of `Path`, except `resolve`, `rglob` and `stat().st_*`.
+    """
     if not is_remote(path):
         if "://" in os.fspath(path):  # Path would make a local folder named "s3:"
             raise BsfError(f"{path} is neither a local path nor a gs:// URL.")
         return Path(path).expanduser()
-    # Other hosts write too, so no listing may be remembered.
-    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     with bucket_errors("reach", path):
         bucket_client().exists(os.fspath(path))
     return in_bucket(path)
 
 
 def absolute(path: Path) -> str:
+    """Returns a name for a path that does not depend on the working folder."""
     return str(path if is_remote(path) else path.resolve())
 
 
 def bucket_client() -> Any:
+    """Returns gcsfs's client. It is imported on use, since local files need none of it."""
+    import fsspec
+
+    # Other hosts write too, so no listing may be remembered. This setting also reaches the client inside etils.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     return fsspec.filesystem("gcs")
 
 
@@ -59,12 +64,16 @@ def bucket_errors(verb: str, path: PathLike) -> Iterator[None]:
 
 
 def make_folder(folder: Path) -> None:
+    """Makes a folder and its parents, unless they exist."""
     if not is_remote(folder):  # a bucket has no folders, only names with slashes
         folder.mkdir(parents=True, exist_ok=True)
 
 
 def check_space(folder: Path, needed: int, subject: str) -> None:
+    """Raises `BsfError` if a folder's disk has fewer than `needed` bytes free. The message begins with `subject`."""
     if not is_remote(folder) and needed > (free := shutil.disk_usage(folder).free):
+        from tqdm import tqdm
+
         sizes = [tqdm.format_sizeof(count, "B") for count in (needed, free)]
         raise BsfError(f"{subject} needs {sizes[0]} more, and the disk of {folder} has {sizes[1]} free.")
 
@@ -121,6 +130,7 @@ def read_range(path: Path, start: int, stop: int) -> bytes:
 
 
 def in_bucket(path: PathLike) -> Path:
+    """Returns the path of a bucket's object, named with or without `gs://`. Nothing is requested."""
     from etils import epath
 
     return cast(Path, epath.Path("gs://" + os.fspath(path).removeprefix("gs://")))

@@ -16,6 +16,8 @@ _LONGEST_HEADER = 4096  # our files have a few tensors each
 
 
 class TensorPlace(NamedTuple):
+    """A tensor's type and shape, and where its bytes lie in the file."""
+
     dtype: str  # as safetensors names it, such as "I32"
     shape: tuple[int, ...]
     start: int  # bytes from the start of the file

@@ -82,15 +82,15 @@ def _select(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> 
 
 
 def _energy(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> tuple[Array, Array]:
-    frames = noise(0, *sizes[:3])
+    frames = noise(0, *sizes.frames_shape)
     gains = 1 + noise(1, *sizes[:2]) / 2
     x = noise(2, tokens, sizes.width)
     rows = sampled_rows(tokens)
-    return kernels.encoder(frames, gains)(x)[rows, : sizes.num_blocks], reference.encoder(frames, gains)(x[rows])
+    return kernels.scorer(frames, gains)(x)[rows, : sizes.num_blocks], reference.scorer(frames, gains)(x[rows])
 
 
 def _decode(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> tuple[Any, Any]:
-    frames = noise(0, *sizes[:3])
+    frames = noise(0, *sizes.frames_shape)
     gain = 1 + noise(1, sizes.num_blocks) / 2
     x = noise(2, tokens, sizes.width)
     # Each token's blocks differ. About half of its slots are empty, as on a shard.

@@ -1,1 +1,16 @@
-"""The dictionary, and the geometry of its frames."""
+"""The dictionaries that run on the devices. Start with `grassmannian.py`, which is the BSF itself."""
+
+from bsf_jax.model.dictionary import ShardedDictionary
+from bsf_jax.model.grassmannian import Grassmannian
+from bsf_jax.model.thresholded import GroupLasso, SoftGroupLasso, Thresholded
+from bsf_jax.model.untied import Untied
+
+# The class of each kind in `bsf_jax.kinds.KINDS`.
+CLASSES: dict[str, type[ShardedDictionary]] = {
+    "grassmannian": Grassmannian,
+    "vanilla": Untied,
+    "group_lasso": GroupLasso,
+    "soft_group_lasso": SoftGroupLasso,
+    "sae": Untied,
+    "jumprelu_sae": Thresholded,
+}

@@ -1,82 +1,134 @@
-"""The Grassmannian dictionary, sharded by block."""
+"""What every dictionary on the devices has in common. `docs/extending.md` shows how to add a kind."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Bool, Float
 
-from bsf_jax.kernels.choice import Kernels, Sizes
-from bsf_jax.kernels.tiling import largest_tile
-from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, REPLICATED, on_each_shard
-from bsf_jax.model import grassmann
-from bsf_jax.model.selection import Growth, select
+from bsf_jax.kernels.choice import Sizes
+from bsf_jax.mesh import BY_BLOCK, REPLICATED
+from bsf_jax.model import geometry
+from bsf_jax.model.operations import Operations
+from bsf_jax.model.selection import FULLY_GROWN, Codes, Growth, Ranking, Selection
 
-_PIECES = 16
-
-
-class Output(NamedTuple):
-    reconstruction: Float[Array, "B d"]
-    blocks: Int[Array, "B k"]  # strongest first
-    energies: Float[Array, "B k"]  # the squared norms of their codes
+Arrays = dict[str, Any]  # a dictionary's parameters, their gradients or its exported terms, by name
 
 
-class GrassmannianDictionary(nnx.Module):
-    """Projects normalised tokens onto every block's subspace, and adds up the k strongest projections."""
+class ShardedDictionary(nnx.Module):
+    """A dictionary whose blocks are spread over the mesh. It takes tokens that are already centred and scaled.
 
-    def __init__(self, sizes: Sizes, gain: str, mesh: Mesh, kernels: Kernels, *, rngs: nnx.Rngs):
-        self.k, self.gain_kind, self.mesh, self.kernels = sizes.k, gain, mesh, kernels
-        self.frames = nnx.Param(random_frames(rngs.params(), sizes, mesh))
-        self.log_gain = nnx.Param(jnp.zeros(sizes.num_blocks))
+    A subclass gives the model, in `ranking`, `encode` and `reconstruct`. It also says how its own parameters learn,
+    restart and are exported, so no other code knows their names. Every kind decodes with orthonormal `frames`.
+
+    Args:
+        sizes: G, b, d and k, and the traits of the kind.
+        operations: The mesh, and the kernels to run on it.
+        options: The `model` section of the config, for settings that are particular to a kind.
+        rngs: Draws the first frames.
+    """
+
+    shared_parameters: ClassVar[tuple[str, ...]] = ()  # every other parameter has a row for each block
+
+    def __init__(self, sizes: Sizes, operations: Operations, options: Mapping[str, Any], *, rngs: nnx.Rngs):
+        self.sizes = sizes
+        self.operations = operations
+        rows = jax.random.normal(rngs.params(), sizes.frames_shape)
+        self.frames = nnx.Param(geometry.span_on_mesh(rows, operations.mesh))
+
+    # The model.
+
+    def ranking(self) -> Ranking:
+        """Returns the terms of each block's score. A token uses the blocks whose scores are highest."""
+        raise NotImplementedError
+
+    def encode(self, x: Float[Array, "B d"]) -> Codes:
+        """Returns each token's active blocks and their codes, in float32."""
+        raise NotImplementedError
+
+    def decode(self, codes: Codes) -> Float[Array, "B d"]:
+        """Returns the sum of D_g^T z_g over each token's active blocks."""
+        return self.operations.combine(self.frames[...], codes)
 
     @property
-    def gain(self) -> Float[Array, " G"]:
-        log_gain = self.log_gain[...]
-        if self.gain_kind == "none":
-            return jnp.ones_like(log_gain)
-        return jnp.exp(jnp.full_like(log_gain, log_gain.mean()) if self.gain_kind == "shared" else log_gain)
+    def slots(self) -> int:
+        """The most blocks that a token can use."""
+        return self.sizes.k
 
-    def __call__(self, x: Float[Array, "B d"], growth: Growth = Growth()) -> Output:  # noqa: B008
-        return over_shards(self._on_shard, self.mesh, (self.frames[...], self.gain), x, growth)
+    def is_active(self, scores: Float[Array, "B slots"]) -> Bool[Array, "B slots"]:
+        """Returns which of a token's best blocks are active. A rectified block needs a score above zero."""
+        if self.ranking().is_rectified:
+            return scores > 0
+        return jnp.ones(scores.shape, bool)
 
-    def terms(self) -> dict[str, Array]:
-        """Those of its equations."""
-        return {"frames": self.frames[...], "gain": self.gain}
+    def select_and_project(self, x: Float[Array, "B d"]) -> tuple[Selection, Float[Array, "B slots b"]]:
+        """Returns each token's best blocks, and the values of the ranking's rows for them, with its bias."""
+        blocks, scores, values = self.operations.best_blocks_exactly(x, self.ranking(), self.slots)
+        return Selection(blocks, scores, self.is_active(scores)), values
 
-    def _on_shard(self, terms: tuple[Array, Array], x: Float[Array, "B d"], growth: Growth) -> Output:
-        frames, gain = terms
-        encode = self.kernels.encoder(*jax.lax.stop_gradient((frames, growth.row_gains(gain, frames.shape[1]))))
-        blocks, energies, mine = select(self.kernels, self.mesh, encode, frames.shape, x, self.k)
-        mine = jnp.sort(jnp.where(jnp.arange(self.k) < growth.active, mine, len(frames)))
-        return Output(self.kernels.reconstruct(frames, gain, mine, x)[None], blocks, energies)
+    # Training.
 
+    def __call__(
+        self, x: Float[Array, "B d"], kept: Bool[Array, " B"], growth: Growth = FULLY_GROWN
+    ) -> tuple[Float[Array, "B d"], Selection]:
+        """Returns `decode(encode(x))` by the fast kernels, and the selection. Only `kept` tokens get active blocks."""
+        selection = self.select_for_training(x, kept, growth)
+        return self.reconstruct(x, growth.limit(selection)), selection
 
-def random_frames(key: PRNGKeyArray, sizes: Sizes, mesh: Mesh) -> Float[Array, "G b d"]:
-    return sharded_spans(jax.random.normal(key, sizes[:3]), mesh)
+    @property
+    def grows(self) -> bool:
+        """Whether `train.growth_share` applies to this kind."""
+        return True
 
+    def select_for_training(self, x: Float[Array, "B d"], kept: Bool[Array, " B"], growth: Growth) -> Selection:
+        """Returns the blocks that a training step uses."""
+        blocks, scores = self.operations.best_blocks(x, growth.weaken_later_rows(self.ranking()), self.slots)
+        return Selection(blocks, scores, self.is_active(scores) & kept[:, None])
 
-def sharded_spans(rows: Float[Array, "G b d"], mesh: Mesh) -> Float[Array, "G b d"]:
-    """In place and a piece at a time. All at once, it would take more memory than a step does."""
+    def reconstruct(self, x: Float[Array, "B d"], selection: Selection) -> Float[Array, "B d"]:
+        """Encodes and decodes with the selected blocks, in one operation whose gradient is fused."""
+        raise NotImplementedError
 
-    def on_shard(rows: Array) -> Array:
-        size = largest_tile(len(rows), len(rows) // _PIECES)
+    def learning_rates(self, rate: Float[Array, ""]) -> Arrays:
+        """Returns the rate of each parameter that learns by its gradient, given that of the frames."""
+        return {"frames": rate}
 
-        def one_piece(index: Array, rows: Array) -> Array:
-            spans = grassmann.span(jax.lax.dynamic_slice_in_dim(rows, index * size, size))
-            return jax.lax.dynamic_update_slice_in_dim(rows, spans, index * size, 0)
+    def before_update(self, gradients: Arrays, selection: Selection, kept: Bool[Array, " B"]) -> Arrays:
+        """Returns the gradients for the optimiser. It may also change parameters that follow a rule of their own."""
+        return gradients
 
-        return jax.lax.fori_loop(0, len(rows) // size, one_piece, rows)
+    def restarted_values(self, frames: Float[Array, "G b d"]) -> Arrays:
+        """Returns the parameters of blocks that restart with these frames. They should win some tokens at once."""
+        return {"frames": frames}
 
-    return on_each_shard(on_shard, mesh, BY_BLOCK, BY_BLOCK)(rows)
+    def angle_per_step(self, rate: Float[Array, ""]) -> Float[Array, ""]:
+        """Returns the angle by which a step at this rate turns a frame. Scalar parameters move by a share of it."""
+        return rate * self.sizes.width**0.5
 
+    @property
+    def parameters(self) -> Arrays:
+        """The parameters, by name."""
+        return nnx.to_pure_dict(nnx.state(self))
 
-def over_shards(on_shard: Callable[..., Output], mesh: Mesh, terms: Any, x: Array, growth: Growth) -> Output:
-    """Each shard gives its part of the reconstruction. They are summed outside, where the sum's transpose is free."""
-    out_specs = Output(PartitionSpec(MODEL, DATA), BY_TOKEN, BY_TOKEN)  # type: ignore[arg-type]
-    parts, blocks, energies = on_each_shard(on_shard, mesh, (BY_BLOCK, BY_TOKEN, REPLICATED), out_specs)(
-        terms, x, growth
-    )
-    return Output(parts.sum(0), blocks, energies)
+    @property
+    def partition_specs(self) -> dict[str, PartitionSpec]:
+        """How each parameter lies on the mesh."""
+        return {name: REPLICATED if name in self.shared_parameters else BY_BLOCK for name in self.parameters}
+
+    # Files.
+
+    def exported_terms(self) -> Arrays:
+        """Returns the arrays with a row for each block that a dictionary's file holds: see `docs/formats.md`."""
+        raise NotImplementedError
+
+    def exported_offset(self) -> Float[Array, " d"]:
+        """Returns what `decode` adds to every token. A dictionary's file holds it as part of the mean."""
+        return jnp.zeros(self.sizes.width)
+
+    @classmethod
+    def parameters_from(cls, terms: Arrays) -> Arrays:
+        """Returns the parameters that give these exported terms. Both are NumPy arrays."""
+        raise NotImplementedError

@@ -1,62 +1,90 @@
-"""Dictionaries with an encoder of their own: the TopK SAE, and the vanilla and group-lasso BSFs."""
+"""Dictionaries with an encoder of their own: the vanilla BSF and, rectified, the TopK SAE.
 
-import jax
+z_g = E_g x + bias_g
+keep the k blocks of largest |z_g|; an SAE keeps only positive codes
+reconstruction = offset + the sum of D_g^T z_g over the kept blocks
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from bsf_jax.kernels.choice import Kernels, Sizes
-from bsf_jax.kinds import Kind
-from bsf_jax.model.dictionary import Output, over_shards, random_frames
-from bsf_jax.model.selection import Growth, least_energy, select
+from bsf_jax.kernels.choice import Sizes
+from bsf_jax.kernels.matmul import matmul
+from bsf_jax.model.dictionary import Arrays, ShardedDictionary
+from bsf_jax.model.operations import Operations
+from bsf_jax.model.selection import Codes, Ranking, Selection
 
-FIRST_ENCODER_GAIN = 0.25
-CANDIDATES_PER_ACTIVE = 4  # shapes are static, so a thresholded dictionary considers this many times k blocks
-_EDGE_WIDTH = 0.05  # of a threshold's soft edge, in the logarithm of a code's norm
+_FIRST_ENCODER_NORM = 0.25
+_ENCODER_RATE = 0.3  # as a share of the frames' rate
+_BIAS_RATE = 0.2  # as a share of the angle by which a step turns a frame
+_OFFSET_RATE = 0.02  # likewise
 
 
-class UntiedDictionary(nnx.Module):
-    """The frames stay orthonormal. That costs nothing, since the encoder can undo any change of basis."""
+class Untied(ShardedDictionary):
+    """A free encoder, and orthonormal frames. That loses nothing, since the encoder can undo any change of basis."""
 
-    def __init__(self, sizes: Sizes, kind: Kind, mesh: Mesh, kernels: Kernels, *, rngs: nnx.Rngs):
-        self.kind, self.mesh, self.kernels = kind, mesh, kernels
-        self.slots = min(sizes.num_blocks, CANDIDATES_PER_ACTIVE * sizes.k) if kind.is_thresholded else sizes.k
-        self.frames = nnx.Param(random_frames(rngs.params(), sizes, mesh))
-        self.encoder = nnx.Param(FIRST_ENCODER_GAIN * self.frames[...])
-        self.bias = nnx.Param(jnp.zeros(sizes[:2]))
+    shared_parameters = ("offset",)
+
+    def __init__(self, sizes: Sizes, operations: Operations, options: Mapping[str, Any], *, rngs: nnx.Rngs):
+        super().__init__(sizes, operations, options, rngs=rngs)
+        self.encoder = nnx.Param(_FIRST_ENCODER_NORM * self.frames[...])
+        self.bias = nnx.Param(jnp.zeros((sizes.num_blocks, sizes.block_size)))
         self.offset = nnx.Param(jnp.zeros(sizes.width))
-        if kind.is_thresholded:
-            self.log_threshold = nnx.Param(jnp.zeros(sizes.num_blocks))
 
-    def __call__(self, x: Float[Array, "B d"], growth: Growth = Growth()) -> Output:  # noqa: B008
-        log_threshold = self.log_threshold[...] if self.kind.is_thresholded else jnp.zeros(len(self.bias[...]))
-        terms = self.frames[...], self.encoder[...], self.bias[...], log_threshold
-        output = over_shards(self._on_shard, self.mesh, terms, x, growth)
-        return output._replace(reconstruction=output.reconstruction + self.offset[...])
+    @property
+    def grows(self) -> bool:
+        """An SAE only loses by growth."""
+        return not self.sizes.kind.is_rectified
 
-    def terms(self) -> dict[str, Array]:
-        threshold = {"threshold": jnp.exp(self.log_threshold[...])} if self.kind.is_thresholded else {}
-        return {name: getattr(self, name)[...] for name in ("frames", "encoder", "bias", "offset")} | threshold
+    def ranking(self) -> Ranking:
+        """Scores a block by |E_g x + bias_g|^2."""
+        return Ranking(self.encoder[...], jnp.ones_like(self.bias[...]), self.bias[...], self.sizes.kind.is_rectified)
 
-    def _on_shard(self, terms: tuple[Array, ...], x: Float[Array, "B d"], growth: Growth) -> Output:
-        frames, encoder, bias, log_threshold = terms
-        gains = growth.row_gains(jnp.exp(-log_threshold), frames.shape[1])
-        encode = self.kernels.encoder(*jax.lax.stop_gradient((encoder, gains, bias)), self.kind.is_rectified)
-        blocks, energies, mine = select(self.kernels, self.mesh, encode, frames.shape, x, self.slots)
-        gates = (energies > least_energy(self.kind)).astype(jnp.float32)
-        if self.kind.is_thresholded:  # the step is exact, and its gradient is that of a soft edge
-            mine_log = log_threshold.at[mine].get(mode="clip")
-            gates -= edge_slope(energies) * (mine_log - jax.lax.stop_gradient(mine_log))
-        else:
-            mine = jnp.where(jnp.arange(self.slots) < growth.active, mine, len(frames))
-        if self.kernels.decode == "pallas":  # it stops at a row's first empty slot
-            order = jnp.argsort(mine)
-            mine, gates = (jnp.take_along_axis(a, order, axis=1) for a in (mine, gates))
-        return Output(self.kernels.reconstruct_untied(encoder, bias, frames, mine, gates, x)[None], blocks, energies)
+    def encode(self, x: Float[Array, "B d"]) -> Codes:
+        """Returns z_g = E_g x + bias_g, for each token's active blocks."""
+        selection, coordinates = self.select_and_project(x)
+        return selection.codes(coordinates)
 
+    def decode(self, codes: Codes) -> Float[Array, "B d"]:
+        return super().decode(codes) + self.offset[...]
 
-def edge_slope(energies: Float[Array, "B k"]) -> Float[Array, "B k"]:
-    """How fast a soft gate closes as the logarithm of its threshold rises."""
-    gate = jax.nn.sigmoid(0.5 * jnp.log(energies) / _EDGE_WIDTH)
-    return gate * (1 - gate) / _EDGE_WIDTH
+    def reconstruct(self, x: Float[Array, "B d"], selection: Selection) -> Float[Array, "B d"]:
+        terms = self.encoder[...], self.bias[...], self.frames[...]
+        return self.operations.reconstruct_untied(*terms, selection.blocks, self.gates(selection), x) + self.offset[...]
+
+    def gates(self, selection: Selection) -> Float[Array, "B slots"]:
+        """Returns what each slot's code is multiplied by in training: 1 if it is active, and otherwise 0."""
+        return selection.is_active.astype(jnp.float32)
+
+    def learning_rates(self, rate: Float[Array, ""]) -> Arrays:
+        angle = self.angle_per_step(rate)
+        return {
+            "frames": rate,
+            "encoder": _ENCODER_RATE * rate,
+            "bias": _BIAS_RATE * angle,
+            "offset": _OFFSET_RATE * angle,
+        }
+
+    def restarted_values(self, frames: Float[Array, "G b d"]) -> Arrays:
+        usual_norm = jnp.sqrt((self.encoder[...] ** 2).sum(-1).mean())
+        return {"frames": frames, "encoder": usual_norm * frames, "bias": 0}
+
+    def exported_terms(self) -> Arrays:
+        # The file's mean includes the offset, and is taken off the input. The bias makes up for that.
+        bias = self.bias[...] + matmul(self.encoder[...], self.offset[...])
+        gain = jnp.ones(self.sizes.num_blocks)
+        return {"frames": self.frames[...], "encoder": self.encoder[...], "bias": bias, "gain": gain}
+
+    def exported_offset(self) -> Float[Array, " d"]:
+        return self.offset[...]
+
+    @classmethod
+    def parameters_from(cls, terms: Arrays) -> Arrays:
+        encoder = terms["encoder"] * terms["gain"][:, None, None]
+        offset = np.zeros(encoder.shape[2], np.float32)
+        return {"frames": terms["frames"], "encoder": encoder, "bias": terms["bias"], "offset": offset}

@@ -26,6 +26,8 @@ from bsf_jax.training.state import TrainState
 _log = logging.getLogger(__name__)
 _SET_ASIDE = "damaged"  # beside the checkpoints, since in a bucket Orbax deletes any stranger among them
 _RETRY_SECONDS = (1, 4)
+# The fields of the state that have another name in a checkpoint.
+_STORED_NAMES = {"second_moment": "power", "candidate_row": "scout", "candidate_worth": "scout_worth"}
 # How TensorStore's messages begin for a file that is wrong, cut short or missing.
 _DAMAGE_STATUSES = ("DATA_LOSS", "OUT_OF_RANGE", "NOT_FOUND")
 
@@ -175,13 +177,15 @@ def _set_aside(folder: Path, faults: dict[int, str]) -> None:
 
 
 def _named_arrays(state: TrainState) -> dict[str, Any]:
-    """A flat dictionary: its names are the checkpoint's format, and no class of ours is."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in jax.tree.leaves_with_path(state)
-    }
+    """Returns the state's arrays under the names that a checkpoint gives them, so the format depends on no class."""
+    named = {}
+    for path, array in jax.tree.leaves_with_path(state):
+        parts = jax.tree_util.keystr(path, simple=True, separator="-").split("-")
+        named["-".join(_STORED_NAMES.get(part, part) for part in parts)] = array
+    return named
 
 
 @jax.jit
 def _checksum(arrays: dict[str, Array]) -> UInt32[Array, ""]:
-    """Orbax does not notice changed bytes in an array. A sum that wraps around is the same on any mesh."""
+    """Returns the sum of all bits, which wraps around and is the same on any mesh. Orbax does not check its arrays."""
     return jnp.array([jax.lax.bitcast_convert_type(a, jnp.uint32).sum() for a in arrays.values()]).sum()

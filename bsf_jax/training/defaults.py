@@ -11,7 +11,7 @@ _BUCKET_READ_BYTES = 2**22
 
 
 def derive_settings(config: ConfigDict, width: int, available_tokens: int) -> dict[str, Any]:
-    """None of them depends on the hardware, so a config means the same training everywhere."""
+    """Returns a value for each setting that may be left at 0. None depends on the hardware."""
     train = config.train
     tokens_per_use = config.model.num_blocks / config.model.k  # of an average block
     batch_size = train.batch_size or _batch_size(train.tokens, available_tokens)
@@ -41,11 +41,11 @@ def _total_dimensions(model: ConfigDict) -> int:
 
 
 def _batch_size(tokens: int, available_tokens: int) -> int:
-    """A power of two that grows as the root of the run's length."""
+    """Returns a power of two that grows as the square root of the run's length."""
     size = 2 ** min(13, max(6, round(math.log2(math.sqrt(tokens)))))
     return min(size, 2 ** int(math.log2(min(tokens, available_tokens))))
 
 
 def _turn_per_step(steps: int, width: int) -> float:
-    """The peak length of a step, as a share of a frame's rows. Long runs and wide, noisy gradients want short steps."""
+    """Returns the peak angle by which a step turns a frame. Long runs and wide, noisy gradients want short steps."""
     return min(0.6, 7 / math.sqrt(steps) * (768 / width) ** 0.25)

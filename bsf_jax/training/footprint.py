@@ -1,58 +1,92 @@
 """What a run takes of memory, disk and arithmetic, from its sizes alone."""
 
-import jax
+from collections.abc import Sequence
+
+import psutil
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from bsf_jax.errors import BsfError
 from bsf_jax.kernels.choice import Kernels, Sizes
-from bsf_jax.training.adaptive.evidence import no_evidence
+from bsf_jax.mesh import MODEL
+from bsf_jax.training.build import upkeep_for
 
+_FLOAT_BYTES = 4
 _WORKSPACE_BYTES = 8e6  # for the matmul and sorting libraries
 _TOKENS_OF_A_SHORT_RUN = 10**6  # a longer one may last until it saves by time
 
 
+def state_bytes(config: ConfigDict, sizes: Sizes, model: int = 1) -> int:
+    """Returns what each of `model` shards holds between steps: the weights, their momentum, and any evidence."""
+    return (2 * _FLOAT_BYTES * sizes.floats + upkeep_for(config).evidence_bytes(sizes)) // model
+
+
+def check_memory(mesh: Mesh, dictionaries: Sequence[Sizes]) -> None:
+    """Refuses dictionaries whose weights, momentum and gradient alone would not fit on a device."""
+    needed = 3 * _FLOAT_BYTES * sum(sizes.floats for sizes in dictionaries) / mesh.shape[MODEL]
+    share_of_host = psutil.virtual_memory().total / len(mesh.local_devices)
+    available = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", share_of_host)
+    if needed > available:
+        raise BsfError(
+            f"Training needs over {needed / 1e9:.1f} GB on each device, which has {available / 1e9:.1f} GB. "
+            "Use fewer blocks, or more devices along mesh.model."
+        )
+
+
 def disk_bytes(config: ConfigDict, sizes: Sizes) -> int:
-    """At the most. A checkpoint holds frames and momentum, and the oldest goes only once the newest is whole."""
-    saves = -(-(config.train.tokens // config.train.batch_size) // config.checkpoint.every_steps)
+    """Returns the most that the workdir will hold. The oldest checkpoint is deleted only once the newest is whole."""
+    keep = config.checkpoint.keep
+    steps = config.train.tokens // config.train.batch_size
+    saves = -(-steps // config.checkpoint.every_steps)
     if config.checkpoint.every_minutes and config.train.tokens > _TOKENS_OF_A_SHORT_RUN:
-        saves = config.checkpoint.keep + 1
-    while_saving = min(saves, config.checkpoint.keep + 1)
-    at_the_end = min(saves, config.checkpoint.keep)
-    export, checkpoint = 4 * sizes.floats, 8 * sizes.floats + _evidence_bytes(config, sizes)
-    return max(while_saving * checkpoint, at_the_end * checkpoint + export) + config.checkpoint.snapshots * export
+        saves = keep + 1
+    export = _FLOAT_BYTES * sizes.floats
+    while_saving = min(saves, keep + 1) * state_bytes(config, sizes)
+    at_the_end = min(saves, keep) * state_bytes(config, sizes) + export
+    return max(while_saving, at_the_end) + config.checkpoint.snapshots * export
 
 
 def operations_per_token(sizes: Sizes, kernels: Kernels) -> int:
-    """Dense decoding adds a matmul to the encoder's, and three going back. Sparse decoding does five on k blocks."""
-    encoder = 2 * sizes.num_blocks * sizes.block_size * sizes.width
-    return 5 * encoder if kernels.decode == "dense" else encoder + 5 * encoder * sizes.k // sizes.num_blocks
+    """Returns the floating-point operations of training on one token."""
+    one_row_of_each_block = 2 * sizes.num_blocks * sizes.width
+    ranking = one_row_of_each_block * sizes.ranked_rows
+    if kernels.decode != "dense":  # it multiplies by the k active frames five times, forward and back
+        return ranking + 5 * 2 * sizes.k * sizes.block_size * sizes.width
+    shares_a_matmul = sizes.ranked_rows == sizes.block_size
+    return 5 * one_row_of_each_block * sizes.block_size + (0 if shares_a_matmul else ranking)
 
 
 def step_bytes(config: ConfigDict, sizes: Sizes, kernels: Kernels, data: int, model: int) -> int:
-    """On each device: the state, and the hungriest phase. The factors come from compiling for H100 and CPU."""
-    tokens, latents = config.train.batch_size // data, sizes.num_blocks * sizes.block_size // model
-    frames, batch = 4 * sizes.floats // model, 4 * tokens * sizes.width
-    codes = 4 * kernels.selection_tokens(tokens, latents) * latents
-    selecting = frames / 2 + 1.25 * codes / sizes.block_size + (0 if kernels.energy == "pallas" else codes)
+    """Returns the memory on each device of a `data` by `model` mesh: the state, and the phase that needs the most.
+
+    The factors come from compiling for H100 and CPU.
+    """
+    shard = sizes.of_one_shard(model)
+    tokens = config.train.batch_size // data
+    frames = _FLOAT_BYTES * shard.floats
+    batch = _FLOAT_BYTES * tokens * sizes.width
+    is_cpu = kernels.platform == "cpu"
+
+    copies_in_xla = 3 if is_cpu and 1 < sizes.block_size <= 8 else 2
+    updating = frames * (1 if kernels.update == "pallas" else copies_in_xla)
+
+    # The rows of restarted blocks are summed over `data`, and a CPU draws their noise in several arrays.
+    copies = 4 if is_cpu else min(data, 2)
+    restarting = copies * _FLOAT_BYTES * shard.num_blocks * shard.block_size * shard.width
+    tending = restarting + upkeep_for(config).tending_bytes(frames, batch)
+
+    busiest = max(_selecting_bytes(shard, kernels, tokens, sizes.k), updating, tending)
+    return round(state_bytes(config, sizes, model) + busiest + 3 * batch + (0 if is_cpu else _WORKSPACE_BYTES))
+
+
+def _selecting_bytes(shard: Sizes, kernels: Kernels, tokens: int, k: int) -> float:
+    rounded_frames = _FLOAT_BYTES * shard.floats / 2
     if kernels.decode == "dense":
-        comparisons = tokens * sizes.k * sizes.num_blocks / model if kernels.platform == "cpu" else 0  # not fused there
-        selecting = max(frames / 2 + 2.75 * codes - batch, codes + comparisons)
-    copies = 1 if kernels.update == "pallas" else 3 if kernels.platform == "cpu" and 1 < sizes.block_size <= 8 else 2
-    # Restarted blocks' rows are summed over `data`, and a CPU draws their noise in several arrays.
-    restarting = (4 if kernels.platform == "cpu" else 2 if data > 1 else 1) * 4 * latents * sizes.width
-    if config.model.adaptive:  # a review also mixes the frames and their momentum, and evidence keeps the residuals
-        restarting += 2 * frames + batch
-    state = state_bytes(config, sizes, model)
-    workspace = 0 if kernels.platform == "cpu" else _WORKSPACE_BYTES
-    return round(state + max(selecting, copies * frames, restarting) + 3 * batch + workspace)
-
-
-def state_bytes(config: ConfigDict, sizes: Sizes, model: int) -> int:
-    """What each device holds between steps: the weights, their momentum, and an adaptive run's evidence."""
-    return (8 * sizes.floats + _evidence_bytes(config, sizes)) // model
-
-
-def _evidence_bytes(config: ConfigDict, sizes: Sizes) -> int:
-    if not config.model.adaptive:
-        return 0
-    evidence = jax.eval_shape(no_evidence, jax.ShapeDtypeStruct(sizes[:3], "float32"))
-    return sum(4 * array.size for array in evidence)
+        codes = _FLOAT_BYTES * tokens * shard.num_blocks * shard.block_size
+        batch = _FLOAT_BYTES * tokens * shard.width
+        comparisons = tokens * k * shard.num_blocks if kernels.platform == "cpu" else 0  # only a CPU stores them
+        return max(rounded_frames + 2.75 * codes - batch, codes + comparisons)
+    tokens_at_once = kernels.selection_tokens(tokens, shard.num_blocks * shard.ranked_rows)
+    scores = _FLOAT_BYTES * tokens_at_once * shard.num_blocks
+    codes = 0 if kernels.energy == "pallas" else scores * shard.ranked_rows
+    return rounded_frames + 1.25 * scores + codes

@@ -1,117 +1,92 @@
-"""The training loop. Each batch is read once, and given to every run."""
+"""The training loop. Each batch is read once, and given to every run that trains on it."""
 
-import contextlib
-import itertools
-import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-from jax.experimental import multihost_utils
-from jaxtyping import Array
+from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
-from bsf_jax.config import batch_settings
-from bsf_jax.data.inputs import Inputs, open_inputs
-from bsf_jax.data.order import Order
-from bsf_jax.data.pipeline import batches
-from bsf_jax.errors import BsfError, Stopped
-from bsf_jax.formats import files, paths
-from bsf_jax.formats.normalization import Normalization, fit_normalization
-from bsf_jax.mesh import check_memory, make_mesh
-from bsf_jax.training.run import Result, Run
+from bsf_jax.formats.paths import PathLike
+from bsf_jax.training.cohort import Cohort, Outcome
+from bsf_jax.training.export import Result
+from bsf_jax.training.run import Run
+from bsf_jax.training.start import start_runs
 from bsf_jax.training.stopping import StopRequests
 
-_log = logging.getLogger(__name__)
-_STATISTICS_TOKENS = 16384
-_MOST_SINKS = 0.05  # of all tokens
 
-Outcome = Result | BsfError | Stopped
+def train(config: ConfigDict, workdir: PathLike) -> Result:
+    """Trains a dictionary and exports it. Called again, it resumes, or returns the result of a run that has finished.
 
+    Args:
+        config: From `bsf_jax.config.load_config`.
+        workdir: The folder, or gs:// URL, for the checkpoints, the metrics and the export.
 
-def train(config: ConfigDict, workdir: paths.PathLike) -> Result:
-    """Trains and exports a dictionary. Called again, it resumes, or returns the result of a run that has finished."""
+    Returns:
+        Where the dictionary is, its final metrics, and the top tokens of a few blocks.
+
+    Raises:
+        BsfError: The config or the data cannot be used, or training diverged.
+        Stopped: A signal or `bsf cancel` ended the run, after it had saved a checkpoint.
+
+    Example:
+        >>> import tempfile
+        >>> from bsf_jax.config import load_config
+        >>> sizes = {"model.num_blocks": 32, "model.k": 2, "train.tokens": 4096, "eval.tokens": 256}
+        >>> config = load_config("base", {"data.path": "synthetic:subspaces:factors=8:width=32"} | sizes)
+        >>> with tempfile.TemporaryDirectory() as workdir:
+        ...     train(config, workdir).metrics["eval_fvu"] < 1
+        True
+    """
     (outcome,) = train_together({workdir: config})
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
 
 
-def train_together(configs: Mapping[paths.PathLike, ConfigDict]) -> list[Outcome]:
-    """Trains runs on the same batches, as each would train alone. For each workdir: its result, or why it ended."""
-    everyone = [Run(config, workdir) for workdir, config in configs.items()]
-    _check_same_batches(everyone)
-    with contextlib.ExitStack() as stack:
-        for run in everyone:
-            stack.push(run.resources)
-        if runs := _each(everyone, Run.open):
-            config, num_blocks = runs[0].config, np.gcd.reduce([run.config.model.num_blocks for run in runs])
-            mesh = make_mesh(int(num_blocks), config.mesh.data, config.mesh.model)
-            inputs = open_inputs(config, runs[0].workdir.earlier)
-            if runs := _each(runs, lambda run: run.begin(inputs, mesh)):
-                check_memory(mesh, sum(run.fit.trainer.sizes.floats for run in runs))
-                _check_same_batches(runs)
-                with StopRequests(mesh, [run.lease for run in runs]) as requests:
-                    _fit(runs, inputs, requests)
-    return [run.outcome for run in everyone if run.outcome]
+def train_together(configs: Mapping[Any, ConfigDict]) -> list[Outcome]:
+    """Trains several runs on the same batches. Each ends just as it would alone, and may fail while the others go on.
+
+    Args:
+        configs: Each run's config, by its workdir. They must agree on the data, the seed, the batches and the mesh.
+
+    Returns:
+        For each workdir in order, its `Result`, or the error that ended it.
+    """
+    with Cohort(configs) as cohort:
+        feed, runs = start_runs(configs, cohort)
+        if feed:
+            first_step = 1 + min(run.step for run in runs.values())
+            with StopRequests(feed.mesh, {workdir: run.lease for workdir, run in runs.items()}) as stop_requests:
+                for step, batch in feed.batches(first_step):
+                    stops = stop_requests.poll()
+                    for workdir, run in cohort.remaining(runs):
+                        with cohort.isolating(workdir):
+                            if run.step < step:  # a resumed run may be ahead of the others
+                                _advance(run, batch)
+                            if (stop := stops[workdir]) and not run.is_at_end:
+                                run.save_and_raise(stop)
+                    if all(run.is_at_end for _, run in cohort.remaining(runs)):
+                        break
+                cohort.map(Run.finish, runs)
+    return cohort.outcomes
 
 
-def _fit(runs: list[Run], inputs: Inputs, requests: StopRequests) -> None:
-    trainer, config = runs[0].fit.trainer, runs[0].config
-    lengths, batch_size = inputs.training.chunk_lengths, config.train.batch_size
-    order = Order(lengths, config.seed, batch_size, config.data.shuffle_tokens, config.data.read_tokens)
-    if trainer.steps > order.steps_per_epoch:
-        passes = trainer.steps / order.steps_per_epoch
-        _log.info(f"The data has {inputs.training.tokens:,} tokens to train on, so the run makes {passes:.2f} passes.")
-    held_out = inputs.held_out  # read first, so that a fault in it costs no training
-    steps = range(min(run.fit.step for run in runs), trainer.steps)
-    with contextlib.closing(batches(inputs.training, order, steps, trainer.batch_sharding)) as source:
-        data: Iterator[Array] = source
-        if fresh := [run for run in runs if run.fit.step == 0]:
-            normalization, data = _statistics(data, config)
-            _each(fresh, lambda run: run.fit.start(normalization))
-        for step, batch in enumerate(data, start=steps.start + 1):
-            for run, stop in zip(runs, requests.poll(), strict=True):
-                if run.outcome:
-                    continue
-                with run.guard():
-                    if run.fit.step < step:
-                        run.fit.advance(batch, held_out)
-                    if stop and run.fit.step < trainer.steps:
-                        run.stop(stop)
-            if all(run.outcome or run.fit.step == trainer.steps for run in runs):
-                break
-    _each(runs, lambda run: run.finish(inputs))
+def _advance(run: Run, batch: Float[Array, "B d"]) -> None:
+    """Takes one step, and then does whatever is due."""
+    trainer = run.trainer
+    config = trainer.config
+    run.step += 1
+    run.state, sums = trainer.step(run.state, batch, trainer.upkeep.observes(run.step))
+    run.progress.add(run.step, sums)
 
-
-def _each(runs: Sequence[Run], action: Callable[[Run], None]) -> list[Run]:
-    """Acts on the runs that have not ended, and returns those that still have not."""
-    for run in runs:
-        if not run.outcome:
-            with run.guard():
-                action(run)
-    return [run for run in runs if not run.outcome]
-
-
-def _check_same_batches(runs: Sequence[Run]) -> None:
-    for run in runs[1:]:
-        advice = "Runs that train together must read the same batches."
-        files.refuse_changes(batch_settings(runs[0].config), batch_settings(run.config), advice)
-
-
-def _statistics(data: Iterator[Array], config: ConfigDict) -> tuple[Normalization, Iterator[Array]]:
-    """Takes them from the first batches, and hands those back to be trained on."""
-    first = list(itertools.islice(data, -(-_STATISTICS_TOKENS // config.train.batch_size)))
-    sample = np.concatenate([multihost_utils.process_allgather(batch, tiled=True) for batch in first])
-    normalization = fit_normalization(sample, config.data.max_norm_ratio)
-    with np.errstate(over="ignore"):
-        kept = normalization.keeps(sample.astype(np.float32))
-    masked = 1 - kept.mean()
-    _log.info(
-        f"Masking norms of 0 or over {normalization.max_norm:.4g}: {masked:.2%} of the first {len(sample):,} tokens."
-    )
-    if (sample.any(1) & ~kept).mean() > _MOST_SINKS:
-        _log.warning(
-            "That is more than attention sinks account for. If the data's files differ in scale, rescale them. "
-            "To train on the larger norms as they are, raise data.max_norm_ratio."
-        )
-    return normalization, itertools.chain(first, data)
+    if trainer.upkeep.is_due(run.step, sums):  # revival, or a review of adaptive blocks
+        run.check_finite()
+        run.state, changes = trainer.upkeep.tend(run.state, batch, run.step)
+        run.progress.write(run.step, changes)
+    if run.is_at_end or run.step % config.eval.every_steps == 0:
+        run.evaluate()
+    if run.step in run.snapshot_steps:
+        run.write_snapshot()
+    if run.save_timer.is_due(run.step) or run.is_at_end or run.step % config.checkpoint.every_steps == 0:
+        run.save()
+    run.raise_background_errors()

@@ -18,8 +18,8 @@ from bsf_jax.formats.paths import to_path
 from bsf_jax.kernels.choice import Hardware, choose
 from bsf_jax.mesh import mesh_shape
 from bsf_jax.training import footprint
+from bsf_jax.training.build import sizes_of
 from bsf_jax.training.defaults import derive_settings
-from bsf_jax.training.step import sizes_of
 
 if TYPE_CHECKING:
     from bsf_jax.lm import LanguageModel
@@ -123,7 +123,7 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
     held_out_bytes = hosts * _STORED_ITEM_BYTES * width * config.eval.tokens
     return {
         "hardware": hardware.lower(),
-        "sizes": sizes._asdict(),
+        "sizes": sizes._asdict() | {"kind": config.model.kind, "is_tied": sizes.kind.is_tied},
         "model": model and {"name": model.repository.name, "backend": model.backend, "dtype": model.dtype},
         "steps": steps,
         "batch_size": batch_size,
@@ -174,5 +174,5 @@ def _inspect(config: ConfigDict, has_data: bool) -> tuple[int, "LanguageModel | 
     model = open_model(data)
     if not is_stream:
         return model.width, None
-    model.check_site(data.layer, data.context_length)
+    model.check_site(data.layer, data.context_length, data.site)
     return model.width, model

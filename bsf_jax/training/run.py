@@ -1,116 +1,114 @@
-"""A run from end to end: take the workdir, check everything, and at last export. It may fail while others go on."""
+"""One dictionary in training: its state, and what it writes to its workdir. `loop.py` says when."""
 
 import contextlib
-import dataclasses
-import logging
-from collections.abc import Iterator
-from typing import Any
+from typing import NoReturn
 
-from jax.sharding import Mesh
-from ml_collections import ConfigDict
+import jax
 
-from bsf_jax import hosts, left_out
-from bsf_jax.analysis import BlockTokens
-from bsf_jax.config import checked, flatten
+from bsf_jax import hosts
+from bsf_jax.data.held_out import HeldOut
 from bsf_jax.data.inputs import Inputs
-from bsf_jax.errors import BsfError, Stopped
-from bsf_jax.formats import files, paths
-from bsf_jax.formats.dictionary import TrainedOn
-from bsf_jax.formats.normalization import MASKED
-from bsf_jax.jobs import sweep
-from bsf_jax.jobs.lease import claim
-from bsf_jax.jobs.workdir import OUTPUTS, RECORD, Workdir
-from bsf_jax.training import footprint
-from bsf_jax.training.defaults import derive_settings
-from bsf_jax.training.export import export
-from bsf_jax.training.fit import Fit
-from bsf_jax.training.step import make_trainer
+from bsf_jax.errors import Stopped
+from bsf_jax.formats.dictionary import write_dictionary
+from bsf_jax.jobs.lease import Lease
+from bsf_jax.jobs.workdir import Workdir
+from bsf_jax.training.checkpoints import Checkpoints
+from bsf_jax.training.evaluate import Evaluation, evaluate_state
+from bsf_jax.training.export import Result, export, record_of
+from bsf_jax.training.progress import Progress, diverged
+from bsf_jax.training.state import TrainState
+from bsf_jax.training.step import Trainer
+from bsf_jax.training.stopping import SaveTimer
 
-_log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class Result:
-    export: str
-    metrics: dict[str, Any]
-    examples: list[BlockTokens]
+_MAX_FRAME_ERROR = 1e-4
 
 
 class Run:
-    """Its methods are called in the order written, by every host, inside `guard`."""
+    """A run that is ready for its next step. Every host calls each method. `resources` closes what it opens."""
 
-    def __init__(self, config: ConfigDict, folder: paths.PathLike):
-        self.config, self._folder = checked(config), paths.to_path(folder)
-        self.resources = contextlib.ExitStack()
-        self.outcome: Result | BsfError | Stopped | None = None
+    def __init__(
+        self,
+        trainer: Trainer,
+        state: TrainState,
+        inputs: Inputs,
+        held_out: HeldOut | None,
+        workdir: Workdir,
+        lease: Lease,
+        resources: contextlib.ExitStack,
+    ):
+        saving = trainer.config.checkpoint
+        self.trainer = trainer
+        self.state = state
+        self.step = int(state.step)
+        self.lease = lease
+        self.snapshot_steps = {trainer.steps >> halvings for halvings in range(1, saving.snapshots + 1)}
+        self.save_timer = SaveTimer(trainer.mesh, saving.every_minutes)
+        # Orbax lists the checkpoints once, so it starts after any that are damaged have been set aside.
+        self._checkpoints = resources.enter_context(Checkpoints(workdir.checkpoints, saving.keep, workdir.id))
+        self.progress = Progress(trainer.config, range(self.step, trainer.steps), workdir, lease, resources)
+        self._inputs = inputs
+        self._held_out = held_out
+        self._workdir = workdir
+        self._saved_step = self.step
+        self._checked_state: TrainState | None = None
+        self._evaluation: Evaluation | None = None
 
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        """Ends this run alone, on an error that every host meets. Any other ends the job."""
-        try:
-            yield
-        except (BsfError, Stopped) as error:
-            self.outcome = error
-            self.resources.__exit__(type(error), error, error.__traceback__)
-        if self.outcome:
-            self.resources.close()
+    @property
+    def is_at_end(self) -> bool:
+        """Whether the last step is done."""
+        return self.step == self.trainer.steps
 
-    def open(self) -> None:
-        hosts.gather(lambda: Workdir(self._folder).check_config(self.config))  # leaves the folder's status as it is
-        self.lease = self.resources.enter_context(claim(self._folder, RECORD, OUTPUTS))
-        self.workdir = Workdir(self._folder)
-        hosts.gather(lambda: self.workdir.check_config(self.config))
+    def check_finite(self) -> None:
+        """Ends the run if its state holds NaN or inf, or if its frames are not orthonormal."""
+        if self._checked_state is self.state:
+            return
+        self.progress.catch_up()
+        is_finite, frame_error = jax.device_get(self.trainer.inspect(self.state))
+        if not is_finite:
+            raise diverged(self.step, "the weights or their gradients hold NaN or inf")
+        if frame_error > _MAX_FRAME_ERROR:
+            raise diverged(self.step, f"the frames are {frame_error:.1e} from orthonormal")
+        self._checked_state = self.state
 
-    def begin(self, inputs: Inputs, mesh: Mesh) -> None:
-        config, workdir, source = self.config, self.workdir, inputs.training.source
-        if config.model.block_size > source.width:
-            raise BsfError(f"model.block_size={config.model.block_size} is more than the data's width, {source.width}.")
-        _check_hosts_agree(flatten(config) | inputs.identity())
-        hosts.on_first(lambda: sweep.check_same_data(workdir.folder, config, inputs.identity()))
-        derived = derive_settings(config, source.width, inputs.training.tokens)
-        about_data = inputs.identity(), inputs.checksums(), (inputs.training.start, inputs.training.stop)
-        fingerprint = source.site.fingerprint if source.site else ""
-        workdir.record = hosts.on_first(lambda: workdir.begin(config, derived, *about_data, fingerprint))
-        config.update_from_flattened_dict(workdir.record["derived"])
-        if hosts.on_first(lambda: workdir.is_finished):
-            return self._sum_up(hosts.on_first(lambda: files.read_json(workdir.summary)))
-        self._record_training_data(inputs)
-        trainer = make_trainer(config, source.width, mesh)
-        sizes, settings = trainer.sizes, config.train
-        hosts.on_first(lambda: workdir.check_space(footprint.disk_bytes(config, sizes)))
-        _log.info(
-            f"Training {config.model.kind}, G={sizes.num_blocks}, b={sizes.block_size}, k={sizes.k}, d={sizes.width}: "
-            f"{trainer.steps:,} steps of {settings.batch_size:,} tokens, "
-            f"at a peak rate of {settings.learning_rate:.3g}.\n"
-            f"Mesh of {mesh.local_devices[0].device_kind}: {dict(mesh.shape)}. Kernels: {trainer.kernels}."
-        )
-        self.fit = Fit(trainer, workdir, self.lease, self.resources)
+    def evaluate(self) -> None:
+        """Scores the dictionary on the held-out tokens, if there are any, and logs the result."""
+        if self._held_out:
+            self.check_finite()
+            self._evaluation = evaluate_state(self.trainer, self.state, self._held_out.activations)
+            self.progress.write(self.step, self._evaluation.metrics)
 
-    def stop(self, how: type[Stopped]) -> None:
-        self.fit.save()
-        raise how(f"{self._folder} was {how.state} at step {self.fit.step:,}, and saved. The same command resumes it.")
+    def write_snapshot(self) -> None:
+        """Exports the dictionary as it is now."""
+        self.check_finite()
+        record = record_of(self.trainer, self.state, self._workdir)
+        hosts.on_first(lambda: write_dictionary(self._workdir.snapshots / str(self.step), record))
 
-    def finish(self, inputs: Inputs) -> None:
-        evaluation = self.fit.conclude(inputs.held_out)
-        self._sum_up(export(self.fit.trainer, self.fit.state, inputs, evaluation, self.workdir, self.fit.masked.share))
+    def save(self) -> None:
+        """Starts a checkpoint of this step, unless there is one."""
+        if self.step == self._saved_step:
+            return
+        self.check_finite()
+        self.lease.check_held()
+        self.progress.save(self.step)  # first, so that no checkpoint is ahead of the metrics
+        self._checkpoints.save(self.step, self.state)
+        self._saved_step = self.step
+        self.save_timer.restart()
 
-    def _record_training_data(self, inputs: Inputs) -> None:
-        """Saves the data's hashes for the run's dictionaries. Arrays need a pass for that, so it is done once."""
-        folder = self.workdir.folder
-        saved = TrainedOn.read(folder) if self.workdir.is_used else None
-        if not all(hosts.gather(lambda: saved is not None)) or saved is None:
-            saved = inputs.trained_on
-            hosts.on_first(lambda: inputs.trained_on.write(folder))
-        inputs.leave_out_copies(saved)
+    def save_and_raise(self, stop: type[Stopped]) -> NoReturn:
+        """Ends the run early, with a checkpoint."""
+        self.save()
+        folder = self._workdir.folder
+        raise stop(f"{folder} was {stop.state} at step {self.step:,}, and saved. The same command resumes it.")
 
-    def _sum_up(self, summary: dict[str, Any]) -> None:
-        metrics = summary["metrics"]
-        left_out.report(round(metrics.get("masked", 0) * metrics["tokens"]), "training token", MASKED)
-        examples = [BlockTokens(**example) for example in summary["examples"]]
-        self.outcome = Result(str(self.workdir.export), metrics, examples)
+    def raise_background_errors(self) -> None:
+        """Ends the run if another job has taken its workdir, or if a checkpoint could not be written."""
+        self.lease.check_held()
+        self._checkpoints.raise_if_failed()
 
-
-def _check_hosts_agree(facts: dict[str, Any]) -> None:
-    first, *others = hosts.gather(lambda: facts)
-    for other in others:
-        files.refuse_changes(first, other, "The first host and another differ in their config or data.")
+    def finish(self) -> Result:
+        """Exports the dictionary, once the last checkpoint is safe."""
+        self._checkpoints.wait()
+        if self._held_out and not self._evaluation:  # the run resumed after its last step
+            self._evaluation = evaluate_state(self.trainer, self.state, self._held_out.activations)
+        masked = self.progress.masked.share
+        return export(self.trainer, self.state, self._inputs, self._evaluation, self._workdir, masked)

@@ -9,16 +9,17 @@ _WARM_UP_SHARE = 0.05
 
 
 def rate_share(step: Int[Array, ""], steps: int) -> Float[Array, ""]:
-    """The share of the peak rate: a straight line up, and one down. No step has a rate of 0."""
+    """Returns the share of the peak rate at a step: a straight line up, and one down. No step has a rate of 0."""
     warm_up = max(1, round(_WARM_UP_SHARE * steps))
     return jnp.minimum((step + 1) / warm_up, (steps - step) / max(1, steps - warm_up))
 
 
 def growth(step: Int[Array, ""], growing_steps: float, k: int) -> Growth:
-    """Starts with one active block, chosen by its first row alone.
+    """Returns how much of the dictionary takes part. It starts with one active block, chosen by its first row alone.
 
     From a full start, the rows of a block settle on unrelated features, and never part again. This way the first row
     finds a feature, and the others learn what varies along with it.
     """
     grown = jnp.minimum(1, (step + 1) / max(1, growing_steps))
-    return Growth(later_rows=grown, active=1 + ((k - 1) * jnp.minimum(1, 2 * grown) ** 2).astype(jnp.int32))
+    more_slots = (k - 1) * jnp.minimum(1, 2 * grown) ** 2
+    return Growth(later_rows=grown, slots=1 + more_slots.astype(jnp.int32))

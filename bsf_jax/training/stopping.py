@@ -4,7 +4,7 @@ import collections
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from bsf_jax.errors import Cancelled, Stopped
+from bsf_jax.formats.paths import PathLike
 from bsf_jax.jobs.lease import Lease
 from bsf_jax.mesh import BY_DEVICE, REPLICATED
 from bsf_jax.training.progress import STEPS_IN_FLIGHT
@@ -43,7 +44,7 @@ class Ballot:
 class StopRequests:
     """Listens for signals and for `bsf cancel`, while its `with` block lasts."""
 
-    def __init__(self, mesh: Mesh, leases: Sequence[Lease]):
+    def __init__(self, mesh: Mesh, leases: Mapping[PathLike, Lease]):
         self._leases = leases
         self._is_signalled = False
         self._handlers: dict[int, Any] = {}
@@ -58,11 +59,12 @@ class StopRequests:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
-    def poll(self) -> list[type[Stopped] | None]:
+    def poll(self) -> dict[PathLike, type[Stopped] | None]:
         """Returns how each run is to end now, if at all. Every host calls it at every step, and hears the same."""
         if_not_cancelled = Stopped if self._is_signalled else None
-        votes = [_VERDICTS.index(Cancelled if lease.is_cancelled else if_not_cancelled) for lease in self._leases]
-        return [_VERDICTS[vote] for vote in self._ballot.cast(votes)]
+        verdicts = [Cancelled if lease.is_cancelled else if_not_cancelled for lease in self._leases.values()]
+        votes = self._ballot.cast([_VERDICTS.index(verdict) for verdict in verdicts])
+        return {workdir: _VERDICTS[vote] for workdir, vote in zip(self._leases, votes, strict=True)}
 
     def _note(self, *_: object) -> None:
         self._is_signalled = True

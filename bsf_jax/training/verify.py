@@ -9,14 +9,17 @@ import jax.numpy as jnp
 from bsf_jax import hosts
 from bsf_jax.kernels import trials
 from bsf_jax.kernels.choice import Kernels, Sizes
-from bsf_jax.model import grassmann
+from bsf_jax.model import geometry
 from bsf_jax.training.optimizer import BlockMoments, step_frames
 
 _DISTINCT_FRAMES = 61  # making all of them orthonormal would take more memory than a step does
 
 
-def verified(kernels: Kernels, requests: Mapping[str, str], sizes: Sizes, tokens: int) -> Kernels:
-    """Returns the kernels to train with. `sizes` and `tokens` are one device's share."""
+def verified_on_all_hosts(kernels: Kernels, requests: Mapping[str, str], sizes: Sizes, tokens: int) -> Kernels:
+    """Returns the kernels to train with: those that pass on every host.
+
+    `sizes` and `tokens` are one device's share.
+    """
 
     def try_out(operation: str, kernels: Kernels) -> str | None:
         trial = _update_trial if operation == "update" else None
@@ -28,7 +31,7 @@ def verified(kernels: Kernels, requests: Mapping[str, str], sizes: Sizes, tokens
 
 
 def _update_trial(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> tuple[Any, Any]:
-    distinct = grassmann.span(trials.noise(0, _DISTINCT_FRAMES, sizes.block_size, sizes.width))
+    distinct = geometry.span(trials.noise(0, _DISTINCT_FRAMES, sizes.block_size, sizes.width))
     frames = distinct[jnp.arange(sizes.num_blocks) % _DISTINCT_FRAMES]
     moments = BlockMoments(trials.noise(1, *frames.shape), 1 + trials.noise(2, sizes.num_blocks) / 2)
     gradient = trials.noise(3, *frames.shape)

@@ -8,10 +8,10 @@ from ml_collections import ConfigDict
 from bsf_jax.errors import BsfError, cause_of
 from bsf_jax.formats import paths
 from bsf_jax.jobs.workdir import Workdir
-from bsf_jax.training.metrics import Mirror
+from bsf_jax.training.metrics import SendMetrics
 
 
-def open_mirror(config: ConfigDict, workdir: Workdir, stack: contextlib.ExitStack) -> Mirror | None:
+def open_wandb(config: ConfigDict, workdir: Workdir, stack: contextlib.ExitStack) -> SendMetrics | None:
     """Returns a function that sends a line of metrics to Weights & Biases, or None if no project is set."""
     if not config.log.wandb_project:
         return None

@@ -119,3 +119,17 @@ def test_top_tokens_are_distinct_and_strongest_first():
     blocks, norms = np.array([[7, 1], [2, 7], [7, 2], [1, 2]]), np.array([[1.0, 9], [9, 3], [2, 9], [9, 9]])
     found = top_tokens(blocks, norms, np.array([0, 1, 1, 2]), ["a", "b", "c"], block=7)
     assert (found.tokens, found.frequency) == (["b", "a"], 0.75)
+
+
+def test_applying_our_own_export_imports_only_numpy_and_safetensors(trained):
+    program = f"""
+import sys
+before = set(sys.modules)
+import numpy as np
+from bsf_jax.analysis import load_dictionary
+dictionary = load_dictionary({str(trained)!r})
+dictionary.decode(dictionary.encode(np.ones((2, 32))))
+print(*{{name.partition(".")[0] for name in set(sys.modules) - before}} - sys.stdlib_module_names)
+"""
+    imported = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout
+    assert set(imported.split()) == {"bsf_jax", "lazy_loader", "numpy", "safetensors"}

@@ -23,7 +23,7 @@ def test_the_step_lowers_for_tpu(kind):
 
 
 def test_a_step_that_gathers_evidence_lowers_for_tpu():
-    lowered = absent.lower_for_tpu(LARGE, 2, 4, "v5e", "watching_step", **{"model.adaptive": True})
+    lowered = absent.lower_for_tpu(LARGE, 2, 4, "v5e", "observing_step", **{"model.adaptive": True})
     assert "tpu_custom_call" in lowered.as_text()
 
 
@@ -56,9 +56,9 @@ def test_the_other_kinds_compile_for_h100(kind):
 
 
 @needs_cuda_compiler
-@pytest.mark.parametrize("function", ["step", "revive", "score", "watching_step"])
+@pytest.mark.parametrize("function", ["step", "revive", "score", "observing_step"])
 def test_no_device_holds_the_dictionary_and_only_activations_cross_the_model_axis(function):
-    compiled = absent.compile_for_h100(LARGE, 1, 8, function, **{"model.adaptive": function == "watching_step"})
+    compiled = absent.compile_for_h100(LARGE, 1, 8, function, **{"model.adaptive": function == "observing_step"})
     assert absent.bytes_per_device(compiled) < DICTIONARY_BYTES
     assert absent.largest_transfers(compiled)["model"] == LARGE.B * LARGE.d
 

@@ -1,9 +1,12 @@
+import types
+
 import jax
 import numpy as np
 import pytest
 
-from bsf_jax.kernels.choice import Kernels
-from bsf_jax.training.optimizer import MOMENTUM_DECAY, POWER_DECAY, BlockMoments, step_all, step_frames
+from bsf_jax.kernels.choice import Kernels, Sizes
+from bsf_jax.training.adaptive import AdaptiveBlocks
+from bsf_jax.training.optimizer import MOMENTUM_DECAY, SECOND_MOMENT_DECAY, BlockMoments, step_frames
 from tests.helpers import random_frames, relative_error
 from tests.kernels.back_ends import GPU, pallas
 
@@ -21,11 +24,11 @@ def test_the_update_matches_float64_qr(platform, size, width):
     frames = frames.astype(np.float64)
     tangent = gradient - gradient @ frames.mT @ frames
     momentum = MOMENTUM_DECAY * momentum + (1 - MOMENTUM_DECAY) * tangent
-    power = POWER_DECAY * power + (1 - POWER_DECAY) * (tangent**2).mean((1, 2))
+    power = SECOND_MOMENT_DECAY * power + (1 - SECOND_MOMENT_DECAY) * (tangent**2).mean((1, 2))
     q, r = np.linalg.qr((frames - rate * momentum / np.sqrt(power + 1e-30)[:, None, None]).mT)
     assert relative_error(found, q.mT * np.sign(np.diagonal(r, axis1=1, axis2=2))[..., None]) < 1e-5
     assert relative_error(moments.momentum, momentum) < 1e-5
-    assert relative_error(moments.power, power) < 1e-5
+    assert relative_error(moments.second_moment, power) < 1e-5
 
 
 @pytest.mark.parametrize("platform", ["reference", GPU])
@@ -34,10 +37,13 @@ def test_a_row_turns_as_far_in_a_padded_block_as_alone(platform):
     frames, gradient = random_frames(rng, 2, 4, 128), rng.standard_normal((2, 4, 128), np.float32)
     frames[0, 1:] = gradient[0, 1:] = 0
 
-    def step(has_unused_rows, rows):
+    def step(is_adaptive, rows):
         moments = BlockMoments(0 * gradient[rows], np.zeros(len(frames[rows]), np.float32))
-        terms = ({"frames": each} for each in (frames[rows], gradient[rows], moments))
-        return jax.jit(lambda *a: step_all(kernels, has_unused_rows, *a))(*terms, np.float32(0.01))[0]["frames"]
+        rate = np.float32(0.01)
+        if is_adaptive:
+            upkeep = types.SimpleNamespace(trainer=types.SimpleNamespace(sizes=Sizes(2, 4, 128, 1)))
+            rate = AdaptiveBlocks.frame_rates(upkeep, types.SimpleNamespace(params={"frames": frames}), rate)
+        return jax.jit(lambda *a: step_frames(kernels, *a))(frames[rows], gradient[rows], moments, rate)[0]
 
     padded = step(True, np.s_[:])
     assert relative_error(padded[:1, :1], step(False, np.s_[:1, :1])) < 1e-5

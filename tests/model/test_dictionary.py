@@ -2,24 +2,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from bsf_jax.kernels.choice import Kernels, Sizes
 from bsf_jax.kinds import KINDS
-from bsf_jax.mesh import make_mesh
-from bsf_jax.model import grassmann
-from bsf_jax.model.dictionary import GrassmannianDictionary
+from bsf_jax.model import CLASSES, geometry
 from bsf_jax.model.selection import Growth
-from bsf_jax.model.untied import UntiedDictionary
-from tests.helpers import float64_forward, random_frames, relative_error
+from tests.helpers import float64_forward, new_dictionary, random_frames, relative_error
 from tests.kernels.back_ends import GPU, TPU, pallas
 
 
 def check_against_float64(kernels, mesh, sizes, tokens):
     rng = np.random.default_rng(0)
-    dictionary = GrassmannianDictionary(
-        sizes, "per_block", make_mesh(sizes.num_blocks, *mesh), kernels, rngs=nnx.Rngs(0)
-    )
+    dictionary = new_dictionary("grassmannian", sizes, mesh, kernels)
     dictionary.log_gain[...] += 0.3 * rng.standard_normal(sizes.num_blocks, np.float32)
     x = rng.standard_normal((tokens, sizes.width), np.float32)
     x[1] = 0  # every block ties
@@ -27,17 +21,17 @@ def check_against_float64(kernels, mesh, sizes, tokens):
     blocks, codes, reconstruction = float64_forward(frames, np.exp(log_gain), x, sizes.k)
 
     def loss(dictionary):
-        output = dictionary(x)
-        return ((output.reconstruction - x) ** 2).sum(), output
+        output = dictionary(x, np.ones(len(x), bool))
+        return ((output[0] - x) ** 2).sum(), output
 
     def plain_loss(frames, log_gain):
         z = jnp.exp(log_gain)[blocks, None] * jnp.einsum("nkbd,nd->nkb", frames[blocks], x)
         return ((jnp.einsum("nkb,nkbd->nd", z, frames[blocks]) - x) ** 2).sum()
 
-    gradients, output = jax.jit(jax.grad(loss, has_aux=True))(dictionary)
-    np.testing.assert_array_equal(output.blocks, blocks)
-    assert relative_error(output.energies, (codes**2).sum(-1)) < 1e-5
-    assert relative_error(output.reconstruction, reconstruction) < 1e-5
+    gradients, (found, selection) = jax.jit(jax.grad(loss, has_aux=True))(dictionary)
+    np.testing.assert_array_equal(selection.blocks, blocks)
+    assert relative_error(selection.scores, (codes**2).sum(-1)) < 1e-5
+    assert relative_error(found, reconstruction) < 1e-5
     expected = jax.jit(jax.grad(plain_loss, (0, 1)))(frames, log_gain)
     assert relative_error(gradients.frames[...], expected[0]) < 1e-5
     assert relative_error(gradients.log_gain[...], expected[1]) < 1e-5
@@ -51,11 +45,24 @@ def test_outputs_and_gradients_on_every_mesh(mesh, decode):
 
 @pytest.mark.parametrize("mesh", [(1, 1), (2, 2)])
 def test_a_growing_dictionary_selects_by_first_rows_and_adds_up_few_blocks(mesh):
-    dictionary = GrassmannianDictionary(Sizes(12, 3, 10, 5), "none", make_mesh(12, *mesh), Kernels(), rngs=nnx.Rngs(0))
+    dictionary = new_dictionary("grassmannian", Sizes(12, 3, 10, 5), mesh)
     frames, x = np.asarray(dictionary.frames[...]), np.random.default_rng(0).standard_normal((8, 10), np.float32)
     chosen = frames[float64_forward(frames[:, :1], np.ones(12), x, k=2)[0]]
-    found = jax.jit(GrassmannianDictionary.__call__)(dictionary, x, Growth(later_rows=0.0, active=2)).reconstruction
+    found = jax.jit(lambda each: each(x, np.ones(8, bool), Growth(later_rows=0.0, slots=2))[0])(dictionary)
     assert relative_error(found, np.einsum("nkbd,nkbe,ne->nd", chosen, chosen, x)) < 1e-5
+
+
+@pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if kind.is_trainable and name != "batch_topk"])
+def test_training_reconstructs_as_encode_and_decode_do(kind):
+    sizes = Sizes(12, 1 if KINDS[kind].is_rectified else 3, 10, 2)
+    dictionary = new_dictionary(kind, sizes, (2, 2), Kernels(decode="sparse"))
+    x = 3 * np.random.default_rng(0).standard_normal((8, 10), np.float32)
+    fused, plain = jax.jit(lambda each: (each(x, np.ones(8, bool))[0], each.decode(each.encode(x))))(dictionary)
+    assert relative_error(fused, plain) < 1e-5
+
+
+def test_every_kind_has_a_class():
+    assert CLASSES.keys() == KINDS.keys()
 
 
 def test_selection_in_pieces():
@@ -72,17 +79,17 @@ def test_pallas_kernels_inside_the_dictionary(platform):
 def test_span_keeps_the_subspace_of_nearly_parallel_rows(size, width):
     rng = np.random.default_rng(0)
     rows = random_frames(rng, 50, 1, width) + 0.01 * rng.standard_normal((50, size, width), np.float32) / width**0.5
-    frames = np.asarray(jax.jit(grassmann.span)(rows), np.float64)
+    frames = np.asarray(jax.jit(geometry.span)(rows), np.float64)
     assert np.abs(frames @ frames.mT - np.eye(size)).max() < 1e-5
     assert relative_error(rows @ frames.mT @ frames, rows) < 1e-5
 
 
 @pytest.mark.parametrize("platform", [GPU])
 def test_pallas_kernels_inside_an_untied_dictionary(platform):
-    x, mesh = np.random.default_rng(0).standard_normal((4, 10), np.float32), make_mesh(6, 1, 1)
+    x, kept = np.random.default_rng(0).standard_normal((4, 10), np.float32), np.ones(4, bool)
     found, expected = (
-        jax.jit(jax.grad(lambda dictionary: ((dictionary(x, Growth(active=2)).reconstruction - x) ** 2).sum()))(
-            UntiedDictionary(Sizes(6, 2, 10, 3), KINDS["vanilla"], mesh, kernels, rngs=nnx.Rngs(0))
+        jax.jit(jax.grad(lambda dictionary: ((dictionary(x, kept, Growth(slots=2))[0] - x) ** 2).sum()))(
+            new_dictionary("vanilla", Sizes(6, 2, 10, 3), (1, 1), kernels)
         )
         for kernels in (pallas(platform, "decode"), Kernels())
     )

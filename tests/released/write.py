@@ -20,13 +20,13 @@ from unittest import mock
 import numpy as np
 import torch
 import transformers
+from bsf_jax.training.fit import Fit
 from orbax.checkpoint import v1 as ocp
 
 from bsf_jax.analysis import load_codes, load_dictionary, load_probe
 from bsf_jax.cli import main, sweep
 from bsf_jax.data.harvest import harvest_layers
 from bsf_jax.formats.store import Store
-from bsf_jax.training.fit import Fit
 
 ROOT = "/released"  # stands for the folder, where a file holds an absolute path
 WIDTH = 16

@@ -10,11 +10,14 @@ from hypothesis import strategies as st
 from bsf_jax import synthetic
 from bsf_jax.analysis import compare_probes, load_dictionary
 from bsf_jax.errors import BsfError
+from bsf_jax.kernels.choice import Kernels
 from bsf_jax.mesh import make_mesh
+from bsf_jax.model.operations import Operations
 from bsf_jax.synthetic.scores import is_recovered, r_squared
 from bsf_jax.training import train
 from bsf_jax.training.adaptive.decisions import decide
 from bsf_jax.training.adaptive.evidence import nearest_others, no_evidence, observe
+from bsf_jax.training.upkeep import Observation
 from tests.commands import ANY_MESH, bsf, logged, on, train_flags
 from tests.helpers import float64_forward, random_frames, relative_error, small_config
 from tests.planted_latching import check_latching, labelled_latching
@@ -95,16 +98,16 @@ def decided(frames, x, budget=99, k=1, may_grow=False):
     """The rows that a review gives, from one batch."""
     frames, x, gain = frames.astype("f"), x.astype("f"), np.ones(len(frames), "f")
     blocks, _, reconstruction = float64_forward(frames, gain, x, k)
-    batch = blocks, blocks >= 0, x, (x - reconstruction).astype("f")
-    evidence = jax.device_get(_observe(no_evidence(frames), frames, gain, *batch))
+    batch = Observation(x, blocks, (x - reconstruction).astype("f"))
+    evidence = jax.device_get(_observe(no_evidence(frames), frames, gain, batch))
     nearest = jax.device_get(_nearest(frames))
-    plan, counts = decide(evidence, frames.any(-1).sum(1), *nearest, budget, may_grow, may_grow)
-    rows, is_move = plan.own @ frames, plan.targets < len(frames)
-    rows[plan.targets[is_move]] += (plan.borrowed @ frames[plan.sources])[is_move]
-    return rows, plan, counts
+    changes, counts = decide(evidence, frames.any(-1).sum(1), *nearest, budget, may_grow, may_grow)
+    rows, is_move = changes.own @ frames, changes.targets < len(frames)
+    rows[changes.targets[is_move]] += (changes.borrowed @ frames[changes.sources])[is_move]
+    return rows, changes, counts
 
 
-_observe = jax.jit(lambda *arguments: observe(make_mesh(1, 1, 1), *arguments))
+_observe = jax.jit(lambda *arguments: observe(Operations(make_mesh(1, 1, 1), Kernels()), *arguments))
 _nearest = jax.jit(lambda frames: nearest_others(frames, "float32"))
 
 
@@ -157,9 +160,9 @@ def test_no_row_hangs_on_rounding(change):
 def test_a_review_keeps_to_its_budget_and_to_orthonormal_rows(seed, budget):
     rng = np.random.default_rng(seed)
     frames = random_frames(rng, 4, 4, 8) * (np.arange(4) < rng.integers(0, budget // 4 + 1, (4, 1)))[..., None]
-    rows, plan, counts = decided(frames, rng.standard_normal((900, 8)) * rng.uniform(0, 3, 8), budget, may_grow=True)
-    assert counts["dimensions"] == plan.sizes.sum() <= budget
-    is_kept = (np.arange(4) < plan.sizes[:, None]) & (plan.scout[..., 0] == 0) & ~plan.is_born[:, None]
+    rows, changes, counts = decided(frames, rng.standard_normal((900, 8)) * rng.uniform(0, 3, 8), budget, may_grow=True)
+    assert counts["dimensions"] == changes.sizes.sum() <= budget
+    is_kept = (np.arange(4) < changes.sizes[:, None]) & (changes.candidate[..., 0] == 0) & ~changes.is_born[:, None]
     np.testing.assert_allclose(rows @ rows.mT, np.eye(4) * is_kept[..., None], atol=1e-4)
 
 

@@ -12,11 +12,8 @@ from bsf_jax.analysis import load_dictionary
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.table import evaluate
 from bsf_jax.kernels.choice import Kernels, Sizes
-from bsf_jax.kinds import KINDS
-from bsf_jax.mesh import make_mesh
-from bsf_jax.model.untied import UntiedDictionary
 from bsf_jax.training import train
-from tests.helpers import relative_error, small_config
+from tests.helpers import new_dictionary, relative_error, small_config
 
 SHAPES = {
     "vanilla": {"model__kind": "vanilla"},
@@ -29,7 +26,7 @@ SHAPES = {
 @pytest.mark.parametrize("kind", SHAPES)
 def test_gradients_match_plain_autodiff(kind, decode, mesh):
     rng, sizes = np.random.default_rng(0), Sizes(12, 1 if kind == "sae" else 3, 10, 8)
-    module = UntiedDictionary(sizes, KINDS[kind], make_mesh(12, *mesh), Kernels(decode=decode), rngs=nnx.Rngs(0))
+    module = new_dictionary(kind, sizes, mesh, Kernels(decode=decode))
     structure, state = nnx.split(module)
     params = {
         name: np.asarray(value) + 0.2 * rng.standard_normal(value.shape, "f")
@@ -48,7 +45,7 @@ def test_gradients_match_plain_autodiff(kind, decode, mesh):
 
     found, expected = (
         jax.jit(jax.grad(lambda params, forward=forward: ((forward(params) - x) ** 2).sum()))(params)
-        for forward in (lambda params: nnx.merge(structure, params)(x).reconstruction, plain)
+        for forward in (lambda params: nnx.merge(structure, params)(x, np.ones(8, bool))[0], plain)
     )
     assert all(relative_error(found[name], expected[name]) < 1e-4 for name in params)
 

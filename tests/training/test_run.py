@@ -11,8 +11,7 @@ from bsf_jax.errors import BsfError, Damaged, exit_code_of
 from bsf_jax.formats import paths
 from bsf_jax.jobs.lease import claim
 from bsf_jax.jobs.workdir import Workdir
-from bsf_jax.training import checkpoint_export, checkpoints, train
-from bsf_jax.training.fit import Fit
+from bsf_jax.training import checkpoint_export, checkpoints, loop, train
 from bsf_jax.training.metrics import MetricsLog
 from tests.commands import logged, saved_steps
 from tests.helpers import planted_data, small_config
@@ -227,14 +226,14 @@ def test_garbled_metrics_do_not_keep_a_run_from_resuming(tmp_path):
 def test_checkpoints_come_by_time_too(finished, interrupted, planted_file, monkeypatch, minutes, steps):
     """On this clock, a step takes a minute."""
     clock = types.SimpleNamespace(seconds=0, monotonic=lambda: clock.seconds)
-    advance = Fit.advance
+    advance = loop._advance
 
     def advance_slowly(*arguments):
         clock.seconds += 60
         advance(*arguments)
 
     monkeypatch.setattr("bsf_jax.training.stopping.time", clock)
-    monkeypatch.setattr(Fit, "advance", advance_slowly)
+    monkeypatch.setattr(loop, "_advance", advance_slowly)
     result = train(small_config(planted_file, checkpoint__every_minutes=minutes, checkpoint__keep=9), interrupted)
     assert (saved_steps(interrupted), result.metrics) == (steps, finished[1].metrics)
 
@@ -279,11 +278,14 @@ def test_the_checkpoint_format_is_as_documented(finished):
 
 
 def test_tensorboard_holds_the_same_metrics(finished):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+    from tensorboard.util.tensor_util import make_ndarray
 
-    events = EventAccumulator(str(finished[0] / "tensorboard"), {"scalars": 0}).Reload().Scalars("fvu")
+    found = EventAccumulator(str(finished[0] / "tensorboard"), tensor_size_guidance={"scalars": 0}).Reload()
+    assert "fvu" in found.PluginTagToContent("scalars")
+    events = found.Tensors("fvu")
     expected = {line["step"]: pytest.approx(line["fvu"]) for line in logged(finished[0]) if "fvu" in line}
-    assert {event.step: event.value for event in events} == expected
+    assert {event.step: float(make_ndarray(event.tensor_proto)) for event in events} == expected
 
 
 def test_what_is_masked_has_no_effect_anywhere(tmp_path):

@@ -5,9 +5,10 @@ import pytest
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.normalization import fit_normalization
 from bsf_jax.mesh import make_mesh
+from bsf_jax.training import train
+from bsf_jax.training.build import make_trainer
 from bsf_jax.training.defaults import derive_settings
-from bsf_jax.training.evaluate import evaluate
-from bsf_jax.training.step import make_trainer
+from bsf_jax.training.evaluate import evaluate_state
 from tests.helpers import planted_data, small_config
 
 X = np.pad(planted_data(4096)[0], ((0, 0), (0, 2)))  # nothing lies in the last two dimensions
@@ -23,9 +24,9 @@ def begin(mesh=(1, 1), **overrides):
 def run(trainer, state, steps, revive=True):
     for step in range(1, steps + 1):
         batch = jax.device_put(X.reshape(-1, 128, 50)[step % 32], trainer.batch_sharding)
-        state, _ = jax.block_until_ready(trainer.step(state, batch))
-        if revive and trainer.may_revive(step):
-            state = trainer.revive(state, batch)
+        state, sums = jax.block_until_ready(trainer.step(state, batch))
+        if revive and trainer.upkeep.is_due(step, sums):
+            state, _ = trainer.upkeep.tend(state, batch, step)
     return state
 
 
@@ -55,20 +56,22 @@ def test_dead_blocks_are_revived_alike_on_any_mesh():
     np.testing.assert_allclose(sharded_frames, frames, atol=1e-3)
 
 
-def test_a_dictionary_too_large_for_memory_is_refused():
+def test_a_dictionary_too_large_for_memory_is_refused(planted_file, tmp_path):
     with pytest.raises(BsfError, match="GB on each device"):
-        make_trainer(small_config("unused", model__num_blocks=2**24, model__block_size=64), 8192, make_mesh(4))
+        train(small_config(planted_file, model__num_blocks=2**24, model__block_size=48), tmp_path)
 
 
 def test_evaluation_does_not_depend_on_the_batch_size():
     (small, state), (large, _) = begin(train__batch_size=7), begin(train__batch_size=512)
-    assert evaluate(small, state, X[:300]).metrics == pytest.approx(evaluate(large, state, X[:300]).metrics, rel=1e-5)
+    assert evaluate_state(small, state, X[:300]).metrics == pytest.approx(
+        evaluate_state(large, state, X[:300]).metrics, rel=1e-5
+    )
 
 
 def test_predicting_the_mean_gives_an_fvu_of_one():
     trainer, state = begin()
     silent = state._replace(params=state.params | {"log_gain": state.params["log_gain"] - 30})
-    assert evaluate(trainer, silent, X).metrics["eval_fvu"] == pytest.approx(1, rel=1e-5)
+    assert evaluate_state(trainer, silent, X).metrics["eval_fvu"] == pytest.approx(1, rel=1e-5)
 
 
 def test_defaults_follow_the_width_the_batch_and_the_length():

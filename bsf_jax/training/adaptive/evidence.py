@@ -5,68 +5,79 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from bsf_jax.kernels.matmul import matmul
 from bsf_jax.kernels.reconstruct.xla import accumulate, project
 from bsf_jax.kernels.tiling import largest_tile
-from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, on_each_shard
-from bsf_jax.model import grassmann
+from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, on_each_shard
+from bsf_jax.model import geometry
+from bsf_jax.model.operations import Operations
+from bsf_jax.training.upkeep import Observation
 
-_SCOUT_MEMORY = 0.9  # for each step
+_CANDIDATE_MEMORY = 0.9  # the share of a candidate row that is kept at each step
 _COMPARED_AT_ONCE = 512
 
 
 class Evidence(NamedTuple):
-    """Sums over the tokens for which the block was active. z is its projection, and r the residual."""
+    """Sums over the tokens for which a block was active. z is a token's projection on the block, and r its residual.
+
+    A block's candidate row is the row that it would gain if it grew. By power iteration, it follows the residual's
+    leading direction outside the block.
+    """
 
     uses: Float[Any, " G"]
     noise: Float[Any, " G"]  # |r|^2 / d
     worth: Float[Any, "G b b"]  # a . worth . a is the error that losing direction a would add
     spread: Float[Any, "G b b"]  # z z^T
     pairs: Float[Any, "G t t"]  # the outer product of z z^T's upper triangle with itself, over |z|^2
-    scout_worth: Float[Any, " G"]  # the residual's energy along the scout
-    scout: Float[Any, "G 1 d"]  # follows the residual's leading direction outside the block, by power iteration
-
-    def cleared(self) -> "Evidence":
-        return jax.tree.map(jnp.zeros_like, self)._replace(scout=self.scout)
+    candidate_worth: Float[Any, " G"]  # the residual's energy along the candidate row
+    candidate_row: Float[Any, "G 1 d"]
 
 
 def no_evidence(frames: Float[Array, "G b d"]) -> Evidence:
+    """Returns sums of zero. Each candidate row starts as its block's last row."""
     num_blocks, size, _ = frames.shape
-    shapes = (), (), (size, size), (size, size), (size * (size + 1) // 2,) * 2, ()
-    return Evidence(*(jnp.zeros((num_blocks, *shape)) for shape in shapes), frames[:, -1:])  # type: ignore[call-arg]
+    triangle = size * (size + 1) // 2
+    return Evidence(
+        uses=jnp.zeros(num_blocks),
+        noise=jnp.zeros(num_blocks),
+        worth=jnp.zeros((num_blocks, size, size)),
+        spread=jnp.zeros((num_blocks, size, size)),
+        pairs=jnp.zeros((num_blocks, triangle, triangle)),
+        candidate_worth=jnp.zeros(num_blocks),
+        candidate_row=frames[:, -1:],
+    )
 
 
 def observe(
-    mesh: Mesh,
+    operations: Operations,
     evidence: Evidence,
     frames: Float[Array, "G b d"],
     gain: Float[Array, " G"],
-    blocks: Int[Array, "B k"],
-    is_active: Bool[Array, "B k"],
-    x: Float[Array, "B d"],
-    residuals: Float[Array, "B d"],
+    observation: Observation,
 ) -> Evidence:
-    def on_shard(terms: tuple[Array, ...], batch: tuple[Array, ...]) -> Evidence:
-        (frames, gain, scout), (blocks, x, residuals) = terms, batch
-        first = jax.lax.axis_index(MODEL) * len(frames) if mesh.size > 1 else 0
-        sums = _sums(frames, gain, scout, blocks - first, x, residuals)
+    """Returns the evidence with one more batch added."""
+    mesh = operations.mesh
+
+    def on_shard(frames: Array, gain: Array, candidate_row: Array, observation: Observation) -> Evidence:
+        own = observation._replace(blocks=operations.own_blocks(observation.blocks, len(frames)))
+        sums = _sums(frames, gain, candidate_row, own)
         return jax.lax.psum(sums, DATA) if mesh.shape[DATA] > 1 else sums
 
-    batch = jnp.where(is_active, blocks, -1), x, residuals
-    sums = on_each_shard(on_shard, mesh, (BY_BLOCK, BY_TOKEN), BY_BLOCK)((frames, gain, evidence.scout), batch)
-    return jax.tree.map(jnp.add, evidence._replace(scout=_SCOUT_MEMORY * evidence.scout), sums)
+    sharded = on_each_shard(on_shard, mesh, (BY_BLOCK, BY_BLOCK, BY_BLOCK, BY_TOKEN), BY_BLOCK)
+    sums = sharded(frames, gain, evidence.candidate_row, observation)
+    return jax.tree.map(jnp.add, evidence._replace(candidate_row=_CANDIDATE_MEMORY * evidence.candidate_row), sums)
 
 
-def unit_scouts(frames: Float[Array, "G b d"], scout: Float[Array, "G 1 d"]) -> Float[Array, "G 1 d"]:
-    outside = grassmann.tangent(frames, scout)
+def unit_candidates(frames: Float[Array, "G b d"], candidate_row: Float[Array, "G 1 d"]) -> Float[Array, "G 1 d"]:
+    """Returns each candidate row's part outside its block, at unit length."""
+    outside = geometry.tangent(frames, candidate_row)
     return outside * jax.lax.rsqrt((outside**2).sum(-1, keepdims=True) + 1e-30)
 
 
 def nearest_others(frames: Float[Array, "G b d"], dtype: str) -> tuple[Int[Array, " G"], Float[Array, "G b b"]]:
-    """For each block, the other that holds most of its first row, and the cosines between their rows."""
+    """Returns for each block the other that holds most of its first row, and the cosines between their rows."""
     num_blocks, size, width = frames.shape
     columns = frames.reshape(-1, width).T.astype(dtype)
 
@@ -76,31 +87,35 @@ def nearest_others(frames: Float[Array, "G b d"], dtype: str) -> tuple[Int[Array
         others = jnp.where(ids[:, None] == jnp.arange(num_blocks), -1, held).argmax(1)
         return others, matmul(rows, frames[others].mT)
 
-    others, cosines = jax.lax.map(
-        compare, jnp.arange(num_blocks).reshape(-1, largest_tile(num_blocks, _COMPARED_AT_ONCE))
-    )
+    groups = jnp.arange(num_blocks).reshape(-1, largest_tile(num_blocks, _COMPARED_AT_ONCE))
+    others, cosines = jax.lax.map(compare, groups)
     return others.ravel(), cosines.reshape(num_blocks, size, size)
 
 
-def _sums(frames: Array, gain: Array, scout: Array, blocks: Array, x: Array, residuals: Array) -> Evidence:
-    share, size, _ = frames.shape
-    mine = jnp.where((blocks >= 0) & (blocks < share), blocks, share)
+def _sums(frames: Array, gain: Array, candidate_row: Array, observation: Observation) -> Evidence:
+    """Returns one batch's evidence for one shard. In the observation's blocks, `len(frames)` is an empty slot."""
+    num_blocks, size, _ = frames.shape
+    x, blocks, residuals = observation
 
-    def total(values: Array) -> Array:
-        return jnp.zeros((share, *values.shape[2:])).at[mine].add(values, mode="drop")
+    def by_block(values: Float[Array, "B k ..."]) -> Array:
+        return jnp.zeros((num_blocks, *values.shape[2:])).at[blocks].add(values, mode="drop")
 
-    z = project(frames, mine, x)
-    u, along = jnp.split(project(jnp.concatenate([frames, unit_scouts(frames, scout)], 1), mine, residuals), [size], -1)
-    outer, crossed = z[..., None] * z[..., None, :], total(z[..., None] * u[..., None, :])
-    flat = outer[..., *np.triu_indices(size)] * jax.lax.rsqrt((z**2).sum(-1, keepdims=True) + 1e-30)
-    flat = flat.reshape(mine.size, -1)  # each use as a token, so that the outer products are never all there at once
-    spread, gains = total(outer), gain[:, None, None]
+    z = project(frames, blocks, x)
+    with_candidates = jnp.concatenate([frames, unit_candidates(frames, candidate_row)], 1)
+    inside, along_candidate = jnp.split(project(with_candidates, blocks, residuals), [size], -1)
+    outer = z[..., None] * z[..., None, :]
+    spread = by_block(outer)
+    crossed = by_block(z[..., None] * inside[..., None, :])
+    gains = gain[:, None, None]
+    triangles = outer[..., *np.triu_indices(size)] * jax.lax.rsqrt((z**2).sum(-1, keepdims=True) + 1e-30)
+    # Each use is treated as a token of its own, so that the outer products are never all in memory at once.
+    triangles = triangles.reshape(blocks.size, -1)
     return Evidence(
-        uses=total(jnp.ones(mine.shape)),
-        noise=total(jnp.broadcast_to((residuals**2).mean(-1, keepdims=True), mine.shape)),
+        uses=by_block(jnp.ones(blocks.shape)),
+        noise=by_block(jnp.broadcast_to((residuals**2).mean(-1, keepdims=True), blocks.shape)),
         worth=gains**2 * spread + gains * (crossed + crossed.mT),
         spread=spread,
-        pairs=accumulate(share, mine.reshape(-1, 1), [(flat[:, None], flat)]),
-        scout_worth=total(along[..., 0] ** 2),
-        scout=accumulate(share, mine, [(along, residuals)]),
+        pairs=accumulate(num_blocks, blocks.reshape(-1, 1), [(triangles[:, None], triangles)]),
+        candidate_worth=by_block(along_candidate[..., 0] ** 2),
+        candidate_row=accumulate(num_blocks, blocks, [(along_candidate, residuals)]),
     )

@@ -1,88 +1,144 @@
-"""When reviews happen, and how their decisions reach the mesh."""
+"""When reviews of adaptive blocks happen, and how their decisions reach the mesh."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
+from bsf_jax.kernels.choice import Sizes
 from bsf_jax.kernels.matmul import matmul
 from bsf_jax.mesh import BY_BLOCK, blocks_to_host
-from bsf_jax.model import grassmann
-from bsf_jax.training.adaptive.decisions import Plan, decide
-from bsf_jax.training.adaptive.evidence import Evidence, nearest_others, unit_scouts
+from bsf_jax.model import geometry
+from bsf_jax.training.adaptive import evidence
+from bsf_jax.training.adaptive.decisions import Changes, decide
+from bsf_jax.training.revival import restart_blocks
 from bsf_jax.training.state import TrainState
-from bsf_jax.training.step import Trainer
+from bsf_jax.training.step import StepSums, Trainer
+from bsf_jax.training.upkeep import Observation, Upkeep
 
-_INTERVALS, _FEWEST_INTERVALS = 32, 12  # between reviews. A block gains at most one row in each.
-# As shares of the run. An earlier review would free blocks that have yet to find their features. The last ones only
-# take away, so that nothing untried is exported.
-_REVIEWS_START_AT, _ADDING_ENDS_AT, _GROWING_ENDS_AT, _REVIEWS_END_AT = 0.2, 0.6, 0.7, 0.85
+# The run is divided into about this many intervals, each with a review. A block gains at most one row in each.
+_INTERVALS = 32
+_FEWEST_INTERVALS = 12
 _USES_WANTED = 200  # of an average block, before a review
+# These are shares of the run. An earlier review would free blocks that have yet to find their features. The last
+# reviews only take rows away, so that nothing untried is exported.
+_REVIEWS_START_AT = 0.2
+_ADDING_ENDS_AT = 0.6
+_GROWING_ENDS_AT = 0.7
+_REVIEWS_END_AT = 0.85
 
 
-class Reviewer:
+class AdaptiveBlocks(Upkeep):
+    """Merges, splits, grows, shrinks and frees the blocks of a Grassmannian dictionary."""
+
     def __init__(self, trainer: Trainer):
-        self._trainer, sizes = trainer, trainer.sizes
-        enough = -(-_USES_WANTED * sizes.num_blocks // (sizes.k * trainer.config.train.batch_size))
-        self._interval = max(2, trainer.steps // _INTERVALS, min(enough, trainer.steps // _FEWEST_INTERVALS))
-        self._watched = min(max(enough, 8), self._interval)
-        self._by_block = NamedSharding(trainer.mesh, BY_BLOCK)
-        self._survey = jax.jit(self._surveyed, out_shardings=self._by_block)
-        self.apply = jax.jit(self._applied, out_shardings=trainer.state_shardings, donate_argnums=0)
+        super().__init__(trainer)
+        sizes = trainer.sizes
+        steps_wanted = -(-_USES_WANTED * sizes.num_blocks // (sizes.k * trainer.config.train.batch_size))
+        self._interval = max(2, trainer.steps // _INTERVALS, min(steps_wanted, trainer.steps // _FEWEST_INTERVALS))
+        self._observed_steps = min(max(steps_wanted, 8), self._interval)
+        self._measure_frames = jax.jit(self._sizes_and_neighbours, out_shardings=NamedSharding(trainer.mesh, BY_BLOCK))
+        self.apply = jax.jit(self._apply, out_shardings=trainer.state_shardings, donate_argnums=0)
 
-    def watches(self, step: int) -> bool:
-        """Whether this step, counted from 1, gathers evidence."""
-        ahead = -step % self._interval
-        return ahead < self._watched and self.is_due(step + ahead)
+    def initial_state(self, state: TrainState) -> TrainState:
+        """Deals the dimensions out among the blocks, one at a time."""
+        frames = state.params["frames"]
+        dealing_order = jnp.arange(len(frames) * frames.shape[1]).reshape(-1, len(frames)).T
+        is_dealt = dealing_order < self.trainer.config.model.total_dimensions
+        params = state.params | {"frames": frames * is_dealt[..., None]}
+        return state._replace(params=params, evidence=evidence.no_evidence(frames))
 
-    def is_due(self, step: int) -> bool:
-        return step % self._interval == 0 and _REVIEWS_START_AT <= step / self._trainer.steps <= _REVIEWS_END_AT
+    def observe(self, state: TrainState, observation: Observation) -> evidence.Evidence:
+        terms = self.trainer.dictionary(state.params).exported_terms()
+        return evidence.observe(self.trainer.operations, state.evidence, terms["frames"], terms["gain"], observation)
 
-    def review(self, state: TrainState, batch: Float[Array, "B d"], step: int) -> tuple[TrainState, dict[str, int]]:
-        """Every host calls it."""
-        trainer, progress = self._trainer, step / self._trainer.steps
-        assert state.evidence
-        found = state.evidence._replace(scout=None), *self._survey(state.params["frames"])
-        evidence, sizes, others, cosines = jax.tree.map(lambda array: blocks_to_host(array, trainer.mesh), found)
-        budget = trainer.config.model.total_dimensions
-        plan, counts = decide(
-            evidence, sizes, others, cosines, budget, progress <= _GROWING_ENDS_AT, progress <= _ADDING_ENDS_AT
-        )
+    def frame_rates(self, state: TrainState, rate: Float[Array, ""]) -> Float[Array, " G"]:
+        """Adam's step has one length for each block, and the few rows of a small block would take all of it."""
+        return rate * jnp.sqrt(geometry.sizes(state.params["frames"]) / self.trainer.sizes.block_size)
+
+    def is_in_use(self, state: TrainState) -> Bool[Array, " G"]:
+        return state.params["frames"][:, 0].any(-1)
+
+    def observes(self, step: int) -> bool:
+        steps_to_review = -step % self._interval
+        return steps_to_review < self._observed_steps and self._has_review(step + steps_to_review)
+
+    def is_due(self, step: int, sums: StepSums) -> bool:
+        return self._has_review(step)
+
+    def tend(self, state: TrainState, batch: Float[Array, "B d"], step: int) -> tuple[TrainState, dict[str, int]]:
+        """Reviews the blocks."""
+        on_mesh = state.evidence._replace(candidate_row=None), *self._measure_frames(state.params["frames"])
+        sums, sizes, others, cosines = jax.tree.map(lambda array: blocks_to_host(array, self.trainer.mesh), on_mesh)
+        progress = step / self.trainer.steps
+        may_grow = progress <= _GROWING_ENDS_AT
+        may_add = progress <= _ADDING_ENDS_AT
+        budget = self.trainer.config.model.total_dimensions
+        changes, counts = decide(sums, sizes, others, cosines, budget, may_grow, may_add)
         if jax.process_count() > 1:  # hosts with different processors might round differently
-            plan = multihost_utils.broadcast_one_to_all(plan)
-        return self.apply(state, batch, plan), counts
+            changes = multihost_utils.broadcast_one_to_all(changes)
+        return self.apply(state, batch, changes), counts
 
-    def _surveyed(self, frames: Float[Array, "G b d"]) -> tuple[Array, ...]:
-        return grassmann.sizes(frames), *nearest_others(frames, self._trainer.kernels.dtype)
+    def final_metrics(self, sizes: Int[np.ndarray, " G"], used: Int[np.ndarray, "..."]) -> dict[str, Any]:
+        active_latents = self.trainer.sizes.k * float(sizes[used].mean())
+        return {"active_latents": round(active_latents, 1), "sizes": np.bincount(sizes).tolist()}
 
-    def _applied(self, state: TrainState, batch: Float[Array, "B d"], plan: Plan) -> TrainState:
-        assert state.evidence
-        frames, moments = state.params["frames"], state.moments["frames"]
+    @staticmethod
+    def evidence_bytes(sizes: Sizes) -> int:
+        arrays = jax.eval_shape(evidence.no_evidence, jax.ShapeDtypeStruct(sizes.frames_shape, jnp.float32))
+        return sum(array.size * array.dtype.itemsize for array in arrays)
 
-        def mixed(rows: Array) -> Array:
-            borrowed = matmul(plan.borrowed, rows[plan.sources])  # type: ignore[arg-type]
-            return matmul(plan.own, rows).at[plan.targets].add(borrowed, mode="drop")  # type: ignore[arg-type]
+    @staticmethod
+    def tending_bytes(frames_bytes: float, batch_bytes: float) -> float:
+        """A review mixes both the frames and their momentum, and observing keeps the residuals."""
+        return 2 * frames_bytes + batch_bytes
 
-        def inherited(values: Array) -> Array:
-            is_new = grassmann.sizes(frames) == 0
-            return jnp.where(is_new, values.at[plan.targets].set(values[plan.sources], mode="drop"), values)
+    def _has_review(self, step: int) -> bool:
+        return step % self._interval == 0 and _REVIEWS_START_AT <= step / self.trainer.steps <= _REVIEWS_END_AT
 
-        born = self._trainer.restarted(state, batch, jnp.asarray(plan.is_born))
-        is_born, is_used = plan.is_born[:, None, None], (jnp.arange(frames.shape[1]) < plan.sizes[:, None])[..., None]
-        rows = mixed(frames) + plan.scout * unit_scouts(frames, state.evidence.scout)
-        rows = grassmann.orthonormalize(jnp.where(is_born, born.params["frames"], rows) * is_used)
-        log_gain = jnp.where(plan.is_born, born.params["log_gain"], inherited(state.params["log_gain"]))
-        moments = moments._replace(momentum=mixed(moments.momentum), power=inherited(moments.power) * ~plan.is_born)
-        # A scout that was taken in, or whose block is new, starts again from noise.
-        noise = jax.random.normal(jax.random.fold_in(self._trainer.key(state.step), 2), state.evidence.scout.shape)
-        is_spent = plan.scout.any(1, keepdims=True) | (grassmann.sizes(frames) == 0)[:, None, None] | is_born
-        evidence: Evidence = state.evidence.cleared()._replace(
-            scout=jnp.where(is_spent, 1e-3 * noise, state.evidence.scout)
+    def _sizes_and_neighbours(self, frames: Float[Array, "G b d"]) -> tuple[Array, ...]:
+        return geometry.sizes(frames), *evidence.nearest_others(frames, self.trainer.kernels.dtype)
+
+    def _apply(self, state: TrainState, batch: Float[Array, "B d"], changes: Changes) -> TrainState:
+        """Returns the state with a review's changes made."""
+        frames = state.params["frames"]
+        was_free = geometry.sizes(frames) == 0
+        is_born = jnp.asarray(changes.is_born)
+        restarted = restart_blocks(self.trainer, state, batch, is_born)
+
+        def mixed(rows: Float[Array, "G b d"]) -> Array:
+            own = matmul(jnp.asarray(changes.own), rows)
+            borrowed = matmul(jnp.asarray(changes.borrowed), rows[changes.sources])
+            return own.at[changes.targets].add(borrowed, mode="drop")
+
+        def inherited(values: Float[Array, " G"]) -> Array:
+            """A block that is split off another starts with that one's value."""
+            return jnp.where(was_free, values.at[changes.targets].set(values[changes.sources], mode="drop"), values)
+
+        rows = mixed(frames) + changes.candidate * evidence.unit_candidates(frames, state.evidence.candidate_row)
+        rows = jnp.where(is_born[:, None, None], restarted.params["frames"], rows)
+        is_used = jnp.arange(frames.shape[1]) < changes.sizes[:, None]
+        params = {
+            "frames": geometry.orthonormalize(rows * is_used[..., None]),
+            "log_gain": jnp.where(is_born, restarted.params["log_gain"], inherited(state.params["log_gain"])),
+        }
+        moments = state.moments["frames"]
+        moments = moments._replace(
+            momentum=mixed(moments.momentum), second_moment=inherited(moments.second_moment) * ~is_born
         )
-        return born._replace(
-            params={"frames": rows, "log_gain": log_gain},
-            moments=born.moments | {"frames": moments},
-            idle_steps=jnp.where(grassmann.sizes(frames) == 0, 0, state.idle_steps),
-            evidence=evidence,
+
+        # A candidate row that was taken in, or whose block is new, starts again from noise.
+        candidates = state.evidence.candidate_row
+        noise = jax.random.normal(jax.random.fold_in(self.trainer.key(state.step), 2), candidates.shape)
+        is_spent = changes.candidate.any((1, 2)) | was_free | is_born
+        candidates = jnp.where(is_spent[:, None, None], 1e-3 * noise, candidates)
+        return restarted._replace(
+            params=params,
+            moments=restarted.moments | {"frames": moments},
+            idle_steps=jnp.where(was_free, 0, state.idle_steps),
+            evidence=evidence.no_evidence(frames)._replace(candidate_row=candidates),
         )

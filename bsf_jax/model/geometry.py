@@ -2,41 +2,67 @@
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from bsf_jax.kernels.matmul import matmul
+from bsf_jax.kernels.tiling import largest_tile
+from bsf_jax.mesh import BY_BLOCK, on_each_shard
 
-_LARGEST_SPELT_OUT = 8
+_LARGEST_SPELT_OUT = 8  # up to this block size, a product is faster written out row by row than as a matmul
+_PIECES = 16
 
 
 def tangent(frames: Float[Array, "G b d"], moves: Float[Array, "G b d"]) -> Float[Array, "G b d"]:
-    """The part of `moves` that leaves each subspace. The rest would only stretch or spin its frame."""
+    """Returns the part of `moves` that leaves each subspace. The rest would only stretch or spin its frame."""
     return moves - _mix(_overlaps(moves, frames), frames)
 
 
 def orthonormalize(rows: Float[Array, "G b d"], ridge: Float[Array, ""] | float = 1e-30) -> Float[Array, "G b d"]:
-    """Cholesky QR. It is exact for rows that are far from parallel, as after a tangent step. Zeros stay."""
+    """Makes each block's rows orthonormal, by Cholesky QR. Rows of zeros stay zeros.
+
+    It is exact for rows that are far from parallel, as they are after a step of training.
+    """
     return _mix(_inverse_cholesky(_overlaps(rows, rows) + ridge * jnp.eye(rows.shape[1])), rows)
 
 
 def span(rows: Float[Array, "G b d"]) -> Float[Array, "G b d"]:
-    """Frames for any independent rows. The ridge keeps early passes finite, and each pass spreads the rows further."""
+    """Returns orthonormal frames that span any independent rows, even nearly parallel ones.
+
+    Each pass spreads the rows further apart. A ridge keeps the first two finite.
+    """
     unit = rows / jnp.linalg.norm(rows, axis=-1, keepdims=True)
     ridges = jnp.array([1e-4, 1e-4, 0, 0])
     return jax.lax.scan(lambda frames, ridge: (orthonormalize(frames, ridge), None), unit, ridges)[0]
 
 
+def span_on_mesh(rows: Float[Array, "G b d"], mesh: Mesh) -> Float[Array, "G b d"]:
+    """Returns `span(rows)`, in place and a piece at a time. All at once, it would take more memory than a step does."""
+
+    def on_shard(rows: Array) -> Array:
+        size = largest_tile(len(rows), len(rows) // _PIECES)
+
+        def one_piece(index: Array, rows: Array) -> Array:
+            frames = span(jax.lax.dynamic_slice_in_dim(rows, index * size, size))
+            return jax.lax.dynamic_update_slice_in_dim(rows, frames, index * size, 0)
+
+        return jax.lax.fori_loop(0, len(rows) // size, one_piece, rows)
+
+    return on_each_shard(on_shard, mesh, BY_BLOCK, BY_BLOCK)(rows)
+
+
 def orthonormality_error(frames: Float[Array, "G b d"]) -> Float[Array, ""]:
-    """Of the rows that are not zeros."""
+    """Returns the largest entry of D D^T - I, over all blocks. Rows of zeros do not count."""
     return jnp.abs(_overlaps(frames, frames) - jnp.eye(frames.shape[1]) * frames.any(-1, keepdims=True)).max()
 
 
 def sizes(frames: Float[Array, "G b d"]) -> Int[Array, " G"]:
+    """Returns each block's dimensions, which are its rows that are not zeros."""
     return frames.any(-1).sum(1)
 
 
 def _overlaps(left: Float[Array, "G b d"], right: Float[Array, "G b d"]) -> Float[Array, "G b b"]:
-    """left @ right.mT. A row at a time, since a batched matmul would first repack all of its thin operands."""
+    """Returns left @ right.mT, a row at a time, since a batched matmul would first repack its thin operands."""
     if right.shape[1] > _LARGEST_SPELT_OUT:
         return matmul(left, right.mT)
     return jnp.stack(
@@ -45,7 +71,7 @@ def _overlaps(left: Float[Array, "G b d"], right: Float[Array, "G b d"]) -> Floa
 
 
 def _mix(weights: Float[Array, "G b b"], rows: Float[Array, "G b d"]) -> Float[Array, "G b d"]:
-    """weights @ rows. For small blocks it is spelt out, so that XLA fuses it with its neighbours."""
+    """Returns weights @ rows. For small blocks it is spelt out, so that XLA fuses it with its neighbours."""
     size = rows.shape[1]
     if size > _LARGEST_SPELT_OUT:
         return matmul(weights, rows)
@@ -55,7 +81,10 @@ def _mix(weights: Float[Array, "G b b"], rows: Float[Array, "G b d"]) -> Float[A
 
 
 def _inverse_cholesky(gram: Float[Array, "G b b"]) -> Float[Array, "G b b"]:
-    """Eliminates on [gram | I], for all blocks at once. Solver libraries take small matrices one by one."""
+    """Returns the inverse of each Cholesky factor, by Gaussian elimination on [gram | I].
+
+    It treats all blocks at once. The solver libraries would take the small matrices one by one.
+    """
     size = gram.shape[1]
     index = jnp.arange(size)[:, None]
 

@@ -1,0 +1,146 @@
+"""The operations from which every dictionary is built, spread over the mesh.
+
+Each takes and returns whole arrays, so the dictionaries know nothing of shards. Inside, a device sees only its own
+blocks and its own tokens.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from bsf_jax.kernels.choice import Kernels
+from bsf_jax.kernels.reconstruct import xla
+from bsf_jax.kernels.tiling import pad_to_multiple
+from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, on_each_shard
+from bsf_jax.model.selection import Codes, Ranking
+
+
+@dataclasses.dataclass(frozen=True)
+class Operations:
+    """Runs a dictionary's heavy operations on a mesh, with the given kernels. A block of -1 is an empty slot."""
+
+    mesh: Mesh
+    kernels: Kernels
+
+    def best_blocks(
+        self, x: Float[Array, "B d"], ranking: Ranking, count: int
+    ) -> tuple[Int[Array, "B count"], Float[Array, "B count"]]:
+        """Returns each token's `count` best blocks and their scores. The scores may be rounded to bfloat16."""
+
+        def on_shard(terms: tuple[Any, ...], x: Array) -> tuple[Array, Array]:
+            own = Ranking(*terms, is_rectified=ranking.is_rectified)  # type: ignore[misc]
+            blocks, scores = self._best_of_shard(x, own, min(count, len(own.rows)))
+            if self.mesh.shape[MODEL] == 1:
+                return blocks, scores
+            # Candidates arrive in the order of their shards, so ties still go to the lower id.
+            blocks = jax.lax.all_gather(blocks + self.first_block(len(own.rows)), MODEL, axis=1, tiled=True)
+            scores = jax.lax.all_gather(scores, MODEL, axis=1, tiled=True)
+            best = self.kernels.top_k(scores, count)
+            return jnp.take_along_axis(blocks, best, axis=1), jnp.take_along_axis(scores, best, axis=1)
+
+        arguments = jax.lax.stop_gradient(((ranking.rows, ranking.weights, ranking.bias), x))
+        return on_each_shard(on_shard, self.mesh, (BY_BLOCK, BY_TOKEN), BY_TOKEN)(*arguments)
+
+    def best_blocks_exactly(
+        self, x: Float[Array, "B d"], ranking: Ranking, count: int
+    ) -> tuple[Int[Array, "B count"], Float[Array, "B count"], Float[Array, "B count b"]]:
+        """Returns what `best_blocks` does, and the values rows_g x + bias_g, all in float32.
+
+        It shortlists more than `count` blocks with the fast kernels, then ranks the shortlist in float32.
+        """
+        shortlist, _ = self.best_blocks(x, ranking, min(shortlist_length(count), len(ranking.rows)))
+        shortlist = jnp.sort(shortlist)  # so that ties go to the lower id
+        values = self._sum_over_shards(xla.project, (ranking.rows,), shortlist, x)
+        if ranking.bias is not None:
+            values += ranking.bias[shortlist]
+        ranked = values[..., : ranking.weights.shape[1]]
+        if ranking.is_rectified:
+            ranked = jnp.maximum(ranked, 0)
+        scores = ((ranking.weights[shortlist] * ranked) ** 2).sum(-1)
+        best = jnp.arange(len(x))[:, None], jnp.argsort(scores, descending=True, stable=True)[:, :count]
+        return shortlist[best], scores[best], values[best]
+
+    def combine(self, frames: Float[Array, "G b d"], codes: Codes) -> Float[Array, "B d"]:
+        """Returns the sum of D_g^T z_g over each token's blocks, in float32."""
+
+        def on_shard(frames: Array, blocks: Array, coordinates: Array) -> Array:
+            return xla.combine(frames, blocks, coordinates * (blocks < len(frames))[..., None])
+
+        return self._sum_over_shards(on_shard, (frames,), codes.blocks, codes.coordinates)
+
+    def reconstruct_tied(
+        self, frames: Float[Array, "G b d"], gain: Float[Array, " G"], blocks: Int[Array, "B k"], x: Float[Array, "B d"]
+    ) -> Float[Array, "B d"]:
+        """Returns the sum of gain_g D_g^T D_g x over each token's blocks. Its gradient is fused, for training."""
+
+        def on_shard(frames: Array, gain: Array, blocks: Array, x: Array) -> Array:
+            return self.kernels.reconstruct(frames, gain, jnp.sort(blocks), x)  # empty slots must come last
+
+        return self._sum_over_shards(on_shard, (frames, gain), blocks, x)
+
+    def reconstruct_untied(
+        self,
+        encoder: Float[Array, "G b d"],
+        bias: Float[Array, "G b"],
+        frames: Float[Array, "G b d"],
+        blocks: Int[Array, "B k"],
+        gates: Float[Array, "B k"],
+        x: Float[Array, "B d"],
+    ) -> Float[Array, "B d"]:
+        """Returns the sum of gate * D_g^T (E_g x + bias_g) over each token's blocks, for training."""
+
+        def on_shard(encoder: Array, bias: Array, frames: Array, blocks: Array, gates: Array, x: Array) -> Array:
+            if self.kernels.decode == "pallas":  # it stops at a token's first empty slot
+                order = jnp.argsort(blocks)
+                blocks = jnp.take_along_axis(blocks, order, axis=1)
+                gates = jnp.take_along_axis(gates, order, axis=1)
+            return self.kernels.reconstruct_untied(encoder, bias, frames, blocks, gates, x)
+
+        return self._sum_over_shards(on_shard, (encoder, bias, frames), blocks, gates, x)
+
+    def first_block(self, blocks_per_shard: int) -> Int[Array, ""] | int:
+        """Inside a shard, returns the id of its first block."""
+        return jax.lax.axis_index(MODEL) * blocks_per_shard if self.mesh.shape[MODEL] > 1 else 0
+
+    def own_blocks(self, blocks: Int[Array, "B k"], blocks_per_shard: int) -> Int[Array, "B k"]:
+        """Inside a shard, returns each block's place in it. Any other slot gets `blocks_per_shard`, which is empty."""
+        places = blocks - self.first_block(blocks_per_shard)
+        return jnp.where((places >= 0) & (places < blocks_per_shard), places, blocks_per_shard)
+
+    def _sum_over_shards(
+        self, function: Callable[..., Array], by_block: tuple[Array, ...], blocks: Int[Array, "B k"], *by_token: Array
+    ) -> Array:
+        """Calls `function(*by_block, own_blocks, *by_token)` on each shard, and adds up the results."""
+
+        def on_shard(by_block: tuple[Array, ...], blocks: Array, by_token: tuple[Array, ...]) -> Array:
+            return function(*by_block, self.own_blocks(blocks, len(by_block[0])), *by_token)[None]
+
+        sharded = on_each_shard(on_shard, self.mesh, (BY_BLOCK, BY_TOKEN, BY_TOKEN), PartitionSpec(MODEL, DATA))
+        # The sum is taken outside the shards, where its gradient needs no communication.
+        return sharded(by_block, blocks, by_token).sum(0)
+
+    def _best_of_shard(self, x: Float[Array, "B d"], ranking: Ranking, count: int) -> tuple[Array, Array]:
+        rows = ranking.rows[:, : ranking.weights.shape[1]]
+        score = self.kernels.scorer(rows, ranking.weights, ranking.bias, ranking.is_rectified)
+        best_of = functools.partial(self._best_by, score, count)
+        pieces = -(-len(x) // self.kernels.selection_tokens(len(x), ranking.weights.size))
+        if pieces == 1:
+            return best_of(x)
+        blocks, scores = jax.lax.map(best_of, pad_to_multiple(x, 0, pieces).reshape(pieces, -1, x.shape[1]))
+        return blocks.reshape(-1, count)[: len(x)], scores.reshape(-1, count)[: len(x)]
+
+    def _best_by(self, score: Callable[[Array], Array], count: int, x: Float[Array, "B d"]) -> tuple[Array, Array]:
+        scores = score(x)
+        blocks = self.kernels.top_k(scores, count)
+        return blocks, jnp.take_along_axis(scores, blocks, axis=1)
+
+
+def shortlist_length(count: int) -> int:
+    """Returns how many blocks to shortlist in bfloat16, so that the best `count` in float32 are among them."""
+    return count + 3 + count // 8
