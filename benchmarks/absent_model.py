@@ -148,9 +148,7 @@ def trace_capture(model, layer, mesh, context_length):
     used = model.spec.attention[: layer + 1]
     for attention, count in collections.Counter(used).items():
         weights = weights_of(used.index(attention))
-        programs.append(
-            (decoder.apply_layer.trace(weights, residual, ids, None, model.spec, attention, by_row), count)
-        )
+        programs.append((decoder.apply_layer.trace(weights, residual, ids, None, model.spec, attention, by_row), count))
     return programs
 
 

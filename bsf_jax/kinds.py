@@ -24,6 +24,7 @@ KINDS = {
     "soft_group_lasso": Kind(
         "a group lasso whose thresholds shorten the codes", is_trainable=False, is_thresholded=True, is_shrunk=True
     ),
+    "batch_topk": Kind("a free encoder whose blocks compete across the batch", is_thresholded=True),
     "sae": Kind("a TopK SAE", is_rectified=True),
     "jumprelu_sae": Kind("a JumpReLU SAE", is_trainable=False, is_rectified=True, is_thresholded=True),
 }

@@ -1,5 +1,6 @@
 """The dictionaries that run on the devices. Start with `grassmannian.py`, which is the BSF itself."""
 
+from bsf_jax.model.batch_topk import BatchTopK
 from bsf_jax.model.dictionary import ShardedDictionary
 from bsf_jax.model.grassmannian import Grassmannian
 from bsf_jax.model.thresholded import GroupLasso, SoftGroupLasso, Thresholded
@@ -11,6 +12,7 @@ CLASSES: dict[str, type[ShardedDictionary]] = {
     "vanilla": Untied,
     "group_lasso": GroupLasso,
     "soft_group_lasso": SoftGroupLasso,
+    "batch_topk": BatchTopK,
     "sae": Untied,
     "jumprelu_sae": Thresholded,
 }

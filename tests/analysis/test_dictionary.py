@@ -59,7 +59,8 @@ def test_the_export_has_the_documented_format(tmp_path):
     np.testing.assert_array_equal(tensors["frames"], original.frames)
     assert json.loads((tmp_path / "dictionary.json").read_text()) == {
         **{"format_version": 1, "kind": "grassmannian", "k": 4, "max_norm": 50.0, "config": {"seed": 0}, "metrics": {}},
-        **{"model": "some/model", "revision": "abc", "layer": 6, "context_length": 128, "data": {}},
+        **{"model": "some/model", "revision": "abc", "layer": 6,
+        "site": "residual", "context_length": 128, "data": {}},
         **{"compute_dtype": "auto", "fingerprint": ""},
     }
     loaded = load_dictionary(tmp_path)
