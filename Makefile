@@ -18,7 +18,7 @@ demo: $(VENV)/.has-demo
 
 # The report is tested in the `chromium` on the PATH, or else in Playwright's own.
 # The tests' programs are tiny, so optimising them takes longer than running them. `test-kernels` does optimise.
-test: $(VENV)/.has-demo $(VENV)/.has-test
+test: $(VENV)/.has-demo $(VENV)/.has-test $(VENV)/.has-dictionary-learning
 	command -v chromium || $(BIN)/playwright install chromium
 	XLA_FLAGS=--xla_backend_optimization_level=0 OMP_NUM_THREADS=1 $(BIN)/pytest -rfEs --numprocesses=2 --dist=loadfile
 
@@ -43,6 +43,11 @@ $(BIN)/python:
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+# Its files are a reference for our importer. Its own dependencies would clash with ours.
+$(VENV)/.has-dictionary-learning: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps dictionary-learning==0.1.0
 	touch $@
 
 $(KERNEL_VENV)/.ready: pyproject.toml

@@ -20,6 +20,8 @@ _TRAINABLE = {name: kind for name, kind in KINDS.items() if kind.is_trainable}
 
 @dataclasses.dataclass(frozen=True)
 class Field:
+    """One setting. Its type is that of its default."""
+
     default: bool | int | float | str
     doc: str
     least: float = 0
@@ -28,46 +30,71 @@ class Field:
     may_change: bool = False  # when a run resumes
 
 
+def _kernel_field(operation: str, *choices: str) -> Field:
+    doc = f"The back end that {operation}. `auto` takes the fastest. Any other is an error where it cannot run."
+    return Field("auto", doc, choices=("auto", *choices), may_change=True)
+
+
 FIELDS = {
-    "seed": Field(0, "Seeds the initial frames, the order of the data and revival.", most=2**32 - 1),
+    "seed": Field(0, "Seeds the first frames, the order of the data, and the revival of dead blocks.", most=2**32 - 1),
     # What the data holds is compared when a run resumes, so its files may move.
     "data.path": Field(
-        "", "A store, or files of activations: paths, folders or globs, split by commas.", may_change=True
+        "",
+        "Saved activations to train on: a store from `bsf harvest`, or array files. "
+        "Give paths, folders or globs, separated by commas.",
+        may_change=True,
     ),
     "data.text": Field(
-        "", "Text to stream through `data.model`, in place of `data.path`. Given the same way.", may_change=True
+        "",
+        "Text to run through `data.model` during training, instead of `data.path`. "
+        "Give paths, folders or globs, separated by commas.",
+        may_change=True,
     ),
-    "data.images": Field("", "Images to stream through a vision model, likewise.", may_change=True),
+    "data.images": Field(
+        "", "Images to run through a vision model during training, given as `data.text` is.", may_change=True
+    ),
     "data.width": Field(
-        0, "If not 0, data of another width is refused, and `bsf plan` needs no data.", may_change=True
+        0,
+        "d, the width of an activation. If it is set, data of another width is refused, and `bsf plan` needs no data.",
+        may_change=True,
     ),
     "data.text_field": Field("text", "The field or column that holds the text, or the conversation."),
-    "data.model": Field("", "The model to stream from: a name on the Hugging Face Hub, or a folder.", may_change=True),
+    "data.model": Field(
+        "",
+        "The model to run, or that the arrays came from: a name on the Hugging Face Hub, or a folder.",
+        may_change=True,
+    ),
     "data.revision": Field("", "The model's branch, tag or commit. Empty means its main branch.", may_change=True),
-    "data.layer": Field(-1, "Stream the residual leaving this block, counted from zero. -1 means not set.", least=-1),
+    "data.layer": Field(-1, "The model's layer to read, counted from zero. -1 means not set.", least=-1),
     "data.site": Field(
         "residual",
-        "What to read at `data.layer`: the residual stream that leaves the block, or what its MLP or attention adds.",
+        "What to read at `data.layer`: the residual stream that leaves it, or what its MLP or attention adds to that.",
         choices=("residual", "mlp", "attention"),
     ),
-    "data.context_length": Field(128, "Positions in a streamed window, BOS included.", least=2),
+    "data.context_length": Field(128, "Text is cut into windows of this many positions, BOS included.", least=2),
     "data.dtype": Field(
         "auto",
-        "The type of the model's matmuls. `auto` is bfloat16 on an accelerator, and float32 on CPU. Resuming keeps it.",
+        "The type of the language model's matmuls. `auto` is bfloat16 on an accelerator, and float32 on CPU. "
+        "A run that resumes keeps the type that it had.",
         choices=("auto", "float32", "bfloat16"),
         may_change=True,
     ),
     "data.backend": Field(
-        "auto", "What runs the model. `auto` is JAX where it can.", choices=("auto", "jax", "torch"), may_change=True
+        "auto",
+        "The framework that runs the model. `auto` is JAX if it has the architecture, and otherwise PyTorch.",
+        choices=("auto", "jax", "torch"),
+        may_change=True,
     ),
     "data.trust_remote_code": Field(False, "Run the code in the model's repository, if it needs any.", may_change=True),
     "data.shuffle_tokens": Field(
         0,
-        "Tokens that are mixed together. 0 (automatic): 131,072, or more for a bucket or a long stream.",
+        "The size of the shuffle buffer, in tokens. 0 (automatic): 131,072, or more for a bucket or a long stream.",
         most=2**26,
     ),
     "data.read_tokens": Field(
-        0, "Consecutive tokens that are read in one piece. 0 follows where the data lies.", most=2**26
+        0,
+        "How many consecutive tokens to read in one piece. 0 (automatic): 1 on a local disk, 4 MiB in a bucket.",
+        most=2**26,
     ),
     "data.max_norm_ratio": Field(2.5, "Tokens whose norm is over this many times the median are masked.", least=1),
     "model.kind": Field(
@@ -77,31 +104,46 @@ FIELDS = {
     ),
     "model.num_blocks": Field(4096, "G, the number of blocks.", least=1, most=2**24),
     "model.block_size": Field(4, "b, the dimensions of a block.", least=1, most=64),
-    "model.k": Field(16, "The blocks that are active for a token; for `group_lasso`, on average.", least=1, most=4096),
-    "model.gain": Field(
-        "per_block", "Which of a Grassmannian's gains are learnt.", choices=("per_block", "shared", "none")
+    "model.k": Field(
+        16, "k, the number of blocks that a token uses. Where thresholds decide, it is the mean.", least=1, most=4096
     ),
-    "model.adaptive": Field(False, "Blocks find their own sizes, of at most `model.block_size`, which is 2 to 8."),
-    "model.total_dimensions": Field(0, "The most that adaptive blocks may have together. 0 takes half of G times b."),
+    "model.gain": Field(
+        "per_block",
+        "Whether a Grassmannian dictionary learns a gain for each block, one gain for all, or none.",
+        choices=("per_block", "shared", "none"),
+    ),
+    "model.adaptive": Field(False, "Let blocks find their own sizes, up to `model.block_size`, which must be 2 to 8."),
+    "model.total_dimensions": Field(
+        0, "The most dimensions that adaptive blocks may have together. 0 (automatic): half of G times b."
+    ),
     "train.tokens": Field(
         10_000_000, "Tokens to train on, rounded down to whole batches. Shorter data is repeated.", least=1
     ),
-    "train.batch_size": Field(0, "Tokens in a step, over all devices. 0 follows the run's length.", most=2**20),
-    "train.learning_rate": Field(0.0, "The peak rate. 0 follows d, the batch size and the run's length."),
+    "train.batch_size": Field(
+        0,
+        "Tokens in a step, over all devices. 0 (automatic): about the square root of `train.tokens`, up to 8,192.",
+        most=2**20,
+    ),
+    "train.learning_rate": Field(
+        0.0, "The peak learning rate. 0 (automatic): lower for wider data and for runs of more steps."
+    ),
     "train.growth_share": Field(
-        0.4, "The share of the run over which a BSF's blocks grow from one row to b. 0 turns growth off.", most=0.9
+        0.4,
+        "Early in a run, few blocks are active, and they are chosen by their first rows. "
+        "This is the share of the run over which that wears off. 0 turns it off.",
+        most=0.9,
     ),
     "train.noise": Field(
         0.0,
-        "Denoising: Gaussian noise of this size, against the data's 1, goes on the input and not the target.",
+        "Train as a denoiser: add Gaussian noise of this standard deviation to the input, whose own is scaled to 1.",
         most=10,
     ),
     "train.dead_after_tokens": Field(
-        0, "A block not selected for this long is dead. 0 follows G, k and the run's length."
+        0, "A block that is not selected for this many tokens is dead. 0 (automatic): about 2% of the run."
     ),
     "train.revive": Field(True, "Restart dead blocks on tokens that are badly reconstructed."),
     "eval.path": Field(
-        "", "A store or `.npy` files to evaluate on. Empty holds out the last documents of the data.", may_change=True
+        "", "A store or array files to evaluate on. Empty holds out the last documents of the data.", may_change=True
     ),
     "eval.tokens": Field(32768, "Held-out tokens to evaluate on, kept in memory. 0 turns evaluation off.", most=2**24),
     "eval.every_steps": Field(
@@ -115,29 +157,30 @@ FIELDS = {
     ),
     "checkpoint.keep": Field(2, "How many of the newest checkpoints are kept.", least=1, may_change=True),
     "checkpoint.snapshots": Field(
-        0, "Dictionaries to export on the way, each after twice the steps of the one before.", most=20, may_change=True
+        0,
+        "How many dictionaries to export before the end: at half of the run, at a quarter, and so on.",
+        most=20,
+        may_change=True,
     ),
-    "log.every_steps": Field(20, "Steps that each line of metrics sums over.", least=1, may_change=True),
+    "log.every_steps": Field(20, "Steps between lines of metrics. A line sums over them.", least=1, may_change=True),
     "log.wandb_project": Field(
-        "", "Mirror the config and metrics to this Weights & Biases `project` or `entity/project`.", may_change=True
+        "", "Also send the config and metrics to this Weights & Biases `project` or `entity/project`.", may_change=True
     ),
-    "mesh.data": Field(0, "Devices that share a batch. 0 takes those that `mesh.model` leaves.", may_change=True),
-    "mesh.model": Field(0, "Devices that share the blocks. 0 takes as many of a node's as divide G.", may_change=True),
-    "kernels.select": Field(
-        "auto", "The top-k. A named one fails where it cannot run.", choices=("auto", "xla", "pallas"), may_change=True
+    "mesh.data": Field(
+        0, "How many devices a batch is divided among. 0 (automatic): all that `mesh.model` leaves.", may_change=True
     ),
-    "kernels.energy": Field(
-        "auto", "The encoder matmul, likewise.", choices=("auto", "xla", "bfloat16", "pallas"), may_change=True
+    "mesh.model": Field(
+        0,
+        "How many devices the blocks are divided among. 0 (automatic): as many of one node's as divide G evenly.",
+        may_change=True,
     ),
-    "kernels.decode": Field(
-        "auto", "Decoding and its gradient, likewise.", choices=("auto", "dense", "sparse", "pallas"), may_change=True
-    ),
-    "kernels.update": Field(
-        "auto", "The optimiser's update and retraction, likewise.", choices=("auto", "xla", "pallas"), may_change=True
-    ),
+    "kernels.select": _kernel_field("finds each token's top k", "xla", "pallas"),
+    "kernels.energy": _kernel_field("runs the encoder's matmul", "xla", "bfloat16", "pallas"),
+    "kernels.decode": _kernel_field("decodes, and takes the gradient", "dense", "sparse", "pallas"),
+    "kernels.update": _kernel_field("takes the optimiser's step", "xla", "pallas"),
     "kernels.dtype": Field(
         "auto",
-        "The type of the dictionary's matmuls. `auto` is bfloat16 where the hardware makes that pay.",
+        "The type of the dictionary's matmuls. `auto` is bfloat16 on hardware where that is faster.",
         choices=("auto", "float32", "bfloat16"),
         may_change=True,
     ),
@@ -145,7 +188,7 @@ FIELDS = {
 
 
 def default_config() -> ConfigDict:
-    """Every field at its default. It is locked, so that a mistyped key fails where it is written."""
+    """Returns every field at its default. It is locked, so that a mistyped key fails where it is written."""
     config = ConfigDict()
     for key, field in FIELDS.items():
         section, _, name = key.rpartition(".")
@@ -156,23 +199,33 @@ def default_config() -> ConfigDict:
 
 
 def flatten(config: ConfigDict) -> dict[str, Any]:
+    """Returns a config's values by their dotted keys, such as `model.k`."""
     flat: dict[str, Any] = {}
     for name, value in config.items():
-        flat |= (
-            {f"{name}.{key}": leaf for key, leaf in flatten(value).items()}
-            if isinstance(value, ConfigDict)
-            else {name: value}
-        )
+        if isinstance(value, ConfigDict):
+            flat |= {f"{name}.{key}": leaf for key, leaf in flatten(value).items()}
+        else:
+            flat[name] = value
     return flat
 
 
 def load_config(name_or_file: str = "base", overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """Runs `get_config()` of a shipped config or a Python file, then applies overrides such as `{"model.k": 8}`."""
+    """Returns a config, with some of its values changed.
+
+    Args:
+        name_or_file: The name of a shipped config, or a Python file that defines `get_config()`.
+        overrides: New values, by their dotted keys. `bsf train --help` lists the keys.
+
+    Example:
+        >>> config = load_config("gpt2", {"model.k": 8, "train.tokens": 1e6})
+        >>> config.data.layer, config.model.k, config.train.tokens
+        (6, 8, 1000000)
+    """
     return from_settings(_call(name_or_file, "get_config", flatten) | dict(overrides or {}))
 
 
 def load_sweep(name_or_file: str) -> list[dict[str, Any]]:
-    """The grids that `get_sweep()` of a config returns: one, or a list. Empty if it has no such function."""
+    """Returns the grids of a config's `get_sweep()`, as a list. It is empty if the config has no such function."""
 
     def as_grids(sweep: Any) -> list[dict[str, Any]]:
         return [dict(grid) for grid in (sweep if isinstance(sweep, list | tuple) else [sweep])]
@@ -181,20 +234,22 @@ def load_sweep(name_or_file: str) -> list[dict[str, Any]]:
 
 
 def shipped_configs() -> dict[str, Path]:
+    """Returns the file of each config that `--config=NAME` finds."""
     folder = Path(str(importlib.resources.files("bsf_jax.configs").joinpath("base.py"))).parent
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
 def batch_settings(config: ConfigDict) -> dict[str, Any]:
-    """All that decides a run's batches, and their place on the devices."""
+    """Returns the settings that decide a run's batches, and their place on the devices."""
     deciding = ("seed", "data.", "mesh.", "eval.path", "eval.tokens", "train.tokens", "train.batch_size")
     return {key: value for key, value in flatten(config).items() if key.startswith(deciding)}
 
 
 def checked(config: ConfigDict) -> ConfigDict:
-    """A copy of a config that is fit to train with. The checks that need the data or the devices come later."""
+    """Returns a copy of a config, or raises `BsfError`. The checks that need the data or the devices come later."""
     config = from_settings(flatten(config))
-    data, model = config.data, config.model
+    data = config.data
+    model = config.model
     if sum(map(bool, (data.path, data.text, data.images))) != 1:
         raise BsfError("Set one of data.path, for saved activations, and data.text or data.images, for a stream.")
     if not data.path and (not data.model or data.layer < 0):
@@ -214,7 +269,7 @@ def checked(config: ConfigDict) -> ConfigDict:
 
 
 def parse_count(text: Any) -> int:
-    """A whole number, written as 1000000, 1_000_000 or 1e6."""
+    """Reads a whole number, written as 1000000, 1_000_000 or 1e6."""
     number = float(text)
     if not number.is_integer():
         raise ValueError(text)
@@ -222,7 +277,8 @@ def parse_count(text: Any) -> int:
 
 
 def split_paths(paths: str) -> list[str]:
-    # Unlike Path.exists, it is false for a list that is too long to be one file's name.
+    """Splits a list of paths at its commas, unless the whole is the name of a file."""
+    # Unlike Path.exists, lexists is false for a list that is too long to be one file's name.
     return [paths] if os.path.lexists(paths) else [path.strip() for path in paths.split(",") if path.strip()]
 
 
@@ -242,7 +298,7 @@ def _call(name_or_file: str, function: str, convert: Callable[[Any], Any]) -> An
 
 
 def from_settings(values: Mapping[str, Any]) -> ConfigDict:
-    """The defaults, with values such as `{"model.k": 8}`."""
+    """Returns the default config, with values such as `{"model.k": 8}`."""
     config = default_config()
     for key, value in values.items():
         if key not in FIELDS:

@@ -12,6 +12,7 @@ class Kind(NamedTuple):
     summary: str  # for `bsf train --help`
     is_trainable: bool = True  # the others can only be imported
     is_tied: bool = False  # the frames encode as well as decode
+    is_anchored: bool = False  # a block is ranked by its first coordinate alone, and needs that to be positive
     is_rectified: bool = False  # it is an SAE: a code is one number, and never below zero
     is_thresholded: bool = False  # a block is active above its own threshold, and not by being among the top k
     is_shrunk: bool = False  # an active block's code is shortened by its threshold
@@ -19,6 +20,7 @@ class Kind(NamedTuple):
 
 KINDS = {
     "grassmannian": Kind("orthonormal frames that both encode and decode", is_tied=True),
+    "anchored": Kind("the same, with blocks chosen by their first row", is_tied=True, is_anchored=True),
     "vanilla": Kind("a free encoder"),
     "group_lasso": Kind("a free encoder, and a learnt threshold for each block", is_thresholded=True),
     "soft_group_lasso": Kind(

@@ -133,39 +133,45 @@ class Dictionary(DictionaryRecord):
         inverse = (axes * np.divide(1, roots, where=roots > 0, out=np.zeros_like(roots))) @ axes.mT
         return ((axes * roots) @ axes.mT).astype(np.float32), inverse.astype(np.float32) @ self.frames
 
-    def _encode_piece(self, x: np.ndarray, first_row: int) -> Codes:
+    def _encode_piece(self, raw: np.ndarray, first_row: int) -> Codes:
         """Applies the kind's rule of selection. The classes in `bsf_jax.model` hold the same rules for the devices."""
-        projections, scores = self._project(x, first_row)
-        if self.threshold is not None:
-            scores *= scores > self.threshold[:, None] ** 2
-        blocks = _top_k(scores, self.k or np.count_nonzero(scores, axis=0).max(initial=1))
-        tokens = np.arange(len(x))[:, None]
-        coordinates = (projections[blocks, :, tokens] * self.gain[blocks, None]).astype(np.float32, copy=False)
-        if self.traits.is_rectified or self.traits.is_thresholded:
-            blocks[scores[blocks, tokens] == 0] = -1
-            coordinates[blocks < 0] = 0
-        codes = Codes(blocks, coordinates)
-        if self.traits.is_shrunk and self.threshold is not None:
-            norms = np.where(blocks >= 0, codes.norms, 1)
-            coordinates *= np.maximum(1 - self.threshold[blocks] / norms, 0)[..., None]
-            return codes.strongest_first()
-        return codes
-
-    def _project(self, x: np.ndarray, first_row: int) -> tuple[Float[np.ndarray, "G b N"], Float[np.ndarray, "G N"]]:
-        """Returns every block's code before its gain, and its score."""
-        rows = self.encoder_rows
         with np.errstate(over="ignore", invalid="ignore"):
-            normalized = self.normalization.apply(x.astype(np.float32, copy=False))
-            projections = (rows.reshape(-1, x.shape[1]) @ normalized.T).reshape(*rows.shape[:2], len(x))
-            if self.bias is not None:
-                projections += (self.bias / self.gain[:, None])[..., None]
-            is_finite = np.isfinite(np.square(projections[0]).sum(0))
-            if self.traits.is_rectified:
-                np.maximum(projections, 0, out=projections)
-            scores = np.einsum("gbn,gbn->gn", projections, projections) * self.gain[:, None] ** 2
+            x = self.normalization.apply(raw.astype(np.float32, copy=False))
+            is_finite = np.isfinite(np.einsum("nd,nd->n", x, x))
         if not is_finite.all():
             raise BsfError(f"Row {first_row + is_finite.argmin()} has NaN, inf or values too large to square.")
+        projections, scores = self._score(x)
+        blocks = _top_k(scores, self.k or np.count_nonzero(scores, axis=0).max(initial=1))
+        tokens = np.arange(len(x))[:, None]
+        if self.traits.is_rectified or self.traits.is_thresholded or self.traits.is_anchored:
+            blocks[scores[blocks, tokens] == 0] = -1
+
+        coordinates = self._project_onto(blocks, x) if self.traits.is_anchored else projections[blocks, :, tokens]
+        coordinates *= np.where(blocks >= 0, self.gain[blocks], 0)[..., None]
+        codes = Codes(blocks, coordinates.astype(np.float32, copy=False))
+        if self.traits.is_shrunk and self.threshold is not None:
+            norms = np.where(blocks >= 0, codes.norms, 1)
+            codes.coordinates[:] *= np.maximum(1 - self.threshold[blocks] / norms, 0)[..., None]
+        return codes.strongest_first() if self.traits.is_shrunk or self.traits.is_anchored else codes
+
+    def _score(self, x: Float[np.ndarray, "N d"]) -> tuple[Float[np.ndarray, "G r N"], Float[np.ndarray, "G N"]]:
+        """Returns the values of the rows that rank each block, before its gain, and its score."""
+        rows = self.frames[:, :1] if self.traits.is_anchored else self.encoder_rows
+        projections = (rows.reshape(-1, x.shape[1]) @ x.T).reshape(*rows.shape[:2], len(x))
+        if self.bias is not None:
+            projections += (self.bias / self.gain[:, None])[..., None]
+        if self.traits.is_rectified or self.traits.is_anchored:
+            np.maximum(projections, 0, out=projections)
+        scores = np.einsum("grn,grn->gn", projections, projections) * self.gain[:, None] ** 2
+        if self.threshold is not None:
+            scores *= scores > self.threshold[:, None] ** 2
         return projections, scores
+
+    def _project_onto(self, blocks: Int[np.ndarray, "N k"], x: Float[np.ndarray, "N d"]) -> Float[np.ndarray, "N k b"]:
+        projections = np.empty((*blocks.shape, self.frames.shape[1]), np.float32)
+        for rows, frames in self._active_frames(blocks):
+            projections[rows] = (frames @ x[rows, :, None]).reshape(projections[rows].shape)
+        return projections
 
     def _active_frames(self, blocks: Int[np.ndarray, "N k"]) -> Iterator[tuple[slice, Float[np.ndarray, "n kb d"]]]:
         """Yields the frames of a few tokens at a time, so that they are still in the cache when they are used."""
@@ -183,7 +189,7 @@ class Dictionary(DictionaryRecord):
         if not np.can_cast(x.dtype, np.float32, "same_kind"):
             raise BsfError(f"x must hold activations, which are real numbers. It holds {x.dtype}.")
         if x.ndim != 2 or x.shape[1] != width:
-            raise BsfError(f"x must have shape [N, {width}], with a row for each token. It has shape {x.shape}.")
+            raise BsfError(f"x must have a row for each token, and so shape [N, {width}], not {x.shape}.")
         return x
 
     def _checked_codes(self, codes: Codes) -> Codes:

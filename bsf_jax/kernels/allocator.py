@@ -3,12 +3,15 @@
 import ctypes
 import platform
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
+# The options of mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
 _KEPT_BYTES = 2**26  # the most that a thread's heap can hold
 
 
 def keep_freed_memory() -> None:
-    """For the whole process. Without it, page faults take up to a quarter of a small step."""
+    """Tells glibc to keep freed memory, for the whole process. Page faults otherwise take a quarter of a small step."""
     if platform.libc_ver()[0] == "glibc":
         for option in (_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, _KEPT_BYTES)

@@ -60,7 +60,7 @@ class Sizes(NamedTuple):
     @property
     def ranked_rows(self) -> int:
         """How many of a block's rows count towards its score."""
-        return self.block_size
+        return 1 if self.kind.is_anchored else self.block_size
 
     @property
     def floats(self) -> int:
@@ -106,7 +106,7 @@ class Kernels:
         """Returns a function that gives every block's energy, |gains * (rows x + bias)|^2, for some tokens."""
         if self.energy == "pallas":
             packed = self._back_end("energy").pack(rows, gains, self.dtype)
-            return functools.partial(self.pallas("energy", "energies"), packed)
+            return functools.partial(self.pallas("energy", "energies"), packed, is_rectified=is_rectified)
         options: dict[str, Any] = {"bias": bias, "is_rectified": is_rectified}
         if self.energy == "bfloat16":
             return functools.partial(energy_cpu.energies, energy_cpu.pack(rows, gains), **options)

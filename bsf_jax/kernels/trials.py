@@ -61,12 +61,12 @@ def failure_of(operation: str, kernels: Kernels, sizes: Sizes, tokens: int, tria
 
 
 def sampled_rows(count: int) -> Int[np.ndarray, " n"]:
-    """Spread evenly from the first row to the last."""
+    """Returns some rows, spread evenly from the first row to the last."""
     return np.unique(np.linspace(0, count - 1, _SAMPLED_ROWS).astype(int))
 
 
 def noise(seed: int, *shape: int) -> Float[Array, "..."]:
-    """Uniform from -1 to 1. The barrier keeps XLA from working it out while it compiles."""
+    """Returns uniform noise from -1 to 1. The barrier keeps XLA from working it out while it compiles."""
     return jax.random.uniform(jax.lax.optimization_barrier(jax.random.key(seed)), shape, minval=-1)
 
 
@@ -82,11 +82,12 @@ def _select(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> 
 
 
 def _energy(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> tuple[Array, Array]:
-    frames = noise(0, *sizes.frames_shape)
-    gains = 1 + noise(1, *sizes[:2]) / 2
+    frames = noise(0, sizes.num_blocks, sizes.ranked_rows, sizes.width)
+    gains = 1 + noise(1, sizes.num_blocks, sizes.ranked_rows) / 2
     x = noise(2, tokens, sizes.width)
     rows = sampled_rows(tokens)
-    return kernels.scorer(frames, gains)(x)[rows, : sizes.num_blocks], reference.scorer(frames, gains)(x[rows])
+    found, expected = (each.scorer(frames, gains, is_rectified=sizes.kind.is_anchored) for each in (kernels, reference))
+    return found(x)[rows, : sizes.num_blocks], expected(x[rows])
 
 
 def _decode(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> tuple[Any, Any]:

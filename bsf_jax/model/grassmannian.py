@@ -42,7 +42,7 @@ class Grassmannian(ShardedDictionary):
 
     def ranking(self) -> Ranking:
         """Scores a block by |gain_g * D_g x|^2."""
-        return Ranking(self.frames[...], weights=jnp.repeat(self.gain[:, None], self.sizes.ranked_rows, axis=1))
+        return Ranking(self.frames[...], weights=jnp.repeat(self.gain[:, None], self.sizes.block_size, axis=1))
 
     def encode(self, x: Float[Array, "B d"]) -> Codes:
         """Returns z_g = gain_g * D_g x, for each token's best blocks."""

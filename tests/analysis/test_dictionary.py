@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from bsf_jax.analysis import Codes, load_dictionary, top_tokens
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import write_dictionary
-from tests.helpers import float64_forward, random_dictionary
+from tests.helpers import as_dense, float64_forward, random_dictionary
 
 
 @given(st.integers(1, 90), st.integers(1, 5), st.integers(0, 40), st.data())
@@ -59,13 +59,22 @@ def test_the_export_has_the_documented_format(tmp_path):
     np.testing.assert_array_equal(tensors["frames"], original.frames)
     assert json.loads((tmp_path / "dictionary.json").read_text()) == {
         **{"format_version": 1, "kind": "grassmannian", "k": 4, "max_norm": 50.0, "config": {"seed": 0}, "metrics": {}},
-        **{"model": "some/model", "revision": "abc", "layer": 6,
-        "site": "residual", "context_length": 128, "data": {}},
+        **{"model": "some/model", "revision": "abc", "layer": 6, "site": "residual", "context_length": 128, "data": {}},
         **{"compute_dtype": "auto", "fingerprint": ""},
     }
     loaded = load_dictionary(tmp_path)
     assert loaded.site == original.site
     assert loaded.keeps(np.array([[0], [1], [20]]) * np.ones(12)).tolist() == [False, True, False]
+
+
+def test_anchored_blocks_are_chosen_by_their_first_coordinate():
+    dictionary = random_dictionary("anchored", num_blocks=6)
+    x = np.random.default_rng(0).standard_normal((50, 12))
+    every = np.einsum("g,gbd,nd->ngb", dictionary.gain, dictionary.frames, dictionary.normalization.apply(x))
+    is_active = every[..., 0] >= np.maximum(np.sort(every[..., 0])[:, -4:-3], 1e-30)
+    codes = dictionary.encode(x)
+    np.testing.assert_allclose(as_dense(codes, 6), every * is_active[..., None], atol=1e-5)
+    assert (codes.blocks < 0).any() and (np.diff(codes.norms) <= 0).all()
 
 
 def test_analysis_imports_no_framework(tmp_path):

@@ -22,6 +22,9 @@ def test_energies_match_float64(platform, tokens, width, num_blocks, size):
     gain = 2.0 ** rng.integers(-2, 3, (num_blocks, size))
     in_xla = Kernels(decode="sparse") if platform == "unpacked" else Kernels(energy=platform)
     kernels = pallas(platform, "energy", dtype="bfloat16") if platform == "gpu" else in_xla
-    found = np.asarray(jax.jit(lambda frames, gain, x: kernels.scorer(frames, gain)(x))(frames, gain, x))
-    assert relative_error(found[:, :num_blocks], ((gain * np.einsum("nd,gbd->ngb", x, frames)) ** 2).sum(-1)) < 1e-5
+    found = np.asarray(
+        jax.jit(lambda frames, gain, x: kernels.scorer(frames, gain, None, size == 1)(x))(frames, gain, x)
+    )
+    codes = (gain * np.einsum("nd,gbd->ngb", x, frames)).clip(min=0 if size == 1 else None)  # single rows are rectified
+    assert relative_error(found[:, :num_blocks], (codes**2).sum(-1)) < 1e-5
     assert not found[:, num_blocks:].any()

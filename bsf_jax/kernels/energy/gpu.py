@@ -20,7 +20,10 @@ _TOKEN_TILES_IN_L2 = 16
 
 
 def pack(frames: Float[Array, "G b d"], gains: Float[Array, "G b"], dtype: Any) -> Float[Array, "tiles b blocks d"]:
-    """In a tile, the blocks' first rows come first, so that the sum over a block's rows adds whole registers."""
+    """Scales the rows, and lays them out in tiles.
+
+    In a tile, all the blocks' first rows come first, so that the sum over a block's rows adds whole registers.
+    """
     _, size, _ = frames.shape
     blocks = _MAX_COLUMNS // size // _CACHE_LINE * _CACHE_LINE
     scaled = (frames * gains[..., None]).astype(dtype)
@@ -28,7 +31,10 @@ def pack(frames: Float[Array, "G b d"], gains: Float[Array, "G b"], dtype: Any) 
     return padded.reshape(-1, blocks, *padded.shape[1:]).swapaxes(1, 2)
 
 
-def energies(packed: Float[Array, "tiles b blocks d"], x: Float[Array, "B d"], interpret: Any = None) -> Array:
+def energies(
+    packed: Float[Array, "tiles b blocks d"], x: Float[Array, "B d"], is_rectified: bool = False, interpret: Any = None
+) -> Array:
+    """Returns each block's energy for each token. Blocks that only pad a tile get zeros."""
     tiles, size, blocks, width = packed.shape
     tokens = _ROWS * _COMPUTE_WARPGROUPS
     padded = pad_to_multiple(pad_to_multiple(x.astype(packed.dtype), 0, tokens), 1, _DEPTH)
@@ -38,7 +44,8 @@ def energies(packed: Float[Array, "tiles b blocks d"], x: Float[Array, "B d"], i
     swizzled = plgpu.TilingTransform((8, _DEPTH)), plgpu.SwizzleTransform(128)
 
     def body(x_ref: Any, packed_ref: Any, energies_ref: Any) -> None:
-        program, first_row = jax.lax.axis_index("program"), jax.lax.axis_index("warpgroup") * _ROWS
+        program = jax.lax.axis_index("program")
+        first_row = jax.lax.axis_index("warpgroup") * _ROWS
         tile = jax.lax.rem(jax.lax.div(program, band), tiles)
         token_tile = jax.lax.div(program, band * tiles) * band + jax.lax.rem(program, band)
 
@@ -50,7 +57,8 @@ def energies(packed: Float[Array, "tiles b blocks d"], x: Float[Array, "B d"], i
         def square(pipeline: Any) -> None:
             def scoped(codes_ref: Any) -> None:
                 pipeline(codes_ref)
-                squares = codes_ref[...] ** 2
+                codes = jnp.maximum(codes_ref[...], 0) if is_rectified else codes_ref[...]
+                squares = codes**2
                 parts = [squares[:, row * blocks : (row + 1) * blocks] for row in range(size)]
                 rows = pl.ds(token_tile * tokens + first_row, _ROWS)
                 columns = pl.ds(tile * blocks, blocks)

@@ -18,6 +18,7 @@ def reconstruct(
     blocks: Int[Array, "B k"],
     x: Float[Array, "B d"],
 ) -> Float[Array, "B d"]:
+    """Returns the sum of gain_g D_g^T D_g x over each token's blocks."""
     directions = by_row(frames)
     # A comparison for each slot, since a TPU scatters one element at a time.
     is_chosen = (blocks[:, :, None] == jnp.arange(len(frames))).any(1)
@@ -34,6 +35,7 @@ def reconstruct_untied(
     gates: Float[Array, "B k"],
     x: Float[Array, "B d"],
 ) -> Float[Array, "B d"]:
+    """Returns the sum of gate * D_g^T (E_g x + bias_g) over each token's blocks."""
     by_block = jnp.where(blocks[:, :, None] == jnp.arange(len(frames)), gates[..., None], 0).sum(1)
     codes = (_matmul(dtype, x, by_row(encoder).T) + bias.T.ravel()) * jnp.tile(by_block, frames.shape[1])
     return _matmul(dtype, codes, by_row(frames))
@@ -41,7 +43,7 @@ def reconstruct_untied(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _matmul(dtype: Any, left: Float[Array, "m n"], right: Float[Array, "n p"]) -> Float[Array, "m p"]:
-    """Its backward matmuls round to `dtype` too. Autodiff would run them in float32, which uses no tensor cores."""
+    """A matmul whose gradient rounds to `dtype` too. Autodiff would use float32, and so no tensor cores."""
     return matmul(left, right, dtype)
 
 

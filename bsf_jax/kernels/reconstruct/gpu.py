@@ -19,8 +19,11 @@ _COMBINED_FLOATS = 4 * LANES  # so narrow a tile of the often used frames stays 
 def project(
     frames: Float[Array, "G b d"], blocks: Int[Array, "B k"], x: Float[Array, "B d"], interpret: Any = None
 ) -> Float[Array, "B k b"]:
-    size, present = frames.shape[1], blocks < len(frames)
-    frames, x = _whole_lanes(frames), _whole_lanes(x)
+    """Returns D_g x for each slot, and zeros for an empty one."""
+    size = frames.shape[1]
+    present = blocks < len(frames)
+    frames = _whole_lanes(frames)
+    x = _whole_lanes(x)
     tile = largest_tile(x.shape[1], _LIVE_FLOATS // 2, LANES)
 
     def body(frames_ref: Any, blocks_ref: Any, counts_ref: Any, x_ref: Any, parts_ref: Any) -> None:
@@ -41,6 +44,7 @@ def project(
 def combine(
     frames: Float[Array, "G b d"], blocks: Int[Array, "B k"], codes: Float[Array, "B k b"], interpret: Any = None
 ) -> Float[Array, "B d"]:
+    """Returns the sum of D_g^T code over each token's slots."""
     num_blocks, size, width = frames.shape
     frames = _whole_lanes(frames)
     tile = largest_tile(frames.shape[2], _COMBINED_FLOATS, LANES)
@@ -66,10 +70,14 @@ def accumulate(
     terms: list[Term],
     interpret: Any = None,
 ) -> Float[Array, "G b d"]:
-    """Sorting the (token, block) pairs gives each block to one program: no atomics, and the same sum every time."""
+    """Returns for each block the sum of code vector^T, over the slots that hold it and over the terms.
+
+    Sorting the (token, block) pairs gives each block to one program. So there are no atomics, and sums repeat exactly.
+    """
     codes = jnp.stack([codes for codes, _ in terms], 2)
     vectors = jnp.stack([vectors for _, vectors in terms], 1)
-    (_, k, _, size), width = codes.shape, vectors.shape[2]
+    _, k, _, size = codes.shape
+    width = vectors.shape[2]
     vectors = _whole_lanes(vectors)
     tile = largest_tile(vectors.shape[2], _LIVE_FLOATS // (size + len(terms)), LANES)
     order = jnp.argsort(blocks.ravel(), stable=True)

@@ -16,6 +16,8 @@ Term = tuple[Float[Array, "B k b"], Float[Array, "B d"]]  # a code for each slot
 
 
 class SparseOps(NamedTuple):
+    """The three operations that a back end supplies."""
+
     project: Callable[..., Float[Array, "B k b"]]  # D_g x for each slot
     combine: Callable[..., Float[Array, "B d"]]  # the sum of D_g^T code over a token's slots
     accumulate: Callable[..., Float[Array, "G b d"]]  # the sum of code vector^T over a block's slots and the terms
@@ -30,6 +32,7 @@ def reconstruct(
     blocks: Int[Array, "B k"],
     x: Float[Array, "B d"],
 ) -> Float[Array, "B d"]:
+    """Returns the sum of gain_g D_g^T D_g x over each token's blocks."""
     return _forward(ops, dtype, frames, gain, blocks, x)[0]
 
 
@@ -64,12 +67,13 @@ def reconstruct_untied(
     gates: Float[Array, "B k"],
     x: Float[Array, "B d"],
 ) -> Float[Array, "B d"]:
+    """Returns the sum of gate * D_g^T (E_g x + bias_g) over each token's blocks."""
     codes = _project(ops, dtype, encoder, blocks, x) + bias.at[blocks].get(mode="fill", fill_value=0)
     return _combine(ops, dtype, frames, blocks, codes * gates[..., None])
 
 
 def _bilinear(name: str, transpose: str) -> Callable[..., Array]:
-    """`project` and `combine` are each other's transposes, and `accumulate` gives the gradient of their rows."""
+    """Gives `project` or `combine` a gradient. Each is the other's transpose, and `accumulate` serves the rows."""
 
     def forward(ops: SparseOps, dtype: Any, rows: Array, blocks: Array, operand: Array) -> tuple[Array, Any]:
         rows = rows.astype(dtype)
@@ -86,4 +90,5 @@ def _bilinear(name: str, transpose: str) -> Callable[..., Array]:
     return function
 
 
-_project, _combine = _bilinear("project", "combine"), _bilinear("combine", "project")
+_project = _bilinear("project", transpose="combine")
+_combine = _bilinear("combine", transpose="project")

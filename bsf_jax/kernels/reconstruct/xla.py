@@ -16,6 +16,8 @@ _FUSED_ROWS = 64
 
 
 def project(frames: Float[Array, "G b d"], blocks: Int[Array, "B k"], x: Float[Array, "B d"]) -> Float[Array, "B k b"]:
+    """Returns D_g x for each slot, and zeros for an empty one."""
+
     def one_token(token: tuple[Array, Array]) -> Array:
         return matmul(frames.at[token[0]].get(mode="clip"), token[1], frames.dtype)
 
@@ -28,8 +30,12 @@ def project(frames: Float[Array, "G b d"], blocks: Int[Array, "B k"], x: Float[A
 def combine(
     frames: Float[Array, "G b d"], blocks: Int[Array, "B k"], codes: Float[Array, "B k b"]
 ) -> Float[Array, "B d"]:
-    """Spelt out by row, the gathers fuse into the sum: an einsum is ten times slower. Empty slots have codes of 0."""
-    (num_blocks, size, width), (tokens, k) = frames.shape, blocks.shape
+    """Returns the sum of D_g^T code over each token's slots. An empty slot must have a code of zeros.
+
+    It is spelt out row by row, so that the gathers fuse into the sum. An einsum is ten times slower.
+    """
+    num_blocks, size, width = frames.shape
+    tokens, k = blocks.shape
     directions = frames.reshape(-1, width)
     rows = jnp.minimum(blocks, num_blocks - 1)[..., None] * size + jnp.arange(size)
 
@@ -45,7 +51,9 @@ def combine(
 
 
 def accumulate(num_blocks: int, blocks: Int[Array, "B k"], terms: list[Term]) -> Float[Array, "G b d"]:
-    (tokens, k, size), width = terms[0][0].shape, terms[0][1].shape[1]
+    """Returns for each block the sum of code vector^T, over the slots that hold it and over the terms."""
+    tokens, k, size = terms[0][0].shape
+    width = terms[0][1].shape[1]
 
     def add(total: Array, chunk: tuple[Array, list[Term]]) -> tuple[Array, None]:
         products = sum(codes[..., None] * vectors[:, None, None] for codes, vectors in chunk[1])

@@ -25,6 +25,7 @@ def take_largest(keys: Int[Array, "*rows G"], positions: Int[Array, "*rows G"]) 
 
 
 def top_k_by_groups(kernel: RowKernel, energies: Float[Array, "B G"], k: int) -> Int[Array, "B k"]:
+    """Returns the places of each row's k largest energies, from a `kernel` that does so for short rows of integers."""
     # The bits of floats that are not negative order as the floats do, with NaN on top.
     return _narrow(kernel, jax.lax.bitcast_convert_type(jnp.abs(energies), jnp.int32), k)
 

@@ -12,6 +12,7 @@ from bsf_jax.kernels.top_k.common import take_largest, top_k_by_groups
 
 
 def top_k(energies: Float[Array, "B G"], k: int, interpret: Any = None) -> Int[Array, "B k"]:
+    """Returns the places of each row's k largest energies, largest first. Ties go to the lower place."""
     return top_k_by_groups(functools.partial(_top_k_of_rows, interpret=interpret), energies, k)
 
 
@@ -19,7 +20,8 @@ def _top_k_of_rows(keys: Int[Array, "B lanes"], k: int, interpret: Any) -> Int[A
     rows, width = keys.shape
 
     def body(keys_ref: Any, positions_ref: Any, best_ref: Any) -> None:
-        row, positions = jax.lax.axis_index("row"), positions_ref[...]
+        row = jax.lax.axis_index("row")
+        positions = positions_ref[...]
 
         def take(rank: Array, remaining: Array) -> Array:
             remaining, best_ref[row, rank] = take_largest(remaining, positions)

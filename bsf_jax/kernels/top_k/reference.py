@@ -8,6 +8,7 @@ from bsf_jax.kernels.top_k.common import top_k_by_groups
 
 
 def top_k(energies: Float[Array, "B G"], k: int) -> Int[Array, "B k"]:
+    """Returns the places of each row's k largest energies, largest first. Ties go to the lower place."""
     # abs clears the sign that a NaN may carry, which would sort it last and hide it from the loss.
     best = jax.lax.top_k(jnp.abs(energies), k)[1]
     # If XLA merges a later slice into the top-k, it no longer knows it for one, and sorts whole rows.

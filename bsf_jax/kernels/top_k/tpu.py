@@ -17,6 +17,7 @@ _KEYS_PER_TILE = 2**16
 
 
 def top_k(energies: Float[Array, "B G"], k: int, interpret: Any = False) -> Int[Array, "B k"]:
+    """Returns the places of each row's k largest energies, largest first. Ties go to the lower place."""
     return top_k_by_groups(functools.partial(_top_k_of_rows, interpret=interpret), energies, k)
 
 

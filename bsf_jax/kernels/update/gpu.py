@@ -14,18 +14,19 @@ def update_frames(
     frames: Float[Array, "G b d"],
     gradient: Float[Array, "G b d"],
     momentum: Float[Array, "G b d"],
-    power: Float[Array, " G"],
+    second_moment: Float[Array, " G"],
     rates: Float[Array, " G"],
     constants: tuple[float, float, float],
     interpret: Any = None,
 ) -> tuple[Float[Array, "G b d"], Float[Array, "G b d"], Float[Array, " G"]]:
-    """Returns the new frames, momentum and power. `constants` are their two decays, and epsilon."""
-    (num_blocks, size, width), (momentum_decay, power_decay, epsilon) = frames.shape, constants
+    """Returns the new frames, momentum and second moment. `constants` are their two decays, and epsilon."""
+    num_blocks, size, width = frames.shape
+    momentum_decay, decay, epsilon = constants
     folded = num_blocks, size, width // LANES, LANES  # the copy engine takes at most 256 elements along an axis
     frames_ref = jax.new_ref(frames.reshape(folded))
     momentum_ref = jax.new_ref(momentum.reshape(folded))
 
-    def body(gradient_ref: Any, power_ref: Any, rate_ref: Any, new_power_ref: Any, frame: Any, loaded: Any) -> None:
+    def body(gradient_ref: Any, second_ref: Any, rate_ref: Any, new_second_ref: Any, frame: Any, loaded: Any) -> None:
         # Only the frame goes into shared memory. A multiprocessor then holds two blocks, and computes on one of them
         # while it loads the other.
         block = jax.lax.axis_index("block")
@@ -43,18 +44,25 @@ def update_frames(
             tangent = outside(gradient_ref[block, row], size)
             squares += jnp.sum(tangent * tangent)
             momentum_ref[block, row] = momentum_decay * momentum_ref[block, row] + (1 - momentum_decay) * tangent
-        new_power_ref[block] = new_power = power_decay * power_ref[block] + (1 - power_decay) * squares / (size * width)
-        length = rate_ref[block] * jax.lax.rsqrt(new_power + epsilon)
+        second = decay * second_ref[block] + (1 - decay) * squares / (size * width)
+        new_second_ref[block] = second
+        length = rate_ref[block] * jax.lax.rsqrt(second + epsilon)
         for row in range(size):  # Gram-Schmidt, which gives the frame that Cholesky QR does
             moved = outside(frame[row] - length * momentum_ref[block, row], row)
-            frames_ref[block, row] = frame[row] = moved * jax.lax.rsqrt(jnp.sum(moved * moved) + 1e-30)  # zeros stay
+            unit = moved * jax.lax.rsqrt(jnp.sum(moved * moved) + 1e-30)  # a row of zeros stays so
+            frames_ref[block, row] = unit
+            frame[row] = unit
 
-    new_power = plgpu.kernel(
+    new_second_moment = plgpu.kernel(
         body,
-        out_type=jax.ShapeDtypeStruct(power.shape, power.dtype),
+        out_type=jax.ShapeDtypeStruct(second_moment.shape, second_moment.dtype),
         scratch_types=[plgpu.SMEM(folded[1:], jnp.float32), plgpu.Barrier()],
         grid=(num_blocks,),
         grid_names=("block",),
         interpret=interpret,
-    )(gradient.reshape(folded), power, rates)
-    return jax.freeze(frames_ref).reshape(frames.shape), jax.freeze(momentum_ref).reshape(frames.shape), new_power
+    )(gradient.reshape(folded), second_moment, rates)
+    return (
+        jax.freeze(frames_ref).reshape(frames.shape),
+        jax.freeze(momentum_ref).reshape(frames.shape),
+        new_second_moment,
+    )
