@@ -95,7 +95,7 @@ class Attribution:
         labels = {pair.block: label_of(self._resources, pair.block, 5) for pair in pairs}
         largest = max(float(np.abs(self.effects).max()), 1e-30)
         values = {"question": self._question(), "spans": spans, "pairs": pairs, "labels": labels, "largest": largest}
-        return display.html("attribution", error=float(self.error_effects.sum()), **values)
+        return display.html("attribution", versus=self.versus, error=float(self.error_effects.sum()), **values)
 
     def _question(self) -> str:
         if self.versus is None:

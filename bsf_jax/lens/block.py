@@ -2,13 +2,11 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
-from bsf_jax.analysis.axes import BlockAxes
 from bsf_jax.analysis.encoded import Firing
 from bsf_jax.analysis.logit_lens import logit_lens
 from bsf_jax.errors import BsfError
@@ -20,9 +18,6 @@ from bsf_jax.lens.search import rows_of_words
 
 _TOKENS_BEFORE = 16  # in an example
 _TOKENS_AFTER = 6
-_SECTORS = 8  # of the block's plane, each of which gets a row in the display
-_DRAWN_POINTS = 300
-_NAMED_POINTS = 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -68,24 +63,6 @@ class Logits:
 
     def _repr_html_(self) -> str:
         return display.html("logits", logits=self)
-
-
-class _Direction(NamedTuple):
-    """A row of the display: one direction inside the block."""
-
-    name: str
-    hue: float | None
-    tokens: list[str]  # on which the block's code points this way
-    logits: Logits | None  # None if the model is not at hand
-
-
-class _Point(NamedTuple):
-    """A code in the display's drawing. x and y run from about -1 to 1."""
-
-    x: float
-    y: float
-    hue: float
-    token: str
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -146,14 +123,23 @@ class Block:
             scores = self.codes @ checks.code("direction", direction, self.codes.shape[1])
         examples: list[Example] = []
         shown_rows: set[int] = set()
-        for row in self._firing.rows[np.argsort(-scores, kind="stable")]:
-            rows = self._rows_around(row)
+        for index in np.argsort(-scores, kind="stable"):
+            rows = self._rows_around(self._firing.rows[index])
             if shown_rows.isdisjoint(rows.tolist()):
                 shown_rows.update(rows.tolist())
-                examples.append(self._example(row, rows))
+                examples.append(self.example(index))
             if len(examples) == count:
                 break
         return examples
+
+    def example(self, index: int) -> Example:
+        """Returns the passage around the token that `codes[index]` belongs to."""
+        corpus = self._resources.corpus
+        row = self._firing.rows[checks.whole_number("index", index, 0, len(self.codes) - 1)]
+        rows = self._rows_around(row)
+        codes = Firing(self._firing.rows, self.codes).at(rows)
+        origin = corpus.documents[corpus.codes.document_ids[row]].origin
+        return Example(corpus.tokens(rows), codes, self.id, self._resources, int(row - rows[0]), origin)
 
     def logits(self, direction: ArrayLike | None = None, count: int = 10) -> Logits:
         """Returns the logit lens: the tokens that a code promotes and suppresses, if later layers are skipped.
@@ -166,7 +152,7 @@ class Block:
         count = checks.whole_number("count", count, 1, 10**6)
         axes = self._axes
         if direction is None:
-            direction = self.mean_code() if self._has_examples else axes[0]
+            direction = self.mean_code() if self._resources.has_examples(self.id) else axes[0]
         top = logit_lens(self._logits_of_axes, checks.code("direction", direction, len(axes))[None], count)
 
         def named(token_ids: np.ndarray, changes: np.ndarray) -> list[tuple[str, float]]:
@@ -182,27 +168,13 @@ class Block:
         return f"Block {self.id}, of size {self.size}, fires on {self.frequency:.3%} of tokens: {tokens}"
 
     def _repr_html_(self) -> str:
-        values: dict[str, Any] = {"block": self, "has_corpus": self._resources.has_corpus, "problem": ""}
-        try:
-            self._logits_of_axes  # noqa: B018
-        except BsfError as error:  # the examples are still worth showing
-            values["problem"] = str(error)
-        has_logits = not values["problem"]
-        if not self._has_examples:
-            return display.html("block", **values, directions=self._axis_rows(has_logits), points=[], examples=[])
-        points, names = self._drawing()
-        directions = self._sector_rows(has_logits)
-        return display.html(
-            "block", **values, directions=directions, points=points, names=names, examples=self.examples(8)
-        )
+        from bsf_jax.lens.block_view import block_html  # which imports this file
+
+        return block_html(self, self._resources)
 
     @functools.cached_property
     def _firing(self) -> Firing:
         return self._resources.corpus.firing(self.id)
-
-    @property
-    def _has_examples(self) -> bool:
-        return self._resources.has_corpus and len(self._firing.rows) > 0
 
     @property
     def _axes(self) -> Float[np.ndarray, "b b"]:
@@ -217,67 +189,3 @@ class Block:
         document_ids = self._resources.corpus.codes.document_ids
         rows = np.arange(max(0, row - _TOKENS_BEFORE), min(len(document_ids), row + _TOKENS_AFTER + 1))
         return rows[document_ids[rows] == document_ids[row]]
-
-    def _example(self, row: int, rows: Int[np.ndarray, " n"]) -> Example:
-        corpus = self._resources.corpus
-        codes = Firing(self._firing.rows, self.codes).at(rows)
-        origin = corpus.documents[corpus.codes.document_ids[row]].origin
-        return Example(corpus.tokens(rows), codes, self.id, self._resources, int(row - rows[0]), origin)
-
-    def _axis_rows(self, has_logits: bool) -> list[_Direction]:
-        """Without examples, the display shows the logit lens along each of the block's own axes."""
-        if not has_logits:
-            return []
-        axes = self._axes[: self.size]
-        return [_Direction(f"Axis {index}", None, [], self.logits(axis, 6)) for index, axis in enumerate(axes)]
-
-    def _sector_rows(self, has_logits: bool) -> list[_Direction]:
-        """Returns a row for the mean code, and a row for how each sector of the plane differs from that."""
-        corpus = self._resources.corpus
-        mean = self.mean_code()
-        rows = [_Direction("Mean", None, self.top_tokens(6), self.logits(mean, 5) if has_logits else None)]
-        if self.size == 1:
-            return rows
-        degrees = 360 / _SECTORS
-        sectors = np.round(display.hues(self._plane) / degrees) % _SECTORS
-        for sector in np.unique(sectors):
-            is_inside = sectors == sector
-            inside = Firing(self._firing.rows[is_inside], self._firing.coordinates[is_inside])
-            code = np.average(self.codes[is_inside], axis=0, weights=inside.norms.astype(float) ** 4 + 1e-30)
-            # What the sectors share would otherwise fill every row.
-            difference = code - mean * (code @ mean) / max(mean @ mean, 1e-30)
-            logits = self.logits(difference, 5) if has_logits else None
-            hue = sector * degrees
-            rows.append(_Direction(f"{hue:.0f}°", hue, leading_tokens(corpus, inside, 4), logits))
-        return rows
-
-    @functools.cached_property
-    def _plane(self) -> Float[np.ndarray, "n 2"]:
-        return BlockAxes.of(self._firing).plane(self._firing.coordinates)
-
-    def _drawing(self) -> tuple[list[_Point], list[_Point]]:
-        """Returns a sample of the codes, and the mean places of the top tokens. A block of size 1 has no plane."""
-        if self.size == 1:
-            return [], []
-        weights = self._firing.norms.astype(float) ** 4 + 1e-30
-        # Weak codes are many and say little, so strong ones are drawn more often.
-        sample = np.argsort(np.random.default_rng(0).exponential(size=len(weights)) / weights)[:_DRAWN_POINTS]
-        hues = display.hues(self._plane)
-        # A few stray codes would squeeze the others into the centre, so the furthest fall outside the drawing.
-        places = self._plane / max(np.quantile(np.abs(self._plane[sample]).max(1), 0.95), 1e-30)
-        points = [_Point(places[index, 0], places[index, 1], hues[index], self.tokens[index]) for index in sample]
-
-        names: list[_Point] = []
-        tokens = np.array(self.tokens, object)
-        for token in self.top_tokens(_NAMED_POINTS):
-            is_token = tokens == token
-            x, y = np.average(places[is_token], axis=0, weights=weights[is_token]).tolist()
-            has_room = all(abs(y - other.y) > 0.08 or abs(x - other.x) > _half_widths(token, other) for other in names)
-            if has_room:
-                names.append(_Point(x, y, 0.0, token))
-        return points, names
-
-
-def _half_widths(token: str, other: _Point) -> float:
-    """Returns how far apart the centres of two names must be, in the drawing's units."""
-    return 0.024 * (len(token) + len(other.token))

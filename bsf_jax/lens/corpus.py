@@ -1,17 +1,15 @@
 """What the encoded corpus says about a block: the tokens by which it is recognised."""
 
-import numpy as np
-
 from bsf_jax.analysis import EncodedCorpus
 from bsf_jax.analysis.encoded import Firing
+from bsf_jax.analysis.tokens import main_tokens
 from bsf_jax.lens.resources import Resources
 
 
 def leading_tokens(corpus: EncodedCorpus, firing: Firing, count: int) -> list[str]:
     """Returns the tokens that account for most of a block's strong firing."""
-    ids, of_row = np.unique(corpus.labels.ids[firing.rows], return_inverse=True)
-    weights = np.bincount(of_row, firing.norms.astype(float) ** 4)
-    return [corpus.labels.pieces[token] for token in ids[np.argsort(-weights)[:count]]]
+    ids = main_tokens(corpus.labels.ids[firing.rows], firing.norms, count).ids
+    return [corpus.labels.pieces[token] for token in ids]
 
 
 def label_of(resources: Resources, block: int, count: int = 3) -> list[str]:

@@ -68,8 +68,6 @@ def _environment() -> jinja2.Environment:
         loader=jinja2.PackageLoader("bsf_jax.lens", "assets"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
     )
     environment.filters["visible"] = visible
     environment.globals.update(RED=RED, ORANGE=ORANGE, BLUE=BLUE)

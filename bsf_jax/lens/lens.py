@@ -220,7 +220,7 @@ class Lens:
         """Returns the code that the argument `towards` stands for."""
         size = self.dictionary.frames.shape[1]
         if towards is None:
-            if self._resources.has_corpus and self.corpus.uses[block]:
+            if self._resources.has_examples(block):
                 return self.block(block).examples(1)[0].code
             return self.read(prompt.ids).norms.max() * np.eye(size, dtype=np.float32)[0]
         if isinstance(towards, Example):

@@ -115,7 +115,7 @@ class Highlight:
         active = np.flatnonzero(codes.any(1))
         # Strength and hue are relative to the block's codes in the corpus, or else to those in this text.
         reference = Firing(active, coordinates[active])
-        if self._resources.has_corpus and self._resources.corpus.uses[self.block]:
+        if self._resources.has_examples(self.block):
             reference = self._resources.corpus.firing(self.block)
         strengths = np.linalg.norm(coordinates, axis=1) / reference.norms.max(initial=1e-30)
         hues = np.full(len(codes), display.ORANGE)

@@ -49,6 +49,10 @@ class Resources:
         """Whether there is encoded text to take examples from."""
         return self.load_corpus is not None
 
+    def has_examples(self, block: int) -> bool:
+        """Returns whether there is a corpus, and the block fires in it."""
+        return self.has_corpus and self.corpus.uses[block] > 0
+
     @property
     def site(self) -> Site:
         """Where the dictionary reads. Use it after `model`, which refuses a dictionary that does not say."""
