@@ -11,6 +11,7 @@ from bsf_jax.analysis.encoded import Firing
 from bsf_jax.analysis.logit_lens import logit_lens
 from bsf_jax.errors import BsfError
 from bsf_jax.lens import checks, display
+from bsf_jax.lens.block_view import block_html
 from bsf_jax.lens.corpus import leading_tokens
 from bsf_jax.lens.reading import Highlight
 from bsf_jax.lens.resources import Resources
@@ -168,8 +169,6 @@ class Block:
         return f"Block {self.id}, of size {self.size}, fires on {self.frequency:.3%} of tokens: {tokens}"
 
     def _repr_html_(self) -> str:
-        from bsf_jax.lens.block_view import block_html  # which imports this file
-
         return block_html(self, self._resources)
 
     @functools.cached_property

@@ -1,7 +1,9 @@
 """How a block looks in Jupyter: a drawing of its codes, the logit lens in each direction, and examples."""
 
+from __future__ import annotations
+
 import functools
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -10,9 +12,11 @@ from bsf_jax.analysis.axes import BlockAxes
 from bsf_jax.analysis.encoded import Firing
 from bsf_jax.errors import BsfError
 from bsf_jax.lens import display
-from bsf_jax.lens.block import Block, Logits
 from bsf_jax.lens.corpus import leading_tokens
 from bsf_jax.lens.resources import Resources
+
+if TYPE_CHECKING:
+    from bsf_jax.lens.block import Block, Logits
 
 _SECTORS = 8  # of the block's plane; each gets a row and an example
 _DRAWN_POINTS = 300
