@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from bsf_jax import left_out
 from bsf_jax.analysis.encoded import EncodedCorpus, Firing
+from bsf_jax.analysis.tokens import main_tokens
 from bsf_jax.sharing.privacy import is_hub_name
 
 FORMAT_VERSION = 1
@@ -27,7 +28,7 @@ def summarize_blocks(encoded: EncodedCorpus, descriptions: Mapping[str, Any] | N
     with left_out.Counts() as omissions:
         for block in tqdm(range(encoded.num_blocks), desc="Finding top tokens", unit="block", delay=2, leave=False):
             firing = encoded.firing(block)
-            tokens = _leading_tokens(encoded, _on_common_tokens(encoded, firing))
+            tokens = _top_tokens(encoded, firing)
             if len(firing.rows) and not tokens:
                 omissions.add("token list", "the block fires on no token in two documents", f"that of block {block}")
             frequency = float(f"{len(firing.rows) / max(1, num_tokens):.3g}")
@@ -39,20 +40,15 @@ def summarize_blocks(encoded: EncodedCorpus, descriptions: Mapping[str, Any] | N
     return summary | {"blocks": rows}
 
 
-def _on_common_tokens(encoded: EncodedCorpus, firing: Firing) -> Firing:
-    """Keeps the tokens on which a block fires in at least two documents. Any other might point to its document."""
+def _top_tokens(encoded: EncodedCorpus, firing: Firing) -> list[str]:
+    """Ranks the tokens on which a block fires in at least two documents. Any other might point to its document."""
     token_ids = encoded.labels.ids[firing.rows]
     documents = encoded.codes.document_ids[firing.rows]
     _, first_use, token_of_use = np.unique(token_ids, return_index=True, return_inverse=True)
     is_in_another_document = documents != documents[first_use][token_of_use]
     is_kept = np.isin(token_of_use, token_of_use[is_in_another_document])
-    return Firing(firing.rows[is_kept], firing.coordinates[is_kept])
-
-
-def _leading_tokens(encoded: EncodedCorpus, firing: Firing) -> list[str]:
-    ids, token_of_use = np.unique(encoded.labels.ids[firing.rows], return_inverse=True)
-    weights = np.bincount(token_of_use, firing.norms.astype(float) ** 4)
-    return [encoded.labels.pieces[token] for token in ids[np.argsort(-weights)[:_TOKENS_PER_BLOCK]]]
+    best = main_tokens(token_ids[is_kept], firing.norms[is_kept], _TOKENS_PER_BLOCK)
+    return [encoded.labels.pieces[token] for token in best.ids]
 
 
 def _without_quotes(encoded: EncodedCorpus, rows: list[dict[str, Any]]) -> dict[int, str]:

@@ -156,13 +156,13 @@ class DictionaryModule(torch.nn.Module):
             norms = torch.where(is_active, coordinates.norm(dim=-1), 1)
             coordinates = coordinates * (1 - self.threshold[blocks] / norms)[..., None]
         chosen = Codes(torch.where(is_active, blocks, -1), coordinates * is_active[..., None])
-        return _strongest_first(chosen) if getattr(self.traits, "is_anchored", False) else chosen
+        return _strongest_first(chosen) if self.traits.is_anchored else chosen
 
     @torch.no_grad()
     def _select(self, codes: Float[Tensor, "N G b"]) -> tuple[Int[Tensor, "N k"], Bool[Tensor, "N k"]]:
         """Returns the blocks of highest score, best first, and whether each of them is active."""
         codes = codes.to(torch.promote_types(codes.dtype, torch.float32))  # in bfloat16, many norms would tie
-        ranks_by_first = self.traits.is_rectified or getattr(self.traits, "is_anchored", False)
+        ranks_by_first = self.traits.is_rectified or self.traits.is_anchored
         scores = codes[..., 0].relu() if ranks_by_first else codes.norm(dim=-1)
         slots = self.k
         if self.traits.is_thresholded:

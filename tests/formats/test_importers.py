@@ -56,7 +56,7 @@ def test_saelens_loads_our_exports_or_they_are_refused(run, tmp_path, kind, size
 
     write_dictionary(tmp_path / "ours", dictionary := random_dictionary(kind, size=size))
     exit_code, _, errors = run("export", tmp_path / "ours", "--format=saelens", "--out", tmp_path / "theirs")
-    if dictionary.traits.is_shrunk or (getattr(dictionary.traits, "is_anchored", False) and size > 1):
+    if dictionary.traits.is_shrunk or (dictionary.traits.is_anchored and size > 1):
         assert exit_code == 2 and "load_module" in errors and not (tmp_path / "theirs").exists()
         return
     assert exit_code == 0

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import paths
-from bsf_jax.formats.codes import DICTIONARY
-from bsf_jax.formats.dictionary import HEADER, TENSORS, DictionaryRecord, read_dictionary, write_dictionary
+from bsf_jax.formats.dictionary import HEADER, TENSORS, DictionaryRecord, find_export, read_dictionary, write_dictionary
 from bsf_jax.formats.importers import dictionary_learning, gemma_scope, paper, saelens, sparsify
 from bsf_jax.formats.importers.common import Hints, with_centred_input
 from bsf_jax.formats.importers.places import site_at
@@ -72,12 +71,11 @@ def written_names(format: str) -> tuple[str, str]:
 
 def _find_marker(path: Path) -> Path | None:
     """Returns the file that shows the dictionary's format, or None if there is none."""
+    if export := find_export(path):
+        return export / HEADER
     if path.is_file():
         return path if _usual_name(path) in _READERS else None
     names = paths.names_in(path)
-    for inner in ("export", DICTIONARY):  # of a workdir, and of codes
-        if inner in names and (path / inner / HEADER).exists():
-            return path / inner / HEADER
     return next((path / name for name in _READERS if name in names), None)
 
 

@@ -31,7 +31,7 @@ _KINDS = {
     "abstopk": "vanilla",
     "topk_bsf": "vanilla",
     "jumprelu_bsf": "group_lasso",
-    "batchtopk_bsf": "group_lasso",
+    "batchtopk_bsf": "batch_topk",
 }
 _DECODER_FACTORS = {"scaling_factor", "finetuning_scaling_factor"}  # early versions multiply each latent by these
 

@@ -51,14 +51,13 @@ def write(folder: Path, record: DictionaryRecord) -> None:
 def _architecture(record: DictionaryRecord) -> str:
     """Returns SAELens's architecture that encodes exactly as the dictionary does. Raises if it has none."""
     traits = record.traits
-    is_anchored = getattr(traits, "is_anchored", False)
     if traits.is_shrunk:
         raise _refusal(record, "shortens each active block's code by its threshold")
-    if is_anchored and record.frames.shape[1] > 1:
+    if traits.is_anchored and record.frames.shape[1] > 1:
         raise _refusal(record, "ranks blocks by their first coordinate, where SAELens ranks them by their norm")
     rule = "jumprelu" if traits.is_thresholded else "topk"
     # An anchored block of one dimension is an SAE's latent.
-    return rule if traits.is_rectified or is_anchored else f"{rule}_bsf"
+    return rule if traits.is_rectified or traits.is_anchored else f"{rule}_bsf"
 
 
 def _refusal(record: DictionaryRecord, reason: str) -> BsfError:
