@@ -100,12 +100,12 @@ FIELDS = {
     "model.kind": Field(
         "grassmannian",
         "The kind of dictionary. " + " ".join(f"`{name}`: {kind.summary}." for name, kind in _TRAINABLE.items()),
-        choices=tuple(_TRAINABLE),
+        choices=(*_TRAINABLE, "inherited"),
     ),
-    "model.num_blocks": Field(4096, "G, the number of blocks.", least=1, most=2**24),
-    "model.block_size": Field(4, "b, the dimensions of a block.", least=1, most=64),
+    "model.num_blocks": Field(4096, "G, the number of blocks.", most=2**24),
+    "model.block_size": Field(4, "b, the dimensions of a block.", most=64),
     "model.k": Field(
-        16, "k, the number of blocks that a token uses. Where thresholds decide, it is the mean.", least=1, most=4096
+        16, "k, the number of blocks that a token uses. Where thresholds decide, it is the mean.", most=4096
     ),
     "model.gain": Field(
         "per_block",
@@ -118,6 +118,11 @@ FIELDS = {
     ),
     "train.tokens": Field(
         10_000_000, "Tokens to train on, rounded down to whole batches. Shorter data is repeated.", least=1
+    ),
+    "train.start_from": Field(
+        "",
+        "A dictionary to train further, ours or another tool's, instead of starting at random. "
+        "Its kind, G, b and k are taken over, unless you set them.",
     ),
     "train.batch_size": Field(
         0,
@@ -187,6 +192,10 @@ FIELDS = {
 }
 
 
+# The values that leave a setting to the dictionary of `train.start_from`.
+INHERITED = {"model.kind": "inherited", "model.num_blocks": 0, "model.block_size": 0, "model.k": 0}
+
+
 def default_config() -> ConfigDict:
     """Returns every field at its default. It is locked, so that a mistyped key fails where it is written."""
     config = ConfigDict()
@@ -221,7 +230,15 @@ def load_config(name_or_file: str = "base", overrides: Mapping[str, Any] | None 
         >>> config.data.layer, config.model.k, config.train.tokens
         (6, 8, 1000000)
     """
-    return from_settings(_call(name_or_file, "get_config", flatten) | dict(overrides or {}))
+    settings = _call(name_or_file, "get_config", flatten)
+    overrides = dict(overrides or {})
+    if (settings | overrides).get("train.start_from"):
+        # A shipped config's sizes, like the defaults, were chosen with no knowledge of this dictionary.
+        is_shipped = name_or_file in shipped_configs()
+        for key, placeholder in INHERITED.items():
+            if is_shipped or settings.get(key, FIELDS[key].default) == FIELDS[key].default:
+                settings[key] = placeholder
+    return from_settings(settings | overrides)
 
 
 def load_sweep(name_or_file: str) -> list[dict[str, Any]]:
@@ -249,11 +266,23 @@ def checked(config: ConfigDict) -> ConfigDict:
     """Returns a copy of a config, or raises `BsfError`. The checks that need the data or the devices come later."""
     config = from_settings(flatten(config))
     data = config.data
-    model = config.model
     if sum(map(bool, (data.path, data.text, data.images))) != 1:
         raise BsfError("Set one of data.path, for saved activations, and data.text or data.images, for a stream.")
     if not data.path and (not data.model or data.layer < 0):
         raise BsfError("A stream needs data.model, and a data.layer of 0 or more.")
+    if config.train.tokens < config.train.batch_size:
+        raise BsfError(f"train.tokens={config.train.tokens} is less than train.batch_size={config.train.batch_size}.")
+    inherited = [key for key, placeholder in INHERITED.items() if config[key] == placeholder]
+    if not inherited:
+        _check_model(config.model)
+    elif not config.train.start_from:
+        key = inherited[0]
+        allowed = f"one of {', '.join(_TRAINABLE)}" if FIELDS[key].choices else f"from 1 to {FIELDS[key].most:,}"
+        raise BsfError(f"{key} must be {allowed}, not {config[key]}, unless train.start_from gives its value.")
+    return config
+
+
+def _check_model(model: ConfigDict) -> None:
     if model.k > model.num_blocks:
         raise BsfError(f"model.k={model.k} is more than model.num_blocks={model.num_blocks}.")
     if KINDS[model.kind].is_rectified and model.block_size != 1:
@@ -263,9 +292,6 @@ def checked(config: ConfigDict) -> ConfigDict:
         raise BsfError("model.adaptive needs model.kind=grassmannian, and a model.block_size from 2 to 8.")
     if model.total_dimensions and not (model.adaptive and model.total_dimensions >= model.k):
         raise BsfError(f"model.total_dimensions needs model.adaptive=true, and must be at least model.k={model.k}.")
-    if config.train.tokens < config.train.batch_size:
-        raise BsfError(f"train.tokens={config.train.tokens} is less than train.batch_size={config.train.batch_size}.")
-    return config
 
 
 def parse_count(text: Any) -> int:

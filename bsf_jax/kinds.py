@@ -28,5 +28,5 @@ KINDS = {
     ),
     "batch_topk": Kind("a free encoder whose blocks compete across the batch", is_thresholded=True),
     "sae": Kind("a TopK SAE", is_rectified=True),
-    "jumprelu_sae": Kind("a JumpReLU SAE", is_trainable=False, is_rectified=True, is_thresholded=True),
+    "jumprelu_sae": Kind("an SAE with a learnt threshold for each latent", is_rectified=True, is_thresholded=True),
 }

@@ -4,7 +4,7 @@ from bsf_jax.model.anchored import Anchored
 from bsf_jax.model.batch_topk import BatchTopK
 from bsf_jax.model.dictionary import ShardedDictionary
 from bsf_jax.model.grassmannian import Grassmannian
-from bsf_jax.model.thresholded import GroupLasso, SoftGroupLasso, Thresholded
+from bsf_jax.model.thresholded import GroupLasso, SoftGroupLasso
 from bsf_jax.model.untied import Untied
 
 # The class of each kind in `bsf_jax.kinds.KINDS`.
@@ -16,5 +16,5 @@ CLASSES: dict[str, type[ShardedDictionary]] = {
     "soft_group_lasso": SoftGroupLasso,
     "batch_topk": BatchTopK,
     "sae": Untied,
-    "jumprelu_sae": Thresholded,
+    "jumprelu_sae": GroupLasso,
 }

@@ -130,5 +130,8 @@ class ShardedDictionary(nnx.Module):
 
     @classmethod
     def parameters_from(cls, terms: Arrays) -> Arrays:
-        """Returns the parameters that give these exported terms. Both are NumPy arrays."""
+        """Returns the parameters that give these exported terms. Both are NumPy arrays.
+
+        If the terms have an `offset`, it is the file's mean, seen from the centre that the tokens will have.
+        """
         raise NotImplementedError

@@ -58,7 +58,7 @@ class Thresholded(Untied):
 
 
 class GroupLasso(Thresholded):
-    """Learns a threshold for each block, and holds the mean number of active blocks at k.
+    """Learns a threshold for each block, and keeps k active on average. Rectified, it is a JumpReLU SAE.
 
     The gradient only moves thresholds against each other. Their common level follows the number of active blocks
     directly, so there is no penalty to tune.

@@ -86,5 +86,6 @@ class Untied(ShardedDictionary):
     @classmethod
     def parameters_from(cls, terms: Arrays) -> Arrays:
         encoder = terms["encoder"] * terms["gain"][:, None, None]
-        offset = np.zeros(encoder.shape[2], np.float32)
-        return {"frames": terms["frames"], "encoder": encoder, "bias": terms["bias"], "offset": offset}
+        offset = terms.get("offset", np.zeros(encoder.shape[2], np.float32))
+        bias = terms["bias"] - encoder @ offset
+        return {"frames": terms["frames"], "encoder": encoder, "bias": bias, "offset": offset}

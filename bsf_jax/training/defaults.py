@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from bsf_jax.formats.paths import is_remote
 
 _BUCKET_READ_BYTES = 2**22
+_WARM_START_SHARE = 0.1  # of the usual learning rate, which would undo what the dictionary has learnt
 
 
 def derive_settings(config: ConfigDict, width: int, available_tokens: int) -> dict[str, Any]:
@@ -18,12 +19,13 @@ def derive_settings(config: ConfigDict, width: int, available_tokens: int) -> di
     steps = train.tokens // batch_size
     dead_after_tokens = round(max(500 * tokens_per_use, min(train.tokens / 50, 10_000_000)))
     read_tokens = config.data.read_tokens or (_BUCKET_READ_BYTES // (2 * width) if is_remote(config.data.path) else 1)
+    turn = _turn_per_step(steps, width) * (_WARM_START_SHARE if train.start_from else 1)
     return {
         "data.read_tokens": read_tokens,
         "data.shuffle_tokens": config.data.shuffle_tokens or _shuffle_tokens(config, read_tokens),
         "model.total_dimensions": config.model.total_dimensions or _total_dimensions(config.model),
         "train.batch_size": batch_size,
-        "train.learning_rate": train.learning_rate or _turn_per_step(steps, width) / math.sqrt(width),
+        "train.learning_rate": train.learning_rate or turn / math.sqrt(width),
         "train.dead_after_tokens": train.dead_after_tokens or min(dead_after_tokens, max(1, steps // 5) * batch_size),
     }
 

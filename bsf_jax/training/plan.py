@@ -17,7 +17,7 @@ from bsf_jax.formats.arrays import Arrays
 from bsf_jax.formats.paths import to_path
 from bsf_jax.kernels.choice import Hardware, choose
 from bsf_jax.mesh import mesh_shape
-from bsf_jax.training import footprint
+from bsf_jax.training import footprint, warm_start
 from bsf_jax.training.build import sizes_of
 from bsf_jax.training.defaults import derive_settings
 
@@ -73,6 +73,10 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
     """Plans for `devices`, or else for the config's mesh, or else for the smallest mesh that fits."""
     has_data = config.data.path or config.data.text or config.data.images
     config = checked(from_settings(flatten(config) | ({} if has_data else {"data.path": "none"})))
+    if config.train.start_from:
+        warm_start.inherit(config, warm_start.settings_of(warm_start.load_parent(config)))
+        if not config.model.k:
+            raise BsfError(f"{config.train.start_from} has thresholds and no k. For a plan, set model.k.")
     device = _device(hardware)
     if config.data.dtype == "auto":
         config.data.dtype = "float32" if device.hardware.platform == "cpu" else "bfloat16"

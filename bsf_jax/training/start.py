@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from bsf_jax import hosts
+from bsf_jax.analysis import Dictionary
 from bsf_jax.config import batch_settings, checked, flatten
 from bsf_jax.data.inputs import Inputs, open_inputs
 from bsf_jax.errors import BsfError
@@ -22,7 +23,7 @@ from bsf_jax.jobs import sweep
 from bsf_jax.jobs.lease import Lease, claim
 from bsf_jax.jobs.workdir import OUTPUTS, RECORD, Workdir
 from bsf_jax.mesh import make_mesh
-from bsf_jax.training import footprint
+from bsf_jax.training import footprint, warm_start
 from bsf_jax.training.build import make_trainer, sizes_of
 from bsf_jax.training.checkpoints import restore
 from bsf_jax.training.cohort import Cohort
@@ -39,6 +40,7 @@ class _Claim(NamedTuple):
 
     config: ConfigDict
     workdir: Workdir
+    parent: Dictionary | None  # what a warm start begins from, until it has a checkpoint
     lease: Lease
     resources: contextlib.ExitStack
 
@@ -69,12 +71,24 @@ def start_runs(configs: Mapping[PathLike, ConfigDict], cohort: Cohort) -> tuple[
 
 
 def _claim_workdir(config: ConfigDict, folder: Path, resources: contextlib.ExitStack) -> _Claim:
+    parent = _resolve_warm_start(config, Workdir(folder)) if config.train.start_from else None
     # The first check comes before the claim, so that a wrong config leaves the folder's status as it is.
     hosts.gather(lambda: Workdir(folder).check_config(config))
     lease = resources.enter_context(claim(folder, RECORD, OUTPUTS))
     workdir = Workdir(folder)
     hosts.gather(lambda: workdir.check_config(config))
-    return _Claim(config, workdir, lease, resources)
+    return _Claim(config, workdir, parent, lease, resources)
+
+
+def _resolve_warm_start(config: ConfigDict, workdir: Workdir) -> Dictionary | None:
+    """Fills in the inherited settings. A run that has a checkpoint no longer needs its parent."""
+    if hosts.on_first(lambda: workdir.is_used):
+        warm_start.inherit(config, workdir.record["config"])
+        return None
+    parent = warm_start.load_parent(config)
+    warm_start.inherit(config, warm_start.settings_of(parent))
+    warm_start.check_fits(config, parent)
+    return parent
 
 
 def _record_start(inputs: Inputs, mesh: Mesh, held: _Claim) -> _Claim | Result:
@@ -82,6 +96,9 @@ def _record_start(inputs: Inputs, mesh: Mesh, held: _Claim) -> _Claim | Result:
     config = held.config
     workdir = held.workdir
     source = inputs.training.source
+    if held.parent:
+        warm_start.fit_to_data(config, held.parent, inputs.training)
+        checked(config)
     if config.model.block_size > source.width:
         raise BsfError(f"model.block_size={config.model.block_size} is more than the data's width, {source.width}.")
     identity = inputs.identity()
@@ -100,16 +117,16 @@ def _record_start(inputs: Inputs, mesh: Mesh, held: _Claim) -> _Claim | Result:
     sizes = sizes_of(config, source.width)
     footprint.check_memory(mesh, [sizes])
     hosts.on_first(lambda: workdir.check_space(footprint.disk_bytes(config, sizes)))
-    _record_training_data(workdir, inputs)
+    _record_training_data(workdir, inputs, held.parent)
     return held
 
 
-def _record_training_data(workdir: Workdir, inputs: Inputs) -> None:
+def _record_training_data(workdir: Workdir, inputs: Inputs, parent: Dictionary | None) -> None:
     """Saves the hashes by which `bsf eval` recognises this data. Arrays need a pass for that, so it is done once."""
     saved = TrainedOn.read(workdir.folder) if workdir.is_used else None
     if not all(hosts.gather(lambda: saved is not None)) or saved is None:
-        saved = inputs.trained_on
-        hosts.on_first(lambda: inputs.trained_on.write(workdir.folder))
+        saved = warm_start.with_parents_data(inputs.trained_on, parent) if parent else inputs.trained_on
+        hosts.on_first(functools.partial(saved.write, workdir.folder))
     inputs.leave_out_copies(saved)
 
 
@@ -126,10 +143,13 @@ def _open_run(feed: Feed, held: _Claim) -> Run:
     )
     held_out = feed.inputs.held_out  # read now, so that a fault in it costs no training
     state = restore(held.workdir.checkpoints, trainer.abstract_state())
-    if state is None:
-        state = trainer.initial_state(feed.normalization)
-    else:
+    if state is not None:
         _log.info(f"Resuming {held.workdir.folder} from step {int(state.step):,}.")
+    elif config.train.start_from:
+        _log.info(f"Starting from {config.train.start_from}.")
+        state = warm_start.warm_state(trainer, held.parent or warm_start.load_parent(config), feed.normalization)
+    else:
+        state = trainer.initial_state(feed.normalization)
     return Run(trainer, state, feed.inputs, held_out, held.workdir, held.lease, held.resources)
 
 

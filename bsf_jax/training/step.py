@@ -96,7 +96,7 @@ class Trainer:
         seen = x
         if settings.noise:
             seen = x + settings.noise * jax.random.normal(jax.random.fold_in(self.key(state.step), 1), x.shape)
-        growing_steps = settings.growth_share * self.steps if dictionary.grows else 0
+        growing_steps = settings.growth_share * self.steps if dictionary.grows and not settings.start_from else 0
         growth = schedules.growth(state.step, growing_steps, dictionary.slots)
 
         def loss(params: dict[str, Array]) -> tuple[Array, tuple[Array, Selection]]:

@@ -20,6 +20,7 @@ SHAPES = {
     "group_lasso": {"model__kind": "group_lasso"},
     "batch_topk": {"model__kind": "batch_topk"},
     "sae": {"model__kind": "sae", "model__block_size": 1, "model__num_blocks": 128, "model__k": 4},
+    "jumprelu_sae": {"model__kind": "jumprelu_sae", "model__block_size": 1, "model__num_blocks": 128, "model__k": 4},
 }
 
 

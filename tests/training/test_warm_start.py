@@ -1,0 +1,70 @@
+import dataclasses
+import shutil
+
+import numpy as np
+import pytest
+
+from bsf_jax.analysis import load_dictionary
+from bsf_jax.config import load_config
+from bsf_jax.errors import BsfError
+from bsf_jax.formats.dictionary import write_dictionary
+from bsf_jax.training import train
+from tests.helpers import planted_data, random_dictionary, relative_error, small_config, small_settings
+
+
+def warm_config(data, parent, **overrides):
+    settings = {key: value for key, value in small_settings(data).items() if not key.startswith("model.")}
+    overrides = {key.replace("__", "."): value for key, value in overrides.items()}
+    return load_config("base", settings | {"train.start_from": str(parent)} | overrides)
+
+
+def test_a_warm_start_improves_on_its_parent_remembers_its_data_and_resumes_without_it(planted_file, tmp_path):
+    parent = train(small_config(planted_file), tmp_path / "parent")
+    np.save(tmp_path / "more.npy", planted_data(9000)[0])
+    config = warm_config(tmp_path / "more.npy", tmp_path / "parent", train__tokens=128 * 20)
+    child = train(config, tmp_path / "child")
+    assert child.metrics["eval_fvu"] < parent.metrics["eval_fvu"]
+    before, after = (load_dictionary(each.export) for each in (parent, child))
+    assert (after.frames.shape, after.k) == (before.frames.shape, before.k)
+    assert set(before.trained_on.hashes) < set(after.trained_on.hashes)
+
+    shutil.rmtree(tmp_path / "parent")
+    shutil.copytree(tmp_path / "child", tmp_path / "again", ignore=shutil.ignore_patterns("20", "export"))
+    assert load_dictionary(train(config, tmp_path / "again").export).digest == after.digest
+
+
+@pytest.mark.parametrize("kind", ["vanilla", "jumprelu_sae"])
+def test_an_imported_dictionary_starts_as_the_function_that_it_was(kind, tmp_path):
+    parent = random_dictionary(kind)
+    if parent.traits.is_rectified:  # a decoder whose rows are not of unit length
+        parent = dataclasses.replace(parent, frames=parent.frames * np.linspace(0.5, 2, 20, dtype="f")[:, None, None])
+    write_dictionary(tmp_path / "parent", parent)
+    x = 3 * np.random.default_rng(0).standard_normal((2048, 12), np.float32) + 1
+    np.save(tmp_path / "x.npy", x)
+    still = {"train__tokens": 128, "train__learning_rate": 1e-9, "train__revive": False, "eval__tokens": 0}
+    child = load_dictionary(
+        train(warm_config(tmp_path / "x.npy", tmp_path / "parent", **still), tmp_path / "run").export
+    )
+    if child.threshold is not None:  # one step moves all thresholds together, to hold k
+        moved = child.threshold / (parent.threshold * np.linalg.norm(parent.frames[:, 0], axis=1))
+        moved /= child.normalization.scale / parent.normalization.scale
+        np.testing.assert_allclose(moved, moved[0], rtol=1e-4)
+        assert moved[0] == pytest.approx(1, abs=0.03)
+        child = dataclasses.replace(child, threshold=child.threshold / moved[0])
+    found, expected = (each.decode(each.encode(x[:100])) for each in (child, parent))
+    assert child.kind == kind and relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model__num_blocks": 32}, "model.num_blocks is 32, and .* has 20"),
+        ({"model__kind": "grassmannian"}, "an encoder of its own"),
+        ({}, "has width 12, and the data has width 48"),
+        ({"train__start_from": "./nowhere"}, "train.start_from.*does not exist"),
+    ],
+)
+def test_a_dictionary_that_does_not_fit_is_refused(overrides, message, planted_file, tmp_path):
+    write_dictionary(tmp_path / "parent", random_dictionary("vanilla"))
+    with pytest.raises(BsfError, match=message):
+        train(warm_config(planted_file, tmp_path / "parent", **overrides), tmp_path / "run")
