@@ -35,13 +35,16 @@ def find_sublayers(layer: Any, run_model: Callable[[], Any]) -> dict[str, Any]:
     """
     entering, parts, leaving = _record(layer, run_model)
     added = leaving - entering
+    sizes = entering.norm(dim=-1) + leaving.norm(dim=-1)
 
     def error(pair: tuple[Any, Any]) -> float:
-        return float((added - parts[pair[0]] - parts[pair[1]]).norm())
+        """That of the median token. BOS can be so long that its rounding would hide any other error."""
+        unexplained = added - parts[pair[0]] - parts[pair[1]]
+        return float((unexplained.norm(dim=-1) / sizes).nanmedian())
 
     best = min(itertools.combinations(parts, 2), key=error, default=None)
     precision = torch.finfo(next(layer.parameters()).dtype).eps
-    if best is None or not error(best) <= _ROUNDINGS * precision * float(entering.norm() + leaving.norm()):
+    if best is None or not error(best) <= _ROUNDINGS * precision:
         raise BsfError(
             f"The output of a {type(layer).__name__} is not its input plus an attention output plus an MLP output. "
             "Only the residual site can be used with this model."

@@ -33,13 +33,13 @@ def declared_site(arrays: Arrays, data: ConfigDict) -> Site | None:
         return None
     folder = Path(data.model).expanduser()
     model = str(folder.resolve()) if data.model and folder.is_dir() else data.model
-    return Site(model, data.revision, layer, arrays.sequence_length or data.context_length, data.dtype, "", kind)
+    return Site(model, data.revision, layer, arrays.sequence_length or data.context_length, data.dtype, kind=kind)
 
 
 def site_like(arrays: Arrays, site: Site) -> Site:
     """Returns the site of arrays that are used with a dictionary or a run of this site. Only their name can differ."""
     layer, kind = arrays.place or (site.layer, site.kind)
-    return Site.from_header(site.to_header() | {"layer": layer, "site": kind})
+    return dataclasses.replace(site, layer=layer, kind=kind)
 
 
 def at_site(source: ArraySource, site: Site, data: ConfigDict) -> Source:

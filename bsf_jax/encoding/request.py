@@ -21,7 +21,7 @@ from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON, hashes_of, known
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn
 from bsf_jax.formats.importers import UNKNOWN_SITE_ADVICE
-from bsf_jax.formats.normalization import Normalization, fit_normalization
+from bsf_jax.formats.normalization import STATISTICS_TOKENS, Normalization, fit_normalization
 from bsf_jax.formats.site import Site
 from bsf_jax.jobs.workdir import folders_of_run
 
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from bsf_jax.lm import LanguageModel
 
 _log = logging.getLogger(__name__)
-_STATISTICS_TOKENS = 16384
 USUAL_CONTEXT = 128  # for a dictionary that does not record its context length
 _DIFFERENT = "The two differ in their commit, their weights, their config or their tokenizer."
 
@@ -117,7 +116,7 @@ def shared_mask(dictionaries: Sequence[Dictionary], split: Split) -> Normalizati
 
 def fit_to(split: Split) -> Normalization:
     """Fits a mean, a scale and a mask to a sample of the split, as training does by default."""
-    sample = read_held_out(split, _STATISTICS_TOKENS).activations
+    sample = read_held_out(split, STATISTICS_TOKENS).activations
     return fit_normalization(sample, float(FIELDS["data.max_norm_ratio"].default))
 
 
@@ -142,7 +141,7 @@ def _open(
     elif request.text:
         source = TextSource(open_stream(_section(first.site, request), request.text, tokens, trained_on, first.site))
     elif "data" not in first.config:
-        raise BsfError("An imported dictionary has no data of its own. Give --data or --text.")
+        raise BsfError("An imported or shared dictionary does not record its data. Give --data or --text.")
     else:
         try:
             source = _own_data(first, request)

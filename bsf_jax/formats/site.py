@@ -41,8 +41,8 @@ class Site:
         kind: `residual` for the residual stream that leaves the layer. `mlp` or `attention` for what that sublayer
             adds to the residual stream.
 
-    >>> Site("openai-community/gpt2", "", 6, 128).describe()
-    'layer 6 of openai-community/gpt2'
+    >>> Site("openai-community/gpt2", "", 6, 128, kind="mlp").describe()
+    'the MLP output of layer 6 of openai-community/gpt2'
     """
 
     model: str
@@ -51,16 +51,11 @@ class Site:
     context_length: int
     compute_dtype: str = "auto"
     fingerprint: str = dataclasses.field(default="", compare=False)
-    site: str = "residual"
+    kind: str = "residual"
 
     def __post_init__(self) -> None:
         if self.kind not in SITE_KINDS:
             raise BsfError(f"The site must be residual, mlp or attention, not {self.kind!r}.")
-
-    @property
-    def kind(self) -> str:
-        """Which of `SITE_KINDS` it is."""
-        return self.site
 
     @classmethod
     def from_header(cls, header: Mapping[str, Any]) -> "Site":

@@ -291,4 +291,3 @@ ARCHITECTURES = {
     "gemma2": Architecture(_llama, _llama_layer),
     "gemma3_text": Architecture(_llama, _llama_layer),
 }
-FAMILIES = ARCHITECTURES

@@ -32,7 +32,6 @@ class JaxModel(LanguageModel):
 
     def __init__(self, repository: Repository, dtype: str):
         self.spec = decoder_spec(repository.config)
-        self.architecture = self.spec
         super().__init__(repository, dtype)
         self._architecture = ARCHITECTURES[self.config.model_type]
         self._mesh = Mesh(np.array(jax.local_devices()), (_AXIS,))
