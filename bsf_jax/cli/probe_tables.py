@@ -38,6 +38,8 @@ def format_scores(result: Result) -> str:
     if "whole_text" in result:
         rows.append(["Whole text", *(_score_cell(result, result["whole_text"][task]) for task in tasks)])
         notes.append("The probe was fitted on whole texts or spans. The rows for single tokens show where it reads.")
+    if result["kind"] == "number":
+        notes.append("Tokens on which none of the probe's blocks fires all get the same value, which says nothing.")
     if result["last_token"]:
         notes.append("The probe was fitted on the last token of each span. Read the last one that is not masked.")
     return "\n".join([table(["Token", *(headings[task] for task in tasks)], rows), *notes])

@@ -15,7 +15,7 @@ from bsf_jax.analysis.probing.pooling import pool
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.answers import align, encode_answers, rows_of
 from bsf_jax.evaluation.examples import MASKED, NOT_RENDERED, Examples, Reading, encode_examples
-from bsf_jax.formats.label_words import POSITIVE, Concept
+from bsf_jax.formats.label_words import MOST_CLASSES, POSITIVE, Concept
 from bsf_jax.formats.labels import Answer, Labelled
 from bsf_jax.lm import LanguageModel
 
@@ -63,10 +63,10 @@ def fit_probes(
     }
     probe = Probe(dictionary, result)
     test_answers = np.unique(examples.data.codes.document_ids[examples.data.in_test(seed)])
+    passages = _what_blocks_fire_on(probe, examples, test_answers)
     if concept.kind == "two_classes":
-        result["answers"] = _sample_answers(probe, examples, test_answers, seed)
-    result |= _what_blocks_fire_on(probe, examples, test_answers)
-    return probe
+        passages["answers"] = _sample_answers(probe, examples, test_answers, seed)
+    return Probe(dictionary, result | passages)
 
 
 def score_answer(probe: Probe, model: LanguageModel, answer: Answer) -> dict[str, Any]:
@@ -94,10 +94,11 @@ def _what_is_probed(concept: Concept) -> str:
         return f"The probes detect {concept.classes[1]!r}. Name another label with --positive."
     if concept.kind == "many_classes":
         return f"The probes tell {len(concept.classes)} classes apart. To detect only one, name it with --positive."
-    return (
-        f"The labels are read as a number, with {len(concept.values):,} values from {concept.values[0]:g} to "
-        f"{concept.values[-1]:g}. If they are the ids of classes, add --label-type classes."
-    )
+    values = concept.values
+    sentence = f"The labels are read as a number, with {len(values):,} values from {values[0]:g} to {values[-1]:g}."
+    if values[0] in (0, 1) and values[-1] <= MOST_CLASSES and all(value.is_integer() for value in values):
+        return f"{sentence} If they are the ids of classes, add --label-type classes."
+    return sentence
 
 
 def _by_file(examples: Examples) -> dict[str, Bool[np.ndarray, " N"]]:

@@ -26,9 +26,10 @@ def probe_figure(comparison: Mapping[str, Any]) -> Figure:
     picture = comparison["picture"]
     points = np.reshape(picture["points"], (-1, 2))
     labels = np.array(picture["labels"])
-    count = 3 if comparison["kind"] == "number" else 2
+    count = 2 if comparison["kind"] == "two_classes" else 3
     figure, axes = panels(count, count, 4.8, 4.0)
-    codes, scores = axes[0], axes[-1]
+    codes = axes[0]
+    scores = axes[-1]
 
     if comparison["kind"] == "number":
         name = comparison.get("label", "label")
@@ -37,6 +38,7 @@ def probe_figure(comparison: Mapping[str, Any]) -> Figure:
         _draw_scores(scores, comparison["r2"], comparison["intervals"], "R\N{SUPERSCRIPT TWO}", chance=0)
     elif comparison["kind"] == "many_classes":
         _draw_classes(codes, points, labels, comparison["classes"], _colours(len(comparison["classes"])))
+        _draw_confusion(axes[1], np.array(comparison["confusion"]), comparison["classes"])
         _draw_scores(scores, comparison["auroc"], comparison["intervals"], "Mean AUROC", chance=0.5)
     else:
         names = ["no label", comparison.get("negative", "negative"), comparison.get("positive", "positive")]
@@ -103,6 +105,18 @@ def _draw_classes(
             panel.annotate(name, (x, y), (4, 4), textcoords="offset points", size=7, parse_math=False)
     if has_legend:
         panel.legend(title="Class means", title_fontsize=8, fontsize=8, frameon=False, loc=(1.01, 0))
+
+
+def _draw_confusion(panel: Axes, counts: Int[np.ndarray, "classes classes"], names: Sequence[str]) -> None:
+    image = panel.imshow(counts / counts.sum(1, keepdims=True), cmap="Blues", vmin=0, vmax=1)
+    shown = [name[:_LONGEST_NAME] for name in names]
+    style: dict[str, Any] = {"size": min(8, 160 / len(names)), "parse_math": False}
+    panel.set_xticks(range(len(names)), shown, rotation=45, ha="right", rotation_mode="anchor", **style)
+    panel.set_yticks(range(len(names)), shown, **style)
+    panel.set_title("What group_lasso predicts, as a share of each class", size=9)
+    panel.set_xlabel("Predicted class", size=9)
+    panel.set_ylabel("True class", size=9)
+    panel.figure.colorbar(image, ax=panel, shrink=0.6).ax.tick_params(labelsize=8)
 
 
 def _draw_scores(

@@ -53,6 +53,7 @@ def test_classes_on_a_ring_share_one_block(classes):
     assert result["classes"] == ["north", "east", "south", "$west$"] and result["block"] == BLOCK
     assert [row["probe"]["units"] for row in result["by_class"]] == [[BLOCK]] * 4
     assert min(result["accuracy"][name] for name in ("group_lasso", "best_block", "dense")) > 0.97
+    assert np.trace(result["confusion"]) / np.sum(result["confusion"]) == result["accuracy"]["group_lasso"]
     assert all(abs(result["auroc"][name] - 0.5) < 0.05 for name in ("lasso_on_norms", "position"))
 
 

@@ -26,6 +26,22 @@ def compare_probes(
 
     Returns:
         What `bsf probe --json` prints. Each probe's score is under `auroc` for classes, and under `r2` for a number.
+
+    Here the number is the first coordinate of block 2:
+
+    >>> from bsf_jax.analysis import Dictionary, Probe
+    >>> from bsf_jax.formats.normalization import Normalization
+    >>> frames = np.eye(6, dtype=np.float32).reshape(3, 2, 6)
+    >>> unchanged = Normalization(mean=np.zeros(6), scale=1.0, max_norm=np.inf)
+    >>> dictionary = Dictionary(frames, np.ones(3), unchanged, k=3, site=None, config={}, metrics={})
+    >>> x = np.random.default_rng(0).standard_normal((400, 6))
+    >>> years = 1950 + 10 * x[:, 4]
+    >>> data = LabelledTokens.from_activations(dictionary, x, years, groups=np.arange(400) // 10, kind="number")
+    >>> comparison = compare_probes(data, units=1)
+    >>> comparison["block"], round(comparison["r2"]["best_block"], 2)
+    (2, 1.0)
+    >>> Probe(dictionary, comparison).score([[0, 0, 0, 0, 3, 0]]).round()
+    array([1980.])
     """
     _check_budgets([units], "units")
     if data.kind == "two_classes":

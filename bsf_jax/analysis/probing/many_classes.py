@@ -40,7 +40,7 @@ def compare(data: LabelledTokens, units: int, seed: int) -> dict[str, Any]:
     ]
     result: dict[str, Any] = {"classes": classes, "auroc": {}, "intervals": {}, "accuracy": {}}
     bootstrap = Bootstrap(test.groups, seed)
-    for name, scores in _score_all_probes(data, train, test, probes, shared, seed):
+    for name, scores in _score_all_probes(train, test, probes, shared, seed):
         draws = []
         for i, row in enumerate(by_class):
             row["auroc"][name] = auroc(scores[:, i], test.labels == i)
@@ -50,8 +50,11 @@ def compare(data: LabelledTokens, units: int, seed: int) -> dict[str, Any]:
         result["accuracy"][name] = float(np.mean(scores.argmax(1) == test.labels))
 
     best_block = int(shared[1][0])
+    confusion = np.zeros((len(classes), len(classes)), int)  # a row for each true class
+    np.add.at(confusion, (test.labels, class_scores(probes, test.blocks).argmax(1)), 1)
     return result | {
         "by_class": by_class,
+        "confusion": confusion.tolist(),
         "block": best_block,
         "shared_blocks": shared[units].tolist(),
         "tokens": {"training": len(train.rows), "test": len(test.rows)},
@@ -111,7 +114,7 @@ def _fit_each_class(
 
 
 def _score_all_probes(
-    data: LabelledTokens, train: Split, test: Split, probes: Sequence[LinearProbe], shared: Choices, seed: int
+    train: Split, test: Split, probes: Sequence[LinearProbe], shared: Choices, seed: int
 ) -> Iterator[tuple[str, ClassScores]]:
     units = max(shared)
 
@@ -128,7 +131,7 @@ def _score_all_probes(
     if train.dimensions and test.dimensions:
         dense = fitting.fit_dense(train.dimensions.values, train.labels, train.in_validation)
         yield "dense", fitting.log_chances(dense, test.dimensions.values)
-    if data.knows_tokens:
+    if train.shares_tokens_with(test):
         yield "token_identity", look_up(train.token_ids, _one_hot(train.labels), test.token_ids)
     yield "position", fitting.fit_and_score_classes(train.positions, train.labels, np.arange(2), test.positions)
     yield "shuffled_labels", _scores_from_shuffled(train, test, units, seed)

@@ -32,7 +32,7 @@ def compare(data: LabelledTokens, units: int, seed: int) -> dict[str, Any]:
 
     result: dict[str, Any] = {"r2": {}, "intervals": {}, "spearman": {}, "curves": {}}
     bootstrap = Bootstrap(test.groups, seed)
-    scored = _score_all_probes(data, train, test, choices, units, seed)
+    scored = _score_all_probes(train, test, choices, units, seed)
     for name, budget, predictions in tqdm(scored, desc="Probing", unit="probe", delay=5, leave=False):
         score = r_squared(predictions, test.labels)
         bounds = interval(bootstrap.r_squareds(predictions, test.labels))
@@ -96,9 +96,7 @@ def _choose(inputs: Units, y: Float[np.ndarray, " N"], budgets: Sequence[int]) -
     return choose_greedily(inputs, y[:, None], budgets)
 
 
-def _score_all_probes(
-    data: LabelledTokens, train: Split, test: Split, choices: Choices, units: int, seed: int
-) -> Iterator[Scored]:
+def _score_all_probes(train: Split, test: Split, choices: Choices, units: int, seed: int) -> Iterator[Scored]:
     y = train.labels
     budgets = sorted(choices)
 
@@ -119,7 +117,7 @@ def _score_all_probes(
         yield from at_each_budget("residual_dimensions", dimensions, train.dimensions, test.dimensions)
         weights = regress_densely(train.dimensions.values, y, train.in_validation)
         yield Scored("dense", None, y.mean() + (test.dimensions.values @ weights).astype(np.float64))
-    if data.knows_tokens:
+    if train.shares_tokens_with(test):
         yield Scored("token_identity", None, look_up(train.token_ids, y[:, None], test.token_ids)[:, 0])
     yield Scored("position", None, regress(train.positions, y, np.arange(2)).scores(test.positions))
     yield Scored("shuffled_labels", None, _predict_from_shuffled(train, test, units, seed))

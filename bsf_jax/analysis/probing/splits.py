@@ -78,11 +78,6 @@ class LabelledTokens:
             dictionary, codes, np.asarray(labels), np.asarray(groups), positions, np.asarray(x), None, kind, classes
         )
 
-    @property
-    def knows_tokens(self) -> bool:
-        """Whether the codes say which token each row is."""
-        return bool((self.codes.token_ids >= 0).all())
-
     def without_baselines(self) -> "LabelledTokens":
         """Returns the same tokens with no raw activations and no SAE, for a probe that reads only blocks."""
         return dataclasses.replace(self, residuals=None, sae=None)
@@ -127,6 +122,10 @@ class Split:
         """Marks a quarter of the groups. A penalty is tuned on that part of the training split."""
         _, group_numbers = np.unique(self.groups, return_inverse=True)
         return group_numbers % 4 == 0
+
+    def shares_tokens_with(self, other: "Split") -> bool:
+        """Says whether some token is in both splits. If none is, a probe cannot gain by remembering tokens."""
+        return bool(np.isin(self.token_ids[self.token_ids >= 0], other.token_ids).any())
 
 
 def encode_unnamed(dictionary: Dictionary, x: Float[np.ndarray, "N d"]) -> PackedCodes:

@@ -88,7 +88,7 @@ def _compare_on_task(
 
     result: dict[str, Any] = {"auroc": {}, "intervals": {}, "curves": {}, "subsets": {name: {} for name in subsets}}
     bootstrap = Bootstrap(test.groups, seed)
-    scored = _score_all_probes(data, train, test, lasso_probes)
+    scored = _score_all_probes(train, test, lasso_probes)
     for name, budget, scores in tqdm(scored, desc=f"Probing {task}", unit="probe", delay=5, leave=False):
         point = {
             "units": budget,
@@ -137,9 +137,7 @@ def _score_on_shuffled_labels(
     return probes[units].scores(test.blocks), rng.permutation(test.labels) == POSITIVE
 
 
-def _score_all_probes(
-    data: LabelledTokens, train: Split, test: Split, lasso_probes: Mapping[int, LinearProbe]
-) -> Iterator[Scored]:
+def _score_all_probes(train: Split, test: Split, lasso_probes: Mapping[int, LinearProbe]) -> Iterator[Scored]:
     """Fits every kind of probe, at every budget for which there is a group lasso's probe."""
     y = train.labels == POSITIVE
     budgets = sorted(lasso_probes)
@@ -177,7 +175,7 @@ def _score_all_probes(
         yield from at_each_budget("residual_dimensions", dimensions, train.dimensions, test.dimensions)
         dense = fitting.fit_dense(train.dimensions.values, y.astype(int), train.in_validation)
         yield Scored("dense", None, dense.decision_function(test.dimensions.values))
-    if data.knows_tokens:
+    if train.shares_tokens_with(test):
         yield Scored("token_identity", None, look_up(train.token_ids, y[:, None].astype(float), test.token_ids)[:, 0])
     yield Scored("position", None, fitting.fit(train.positions, y, np.arange(2)).scores(test.positions))
 
