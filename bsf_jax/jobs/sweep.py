@@ -119,7 +119,7 @@ def settings_by_run(folder: Path) -> dict[str, dict[str, Any]]:
     A setting that was left to be derived, such as a learning rate of 0, has its derived value once the run has started.
     """
     swept = read_sweep(folder)
-    configs = {name: flatten(config_of(folder / name)) for name in swept}
+    configs = {name: config_of(folder / name) for name in swept}
     keys = {key for settings in swept.values() for key in settings}
     for key, field in FIELDS.items():
         decides_result = not field.may_change or key.startswith(("data.", "eval.path"))
@@ -127,8 +127,10 @@ def settings_by_run(folder: Path) -> dict[str, dict[str, Any]]:
             keys.add(key)
     settings = {}
     for name, config in configs.items():
-        derived = Workdir(folder / name).record.get("derived", {})
-        settings[name] = {key: value or derived.get(key, value) for key, value in config.items() if key in keys}
+        workdir = Workdir(folder / name)
+        values = workdir.settings(config)
+        derived = workdir.record.get("derived", {})
+        settings[name] = {key: value or derived.get(key, value) for key, value in values.items() if key in keys}
     return settings
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from bsf_jax.config import from_settings
 from bsf_jax.formats import files
 from bsf_jax.jobs import sweep
 from bsf_jax.jobs.overview import statuses_in
@@ -49,8 +50,9 @@ def best_at_each_sparsity(active_latents: Sequence[float | None], fvus: Sequence
 
 def _sparsity(run: Path, metrics: dict[str, Any]) -> dict[str, float | None]:
     """Returns how many blocks and latents are active for a token. Where k is only a target, they are measured."""
-    model = sweep.config_of(run).model
-    if not KINDS[model.kind].is_thresholded:
+    model = from_settings(Workdir(run).settings(sweep.config_of(run))).model
+    is_known = model.kind in KINDS and model.k and model.block_size  # a warm start knows these once it has begun
+    if is_known and not KINDS[model.kind].is_thresholded:
         return {"active_blocks": model.k, "active_latents": metrics.get("active_latents", model.k * model.block_size)}
     if not metrics:
         return {"active_blocks": None, "active_latents": None}

@@ -8,7 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bsf_jax.config import FIELDS, flatten
+from bsf_jax.config import FIELDS, INHERITED, flatten
 from bsf_jax.formats import codes, dictionary, files, paths
 
 FORMAT_VERSION = 1
@@ -77,9 +77,17 @@ class Workdir:
         """The steps that have a complete checkpoint, oldest first."""
         return complete_steps(self.checkpoints)
 
+    def settings(self, config: ConfigDict) -> dict[str, Any]:
+        """Returns the config's settings, with the recorded value of each that a warm start leaves to its dictionary."""
+        settings = flatten(config)
+        for key, placeholder in INHERITED.items():
+            if settings[key] == placeholder and self.record:
+                settings[key] = self.record["config"][key]
+        return settings
+
     def check_config(self, config: ConfigDict) -> None:
         """Refuses a config that differs from the recorded one, in a field that may not change during a run."""
-        fixed = {key: value for key, value in flatten(config).items() if not FIELDS[key].may_change}
+        fixed = {key: value for key, value in self.settings(config).items() if not FIELDS[key].may_change}
         self._refuse_changes("config", fixed)
 
     def begin(

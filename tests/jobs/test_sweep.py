@@ -105,6 +105,16 @@ def test_the_table_marks_the_best_run_and_shows_derived_settings(run, tmp_path):
     assert given.split()[1:] == ["0.5", "finished", "16", "32", "0.7500"]
 
 
+def test_a_sweep_of_warm_starts_shows_and_keeps_what_its_runs_inherited(run, trained, store, tmp_path):
+    flags = train_flags(store.folder, tmp_path, train__start_from=trained, train__tokens=128 * 4)
+    flags = [flag for flag in flags if "config.model." not in flag]
+    sweep.write_sweep(tmp_path, sweep.expand("base", overrides_in(flags[1:]), {"seed": [0, 1]}))
+    assert run("sweep", flags[0], "--task", "seed=0")[0] == 0
+    assert [(row["active_blocks"], row["active_latents"]) for row in sweep_results(tmp_path)] == [(4, 8), (None, None)]
+    assert [row["settings"] for row in sweep_results(tmp_path)] == [{"seed": 0}, {"seed": 1}]
+    assert run("sweep", *flags, "--over=seed=0,1", "--dry-run")[1] == "seed=1\n"
+
+
 def test_a_group_lassos_sparsity_is_the_measured_one(tmp_path):
     sweep.write_sweep(tmp_path, sweep.expand("base", DATA | {"model.kind": "group_lasso"}, {"seed": [0, 1, 2]}))
     finish(tmp_path / "seed=0", eval_active_blocks=6.5)

@@ -78,6 +78,7 @@ def _weights(path: Path, config: Config) -> Autoencoder:
         return from_gated(gated, gate_bias=tensors["b_gate"], log_factor=tensors["r_mag"])
 
     num_blocks = len(decoder) // config.block_size
+    threshold: np.ndarray | None
     if architecture == "standard":
         threshold = np.zeros(num_blocks)
     elif "topk_threshold" in tensors:  # one number, which stands in for the choice across a batch
