@@ -4,7 +4,7 @@ The null is a Gaussian cloud that is stretched as the points are, so being long 
 spreads along its principal axes, such a cloud is a random set of orthonormal columns times those spreads. The tests
 therefore look at the points' whitened coordinates, and their nulls hardly depend on anything but the number of points.
 
-A shape must also be there to see: each test gives p = 1 to points with a wide gap, or with much spread off the shape.
+A shape must also be there to see: p is 1 for a ring or line that is broken or thick, and for clusters that touch.
 """
 
 import functools
@@ -18,6 +18,9 @@ SHAPES = ("ring", "line", "clusters")
 THINNEST_CLOUD = 1 / 3  # a cloud's width over its length. What is clearly thinner is a line.
 _LEAST_SHARE = 0.7  # of the points' variance, that must lie in a ring's plane or along a line
 _WIDEST_GAP = 0.25  # as a share of the ring or the line
+_LEAST_EVENNESS = 0.5  # equal links give 1, and c tight clumps of m points give c / m
+_LEAST_SEPARATION = 2.5  # the narrowest gap between clusters, over the widest gap inside one
+_SMALLEST_CLUSTER = 3
 _DRAWS = 1000
 _TAIL = 0.03  # past this share of the draws, the null's tail is taken to be exponential
 
@@ -50,10 +53,10 @@ def _ring_p_value(cloud: _Cloud) -> float:
     """A ring's points are all at one distance from its centre, where a cloud's are not."""
     plane = cloud.whitened[:, :2]
     angles = np.sort(np.arctan2(*(plane * cloud.spreads[:2]).T))
-    widest_gap = np.diff(angles, append=angles[0] + 2 * np.pi).max() / (2 * np.pi)
     is_flat = (cloud.spreads[:2] ** 2).sum() >= _LEAST_SHARE
-    is_open = cloud.spreads[1] >= THINNEST_CLOUD * cloud.spreads[0]
-    if widest_gap > _WIDEST_GAP or not is_flat or not is_open:
+    is_wide = cloud.spreads[1] >= THINNEST_CLOUD * cloud.spreads[0]
+    is_closed = np.diff(angles, append=angles[0] + 2 * np.pi).max() <= _WIDEST_GAP * 2 * np.pi
+    if not (is_flat and is_wide and is_closed and _is_unbroken(cloud)):
         return 1.0
     return _p_value(_hollowness(plane), _ring_null(len(plane)))
 
@@ -62,31 +65,46 @@ def _line_p_value(cloud: _Cloud, thinnest: float) -> float:
     """A line is either thinner than the null allows a cloud to be, or it bends, which no Gaussian cloud does."""
     along, across = cloud.whitened[:, :2].T
     count = len(along)
-    bend = along**2 - 1 / count - along * (along**3).sum()  # the part of a parabola that is no straight line
-    bend_share = (bend @ across) ** 2 / max(bend @ bend, 1e-30)
+    parabola = along**2 - 1 / count - along * (along**3).sum()  # less its constant and straight parts
+    bend = parabola * (parabola @ across) / max(parabola @ parabola, 1e-30)
+    bend_share = min(bend @ bend, 1)  # of the variance across the line
     share_on_line = cloud.spreads[0] ** 2 + bend_share * cloud.spreads[1] ** 2
-    if share_on_line < _LEAST_SHARE or not _is_unbroken(along):
+    if share_on_line < _LEAST_SHARE or not _is_unbroken(cloud):
         return 1.0
     width = np.linalg.norm(cloud.spreads[1:]) / cloud.spreads[0]
     p_thin = scipy.special.fdtr(count - 2, count - 1, (width / max(thinnest, 1e-30)) ** 2 * (count - 1) / (count - 2))
-    p_bent = scipy.special.betaincc(0.5, (count - 3) / 2, min(bend_share, 1))
+    p_bent = scipy.special.betaincc(0.5, (count - 3) / 2, bend_share)
     return min(1.0, 2 * min(p_thin, p_bent))  # there were two tests
 
 
-def _is_unbroken(along: Float[np.ndarray, " m"]) -> bool:
-    """Returns whether points fill a line from end to end, unlike two clumps, or one clump and a few strays."""
-    places = (np.sort(along) - along.min()) / np.ptp(along)
-    by_third = np.histogram(places, bins=3)[0]
-    return np.diff(places).max() <= _WIDEST_GAP and by_third.min() >= len(places) / 6
+def _is_unbroken(cloud: _Cloud) -> bool:
+    """Returns whether the shortest tree that joins the points has even links. That of a few clumps has not."""
+    links = scipy.cluster.hierarchy.linkage(cloud.whitened[:, :2] * cloud.spreads[:2], "single")[:, 2]
+    shares = links / links.sum()
+    evenness = 1 / (len(shares) * (shares**2).sum())
+    return shares.max() <= _WIDEST_GAP and evenness >= _LEAST_EVENNESS
 
 
 def _clusters_p_value(cloud: _Cloud) -> float:
     """Points in clusters have nearer neighbours than those of a cloud with the same three leading spreads."""
+    if not _falls_apart(cloud.whitened * cloud.spreads):
+        return 1.0
     spreads = cloud.spreads[:3]
     # Nulls are shared among similar clouds. Rounding to a thinner one, whose neighbours are nearer, is the safe side.
     halvings = np.ceil(2 * np.log2(spreads[0] / np.maximum(spreads, spreads[0] / 64))) / 2
     null = _clusters_null(len(cloud.whitened), tuple(halvings))
     return _p_value(_clumpiness(cloud.whitened[:, :3] * spreads), null)
+
+
+def _falls_apart(points: Float[np.ndarray, "m n"]) -> bool:
+    """Returns whether the points form two groups or more, with gaps between them far wider than any inside them."""
+    merges = scipy.cluster.hierarchy.linkage(points, "single")  # a row for each link, shortest first
+    lengths = merges[:, 2]
+    for cut in np.flatnonzero(lengths[1:] >= _LEAST_SEPARATION * lengths[:-1]):
+        groups = scipy.cluster.hierarchy.fcluster(merges, lengths[cut], "distance")
+        if np.bincount(groups)[1:].min() >= _SMALLEST_CLUSTER:
+            return True
+    return False
 
 
 def _hollowness(plane: Float[np.ndarray, "... m 2"]) -> Float[np.ndarray, "..."]:

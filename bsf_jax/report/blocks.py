@@ -31,6 +31,7 @@ class Summary(NamedTuple):
     tokens: list[str]  # its main tokens, strongest first
     dimensions: float  # the effective number: (Σλ)² / Σλ², of the energies along its principal axes
     peak: float  # its largest norm
+    strength: float  # its mean norm where it is active
 
 
 class BlockPages:
@@ -48,7 +49,7 @@ class BlockPages:
         firing = self._encoded.firing(block)
         norms = firing.norms
         if not norms.any():
-            return Summary([], 0.0, 0.0), {}
+            return Summary([], 0.0, 0.0, 0.0), {}
         size = self._encoded.dictionary.sizes[block]
         rng = np.random.default_rng(block)
         axes = BlockAxes.of(firing)
@@ -83,7 +84,8 @@ class BlockPages:
         }
         if self._encoded.effects:
             page["effects"] = self._effects(block, axes)
-        return Summary(main["tokens"][:_LISTED_TOKENS], float(1 / (shares**2).sum()), peak), page
+        dimensions = float(1 / (shares**2).sum())
+        return Summary(main["tokens"][:_LISTED_TOKENS], dimensions, peak, float(norms.mean())), page
 
     def _bands(
         self, firing: Firing, norms: Float[np.ndarray, " n"], rng: np.random.Generator
@@ -92,7 +94,7 @@ class BlockPages:
         by_strength = firing.rows[np.argsort(-norms)]
         _, firsts = np.unique(self._passages.of_row[by_strength], return_index=True)
         peaks = by_strength[np.sort(firsts)]
-        strongest = 2 * self._examples
+        strongest = self._examples + 2
         bands = {"Strongest": peaks[:strongest]}
         for name, (start, stop) in _BANDS.items():
             pool = peaks[max(strongest, int(start * len(peaks))) : int(stop * len(peaks))]

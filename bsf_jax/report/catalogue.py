@@ -26,6 +26,7 @@ def block_columns(encoded: EncodedCorpus, summaries: Sequence[Summary]) -> dict[
         "sizes": encoded.dictionary.sizes.tolist(),
         "tokens": [summary.tokens for summary in summaries],
         "dimensions": rounded([summary.dimensions for summary in summaries], 2),
+        "strengths": rounded([summary.strength for summary in summaries], 2),
         "peaks": rounded([summary.peak for summary in summaries], 2),
     }
 

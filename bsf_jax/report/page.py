@@ -12,11 +12,13 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from bsf_jax.analysis import Dictionary, EncodedCorpus, Probe, compare_dictionaries, domains
 from bsf_jax.analysis.agreement import CLEAR_MARGIN, Agreement
 from bsf_jax.analysis.geometry import Neighbours
+from bsf_jax.analysis.probing import meanings
 from bsf_jax.analysis.word_index import WordIndex
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
@@ -24,6 +26,7 @@ from bsf_jax.formats.pictures import patch_grid
 from bsf_jax.report import catalogue, charts, corpus, drawing, gallery, search
 from bsf_jax.report.blocks import BlockPages, Summary
 from bsf_jax.report.packing import data_url, pack, rounded
+from bsf_jax.report.probe_figure import probe_figure
 
 SIGNATURE = '<meta name="generator" content="bsf_jax">'
 _BLOCKS_PER_PART = 32
@@ -185,6 +188,9 @@ def _template() -> jinja2.Template:
     environment.globals |= {
         "charts": charts,
         "chart_url": _chart_url,
+        "figure_url": _figure_url,
+        "probe_figure": probe_figure,
+        "meanings": meanings,
         "plots": gallery.plots,
         "import_map": _import_map(),
         "LEVEL": gallery.LEVEL,
@@ -201,6 +207,10 @@ def _chart_url(draw: Callable[..., None], *data: Any) -> str:
     """Draws one of `charts`, and returns it as the URL of an SVG file."""
     figure, (panel,) = drawing.panels(1, 1, width=4.2, height=3)
     draw(panel, *data)
+    return _figure_url(figure)
+
+
+def _figure_url(figure: Figure) -> str:
     return data_url(drawing.as_svg(figure), "image/svg+xml")
 
 

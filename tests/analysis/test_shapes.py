@@ -22,6 +22,12 @@ def test_two_clumps_or_a_clump_and_a_stray_are_no_line():
         assert p_values(noise + np.outer(along, [1, 0, 0]))["line"] == 1
 
 
+def test_three_loose_clumps_are_no_ring():
+    turns = np.arange(39) * 2 * np.pi / 3
+    points = np.c_[np.cos(turns), np.sin(turns)] + 0.12 * np.random.default_rng(0).standard_normal((39, 2))
+    assert p_values(points)["ring"] == p_values(points)["line"] == 1 and p_values(points)["clusters"] < 1e-4
+
+
 def test_a_straight_line_counts_only_if_the_block_itself_is_wider():
     line = np.outer(np.linspace(-1, 1, 24), [1, 0, 0]) + 0.02 * np.random.default_rng(0).standard_normal((24, 3))
     assert shape_p_values(line)[1] < 1e-9 and shape_p_values(line, thinnest=0.03)[1] > 0.1

@@ -11,11 +11,12 @@ import scipy
 from PIL import Image
 from playwright.sync_api import expect
 
-from bsf_jax.analysis import FAMILIES, Probe, find_manifold, toy_codes
+from bsf_jax.analysis import FAMILIES, Probe, compare_probes, find_manifold, toy_codes
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import Effects
 from bsf_jax.report import figures
 from bsf_jax.report.page import write_report
+from tests.planted_concepts import BLOCK, planted_classes, planted_number
 from tests.planted_text import CLUSTERS, HOSTILE, LINE, RING, planted_text
 
 DEAD, EMPTY, SMALL = 57, 58, 59
@@ -242,6 +243,17 @@ def test_text_stays_text(browse, report):
         for view, where in places.items():
             visit(page, view)
             expect(page.locator(where)).to_contain_text(HOSTILE)
+
+
+@pytest.mark.parametrize("labelled", [planted_classes, planted_number])
+def test_a_probe_of_classes_or_of_a_number_leads_to_its_block(browse, labelled, tmp_path):
+    data = labelled()
+    encoded = dataclasses.replace(toy_codes(), dictionary=data.dictionary, residuals=None)
+    write_report(tmp_path / "report.html", encoded, probe=Probe(data.dictionary, compare_probes(data)))
+    with browse(tmp_path / "report.html", "probe") as page:
+        expect(page.get_by_alt_text("The probe and its best block")).to_be_visible()
+        page.locator("#probe-tab h3 a", has_text=str(BLOCK)).click()
+        expect(page.locator("#block h2")).to_have_text(f"Block {BLOCK}")
 
 
 def test_only_a_report_is_overwritten(planted, tmp_path):

@@ -3,7 +3,7 @@
 import { NO_BLOCK, address } from "address.js";
 import { codePlot } from "code_plot.js";
 import { index, isImages, shapesOf, tokensNoun } from "data.js";
-import { chip, count, fill, html, note, percent, significant } from "dom.js";
+import { chip, counted, fill, html, note, percent, significant } from "dom.js";
 import { effects } from "effects.js";
 import { entry } from "entries.js";
 import { scoreOf } from "gallery.js";
@@ -15,7 +15,6 @@ import { shapePlot } from "shape_plot.js";
 const TOP_PATCHES = 24;
 const example = isImages ? heatMap : passage;
 const section = (title, ...children) => html("section", {}, html("h3", {}, title), children);
-const columns = (...children) => html("div", { class: "columns" }, children.map((column) => html("div", {}, column)));
 
 /** Returns the elements of a block's page. `page` is what `blockPage` returned. */
 export async function blockView(block, page) {
@@ -34,10 +33,10 @@ export async function blockView(block, page) {
   );
   return [
     heading(block, page),
+    mainTokens(page),
     isImages && (await topPatches(page)),
-    columns(plot, [shapes(block), mainTokens(page), !shapesOf.has(block) && strength]),
-    strongest,
-    columns([page.effects && section("In the output", effects(page)), shapesOf.has(block) && strength], [neighbours(page), match(page)]),
+    html("div", { class: "columns" }, plot, strongest),
+    html("div", { class: "flow" }, shapes(block), page.effects && section("In the output", effects(page)), strength, match(page), neighbours(page)),
     bands,
   ];
 }
@@ -72,11 +71,11 @@ function shapes(block) {
 function mainTokens({ main }) {
   const items = main.tokens.map((token, i) => {
     const href = address({ ...NO_BLOCK, search: token.trim(), page: null });
-    const numbers = html("small", {}, `${significant(main.strengths[i])} × ${count(main.uses[i])}`);
-    return html("a", { href: token.trim() !== "" && href }, chip(token), numbers);
+    const title = `${counted(main.uses[i], "use")}. Click to find its other blocks.`;
+    return html("a", { href: token.trim() !== "" && href, title }, chip(token), html("small", {}, significant(main.strengths[i])));
   });
-  const meaning = "Mean strength × number of uses. Click one to find its other blocks.";
-  return section(isImages ? "Main folders" : "Main tokens", html("div", { class: "tokens" }, items), note(meaning));
+  const label = html("small", {}, `Main ${isImages ? "folders" : "tokens"}, with their mean strength:`);
+  return html("p", { class: "tokens" }, label, items);
 }
 
 async function topPatches(page) {
@@ -90,7 +89,7 @@ async function topPatches(page) {
 /** Returns a section for each band of strength. */
 function examples(block, page) {
   const uses = new Map(page.quoted.map((use) => [use.row, use]));
-  const meaning = note("The number is the peak strength. Hue is the direction inside the block, as in the plot, and deeper colour is stronger.");
+  const meaning = note("The number is the peak strength. Hue is as in the plot, and deeper is stronger.");
   const sections = Object.entries(page.bands).map(async ([band, rows], number) => {
     const items = await Promise.all(rows.map((row) => example(block, page, row, uses)));
     return section(`Examples: ${band.toLowerCase()}`, number === 0 && meaning, html("div", { class: isImages && "heat-maps" }, items));

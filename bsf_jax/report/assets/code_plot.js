@@ -5,7 +5,7 @@
 import { blockSettings, numbers, record, view } from "address.js";
 import { GREY, useColour, wheelColour } from "colours.js";
 import { index, tokenNoun } from "data.js";
-import { byId, fill, html, keepingFocus, menu, note, percent, shownAlone, significant, sum } from "dom.js";
+import { byId, count, fill, html, keepingFocus, menu, note, percent, shownAlone, significant, sum } from "dom.js";
 import { figure, rule, smallText, ticks } from "figure.js";
 import { AROUND, dot, fit, labels, ring } from "marks.js";
 import { interact } from "pointer.js";
@@ -72,11 +72,13 @@ export function codePlot(block, page, showUse) {
   interact(drawing, { places: () => places, describe, pick, move, settle: save, keys });
   if (state.picked) showUse(state.picked);
 
-  const advice = `Click a point to read where it is from, or step through them with N and P.`;
-  const turning = axisCount > 2 ? "Drag, or use the arrow keys, to turn the block. " : "";
-  const meaning = hasDirections ? "The axes are those along which the codes' directions vary most. " : "";
-  const sample = `${page.points.length} of its ${index.uses[block].toLocaleString("en")} uses; strong ones are drawn more often. `;
-  return [hasDirections && controls(state, flat, axisCount, change), element, note(`Each point is one ${tokenNoun}: `, sample, meaning, turning, advice)];
+  const caption = note(
+    `Each point is one ${tokenNoun}. These are ${page.points.length} of ${count(index.uses[block])}, with strong ones favoured. `,
+    hasDirections && "Directions vary most along axis 1, and then along axis 2. ",
+    axisCount > 2 && "Drag, or use the arrow keys, to turn the block. ",
+    "Click a point, or press N or P, to see where it is from.",
+  );
+  return [element, hasDirections && controls(state, flat, axisCount, change), caption];
 }
 
 function controls(state, flat, axisCount, change) {

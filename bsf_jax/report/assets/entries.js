@@ -17,7 +17,7 @@ export function blockLink(block, attributes, ...children) {
 
 /** Returns a block's line: its number, its description or its main tokens, and `value` at the right. */
 export function entry(block, value, attributes = {}) {
-  const shape = shapesOf.get(block)?.[0];
+  const shape = shapesOf.get(block)?.find((each) => each.shape !== "clusters");
   const description = index.descriptions[block]?.text;
   const tokens = index.uses[block] ? index.tokens[block].map(chip) : html("i", {}, index.sizes[block] ? "dead" : "empty");
   return blockLink(

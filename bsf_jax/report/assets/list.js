@@ -68,17 +68,18 @@ function filters(view, { measures, sort }) {
 }
 
 function summary(view, { blocks, measures, sort, found }) {
-  const size = html("b", {}, `${counted(blocks.length, "block")}. `);
-  if (!found) return html("p", {}, size, `At the right: ${measures[sort].meaning}`);
+  const size = html("b", {}, counted(blocks.length, "block"));
+  const meaning = blocks.length > 0 && html("p", { class: "meaning" }, measures[sort].meaning);
+  if (!found) return [html("p", {}, size), meaning];
   const { word, similar } = found;
   const query = `“${view.search.trim()}”`;
-  let about = `${query} is not a word of the encoded text.`;
+  let about = `. ${query} is not a word of the encoded text.`;
   if (word) {
-    const cut = word.listed < word.total ? ` Of the ${count(word.total)} blocks that fire on it, these are the strongest.` : "";
-    about = `${query} occurs ${counted(word.uses, "time")}.${cut} At the right: ${measures[sort].meaning}`;
+    const cut = word.listed < word.total ? `, the strongest of ${count(word.total)}` : "";
+    about = `${cut}. ${query} occurs ${counted(word.uses, "time")}.`;
   }
   const named = blockNamed(view.search);
   const links = similar.map((other) => html("a", { href: address({ ...NO_BLOCK, search: other, page: null }) }, shownAlone(other)));
   if (named !== null) links.unshift(blockLink(named, {}, `block ${named}`));
-  return [html("p", {}, size, about), links.length > 0 && html("p", { class: "also" }, "See also: ", links)];
+  return [html("p", {}, size, about), links.length > 0 && html("p", { class: "also" }, "See also: ", links), meaning];
 }

@@ -26,10 +26,12 @@ async function show() {
   document.body.dataset.ready = location.hash;
 }
 
-/** Lists the strongest block of each region, as a first taste of the dictionary. */
+/** Lists a strong block from each region. Those that fire on whole words are easier to read, and are preferred. */
 function showSample() {
-  const strongestFirst = allBlocks.filter((block) => index.uses[block]).sort((a, b) => index.peaks[b] - index.peaks[a]);
-  const regions = Map.groupBy(strongestFirst, (block) => index.regionOf[block]);
+  const wholeWords = (block) => index.tokens[block].filter((token) => /^\s\p{L}{3}/u.test(token)).length;
+  const appeal = (block) => index.strengths[block] * (1 + wholeWords(block));
+  const bestFirst = allBlocks.filter((block) => index.uses[block]).sort((a, b) => appeal(b) - appeal(a));
+  const regions = Map.groupBy(bestFirst, (block) => index.regionOf[block]);
   fill(byId("sample"), [...regions.values()].map(([block]) => entry(block, formatted(MEASURES.use, block))));
 }
 

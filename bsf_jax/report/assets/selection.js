@@ -15,14 +15,15 @@ const largestSize = index.sizes.reduce((a, b) => Math.max(a, b));
 /** What the list can be sorted by. A block may have no `value`, and then comes last. */
 export const MEASURES = Object.fromEntries(
   Object.entries({
-    use: { name: "use", meaning: `The percentage of ${tokensNoun} on which the block is active.`, value: use, unit: "%" },
-    peak: { name: "peak strength", meaning: "The length of the block's longest code.", value: (block) => index.peaks[block] },
+    use: { name: "use", meaning: `The share of ${tokensNoun} on which it is active.`, value: use, unit: "%" },
+    mean: { name: "mean strength", meaning: "The mean length of its code, where it is active.", value: (block) => index.strengths[block] },
+    peak: { name: "peak strength", meaning: "The length of its longest code.", value: (block) => index.peaks[block] },
     dimensions: {
       name: "dimensions used",
-      meaning: "How many dimensions the block's codes fill. It is 1 if they all lie on one axis.",
+      meaning: "How many dimensions its codes fill. It is 1 if they all lie on one axis.",
       value: (block) => (largestSize > 1 ? index.dimensions[block] : undefined),
     },
-    size: { name: "size", meaning: "How many dimensions the block has.", value: (block) => (hasOneSize ? undefined : index.sizes[block]) },
+    size: { name: "size", meaning: "How many dimensions it has.", value: (block) => (hasOneSize ? undefined : index.sizes[block]) },
     shape: {
       name: "shape score",
       meaning: "The evidence that its words form a new shape. The Manifolds tab explains it.",
@@ -38,7 +39,7 @@ export const MEASURES = Object.fromEntries(
       meaning: "Its overlap with its best match in the second dictionary, less that with the next best.",
       value: (block) => index.margins?.[block],
     },
-    number: { name: "number", meaning: "The block's number.", value: (block) => block, format: String },
+    number: { name: "number", meaning: "Its number.", value: (block) => block, format: String },
   }).filter(([, measure]) => hasAny(measure.value)),
 );
 
@@ -80,7 +81,7 @@ export const SELECTING = ["search", "sort", "order", "least", "most", ...Object.
 export async function select(view) {
   const found = view.search?.trim() ? await search(view.search) : null;
   const measures = found ? { strength: strengthOn(found), ...MEASURES } : MEASURES;
-  const sort = Object.hasOwn(measures, view.sort) ? view.sort : found ? "strength" : "peak";
+  const sort = Object.hasOwn(measures, view.sort) ? view.sort : found ? "strength" : "mean";
   const { value } = measures[sort];
 
   let blocks = found ? [...found.hits.keys()] : allBlocks;
@@ -103,6 +104,6 @@ export function formatted(measure, block) {
 }
 
 function strengthOn(found) {
-  const meaning = "The block's mean strength on the word, and the share of the word's uses on which it fires.";
+  const meaning = "Mean strength on the word · how often it fires there.";
   return { name: "strength on the word", meaning, value: (block) => found.hits.get(block).strength };
 }
