@@ -14,7 +14,7 @@ from bsf_jax.analysis.judge import Judge, yes_or_no
 from bsf_jax.analysis.manifolds import principal_axes
 from bsf_jax.analysis.shapes import SHAPES, THINNEST_CLOUD, shape_p_values
 
-_WORD_COUNTS = (40, 32, 24, 20, 16, 12, 10)  # only these counts are used, so that few nulls are drawn
+_WORD_COUNTS = (24, 20, 16, 12, 10)  # only these counts are used, so that few nulls are drawn
 _FEWEST_USES = 4  # of a word, for its mean to count
 _LEAST_SIGNAL = 4  # the variance between words, over what sampling alone would give
 

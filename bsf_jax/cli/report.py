@@ -43,4 +43,4 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
 
 def format_result(result: dict[str, Any]) -> str:
     """Returns the line that is printed without --json."""
-    return f"Open {result['path']} in a browser. It holds the text that was encoded."
+    return f"Open {result['path']} in a browser. It holds the text or the pictures that were encoded."

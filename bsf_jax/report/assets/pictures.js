@@ -41,10 +41,10 @@ export async function heatMap(block, page, row, uses) {
   const inImage = [...uses.values()].filter((use) => locate(use.row).image === image);
 
   function draw(width) {
-    const shade = svg("rect", { width: columns, height: lines, opacity: 0.3 });
-    const cells = inImage.map((use) => square(locate(use.row), { fill: useColour(page, use), opacity: 0.2 + 0.7 * use.strength }));
+    const grey = svg("g", { style: "filter: grayscale(1) brightness(0.75)" }, ground(url)); // so that all colour is the block's
+    const cells = inImage.map((use) => square(locate(use.row), { fill: useColour(page, use), opacity: 0.3 + 0.65 * use.strength }));
     const outline = square(locate(row), { fill: "none", stroke: "white", "stroke-width": 0.1 });
-    const picture = svg("g", { transform: `scale(${width / columns})` }, svg("title", {}, origin), ground(url), shade, cells, outline);
+    const picture = svg("g", { transform: `scale(${width / columns})` }, svg("title", {}, origin), grey, cells, outline);
     return { height: (width * lines) / columns, children: picture };
   }
   const strength = html("b", {}, significant(uses.get(row).strength * index.peaks[block]));
