@@ -41,7 +41,7 @@ class BlockPages:
         self._encoded = encoded
         self._is_images = patch_grid(encoded.vocabulary) is not None
         self._passages = Passages(encoded, len(encoded.vocabulary)) if self._is_images else Passages(encoded)
-        self._points = int(np.clip(_POINTS_IN_ALL // encoded.num_blocks, 50, 600))
+        self._points = int(np.clip(_POINTS_IN_ALL // encoded.num_blocks, 50, 400))
         self._examples = int(np.clip(_EXAMPLES_IN_ALL // encoded.num_blocks, 2, 6))
 
     def page(self, block: int) -> tuple[Summary, dict[str, Any]]:

@@ -1,12 +1,12 @@
 """Divides the map of blocks into regions, and names each by the tokens that set its blocks apart."""
 
 import collections
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
+from sklearn.cluster import KMeans
 
 _ROUNDS = 20
 _BLOCKS_PER_REGION = 8  # at least, on average
@@ -28,26 +28,27 @@ def find_regions(
     overall = collections.defaultdict[str, float](float)
     for region, its_tokens in zip(region_of_block.tolist(), tokens, strict=True):
         for rank, token in enumerate(its_tokens):
-            weights[region][token.strip()] += 1 / (1 + rank)
-            overall[token.strip()] += 1 / (1 + rank)
+            weights[region][token] += 1 / (1 + rank)
+            overall[token] += 1 / (1 + rank)
 
     regions = []
     for region, its_weights in enumerate(weights):
-        # A good name is common in the region, rare outside it, and a word rather than a fragment.
-        scores = {
-            token: weight**2 / overall[token] * math.log(1 + min(len(token), 5))
-            for token, weight in its_weights.items()
-        }
-        best = sorted(filter(None, scores), key=scores.__getitem__, reverse=True)[:words]
+        scores = {token: _merit(token, weight, overall[token]) for token, weight in its_weights.items()}
+        ranked = (token.strip() for token in sorted(scores, key=scores.__getitem__, reverse=True))
+        best = list({name.lower(): name for name in ranked if name}.values())[:words]
         x, y = np.median(places[region_of_block == region], axis=0).tolist()
         regions.append({"name": " · ".join(best) or f"region {region + 1}", "x": round(x), "y": round(y)})
     return region_of_block, regions
 
 
+def _merit(token: str, weight: float, overall_weight: float) -> float:
+    """A good name is common in its region and rare outside it. It is a whole word, and not a short one."""
+    is_word = token.startswith(" ") and token[1:].isalpha() and len(token) > 4
+    return weight * (weight / overall_weight) * (1 if is_word else 0.1)
+
+
 def _k_means(places: Float[np.ndarray, "n 2"], count: int) -> Int[np.ndarray, " n"]:
     """Returns each place's cluster. The clusters are numbered from 0, and none is empty."""
-    from sklearn.cluster import KMeans
-
     count = min(count, len(np.unique(places, axis=0)))
     clusters = KMeans(count, max_iter=_ROUNDS, random_state=0).fit_predict(places)
     return np.unique(clusters, return_inverse=True)[1]

@@ -94,12 +94,12 @@ def test_the_first_page_explains_itself_and_leads_to_the_months(browse, report):
 
 def test_points_lie_where_the_codes_do_however_the_block_is_turned(browse, report, planted):
     """An orthogonal projection is a linear map with equal singular values. No clamped plot is one."""
-    firing = planted.firing(6)
+    firing = planted.firing(block := int(np.flatnonzero(planted.uses[3:] <= 400)[0]) + 3)  # all its codes are drawn
     directions = firing.coordinates / firing.norms[:, None]
     maps = []
     with browse(report) as page:
         for view in ("", "&turn=40,-25", "&axes=3,4,1"):
-            visit(page, f"block=6{view}")
+            visit(page, f"block={block}{view}")
             page.wait_for_timeout(50)
             places = drawn_codes(page)
             # Points are drawn weakest first, by whole percents.

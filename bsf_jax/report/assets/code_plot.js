@@ -10,7 +10,8 @@ import { figure, rule, smallText, ticks } from "figure.js";
 import { AROUND, dot, fit, labels, ring } from "marks.js";
 import { interact } from "pointer.js";
 
-const NAMED_TOKENS = 24;
+const MAIN_NAMES = 16;
+const MOST_NAMES = 120; // the others are named only where there is plenty of room
 const DEGREES_PER_PIXEL = 0.5;
 const radiusOf = (strength) => 1.3 + 3.7 * strength;
 
@@ -83,7 +84,7 @@ export function codePlot(block, page, showUse) {
 
 function controls(state, flat, axisCount, change) {
   const element = html("div", { class: "controls" });
-  const options = Array.from({ length: axisCount }, (_, axis) => [axis, `axis ${axis + 1}`]);
+  const options = Array.from({ length: axisCount }, (_, axis) => [axis, `${axis + 1}`]);
 
   function set(changes) {
     change(changes);
@@ -97,7 +98,7 @@ function controls(state, flat, axisCount, change) {
   }
 
   function show() {
-    const slots = ["Across", "Up", "Depth"].slice(0, axisCount);
+    const slots = ["Axis across", "up", "in depth"].slice(0, axisCount);
     const kinds = [["", "directions"], [1, "whole codes"]];
     fill(
       element,
@@ -133,15 +134,19 @@ function directions(page, uses, state, width) {
   return { places, height: height + 64, below: origin, above: [names, legend] };
 }
 
-/** Names the main tokens, each at its own point that lies nearest to the middle of its points. */
+/** Names the sought word and the main tokens, each at its own point that lies nearest to the middle of its points. */
 function tokenLabels(uses, places) {
   const groups = [...Map.groupBy(uses.keys(), (i) => shownAlone(uses[i].token))];
-  const weight = (members) => sum(members.map((i) => uses[i].strength ** 4));
-  groups.sort(([, a], [, b]) => weight(b) - weight(a));
-  return groups.slice(0, NAMED_TOKENS).map(([text, members]) => {
-    const middle = [0, 1].map((axis) => sum(members.map((i) => places[i][axis] * uses[i].strength ** 4)) / weight(members));
+  const mass = (i) => (uses[i].strength + 0.01) ** 4;
+  const weight = (members) => sum(members.map(mass));
+  const sought = view().search?.trim().toLowerCase();
+  const priority = ([token, members]) => (token.toLowerCase() === sought ? Number.MAX_VALUE : weight(members));
+  groups.sort((a, b) => priority(b) - priority(a));
+  return groups.slice(0, MOST_NAMES).map(([text, members], rank) => {
+    const middle = [0, 1].map((axis) => sum(members.map((i) => places[i][axis] * mass(i))) / weight(members));
     const distance = (i) => Math.hypot(places[i][0] - middle[0], places[i][1] - middle[1]);
-    return { text, place: places[members.toSorted((a, b) => distance(a) - distance(b))[0]], weight: 600 };
+    const place = places[members.toSorted((a, b) => distance(a) - distance(b))[0]];
+    return rank < MAIN_NAMES ? { text, place, weight: 600 } : { text, place, size: 11, room: 14 };
   });
 }
 

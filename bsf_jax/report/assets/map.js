@@ -3,13 +3,13 @@
 import { go, numbers, opening, record, view } from "address.js";
 import { GREY, categoryColour } from "colours.js";
 import { allBlocks, index } from "data.js";
-import { byId, clamp, fill, html, keepingFocus, menu, shownAlone, visible } from "dom.js";
+import { byId, clamp, fill, html, keepingFocus, menu, shownAlone, svg, visible } from "dom.js";
 import { figure, rule, smallText } from "figure.js";
 import { dot, dots, fit, labels, ring } from "marks.js";
 import { interact, pointerIn } from "pointer.js";
 
 const MOST_ZOOM = 60;
-const DISTRICTS_FROM = 2; // the zoom from which small regions are named
+const DISTRICTS_FROM = 550; // small regions are named once the whole map is this many pixels high
 const NAMED_BLOCKS = 60; // blocks are named when no more than these are in sight
 const RINGED_HITS = 300; // more would hide the map, so they only keep their colour
 
@@ -74,30 +74,26 @@ function draw(width) {
   const wanted = named.filter(({ place }) => isInSight(place));
   const legend = key(isByDomain, width, height + 14);
   const children = [
-    layer(inSight, marked.hits ? 0.3 : 0.85),
+    layer(inSight, marked.hits ? 0.4 : 0.85),
     layer(hits, 1),
     ringed.map((block) => ring(pixels[block], radius + 1.5, 0.8)),
     open && near.map((place) => rule([open, place])),
     near.map((place) => diamond(place)),
     open && ring(open, radius + 6, 2.5),
-    labels(wanted, width, height, [[0, 0], [0, -14], [0, 14], [0, -26], [0, 26]], open ? [open] : []),
+    labels(wanted, width, height, [[0, 0], [0, -14], [0, 14]], open ? [open] : []),
     legend.children,
   ];
   return { height: legend.bottom, children };
 }
 
 function diamond([x, y]) {
-  const mark = rule([[x - 4, y], [x, y - 4], [x + 4, y], [x, y + 4], [x - 4, y]]);
-  for (const [name, value] of Object.entries({ class: "outline", stroke: "#1d2433", "stroke-opacity": 1, "stroke-width": 1.3 })) {
-    mark.setAttribute(name, value);
-  }
-  return mark;
+  return svg("path", { d: `M${x - 4} ${y}l4 -4l4 4l-4 4z`, fill: "none", class: "outline", stroke: "#1d2433", "stroke-width": 1.3 });
 }
 
 function regionNames(magnified, toPixels) {
-  const label = (size, weight) => (region) => ({ text: visible(region.name), place: toPixels([region.x, region.y]), size, weight });
-  const hasDistricts = magnified * frame.height >= DISTRICTS_FROM * 300;
-  return [...index.regions.map(label(11, 700)), ...(hasDistricts ? index.districts.map(label(11, 400)) : [])];
+  const label = (style) => (region) => ({ text: visible(region.name), place: toPixels([region.x, region.y]), ...style });
+  const districts = magnified * frame.height >= DISTRICTS_FROM ? index.districts : [];
+  return [...index.regions.map(label({ size: districts.length ? 13 : 11, weight: 700 })), ...districts.map(label({ size: 11, room: 16 }))];
 }
 
 function blockNames(blocks) {

@@ -52,12 +52,13 @@ export const AROUND = [12, 22, 34, 48, 64].flatMap((radius) =>
 
 /**
  * Returns labels, each at the first of `offsets` from its place where it covers no earlier label and no obstacle.
- * A label that finds no room is left out. Each of `wanted` is { text, place, size, weight }.
+ * A label that finds no room is left out. Each of `wanted` is { text, place, size, weight, room }, where `room` is the
+ * space in pixels that it needs around it.
  */
 export function labels(wanted, width, height, offsets = [[0, 0]], obstacles = []) {
   const taken = obstacles.map(([x, y]) => ({ x, y, halfWidth: 4, halfHeight: 4 }));
-  const overlap = (a, b) => Math.abs(a.x - b.x) < a.halfWidth + b.halfWidth && Math.abs(a.y - b.y) < a.halfHeight + b.halfHeight;
-  return wanted.map(({ text: whole, place, size = 12, weight = 400 }) => {
+  const gap = (a, b) => Math.max(Math.abs(a.x - b.x) - a.halfWidth - b.halfWidth, Math.abs(a.y - b.y) - a.halfHeight - b.halfHeight);
+  return wanted.map(({ text: whole, place, size = 12, weight = 400, room = 0 }) => {
     const letters = [...whole];
     const content = letters.length > LONGEST_LABEL ? `${letters.slice(0, LONGEST_LABEL - 1).join("")}…` : whole;
     ruler.font = `${weight} ${size}px ${FONT}`;
@@ -69,7 +70,7 @@ export function labels(wanted, width, height, offsets = [[0, 0]], obstacles = []
       halfWidth,
       halfHeight,
     }));
-    const box = boxes.find((candidate) => !taken.some((other) => overlap(candidate, other)));
+    const box = boxes.find((candidate) => taken.every((other) => gap(candidate, other) >= room));
     if (!box) return null;
     taken.push(box);
     const edge = [clamp(place[0], box.x - halfWidth, box.x + halfWidth), clamp(place[1], box.y - halfHeight, box.y + halfHeight)];
