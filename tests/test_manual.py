@@ -127,4 +127,4 @@ def test_the_tutorial_runs(folder, run, tiny_gpt2):
     variables = run_page("docs/tutorial.md", run, tiny_gpt2[0])
     assert len(list(folder.glob("speeches/*.txt"))) == 249
     assert (folder / "months.png").exists()
-    assert len(variables["strongest"]) == 10
+    assert variables["steering"].changed.any()

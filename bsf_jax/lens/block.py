@@ -68,7 +68,15 @@ class Logits:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Block:
-    """One block of a dictionary. `logits` needs only the model, and the rest needs only the encoded corpus."""
+    """One block of a dictionary. `logits` needs only the model, and the rest needs only the encoded corpus.
+
+    >>> from bsf_jax import Lens
+    >>> from bsf_jax.analysis import toy_codes
+    >>> months = Lens(toy_codes()).block(0)
+    >>> (example,) = months.examples(1, direction=months.mean_code("July") - months.mean_code())
+    >>> example.tokens[example.position]
+    ' July'
+    """
 
     id: int
     _resources: Resources

@@ -16,6 +16,7 @@ from bsf_jax.data.models import site_of
 from bsf_jax.encoding.request import USUAL_CONTEXT, Request, model_of
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import codes as codes_format
+from bsf_jax.formats.hub import locate
 from bsf_jax.formats.importers import UNKNOWN_SITE_ADVICE
 from bsf_jax.formats.paths import PathLike, to_path
 from bsf_jax.lens import attribution, checks, reading, search, steering, texts
@@ -38,29 +39,41 @@ class Lens:
     without BOS. `docs/lens.md` has examples.
 
     Args:
-        dictionary: A workdir, an export, a folder of codes, another tool's folder, a Hub repository, or a `Dictionary`.
-        codes: What `bsf encode` wrote, which gives blocks their examples. By default it is the folder above if that
-            holds codes, or else its `codes` subfolder if there is one.
+        dictionary: A workdir, an export, a folder of codes, another tool's folder, or a Hub repository. Or what
+            `load_dictionary` or `load_codes` returned.
+        codes: What `bsf encode` wrote, which gives blocks their examples. By default, they are looked for in the
+            folder `dictionary`, and in its `codes` subfolder.
         model: The dictionary's model, if it has moved. Or a loaded one, so that several lenses share it.
         backend: What runs the model: "auto", "jax" or "torch".
         trust_remote_code: Whether to run code from the model's repository.
+
+    >>> from bsf_jax.analysis import toy_codes
+    >>> lens = Lens(toy_codes())
+    >>> lens.search(["cat", "dog"]).blocks
+    [1]
+    >>> sorted(lens.block(1).top_tokens())
+    [' cat', ' dog', ' goat', ' horse', ' sheep', ' wolf']
     """
 
     def __init__(
         self,
-        dictionary: PathLike | Dictionary,
+        dictionary: PathLike | Dictionary | EncodedCorpus,
         codes: PathLike | EncodedCorpus | None = None,
         model: PathLike | LanguageModel | None = None,
         backend: str = "auto",
         trust_remote_code: bool = False,
     ):
+        if isinstance(dictionary, EncodedCorpus):
+            codes = codes or dictionary
+            dictionary = dictionary.dictionary
         _check_type("dictionary", dictionary, Dictionary)
         _check_type("codes", codes, EncodedCorpus, is_optional=True)
         _check_type("model", model, LanguageModel, is_optional=True)
         path = ""
         if not isinstance(dictionary, Dictionary):
-            path = os.fspath(dictionary)
-            dictionary = load_dictionary(dictionary)
+            folder = locate(dictionary)
+            path = os.fspath(folder)
+            dictionary = load_dictionary(folder)
         if codes is None and path:
             codes = _find_codes(path)
         request = Request(backend=backend, trust_remote_code=trust_remote_code, dictionary=path)
@@ -120,7 +133,7 @@ class Lens:
         return Block(self._resources.block_id(block), self._resources)
 
     def attribute(
-        self, prompt: Text, target: str | int | None = None, versus: str | int | None = None, measure: int = 32
+        self, prompt: Text, target: str | int | None = None, versus: str | int | None = None, measure: int = 24
     ) -> Attribution:
         """Returns how much each block, on each token, adds to the next token's log probability.
 

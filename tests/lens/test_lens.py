@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from bsf_jax import Lens, lm
-from bsf_jax.analysis import load_codes
+from bsf_jax.analysis import load_codes, toy_codes
 from bsf_jax.data.tokenizer import Tokenizer
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.site import SITE_KINDS, Site
@@ -256,6 +256,27 @@ def test_every_result_displays_itself_and_text_stays_text(lens, model, monkeypat
         assert markup in page.text and "img" not in page.tags
         assert "object at" not in repr(result)
     assert "Axis 0" in Page(bare.block(0)._repr_html_()).text
+
+
+def test_a_block_is_shown_without_a_model():
+    text = Page(Lens(toy_codes()).block(0)._repr_html_()).text
+    assert "July" in text and "There is no logit lens" in text
+
+
+def test_a_blocks_codes_are_the_dictionarys_own_even_if_its_decoder_is_not_orthonormal():
+    corpus = toy_codes()
+    sheared = np.array([[2, 1, 0], [0, 1, 0], [0, 1, 3]], np.float32) @ corpus.dictionary.frames
+    corpus = dataclasses.replace(corpus, dictionary=dataclasses.replace(corpus.dictionary, frames=sheared))
+    saved = corpus.codes.coordinates[corpus.codes.blocks == 0]
+    np.testing.assert_allclose(Lens(corpus).block(0).codes, saved, atol=1e-4)
+
+
+def test_the_pytorch_back_end_agrees(model, tiny_gpt2):
+    lenses = [random_lens(each, site="mlp") for each in (model, lm.load(tiny_gpt2[0], backend="torch"))]
+    ours, theirs = (lens.attribute(PROMPT, 7, versus=9, measure=9) for lens in lenses)
+    np.testing.assert_allclose(theirs.effects, ours.effects, atol=1e-4)
+    ours, theirs = (lens.steer(PROMPT, 3, [90, 0, 0], tokens=4) for lens in lenses)
+    assert theirs.steered == ours.steered != ours.plain
 
 
 @pytest.mark.parametrize(
