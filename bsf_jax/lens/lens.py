@@ -133,7 +133,7 @@ class Lens:
         return Block(self._resources.block_id(block), self._resources)
 
     def attribute(
-        self, prompt: Text, target: str | int | None = None, versus: str | int | None = None, measure: int = 24
+        self, prompt: Text, target: str | int | None = None, versus: str | int | None = None, measure: int = 32
     ) -> Attribution:
         """Returns how much each block, on each token, adds to the next token's log probability.
 
