@@ -33,13 +33,16 @@ def format_scores(result: Result) -> str:
     tasks = [task for task in headings if task in result]
     rows = []
     for i, token in enumerate(result["tokens"]):
-        rows.append([repr(token), *(_score_cell(result, result[task][i]) for task in tasks)])
+        cells = [_score_cell(result, result[task][i]) for task in tasks]
+        if result["kind"] != "two_classes" and not result["blocks_fire"][i] and cells != ["masked"]:
+            cells = ["-"]
+        rows.append([repr(token), *cells])
     notes = []
     if "whole_text" in result:
         rows.append(["Whole text", *(_score_cell(result, result["whole_text"][task]) for task in tasks)])
         notes.append("The probe was fitted on whole texts or spans. The rows for single tokens show where it reads.")
-    if result["kind"] == "number":
-        notes.append("Tokens on which none of the probe's blocks fires all get the same value, which says nothing.")
+    if result["kind"] != "two_classes":
+        notes.append("A dash means that none of the probe's blocks fires on the token.")
     if result["last_token"]:
         notes.append("The probe was fitted on the last token of each span. Read the last one that is not masked.")
     return "\n".join([table(["Token", *(headings[task] for task in tasks)], rows), *notes])

@@ -72,6 +72,7 @@ def fit_probes(
 def score_answer(probe: Probe, model: LanguageModel, answer: Answer) -> dict[str, Any]:
     """Returns an answer's tokens, and the probe's scores for each under the name of each of its tasks.
 
+    `blocks_fire` says where any of the probe's blocks is active.
     A pooled probe's scores for the whole answer are under `whole_text`.
     """
     aligned = align(model.repository, answer)
@@ -80,7 +81,9 @@ def score_answer(probe: Probe, model: LanguageModel, answer: Answer) -> dict[str
     (encoded,) = encode_answers(probe.dictionary, model, [aligned], probe.comparison.get("whole_windows", False))
     codes = encoded.codes
     left_out.report(int((~codes.kept).sum()), "token", MASKED)
-    result: dict[str, Any] = {"tokens": encoded.tokens}
+    token_of_entry = np.repeat(np.arange(len(codes.counts)), codes.counts)
+    is_read = np.isin(np.arange(len(codes.counts)), token_of_entry[np.isin(codes.blocks, probe.blocks)])
+    result: dict[str, Any] = {"tokens": encoded.tokens, "blocks_fire": is_read.tolist()}
     for task in probe.tasks:
         result[task] = _plain(probe.score_codes(codes, task))
     if probe.is_pooled and codes.kept.any():

@@ -14,8 +14,9 @@ from bsf_jax import left_out
 from bsf_jax.analysis import Codes, LabelledTokens, Probe, compare_probes, load_probe
 from bsf_jax.analysis.probing.auroc import Bootstrap, interval
 from bsf_jax.analysis.probing.comparison import sparse_probe_scores
+from bsf_jax.analysis.probing.features import SparseUnits
 from bsf_jax.analysis.probing.pooling import pool
-from bsf_jax.analysis.probing.regression import look_up, regress_densely
+from bsf_jax.analysis.probing.regression import look_up, regress, regress_densely
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.report.drawing import as_png
@@ -143,6 +144,16 @@ def test_the_dense_regression_and_the_interval_match_scikit_learn():
     assert interval(Bootstrap(groups).r_squareds(noisy, y)) == pytest.approx(
         np.quantile(draws, [0.025, 0.975]), abs=0.02
     )
+
+
+def test_a_direction_that_hardly_varies_gets_no_large_weight():
+    rng, rows = np.random.default_rng(0), np.arange(200)
+    signal, faint = rng.standard_normal((2, 200))
+    y = signal + 0.2 * faint
+    codes = Codes(np.zeros((200, 1), int), np.column_stack([signal, 10 + 0.02 * faint])[:, None].astype("f"))
+    units = SparseUnits.of_codes(PackedCodes.pack(codes, rows >= 0, rows, rows, rows), 1, rows)
+    ((on_signal, on_faint),) = regress(units, y, np.array([0])).weights
+    assert on_signal > 0.85 and abs(on_faint) < 0.1  # plain least squares gives it 10
 
 
 def test_looking_up_a_token_falls_back_on_the_mean():

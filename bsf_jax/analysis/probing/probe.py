@@ -77,9 +77,14 @@ class Probe:
         return ["chances"] if self.kind == "many_classes" else ["prediction"]
 
     @property
+    def blocks(self) -> list[int]:
+        """The blocks that the probe reads."""
+        return sorted({int(block) for task in self.tasks for fit in self._linear_probes(task) for block in fit.units})
+
+    @property
     def named_blocks(self) -> list[int]:
         """The blocks that the probe reads, and the others that its comparison names."""
-        blocks = {int(block) for task in self.tasks for probe in self._linear_probes(task) for block in probe.units}
+        blocks = set(self.blocks)
         blocks.update(self.comparison.get("shared_blocks", []))
         blocks.update(row["block"] for row in self.comparison.get("blocks", []))
         return sorted(blocks)

@@ -11,14 +11,14 @@ from bsf_jax.analysis.probing.features import Units
 from bsf_jax.analysis.probing.fitting import Choices, LinearProbe
 
 _DENSE_PENALTIES = (10.0, 1.0, 0.1, 1e-2, 1e-3)  # L2, on the mean loss
+_ASSUMED_NOISE = 1e-3  # its variance, as a share of the unit's energy
 _LOOKUP_PRIOR = 0.5  # the mean of all labels counts as this many more examples of each token
 
 
 def regress(inputs: Units, y: Float[np.ndarray, " N"], chosen: Int[np.ndarray, " n"]) -> LinearProbe:
-    """Fits a linear regression on the chosen units, with a light L2 penalty on their whitened weights."""
-    maps = inputs.whitening[chosen]
-    whitened_weights, intercepts = _least_squares(inputs.columns(chosen, maps), y[:, None])
-    weights = np.einsum("nbc,nc->nb", maps, whitened_weights.reshape(len(chosen), -1))
+    """Fits a linear regression on the chosen units, with a light L2 penalty."""
+    whitened_weights, intercepts, _ = _least_squares(inputs, chosen, y[:, None])
+    weights = np.einsum("nbc,nc->nb", inputs.whitening[chosen], whitened_weights.reshape(len(chosen), -1))
     return LinearProbe(chosen, weights, float(intercepts[0]))
 
 
@@ -43,9 +43,7 @@ def choose_greedily(inputs: Units, targets: Float[np.ndarray, "N c"], budgets: S
         if not explained.any():
             break
         chosen = np.append(chosen, explained.argmax())
-        x = inputs.columns(chosen, inputs.whitening[chosen])
-        weights, intercepts = _least_squares(x, targets)
-        errors = targets - x @ weights - intercepts
+        _, _, errors = _least_squares(inputs, chosen, targets)
     return {budget: chosen[:budget] for budget in budgets}
 
 
@@ -81,15 +79,24 @@ def look_up(
 
 
 def _least_squares(
-    x: np.ndarray, targets: Float[np.ndarray, "N c"]
-) -> tuple[Float[np.ndarray, "m c"], Float[np.ndarray, " c"]]:
-    """Returns weights and intercepts. `x` [N, m] may be sparse, so it is centred only inside its Gram matrix."""
+    inputs: Units, chosen: Int[np.ndarray, " n"], targets: Float[np.ndarray, "N c"]
+) -> tuple[Float[np.ndarray, "nb c"], Float[np.ndarray, " c"], Float[np.ndarray, "N c"]]:
+    """Returns the weights on the chosen units' whitened coordinates, the intercepts, and the errors that remain."""
+    whitening = inputs.whitening[chosen]
+    x = inputs.columns(chosen, whitening)
     centre = x.mean(0)
     gram = x.T @ x
     if scipy.sparse.issparse(gram):
         gram = gram.toarray()
-    weights = _ridge(gram - len(targets) * np.outer(centre, centre), x.T @ (targets - targets.mean(0)), 1.0)
-    return weights, targets.mean(0) - centre @ weights
+    gram -= len(targets) * np.outer(centre, centre)  # centring `x` itself would make it dense
+
+    # In texts made from templates, a code may hardly vary along some direction. Plain least squares gives that
+    # direction a huge weight, and then predicts wildly on new text. This penalty acts like a little noise in the codes.
+    energies = np.einsum("nbb->n", inputs.second_moments[chosen])
+    noise = _ASSUMED_NOISE * energies[:, None] * np.square(whitening).sum(1)
+    weights = _ridge(gram, x.T @ (targets - targets.mean(0)), 1 + len(targets) * noise.ravel())
+    intercepts = targets.mean(0) - centre @ weights
+    return weights, intercepts, targets - x @ weights - intercepts
 
 
 def _moments(
@@ -106,6 +113,8 @@ def _moments(
     return gram, products
 
 
-def _ridge(gram: Float[np.ndarray, "m m"], products: np.ndarray, penalty: float) -> np.ndarray:
+def _ridge(
+    gram: Float[np.ndarray, "m m"], products: np.ndarray, penalty: float | Float[np.ndarray, " m"]
+) -> np.ndarray:
     factor = scipy.linalg.cho_factor(gram + penalty * np.eye(len(gram)))
     return scipy.linalg.cho_solve(factor, products)
