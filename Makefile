@@ -5,16 +5,19 @@ BENCH_VENV ?= .venv-bench
 KERNEL_VENV ?= .venv-kernels
 KERNEL_PYTHON ?= python3.12
 
-.PHONY: demo test lint test-kernels test-slurm bench
+.PHONY: demo notebook test lint test-kernels test-slurm bench
 
 # Harvesting first runs GPT-2 once, for three passes of training and for the codes.
 demo: $(VENV)/.has-demo
 	$(BIN)/bsf harvest --model=openai-community/gpt2 --layer=6 --tokens=2e5 --out=runs/demo-store \
 	  --text "$$($(BIN)/python -c 'from bsf_jax.config import load_config; print(load_config("demo").data.text)')"
-	$(BIN)/bsf train --config=gpt2 --workdir=runs/demo --config.data.path=runs/demo-store \
+	$(BIN)/bsf train --config=recommended --workdir=runs/demo --config.data.path=runs/demo-store \
 	  --config.model.num_blocks=1024 --config.model.k=8 --config.train.tokens=6e5
 	$(BIN)/bsf encode runs/demo --out=runs/demo/codes
 	$(BIN)/bsf report runs/demo/codes --out=runs/demo/report.html
+
+notebook: demo $(VENV)/.has-notebook
+	$(BIN)/jupyter execute notebooks/months.ipynb
 
 # The report is tested in the `chromium` on the PATH, or else in Playwright's own.
 # The tests' programs are tiny, so optimising them takes longer than running them. `test-kernels` does optimise.

@@ -60,7 +60,7 @@ def trace(trainer, function="step"):
     )
     match function:
         case "initial_state":
-            return trainer.initial_state.trace(state.normalization)
+            return trainer.initial_state.trace(state.normalization, batch)
         case "step":
             return trainer.step.trace(state, batch)
         case "observing_step":

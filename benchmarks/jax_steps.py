@@ -19,7 +19,8 @@ def trainer_for(shape, mesh=None, target_hardware=None, **overrides):
 
 def ours(shape, observes=False, **overrides):
     trainer = trainer_for(shape, **overrides | {"train.growth_share": 0})  # every slot is in use from the start
-    state = trainer.initial_state(Normalization(np.zeros(shape.d, np.float32), np.float32(1), np.float32(1e9)))
+    unchanged = Normalization(np.zeros(shape.d, np.float32), np.float32(1), np.float32(1e9))
+    state = trainer.initial_state(unchanged, jax.random.normal(jax.random.key(0), (shape.B, shape.d)))
 
     def step(x):
         nonlocal state

@@ -2,11 +2,11 @@
 
 from ml_collections import ConfigDict
 
-from bsf_jax.config import default_config
+from bsf_jax.config import load_config
 
 
 def get_config() -> ConfigDict:
-    config = default_config()
+    config = load_config("recommended")
     config.data.width = 5120
     config.model.num_blocks = 32768
     config.model.block_size = 4

@@ -34,8 +34,11 @@ class MeshEncoder:
         self._batch_size = -(-batch_size // self._mesh.shape[DATA]) * self._mesh.shape[DATA]
         self._sizes = Sizes(num_blocks, size, width, record.k or _FIRST_GUESS_AT_K, record.traits)
         self._operations = Operations(self._mesh, self._checked_kernels())
-        params = CLASSES[record.kind].parameters_from(record.tensors)
-        specs = self._without_weights(self._sizes).partition_specs
+        shapes = self._without_weights(self._sizes)
+        # A parameter that only training uses is not in the file.
+        params = {name: np.zeros(shape.shape, np.float32) for name, shape in shapes.parameters.items()}
+        params |= CLASSES[record.kind].parameters_from(record.tensors)
+        specs = shapes.partition_specs
         self._params = {name: jax.device_put(params[name], NamedSharding(self._mesh, specs[name])) for name in specs}
         self._compiled = jax.jit(self._encode, static_argnums=0)
 

@@ -7,13 +7,81 @@ reconstruction = the sum of D_g^T z_g over the kept blocks
 The anchor finds a feature, as an SAE's latent does. The other rows learn what varies when that feature is present.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from bsf_jax.kernels.choice import Sizes
+from bsf_jax.kernels.matmul import matmul
+from bsf_jax.model.dictionary import FrameUpdates
 from bsf_jax.model.grassmannian import Grassmannian
-from bsf_jax.model.selection import Ranking
+from bsf_jax.model.operations import Operations
+from bsf_jax.model.selection import Growth, Ranking, Selection
+
+_LOUD_SHARE = 1 / 8  # of the data's principal axes
+_MOST_LOUD_AXES = 256
+_POWER_ITERATIONS = 6
+_LATER_ROWS_WEIGHT = 0.5
+_FADE_OUT_SHARE = 0.3  # of the run
 
 
 class Anchored(Grassmannian):
-    """Ranks blocks by one row, so selection takes a b-th of the matmul."""
+    """Ranks blocks by one row, so selection takes a b-th of the matmul.
+
+    Two aids make runs with different seeds find the same blocks. Both fade out at the end of a run, which therefore
+    finishes on the plain squared error.
+
+    - The loss turns down the data's loudest principal axes. Otherwise many blocks spend rows on those few directions.
+    - The rows after the anchor add only half of their code, so what is left still points along them.
+    """
+
+    # Long steps with a short memory let a block leave a poor start.
+    frame_updates = FrameUpdates(0.5, 0.8, rate_factor=2.2, is_ordered=True, first_row_rate=0.7)
+    shared_parameters = ("loud_axes",)
+
+    def __init__(self, sizes: Sizes, operations: Operations, options: Mapping[str, Any], *, rngs: nnx.Rngs):
+        super().__init__(sizes, operations, options, rngs=rngs)
+        count = min(int(_LOUD_SHARE * sizes.width), _MOST_LOUD_AXES)
+        self.loud_axes = nnx.Param(jnp.zeros((count, sizes.width)))
 
     def ranking(self) -> Ranking:
         """Scores a block by max(0, gain_g * D_g[0] x)^2."""
         return Ranking(self.frames[...], weights=self.gain[:, None], is_rectified=True)
+
+    @property
+    def grows(self) -> bool:
+        return False
+
+    def fit_to_sample(self, x: Float[Array, "N d"]) -> None:
+        """Finds the loudest principal axes. Each is scaled so that `loss` evens out their variances."""
+        count = len(self.loud_axes[...])
+        variances, axes = _principal_axes(x, count + 1)
+        excess = 1 - variances[count] / jnp.maximum(variances[:count], 1e-30)
+        self.loud_axes[...] = axes[:count] * jnp.sqrt(excess.clip(0, 1))[:, None]
+
+    def reconstruct(self, x: Float[Array, "B d"], selection: Selection, growth: Growth) -> Float[Array, "B d"]:
+        later_rows = 1 - (1 - _LATER_ROWS_WEIGHT) * _strength_of_aids(growth)
+        gains = self.gain[:, None] * jnp.where(jnp.arange(self.sizes.block_size) == 0, 1, later_rows)
+        return self.operations.reconstruct_tied(self.frames[...], gains, selection.active_blocks, x)
+
+    def loss(self, residuals: Float[Array, "B d"], growth: Growth) -> Float[Array, ""]:
+        """Returns the squared error, less most of the part that lies along the loud axes."""
+        loud = matmul(residuals, jax.lax.stop_gradient(self.loud_axes[...]).T, self.operations.kernels.dtype)
+        return (residuals**2).sum() - _strength_of_aids(growth) * (loud**2).sum()
+
+
+def _strength_of_aids(growth: Growth) -> Float[Array, ""]:
+    return jnp.minimum(1, growth.run_left / _FADE_OUT_SHARE)
+
+
+def _principal_axes(x: Float[Array, "N d"], count: int) -> tuple[Float[Array, " count"], Float[Array, "count d"]]:
+    """Returns the largest second moments and their axes, by subspace iteration. A full eigensolver is slow."""
+    moments = matmul(x.T, x) / len(x)
+    basis = jax.random.normal(jax.random.key(0), (len(moments), min(2 * count, len(moments))))
+    basis = jax.lax.fori_loop(0, _POWER_ITERATIONS, lambda _, basis: jnp.linalg.qr(matmul(moments, basis))[0], basis)
+    variances, turn = jnp.linalg.eigh(matmul(basis.T, matmul(moments, basis)))
+    return variances[::-1][:count], matmul(basis, turn[:, ::-1][:, :count]).T

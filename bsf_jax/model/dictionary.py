@@ -1,7 +1,7 @@
 """What every dictionary on the devices has in common. `docs/extending.md` shows how to add a kind."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,17 @@ from bsf_jax.model.selection import FULLY_GROWN, Codes, Growth, Ranking, Selecti
 Arrays = dict[str, Any]  # a dictionary's parameters, their gradients or its exported terms, by name
 
 
+class FrameUpdates(NamedTuple):
+    """How the optimiser treats a kind's frames."""
+
+    momentum_decay: float = 0.8
+    second_moment_decay: float = 0.95
+    rate_factor: float = 1.0  # multiplies the default learning rate
+    # Where rows have roles, each has its own second moment, and may turn inside its block.
+    is_ordered: bool = False
+    first_row_rate: float = 1.0  # as a share of the other rows' rate
+
+
 class ShardedDictionary(nnx.Module):
     """A dictionary whose blocks are spread over the mesh. It takes tokens that are already centred and scaled.
 
@@ -31,6 +42,7 @@ class ShardedDictionary(nnx.Module):
         rngs: Draws the first frames.
     """
 
+    frame_updates: ClassVar[FrameUpdates] = FrameUpdates()
     shared_parameters: ClassVar[tuple[str, ...]] = ()  # every other parameter has a row for each block
 
     def __init__(self, sizes: Sizes, operations: Operations, options: Mapping[str, Any], *, rngs: nnx.Rngs):
@@ -76,7 +88,7 @@ class ShardedDictionary(nnx.Module):
     ) -> tuple[Float[Array, "B d"], Selection]:
         """Returns `decode(encode(x))` by the fast kernels, and the selection. Only `kept` tokens get active blocks."""
         selection = self.select_for_training(x, kept, growth)
-        return self.reconstruct(x, growth.limit(selection)), selection
+        return self.reconstruct(x, growth.limit(selection), growth), selection
 
     @property
     def grows(self) -> bool:
@@ -88,9 +100,16 @@ class ShardedDictionary(nnx.Module):
         blocks, scores = self.operations.best_blocks(x, growth.weaken_later_rows(self.ranking()), self.slots)
         return Selection(blocks, scores, self.is_active(scores) & kept[:, None])
 
-    def reconstruct(self, x: Float[Array, "B d"], selection: Selection) -> Float[Array, "B d"]:
+    def reconstruct(self, x: Float[Array, "B d"], selection: Selection, growth: Growth) -> Float[Array, "B d"]:
         """Encodes and decodes with the selected blocks, in one operation whose gradient is fused."""
         raise NotImplementedError
+
+    def loss(self, residuals: Float[Array, "B d"], growth: Growth) -> Float[Array, ""]:
+        """Returns what training minimises. The residual of a masked token is zeros."""
+        return (residuals**2).sum()
+
+    def fit_to_sample(self, x: Float[Array, "N d"]) -> None:
+        """Sets any parameters that come from the first batches, before the first step. Masked tokens are zeros."""
 
     def learning_rates(self, rate: Float[Array, ""]) -> Arrays:
         """Returns the rate of each parameter that learns by its gradient, given that of the frames."""

@@ -13,9 +13,15 @@ _LARGEST_SPELT_OUT = 8  # up to this block size, a product is faster written out
 _PIECES = 16
 
 
-def tangent(frames: Float[Array, "G b d"], moves: Float[Array, "G b d"]) -> Float[Array, "G b d"]:
-    """Returns the part of `moves` that leaves each subspace. The rest would only stretch or spin its frame."""
-    return moves - _mix(_overlaps(moves, frames), frames)
+def tangent(
+    frames: Float[Array, "G b d"], moves: Float[Array, "G b d"], is_ordered: bool = False
+) -> Float[Array, "G b d"]:
+    """Returns the part of `moves` that leaves each subspace. The rest would only stretch or spin its frame.
+
+    If the rows are ordered, a spin matters. Each row then also keeps its move towards the rows after it.
+    """
+    overlaps = _overlaps(moves, frames)
+    return moves - _mix(jnp.tril(overlaps) if is_ordered else overlaps, frames)
 
 
 def orthonormalize(rows: Float[Array, "G b d"], ridge: Float[Array, ""] | float = 1e-30) -> Float[Array, "G b d"]:

@@ -17,7 +17,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.kernels.choice import Sizes
 from bsf_jax.model.dictionary import Arrays, ShardedDictionary
 from bsf_jax.model.operations import Operations
-from bsf_jax.model.selection import Codes, Ranking, Selection
+from bsf_jax.model.selection import Codes, Growth, Ranking, Selection
 
 _GAIN_RATE = 0.05  # as a share of the angle by which a step turns a frame
 
@@ -49,7 +49,7 @@ class Grassmannian(ShardedDictionary):
         selection, projections = self.select_and_project(x)
         return selection.codes(self.gain[selection.blocks, None] * projections)
 
-    def reconstruct(self, x: Float[Array, "B d"], selection: Selection) -> Float[Array, "B d"]:
+    def reconstruct(self, x: Float[Array, "B d"], selection: Selection, growth: Growth) -> Float[Array, "B d"]:
         return self.operations.reconstruct_tied(self.frames[...], self.gain, selection.active_blocks, x)
 
     def learning_rates(self, rate: Float[Array, ""]) -> Arrays:

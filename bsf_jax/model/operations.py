@@ -75,9 +75,16 @@ class Operations:
         return self._sum_over_shards(on_shard, (frames,), codes.blocks, codes.coordinates)
 
     def reconstruct_tied(
-        self, frames: Float[Array, "G b d"], gain: Float[Array, " G"], blocks: Int[Array, "B k"], x: Float[Array, "B d"]
+        self,
+        frames: Float[Array, "G b d"],
+        gain: Float[Array, "G *b"],
+        blocks: Int[Array, "B k"],
+        x: Float[Array, "B d"],
     ) -> Float[Array, "B d"]:
-        """Returns the sum of gain_g D_g^T D_g x over each token's blocks. Its gradient is fused, for training."""
+        """Returns the sum of gain_g D_g^T D_g x over each token's blocks, with a fused gradient, for training.
+
+        There may be a gain for each block, or for each row.
+        """
 
         def on_shard(frames: Array, gain: Array, blocks: Array, x: Array) -> Array:
             return self.kernels.reconstruct(frames, gain, jnp.sort(blocks), x)  # empty slots must come last

@@ -48,10 +48,11 @@ class Selection(NamedTuple):
 
 
 class Growth(NamedTuple):
-    """How much of the dictionary takes part, early in training. The defaults are all of it."""
+    """How far a run has come, and how much of the dictionary takes part by now. The defaults are a finished run's."""
 
     later_rows: Float[Array, ""] | float = 1.0  # the weight, in a block's score, of its rows after the first
     slots: Int[Array, ""] | int = 2**30  # how many of a token's best blocks are added up
+    run_left: Float[Array, ""] | float = 0.0  # the share of the run that is still to come
 
     def weaken_later_rows(self, ranking: Ranking) -> Ranking:
         """Returns the ranking with less weight on each block's rows after the first."""

@@ -17,7 +17,7 @@ from bsf_jax.kernels.choice import Sizes
 from bsf_jax.kernels.matmul import matmul
 from bsf_jax.model.dictionary import Arrays, ShardedDictionary
 from bsf_jax.model.operations import Operations
-from bsf_jax.model.selection import Codes, Ranking, Selection
+from bsf_jax.model.selection import Codes, Growth, Ranking, Selection
 
 _FIRST_ENCODER_NORM = 0.25
 _ENCODER_RATE = 0.3  # as a share of the frames' rate
@@ -53,7 +53,7 @@ class Untied(ShardedDictionary):
     def decode(self, codes: Codes) -> Float[Array, "B d"]:
         return super().decode(codes) + self.offset[...]
 
-    def reconstruct(self, x: Float[Array, "B d"], selection: Selection) -> Float[Array, "B d"]:
+    def reconstruct(self, x: Float[Array, "B d"], selection: Selection, growth: Growth) -> Float[Array, "B d"]:
         terms = self.encoder[...], self.bias[...], self.frames[...]
         return self.operations.reconstruct_untied(*terms, selection.blocks, self.gates(selection), x) + self.offset[...]
 

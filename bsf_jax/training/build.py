@@ -7,6 +7,7 @@ from bsf_jax.kernels.allocator import keep_freed_memory
 from bsf_jax.kernels.choice import Hardware, Sizes, choose
 from bsf_jax.kinds import KINDS
 from bsf_jax.mesh import DATA, MODEL
+from bsf_jax.model import CLASSES
 from bsf_jax.model.operations import Operations
 from bsf_jax.training.adaptive import AdaptiveBlocks
 from bsf_jax.training.revival import Revival
@@ -39,5 +40,8 @@ def make_trainer(config: ConfigDict, width: int, mesh: Mesh, target_hardware: Ha
         if kernels.platform == "cpu":
             keep_freed_memory()
         tokens = max(1, config.train.batch_size // mesh.shape[DATA])
-        kernels = verified_on_all_hosts(kernels, config.kernels, sizes.of_one_shard(mesh.shape[MODEL]), tokens)
+        shard = sizes.of_one_shard(mesh.shape[MODEL])
+        kernels = verified_on_all_hosts(
+            kernels, config.kernels, shard, tokens, CLASSES[config.model.kind].frame_updates
+        )
     return Trainer(config, sizes, Operations(mesh, kernels), upkeep_for(config))

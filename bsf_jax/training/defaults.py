@@ -6,6 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bsf_jax.formats.paths import is_remote
+from bsf_jax.model import CLASSES
 
 _BUCKET_READ_BYTES = 2**22
 _WARM_START_SHARE = 0.1  # of the usual learning rate, which would undo what the dictionary has learnt
@@ -19,7 +20,9 @@ def derive_settings(config: ConfigDict, width: int, available_tokens: int) -> di
     steps = train.tokens // batch_size
     dead_after_tokens = round(max(500 * tokens_per_use, min(train.tokens / 50, 10_000_000)))
     read_tokens = config.data.read_tokens or (_BUCKET_READ_BYTES // (2 * width) if is_remote(config.data.path) else 1)
-    turn = _turn_per_step(steps, width) * (_WARM_START_SHARE if train.start_from else 1)
+    turn = _turn_per_step(steps, width, CLASSES[config.model.kind].frame_updates.rate_factor) * (
+        _WARM_START_SHARE if train.start_from else 1
+    )
     return {
         "data.read_tokens": read_tokens,
         "data.shuffle_tokens": config.data.shuffle_tokens or _shuffle_tokens(config, read_tokens),
@@ -48,6 +51,6 @@ def _batch_size(tokens: int, available_tokens: int) -> int:
     return min(size, 2 ** int(math.log2(min(tokens, available_tokens))))
 
 
-def _turn_per_step(steps: int, width: int) -> float:
+def _turn_per_step(steps: int, width: int, factor: float) -> float:
     """Returns the peak angle by which a step turns a frame. Long runs and wide, noisy gradients want short steps."""
-    return min(0.6, 7 / math.sqrt(steps) * (768 / width) ** 0.25)
+    return min(0.6, factor * 7 / math.sqrt(steps) * (768 / width) ** 0.25)

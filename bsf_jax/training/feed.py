@@ -6,6 +6,7 @@ import itertools
 import logging
 from collections.abc import Iterator
 
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
@@ -33,18 +34,19 @@ class Feed:
         self._from_first_step: Iterator[Array] | None = None
 
     @functools.cached_property
-    def normalization(self) -> Normalization:
-        """The statistics of the first batches. Those batches are kept to be trained on, so none is read twice."""
+    def sample(self) -> tuple[Normalization, Float[Array, "N d"]]:
+        """The statistics of the first batches, and their tokens. They are also trained on, and not read twice."""
         source = self._open(first_step=1)
         first = list(itertools.islice(source, -(-STATISTICS_TOKENS // self._config.train.batch_size)))
         self._from_first_step = itertools.chain(first, source)
         sample = np.concatenate([multihost_utils.process_allgather(batch, tiled=True) for batch in first])
         normalization = fit_normalization(sample, self._config.data.max_norm_ratio)
         _report_mask(normalization, sample)
-        return normalization
+        return normalization, jnp.concatenate(first)
 
     def batches(self, first_step: int) -> Iterator[tuple[int, Float[Array, "B d"]]]:
         """Returns each step, counted from 1, with its batch. It is called once."""
+        vars(self).pop("sample", None)  # frees its memory on the devices
         if first_step == 1 and self._from_first_step:
             return enumerate(self._from_first_step, start=1)
         return enumerate(self._open(first_step), start=first_step)

@@ -9,41 +9,41 @@ from jaxtyping import Array, Float
 
 from bsf_jax.kernels.choice import Kernels
 from bsf_jax.model import geometry
+from bsf_jax.model.dictionary import FrameUpdates
 
-MOMENTUM_DECAY = 0.8
-SECOND_MOMENT_DECAY = 0.95
 EPSILON = 1e-16
+_USUAL = FrameUpdates()
 
 
 class BlockMoments(NamedTuple):
     """Adam's state for one parameter."""
 
     momentum: Float[Array, "G ..."]
-    second_moment: Float[Array, " G"]  # the running mean square of a block's gradient
+    second_moment: Float[Array, "G *b"]  # the running mean square of the gradient of a block, or of each of its rows
 
 
-def project_to_tangent() -> optax.GradientTransformation:
-    """Keeps only the part of a frame's gradient that moves its subspace."""
-    return optax.stateless_with_tree_map(lambda gradient, frames: geometry.tangent(frames, gradient))
+def project_to_tangent(is_ordered: bool = False) -> optax.GradientTransformation:
+    """Keeps only the part of a frame's gradient that changes the model."""
+    return optax.stateless_with_tree_map(lambda gradient, frames: geometry.tangent(frames, gradient, is_ordered))
 
 
-def scale_by_block_adam() -> optax.GradientTransformation:
-    """Adam with one second moment a block: no basis is favoured, and the state is half the size.
+def scale_by_block_adam(settings: FrameUpdates = _USUAL) -> optax.GradientTransformation:
+    """Adam with one second moment a block, or a row: no basis of the activations is favoured, and the state is halved.
 
     There is no bias correction, so a revived block restarts from zeros. The two decays nearly cancel each other's bias.
     """
 
     def init(blocks: Float[Array, "G ..."]) -> BlockMoments:
-        return BlockMoments(jnp.zeros_like(blocks), jnp.zeros(len(blocks)))
+        return BlockMoments(jnp.zeros_like(blocks), jnp.zeros(blocks.shape[: 2 if settings.is_ordered else 1]))
 
     def update(
         gradient: Float[Array, "G ..."], moments: BlockMoments, params: Any = None
     ) -> tuple[Array, BlockMoments]:
-        within_block = tuple(range(1, gradient.ndim))
-        mean_square = (gradient**2).mean(within_block)
-        momentum = MOMENTUM_DECAY * moments.momentum + (1 - MOMENTUM_DECAY) * gradient
-        second_moment = SECOND_MOMENT_DECAY * moments.second_moment + (1 - SECOND_MOMENT_DECAY) * mean_square
-        scale = jnp.expand_dims(jax.lax.rsqrt(second_moment + EPSILON), within_block)
+        shared_axes = tuple(range(moments.second_moment.ndim, gradient.ndim))
+        mean_square = (gradient**2).mean(shared_axes)
+        momentum = optax.incremental_update(gradient, moments.momentum, 1 - settings.momentum_decay)
+        second_moment = optax.incremental_update(mean_square, moments.second_moment, 1 - settings.second_moment_decay)
+        scale = jnp.expand_dims(jax.lax.rsqrt(second_moment + EPSILON), shared_axes)
         return momentum * scale, BlockMoments(momentum, second_moment)
 
     return optax.GradientTransformation(init, update)
@@ -55,23 +55,36 @@ def retract() -> optax.GradientTransformation:
 
 
 def step_frames(
-    kernels: Kernels, frames: Float[Array, "G b d"], gradient: Float[Array, "G b d"], moments: BlockMoments, rate: Array
+    kernels: Kernels,
+    frames: Float[Array, "G b d"],
+    gradient: Float[Array, "G b d"],
+    moments: BlockMoments,
+    rate: Float[Array, "*G"],
+    settings: FrameUpdates = _USUAL,
 ) -> tuple[Float[Array, "G b d"], BlockMoments]:
     """Returns the frames after one step, and their moments. `rate` is one number, or one for each block."""
+    row_shares = (settings.first_row_rate, *[1.0] * (frames.shape[1] - 1))
     if kernels.update == "pallas":
         update = kernels.pallas("update", "update_frames")
         rates = jnp.broadcast_to(rate, len(frames))
-        constants = MOMENTUM_DECAY, SECOND_MOMENT_DECAY, EPSILON
-        frames, momentum, second_moment = update(frames, gradient, *moments, rates, constants)
+        constants = settings.momentum_decay, settings.second_moment_decay, EPSILON
+        frames, momentum, second_moment = update(frames, gradient, *moments, rates, row_shares, constants)
         return frames, BlockMoments(momentum, second_moment)
-    chain = optax.chain(project_to_tangent(), scale_by_block_adam(), optax.scale(-rate[..., None, None]), retract())
+    descend = optax.scale(-rate[..., None, None] * jnp.array(row_shares)[:, None])
+    chain = optax.chain(project_to_tangent(settings.is_ordered), scale_by_block_adam(settings), descend, retract())
     empty = optax.EmptyState()
     updates, (_, moments, _, _) = chain.update(gradient, (empty, moments, empty, empty), frames)
     return optax.apply_updates(frames, updates), moments
 
 
+def no_moments(name: str, values: Array, settings: FrameUpdates) -> BlockMoments:
+    """Returns Adam's first state for a parameter."""
+    return scale_by_block_adam(settings if name == "frames" else _USUAL).init(values)
+
+
 def step_parameters(
     kernels: Kernels,
+    settings: FrameUpdates,
     params: dict[str, Array],
     gradients: dict[str, Array],
     moments: dict[str, BlockMoments],
@@ -82,7 +95,8 @@ def step_parameters(
     moments = dict(moments)
     for name, rate in rates.items():
         if name == "frames":  # every kind has them, and they stay orthonormal
-            params[name], moments[name] = step_frames(kernels, params[name], gradients[name], moments[name], rate)
+            terms = params[name], gradients[name], moments[name]
+            params[name], moments[name] = step_frames(kernels, *terms, rate, settings)
         else:
             direction, moments[name] = scale_by_block_adam().update(gradients[name], moments[name])
             params[name] -= rate * direction

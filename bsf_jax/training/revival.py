@@ -39,7 +39,7 @@ def restart_blocks(
 ) -> TrainState:
     """Makes each chosen block span the residuals of b tokens, drawn in proportion to their squared error."""
     dictionary = trainer.dictionary(state.params)
-    x, kept = trainer.normalize(state, batch)
+    x, kept = trainer.normalize(state.normalization, batch)
     reconstruction, _ = dictionary(x, kept)
     values = dictionary.restarted_values(_frames_along((x - reconstruction) * kept[:, None], trainer, state))
 

@@ -147,9 +147,9 @@ def _open_run(feed: Feed, held: _Claim) -> Run:
         _log.info(f"Resuming {held.workdir.folder} from step {int(state.step):,}.")
     elif config.train.start_from:
         _log.info(f"Starting from {config.train.start_from}.")
-        state = warm_start.warm_state(trainer, held.parent or warm_start.load_parent(config), feed.normalization)
+        state = warm_start.warm_state(trainer, held.parent or warm_start.load_parent(config), *feed.sample)
     else:
-        state = trainer.initial_state(feed.normalization)
+        state = trainer.initial_state(*feed.sample)
     return Run(trainer, state, feed.inputs, held_out, held.workdir, held.lease, held.resources)
 
 

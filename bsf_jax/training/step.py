@@ -69,6 +69,7 @@ class Trainer:
 
         shapes = nnx.eval_shape(self._new_dictionary)
         self._structure = nnx.graphdef(shapes)
+        self._frame_updates = shapes.frame_updates
         self._param_specs = shapes.partition_specs
         self._moment_specs = {name: self._param_specs[name] for name in jax.eval_shape(shapes.learning_rates, 1.0)}
         self.state_shardings = state_shardings(self.mesh, self._param_specs, self._moment_specs)
@@ -89,22 +90,23 @@ class Trainer:
     def _step(
         self, state: TrainState, batch: Float[Array, "B d"], observes: bool = False
     ) -> tuple[TrainState, StepSums]:
-        """Takes one step of gradient descent on the squared error."""
+        """Takes one step of gradient descent on the dictionary's loss."""
         settings = self.config.train
         dictionary = self.dictionary(state.params)
-        x, kept = self.normalize(state, batch)
+        x, kept = self.normalize(state.normalization, batch)
         seen = x
         if settings.noise:
             seen = x + settings.noise * jax.random.normal(jax.random.fold_in(self.key(state.step), 1), x.shape)
         growing_steps = settings.growth_share * self.steps if dictionary.grows and not settings.start_from else 0
         growth = schedules.growth(state.step, growing_steps, dictionary.slots)
+        growth = growth._replace(run_left=0.0 if settings.start_from else 1 - (state.step + 1) / self.steps)
 
         def loss(params: dict[str, Array]) -> tuple[Array, tuple[Array, Selection]]:
             reconstruction, selection = self.dictionary(params)(seen, kept, growth)
             residuals = (x - reconstruction) * kept[:, None]
-            return (residuals**2).sum(), (residuals, selection)
+            return dictionary.loss(residuals, growth), (residuals, selection)
 
-        (error, (residuals, selection)), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
+        gradients, (residuals, selection) = jax.grad(loss, has_aux=True)(state.params)
         if observes:
             observation = Observation(seen, growth.limit(selection).active_blocks, residuals)
             state = state._replace(evidence=self.upkeep.observe(state, observation))
@@ -118,20 +120,23 @@ class Trainer:
         idle_steps = jnp.where(uses > 0, 0, state.idle_steps + 1)
         state = state._replace(step=state.step + 1, params=params, moments=moments, idle_steps=idle_steps)
         dead_share = self.is_dead(state).mean()
+        error = (residuals**2).sum()
         return state, StepSums(error, (x**2).sum(), kept.sum(), selection.is_active.sum(), dead_share, rate)
 
     def dictionary(self, params: dict[str, Array]) -> ShardedDictionary:
         """Returns the dictionary that has these parameters."""
         return nnx.merge(self._structure, params)
 
-    def normalize(self, state: TrainState, batch: Float[Array, "B d"]) -> tuple[Float[Array, "B d"], Bool[Array, " B"]]:
+    def normalize(
+        self, normalization: Normalization, batch: Float[Array, "B d"]
+    ) -> tuple[Float[Array, "B d"], Bool[Array, " B"]]:
         """Returns the centred and scaled tokens, and which ones pass the mask.
 
         A masked token becomes zeros, so that nothing computed from it can overflow.
         """
         raw = jax.lax.with_sharding_constraint(batch, NamedSharding(self.mesh, BY_TOKEN)).astype(jnp.float32)
-        kept = state.normalization.keeps(raw)
-        return jnp.where(kept[:, None], state.normalization.apply(raw), 0), kept
+        kept = normalization.keeps(raw)
+        return jnp.where(kept[:, None], normalization.apply(raw), 0), kept
 
     def is_dead(self, state: TrainState) -> Bool[Array, " G"]:
         """Returns which blocks are dead. A restart alone does not make a block live: it has to be selected."""
@@ -145,15 +150,19 @@ class Trainer:
         """Returns the state's shapes and shardings, with nothing allocated."""
         scalar = jax.ShapeDtypeStruct((), jnp.float32)
         mean = jax.ShapeDtypeStruct((self.sizes.width,), jnp.float32)
-        return self.initial_state.eval_shape(Normalization(mean, scalar, scalar))
+        batch = jax.ShapeDtypeStruct((self.config.train.batch_size, self.sizes.width), jnp.float32)
+        return self.initial_state.eval_shape(Normalization(mean, scalar, scalar), batch)
 
     def _new_dictionary(self) -> ShardedDictionary:
         model = self.config.model
         return CLASSES[model.kind](self.sizes, self.operations, model.to_dict(), rngs=nnx.Rngs(self.key(0)))
 
-    def _initial_state(self, normalization: Normalization) -> TrainState:
-        params = self._new_dictionary().parameters
-        moments = {name: optimizer.scale_by_block_adam().init(params[name]) for name in self._moment_specs}
+    def _initial_state(self, normalization: Normalization, sample: Float[Array, "N d"]) -> TrainState:
+        """Returns a new run's state. `sample` holds the raw activations that `normalization` was fitted to."""
+        dictionary = self._new_dictionary()
+        dictionary.fit_to_sample(self.normalize(normalization, sample)[0])
+        params = dictionary.parameters
+        moments = {name: optimizer.no_moments(name, params[name], self._frame_updates) for name in self._moment_specs}
         zeros = jnp.zeros(self.sizes.num_blocks, jnp.int32)
         state = TrainState(jnp.int32(0), normalization, params, moments, idle_steps=zeros, revived_at=zeros)
         return self.upkeep.initial_state(state)
@@ -163,13 +172,13 @@ class Trainer:
         rate_specs = {name: BY_BLOCK if rate.ndim else REPLICATED for name, rate in rates.items()}
         in_specs = self._param_specs, self._param_specs, self._moment_specs, rate_specs
         out_specs = self._param_specs, self._moment_specs
-        update = functools.partial(optimizer.step_parameters, self.kernels)
+        update = functools.partial(optimizer.step_parameters, self.kernels, self._frame_updates)
         return on_each_shard(update, self.mesh, in_specs, out_specs)(params, gradients, moments, rates)
 
     def _score(self, state: TrainState, batch: Float[Array, "B d"]) -> TokenScores:
         """Encodes and decodes a batch, as the exported dictionary would."""
         dictionary = self.dictionary(state.params)
-        x, kept = self.normalize(state, batch)
+        x, kept = self.normalize(state.normalization, batch)
         codes = dictionary.encode(x)
         errors = ((x - dictionary.decode(codes)) ** 2).sum(-1) * kept
         blocks = jnp.where(kept[:, None], codes.blocks, -1)

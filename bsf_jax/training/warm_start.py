@@ -82,12 +82,13 @@ def with_parents_data(trained_on: TrainedOn, parent: Dictionary) -> TrainedOn:
     return trained_on._replace(hashes=np.union1d(trained_on.hashes, parent.trained_on.hashes))
 
 
-def warm_state(trainer: Trainer, parent: Dictionary, normalization: Normalization) -> TrainState:
-    """Returns a run's first state, with the parent's weights. `normalization` is that of the new data."""
+def warm_state(trainer: Trainer, parent: Dictionary, normalization: Normalization, sample: jax.Array) -> TrainState:
+    """Returns a run's first state, with the parent's weights. `normalization` and `sample` are of the new data."""
     terms = _terms_for(parent, normalization, trainer.sizes.kind.is_tied)
     params = CLASSES[trainer.config.model.kind].parameters_from(terms)
-    state = trainer.initial_state(normalization)
-    return state._replace(params={name: _replace(old, params[name]) for name, old in state.params.items()})
+    state = trainer.initial_state(normalization, sample)
+    inherited = {name: _replace(old, params[name]) for name, old in state.params.items() if name in params}
+    return state._replace(params=state.params | inherited)
 
 
 def _replace(old: jax.Array, new: np.ndarray) -> jax.Array:

@@ -22,6 +22,12 @@ def test_the_step_lowers_for_tpu(kind):
     assert "tpu_custom_call" in absent.lower_for_tpu(LARGE, 2, 4, kind).as_text()
 
 
+@pytest.mark.parametrize("function", ["initial_state", "step"])
+def test_anchored_blocks_lower_for_tpu(function):
+    text = absent.lower_for_tpu(LARGE, 2, 4, "v5p", function, **{"model.kind": "anchored"}).as_text()
+    assert ("tpu_custom_call" in text) == (function == "step")
+
+
 def test_a_step_that_gathers_evidence_lowers_for_tpu():
     lowered = absent.lower_for_tpu(LARGE, 2, 4, "v5e", "observing_step", **{"model.adaptive": True})
     assert "tpu_custom_call" in lowered.as_text()
@@ -29,17 +35,24 @@ def test_a_step_that_gathers_evidence_lowers_for_tpu():
 
 @needs_cuda_compiler
 @pytest.mark.parametrize(
-    ("shape", "data", "model"),
-    [(LARGE, 1, 1), (LARGE, 2, 4), (Shape(1000, 896, 5000, 3, 7), 1, 2), (Shape(512, 2304, 8192, 8, 16), 1, 1)],
+    ("shape", "data", "model", "kind"),
+    [
+        (LARGE, 1, 1, "grassmannian"),
+        (LARGE, 2, 4, "grassmannian"),
+        (LARGE, 2, 4, "anchored"),
+        (Shape(1000, 896, 5000, 3, 7), 1, 2, "grassmannian"),
+        (Shape(512, 2304, 8192, 8, 16), 1, 1, "grassmannian"),
+    ],
 )
-def test_the_step_compiles_for_h100_without_spills_and_as_planned(monkeypatch, capfd, shape, data, model):
+def test_the_step_compiles_for_h100_without_spills_and_as_planned(monkeypatch, capfd, shape, data, model, kind):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    trainer = absent.h100_trainer(shape, data, model)
+    trainer = absent.h100_trainer(shape, data, model, **{"model.kind": kind})
     program = absent.trace(trainer).lower().compile().as_text()
     spills = re.findall(r"(\d+) bytes spill stores", "".join(capfd.readouterr()))
     assert program.count('"mosaic_gpu_v2"') >= 7  # energy, two selections, two projections, combine, accumulate, update
     assert set(spills) == {"0"}
-    planned = plan(shape.config(**{"data.width": shape.d, "mesh.data": data, "mesh.model": model}), "h100")
+    settings = {"data.width": shape.d, "mesh.data": data, "mesh.model": model, "model.kind": kind}
+    planned = plan(shape.config(**settings), "h100")
     assert planned["step_bytes"] == pytest.approx(absent.most_bytes_per_device(trainer), rel=0.2)
 
 
@@ -49,7 +62,7 @@ def test_starting_takes_less_memory_than_a_step():
 
 
 @needs_cuda_compiler
-@pytest.mark.parametrize("kind", ["group_lasso", "sae"])
+@pytest.mark.parametrize("kind", ["group_lasso", "batch_topk", "sae"])
 def test_the_other_kinds_compile_for_h100(kind):
     shape = Shape(1024, 1024, 16384, 1 if kind == "sae" else 4, 16)
     assert absent.compile_for_h100(shape, 1, 2, **{"model.kind": kind}).as_text().count('"mosaic_gpu_v2"') >= 7

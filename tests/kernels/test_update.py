@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from bsf_jax.kernels.choice import Kernels, Sizes
+from bsf_jax.model.dictionary import FrameUpdates
 from bsf_jax.training.adaptive import AdaptiveBlocks
-from bsf_jax.training.optimizer import MOMENTUM_DECAY, SECOND_MOMENT_DECAY, BlockMoments, step_frames
+from bsf_jax.training.optimizer import BlockMoments, step_frames
 from tests.helpers import random_frames, relative_error
 from tests.kernels.back_ends import GPU, pallas
 
@@ -23,12 +24,31 @@ def test_the_update_matches_float64_qr(platform, size, width):
 
     frames = frames.astype(np.float64)
     tangent = gradient - gradient @ frames.mT @ frames
-    momentum = MOMENTUM_DECAY * momentum + (1 - MOMENTUM_DECAY) * tangent
-    power = SECOND_MOMENT_DECAY * power + (1 - SECOND_MOMENT_DECAY) * (tangent**2).mean((1, 2))
+    momentum = 0.8 * momentum + (1 - 0.8) * tangent
+    power = 0.95 * power + (1 - 0.95) * (tangent**2).mean((1, 2))
     q, r = np.linalg.qr((frames - rate * momentum / np.sqrt(power + 1e-30)[:, None, None]).mT)
     assert relative_error(found, q.mT * np.sign(np.diagonal(r, axis1=1, axis2=2))[..., None]) < 1e-5
     assert relative_error(moments.momentum, momentum) < 1e-5
     assert relative_error(moments.second_moment, power) < 1e-5
+
+
+@pytest.mark.parametrize("platform", ["reference", GPU])
+def test_ordered_rows_each_have_their_own_moment_and_may_turn_inside_their_block(platform):
+    rng, rate = np.random.default_rng(0), np.float32(0.05)
+    frames, second = random_frames(rng, 3, 4, 256), rng.random((3, 4), np.float32)
+    gradient, momentum = rng.standard_normal((2, 3, 4, 256), np.float32)
+    kernels = Kernels() if platform == "reference" else pallas(platform, "update")
+    settings = FrameUpdates(0.5, 0.8, is_ordered=True, first_row_rate=0.7)
+    step = jax.jit(lambda *a: step_frames(kernels, *a, settings))
+    found, moments = step(frames, gradient, BlockMoments(momentum, second), rate)
+
+    frames = frames.astype(np.float64)
+    tangent = gradient - np.tril(gradient @ frames.mT) @ frames
+    second = 0.8 * second + 0.2 * (tangent**2).mean(2)
+    move = rate * np.c_[[0.7, 1, 1, 1]] * (momentum + tangent) / 2 / np.sqrt(second)[..., None]
+    q, r = np.linalg.qr((frames - move).mT)
+    assert relative_error(found, q.mT * np.sign(np.diagonal(r, axis1=1, axis2=2))[..., None]) < 1e-5
+    assert relative_error(moments.second_moment, second) < 1e-5
 
 
 @pytest.mark.parametrize("platform", ["reference", GPU])

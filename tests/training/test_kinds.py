@@ -1,4 +1,4 @@
-"""The dictionaries with an encoder of their own, and what all kinds share."""
+"""The kinds other than the plain Grassmannian, and what all kinds share."""
 
 import shutil
 
@@ -16,6 +16,7 @@ from bsf_jax.training import train
 from tests.helpers import new_dictionary, relative_error, small_config
 
 SHAPES = {
+    "anchored": {"model__kind": "anchored", "model__num_blocks": 128},
     "vanilla": {"model__kind": "vanilla"},
     "group_lasso": {"model__kind": "group_lasso"},
     "batch_topk": {"model__kind": "batch_topk"},
@@ -62,7 +63,7 @@ def test_each_learns_and_exports_what_it_reports(kind, planted_file, tmp_path):
     assert row["active_blocks"] == pytest.approx(config.model.k, rel=0.05)
 
 
-@pytest.mark.parametrize("kind", ["group_lasso", "batch_topk", "sae"])
+@pytest.mark.parametrize("kind", ["anchored", "group_lasso", "batch_topk", "sae"])
 def test_meshes_and_resuming_give_the_same_training(kind, planted_file, tmp_path):
     settings = SHAPES[kind] | {"train__noise": 0.1, "train__tokens": 128 * 20}
     train(small_config(planted_file, **settings), tmp_path / "one")

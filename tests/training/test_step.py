@@ -18,7 +18,7 @@ def begin(mesh=(1, 1), **overrides):
     config = small_config("unused", **overrides)
     config.update_from_flattened_dict(derive_settings(config, 50, len(X)))
     trainer = make_trainer(config, 50, make_mesh(32, *mesh))
-    return trainer, trainer.initial_state(fit_normalization(X, 2.5))
+    return trainer, trainer.initial_state(fit_normalization(X, 2.5), X)
 
 
 def run(trainer, state, steps, revive=True):

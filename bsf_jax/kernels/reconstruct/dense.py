@@ -14,7 +14,7 @@ from bsf_jax.kernels.matmul import matmul
 def reconstruct(
     dtype: Any,
     frames: Float[Array, "G b d"],
-    gain: Float[Array, " G"],
+    gain: Float[Array, "G *b"],
     blocks: Int[Array, "B k"],
     x: Float[Array, "B d"],
 ) -> Float[Array, "B d"]:
@@ -22,7 +22,8 @@ def reconstruct(
     directions = by_row(frames)
     # A comparison for each slot, since a TPU scatters one element at a time.
     is_chosen = (blocks[:, :, None] == jnp.arange(len(frames))).any(1)
-    codes = _matmul(dtype, x, directions.T) * jnp.tile(jnp.where(is_chosen, gain, 0), frames.shape[1])
+    gains = jnp.broadcast_to(gain.reshape(len(gain), -1), frames.shape[:2]).T.ravel()
+    codes = _matmul(dtype, x, directions.T) * jnp.where(jnp.tile(is_chosen, frames.shape[1]), gains, 0)
     return _matmul(dtype, codes, directions)
 
 

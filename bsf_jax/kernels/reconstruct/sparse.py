@@ -28,7 +28,7 @@ def reconstruct(
     ops: SparseOps,
     dtype: Any,
     frames: Float[Array, "G b d"],
-    gain: Float[Array, " G"],
+    gain: Float[Array, "G *b"],
     blocks: Int[Array, "B k"],
     x: Float[Array, "B d"],
 ) -> Float[Array, "B d"]:
@@ -38,17 +38,17 @@ def reconstruct(
 
 def _forward(ops: SparseOps, dtype: Any, frames: Array, gain: Array, blocks: Array, x: Array) -> tuple[Array, Any]:
     frames = frames.astype(dtype)
-    gains = gain.at[blocks].get(mode="fill", fill_value=0)[..., None]
+    gains = gain.reshape(len(gain), -1).at[blocks].get(mode="fill", fill_value=0)
     z = ops.project(frames, blocks, x)
-    return ops.combine(frames, blocks, gains * z), (frames, gains, blocks, x, z)
+    return ops.combine(frames, blocks, gains * z), (frames, gain, gains, blocks, x, z)
 
 
 def _backward(ops: SparseOps, dtype: Any, saved: Any, cotangent: Array) -> tuple[Array, Array, None, Array]:
-    frames, gains, blocks, x, z = saved
+    frames, gain, gains, blocks, x, z = saved
     u = ops.project(frames, blocks, cotangent)
     return (
         ops.accumulate(len(frames), blocks, [(gains * z, cotangent.astype(dtype)), (gains * u, x.astype(dtype))]),
-        jnp.zeros(len(frames)).at[blocks].add((z * u).sum(-1), mode="drop"),
+        jnp.zeros_like(gain).at[blocks].add((z * u).sum(-1) if gain.ndim == 1 else z * u, mode="drop"),
         None,
         ops.combine(frames, blocks, gains * u),  # compiled away unless x has a gradient
     )

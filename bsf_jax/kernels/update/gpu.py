@@ -14,12 +14,17 @@ def update_frames(
     frames: Float[Array, "G b d"],
     gradient: Float[Array, "G b d"],
     momentum: Float[Array, "G b d"],
-    second_moment: Float[Array, " G"],
+    second_moment: Float[Array, "G *b"],
     rates: Float[Array, " G"],
+    row_shares: tuple[float, ...],
     constants: tuple[float, float, float],
     interpret: Any = None,
-) -> tuple[Float[Array, "G b d"], Float[Array, "G b d"], Float[Array, " G"]]:
-    """Returns the new frames, momentum and second moment. `constants` are their two decays, and epsilon."""
+) -> tuple[Float[Array, "G b d"], Float[Array, "G b d"], Float[Array, "G *b"]]:
+    """Returns the new frames, momentum and second moment. `constants` are their two decays, and epsilon.
+
+    A row's rate is its block's, times its share. A second moment for each row means that the rows are ordered.
+    """
+    is_ordered = second_moment.ndim == 2
     num_blocks, size, width = frames.shape
     momentum_decay, decay, epsilon = constants
     folded = num_blocks, size, width // LANES, LANES  # the copy engine takes at most 256 elements along an axis
@@ -39,16 +44,22 @@ def update_frames(
                 vector -= jnp.sum(vector * direction) * direction
             return vector
 
-        squares = jnp.float32(0)
+        def step_length(place: Any, mean_square: Array) -> Array:
+            second = decay * second_ref[place] + (1 - decay) * mean_square
+            new_second_ref[place] = second
+            return rate_ref[block] * jax.lax.rsqrt(second + epsilon)
+
+        mean_squares = []
         for row in range(size):
-            tangent = outside(gradient_ref[block, row], size)
-            squares += jnp.sum(tangent * tangent)
+            tangent = outside(gradient_ref[block, row], row + 1 if is_ordered else size)
+            mean_squares.append(jnp.sum(tangent * tangent) / width)
             momentum_ref[block, row] = momentum_decay * momentum_ref[block, row] + (1 - momentum_decay) * tangent
-        second = decay * second_ref[block] + (1 - decay) * squares / (size * width)
-        new_second_ref[block] = second
-        length = rate_ref[block] * jax.lax.rsqrt(second + epsilon)
+        if is_ordered:
+            lengths = [step_length((block, row), mean_squares[row]) for row in range(size)]
+        else:
+            lengths = [step_length(block, sum(mean_squares[1:], mean_squares[0]) / size)] * size
         for row in range(size):  # Gram-Schmidt, which gives the frame that Cholesky QR does
-            moved = outside(frame[row] - length * momentum_ref[block, row], row)
+            moved = outside(frame[row] - row_shares[row] * lengths[row] * momentum_ref[block, row], row)
             unit = moved * jax.lax.rsqrt(jnp.sum(moved * moved) + 1e-30)  # a row of zeros stays so
             frames_ref[block, row] = unit
             frame[row] = unit

@@ -1,0 +1,11 @@
+"""The best method known: anchored blocks, which come back with another seed. Add the data and the sizes."""
+
+from ml_collections import ConfigDict
+
+from bsf_jax.config import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.model.kind = "anchored"
+    return config

@@ -1,0 +1,45 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from bsf_jax.kernels.choice import Kernels, Sizes
+from bsf_jax.model.selection import Growth
+from tests.helpers import new_dictionary, relative_error
+
+RNG = np.random.default_rng(0)
+X = (RNG.standard_normal((400, 16)) * np.r_[6, 4, np.ones(14)]).astype(np.float32)
+
+
+@pytest.mark.parametrize(("decode", "mesh"), [("dense", (1, 1)), ("sparse", (2, 2))])
+def test_the_gradient_early_in_a_run_is_that_of_the_stated_loss(decode, mesh):
+    dictionary = new_dictionary("anchored", Sizes(12, 3, 16, 5), mesh, Kernels(decode=decode))
+    dictionary.log_gain[...] += 0.3 * RNG.standard_normal(12, np.float32)
+    dictionary.fit_to_sample(X)
+    structure, params, x = nnx.graphdef(dictionary), dictionary.parameters, X[:8]
+
+    # The two loud axes are turned down to the variance of the third.
+    variances, axes = np.linalg.eigh(X.T.astype(float) @ X / len(X))
+    weights = (axes * np.minimum(1, variances[-3] / variances)) @ axes.T
+
+    def plain(params):
+        codes = jnp.einsum("g,gbd,nd->ngb", jnp.exp(params["log_gain"]), params["frames"], x)
+        anchors = jax.lax.stop_gradient(codes[..., 0])
+        is_active = (anchors >= jnp.sort(anchors)[:, -5:-4]) & (anchors > 0)
+        residuals = x - jnp.einsum("ng,ngb,b,gbd->nd", is_active, codes, jnp.array([1, 0.5, 0.5]), params["frames"])
+        return jnp.einsum("nd,de,ne->", residuals, weights, residuals)
+
+    def ours(params):
+        each, early = nnx.merge(structure, params), Growth(run_left=0.9)
+        return each.loss(x - each(x, np.ones(8, bool), early)[0], early)
+
+    found, expected = (jax.jit(jax.grad(loss))(params) for loss in (ours, plain))
+    # Subspace iteration only estimates the third variance, which lies in a flat part of the spectrum.
+    assert all(relative_error(found[name], expected[name]) < 0.02 for name in ("frames", "log_gain"))
+
+
+def test_a_run_ends_on_the_plain_squared_error():
+    dictionary = new_dictionary("anchored", Sizes(12, 3, 16, 5))
+    dictionary.fit_to_sample(X)
+    assert dictionary.loss(X, Growth()) == pytest.approx((X**2).sum(), rel=1e-5)
