@@ -64,10 +64,10 @@ def _row_for_each_run(rows: Sequence[Row], sections: dict[str, list[_Line]]) -> 
     for row in rows:
         name = f"{row['run']} (refitted)" if row["refitted"] else row["run"]
         settings = [_setting(row["settings"].get(field)) for field in fields]
-        cells.append(["*" if row["best"] else "", name, *settings, *(line.cell(row) for line in lines)])
+        cells.append(["*" if row["best"] else "", *settings, *(line.cell(row) for line in lines), name])
     meanings = {"Best": "The lowest FVU among the runs with as many active latents, at the same site."}
     meanings |= {line.label: line.meaning for line in lines if line.meaning}
-    header = ["Best", "Run", *fields, *(line.label for line in lines)]
+    header = ["Best", *fields, *(line.label for line in lines), "Run"]
     note = "A setting that was left automatic shows the value that the run used. --json gives more measures."
     return f"{table(header, cells)}\n{legend(meanings)}\n\n{note}"
 
@@ -112,12 +112,12 @@ def _agreement_lines(measured: Sequence[Row]) -> list[_Line]:
 
 def _member_lines(measured: Sequence[Row]) -> list[_Line]:
     meaning = (
-        "Held-out accuracy in naming the member of a word family, such as the month, from the best {}. Members count "
-        "equally, and so do families. A unit is a block or a latent."
+        "Held-out accuracy in naming the member of a word family, such as the month, from the best few units. "
+        "Members count equally, and so do families. A unit is a block or a latent."
     )
     lines: list[_Line] = []
     for key, label, limit in _budgets(measured[0]):
-        text = "" if lines else meaning.format(label)
+        text = "" if lines else meaning
         lines.append(_Line(f"Members, {label}", ["members", key, limit], ".2f", text, is_headline=key == "by_units"))
     lines.append(_Line("Members, shuffled", ["members", "shuffled"], ".2f", "The control: the members are shuffled."))
     for family in measured[0]["families"]:
@@ -145,7 +145,7 @@ def _budgets(scores: Row) -> list[tuple[str, str, str]]:
 
 
 def _splitting_lines(measured: Sequence[Row]) -> list[_Line]:
-    units = "How many units it takes to mark a family's tokens. With 1, the family is not split."
+    units = "How many units it takes to mark a family's tokens. 1 with a high F1 means that it is not split."
     silent = "The share of a family's held-out tokens on which the unit that marks it best does not fire."
     absorbed = "The share on which that unit is silent while another of the family's units fires."
     control = "The control: a made-up family of unrelated tokens, as frequent as the real ones."

@@ -26,8 +26,7 @@ from bsf_jax.evaluation.table import evaluate
 from bsf_jax.formats.labels import Labelled
 
 _log = logging.getLogger(__name__)
-# The same for every dictionary, since a block's neighbours are nearer where more blocks have a domain.
-_UNITS_GIVEN_A_DOMAIN = 2048
+_MOST_UNITS_GIVEN_A_DOMAIN = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,12 +85,14 @@ def evaluate_with_measures(
         ).items():
             rows[name]["probing"] = scores
 
+    # Every dictionary labels as many units, since neighbours are nearer where more units have a domain.
+    to_label = min(_MOST_UNITS_GIVEN_A_DOMAIN, *(int(np.count_nonzero(each.sizes)) for each in dictionaries.values()))
     by_family = {}
     for name, encoded in texts or ():
         if measures.families:
             by_family[name] = _measure_families(name, encoded, measures, block_size)
         if measures.embed:
-            rows[name] |= _measure_meaning(encoded, measures.embed, measures)
+            rows[name] |= _measure_meaning(encoded, measures.embed, measures, to_label)
     if by_family:
         _add_family_results(rows, by_family, measures.units, block_size)
     return result
@@ -108,8 +109,8 @@ def _measure_families(
         try:
             members = measure_members(encoded, family, most_units, measures.seed)
             found[family.name] = (members, measure_splitting(encoded, family, measures.seed))
-        except Unmeasurable as reason:
-            left_out.report(1, "word list", str(reason).rstrip("."))
+        except Unmeasurable:
+            left_out.report(1, "family", "it is too rare in the encoded text, or no unit fires on it", family.name)
     return found
 
 
@@ -156,12 +157,12 @@ def _splitting_summary(families: Sequence[Splitting]) -> dict[str, Any]:
     return means
 
 
-def _measure_meaning(encoded: EncodedCorpus, embed: Embed, measures: Measures) -> dict[str, Any]:
+def _measure_meaning(encoded: EncodedCorpus, embed: Embed, measures: Measures, to_label: int) -> dict[str, Any]:
     """Returns the interpretability of a sample of units, and the enrichment of their model-labelled domains."""
     interpretability = score_interpretability(encoded, embed, measures.scored_units, seed=measures.seed)
     for row in interpretability["blocks"]:
         del row["counts"]
-    labelled = label_domains(encoded, embed, _UNITS_GIVEN_A_DOMAIN, seed=measures.seed)
+    labelled = label_domains(encoded, embed, to_label, seed=measures.seed)
     domains = judged_domains(encoded, {"blocks": labelled})
     if not has_enough(domains):
         _log.warning("Domain enrichment is left out: too few units have a domain.")

@@ -81,7 +81,7 @@ def test_saved_and_new_codes_give_the_same_measures(run, codes, reversed_blocks,
     assert saved["members"]["by_dimensions"]["4"] == pytest.approx(new["members"]["by_units"]["2"], abs=0.02)
     assert saved["splitting"]["joint_f1"] == pytest.approx(new["splitting"]["joint_f1"], abs=0.02)
     assert saved["interpretability"]["score"]["accuracy"] > saved["interpretability"]["shuffled"]["accuracy"]
-    assert any("of the months" in each["cause"] for each in result["left_out"])
+    assert ("family", "months") in [(each["unit"], each["first"]) for each in result["left_out"]]
     table = evaluate.format_result(result)
     assert all(label in table for label in ("Overlap, second best", "frequent, 1 unit", "Absorbed", "Detection"))
 
@@ -103,7 +103,7 @@ def test_a_sweeps_table_has_the_values_that_its_runs_used(run, tmp_path):
     (row,) = result["dictionaries"]
     assert (row["run"], row["settings"], row["best"]) == ("k=2", {"model.k": 2, "train.learning_rate": 0.15}, True)
     assert ("run", "k=3") in [(each["unit"], each["first"]) for each in result["left_out"]]
-    assert evaluate.format_result(result).splitlines()[1].split()[:4] == ["*", "k=2", "2", "0.15"]
+    assert evaluate.format_result(result).splitlines()[1].split()[:3] == ["*", "2", "0.15"]
 
 
 def test_the_best_run_is_marked_at_each_sparsity_and_site(tmp_path):
