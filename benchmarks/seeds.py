@@ -7,12 +7,12 @@ from benchmarks.common import run_bsf
 
 
 def methods(blocks, seeds):
-    """Each run's name, config and settings. The SAEs have as many latents, and as many active units or latents."""
+    """Each run's name, config and settings. The SAE has as many latents, and as many active units."""
     bsf = {"model.num_blocks": blocks, "model.k": 8}
     sae = {"model.kind": "sae", "model.num_blocks": 4 * blocks, "model.block_size": 1, "seed": seeds[0]}
     runs = {f"recommended{seed}": ("recommended", bsf | {"seed": seed}) for seed in seeds}
     runs |= {f"base{seed}": ("base", bsf | {"seed": seed, "train.growth_share": 0}) for seed in seeds[:2]}
-    return runs | {f"sae{k}": ("base", sae | {"model.k": k}) for k in (8, 32)}
+    return runs | {"sae": ("base", sae | {"model.k": 8})}
 
 
 def main():
