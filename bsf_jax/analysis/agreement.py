@@ -210,7 +210,7 @@ def _shortlist(ours: Dictionary, theirs: Dictionary, to_device: Callable[[np.nda
     num_blocks, size, width = ours.frames.shape
     their_blocks, their_size, _ = theirs.frames.shape
     their_rows = to_device(theirs.subspaces.reshape(-1, width))
-    count = min(_SHORTLIST, np.count_nonzero(theirs.sizes))
+    count = min(_SHORTLIST, int(np.count_nonzero(theirs.sizes)))
     step = max(1, _COSINES_AT_ONCE // (size * len(their_rows)))
     candidates = np.empty((num_blocks, count), int)
     for start in tqdm(range(0, num_blocks, step), desc="Matching blocks", unit="batch", delay=5, leave=False):

@@ -56,7 +56,7 @@ class Tally:
         self._uses += np.bincount(blocks, minlength=len(self._uses))
         np.add.at(self._code_sum, blocks, coordinates)
         np.add.at(self._code_outer, blocks, coordinates[:, :, None] * coordinates[:, None])
-        self._support_bits += _log2_binomial(np.count_nonzero(self.dictionary.sizes), is_active.sum(1)).sum()
+        self._support_bits += _log2_binomial(int(np.count_nonzero(self.dictionary.sizes)), is_active.sum(1)).sum()
 
     def metrics(self, distortion: float = DISTORTION) -> dict[str, Any]:
         """Returns the metrics of `bsf eval` so far, with description lengths at an FVU of `distortion`."""

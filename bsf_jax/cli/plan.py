@@ -9,6 +9,7 @@ from bsf_jax.config import load_config
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+    """Adds the command and its arguments."""
     parser = commands.add_parser(
         "plan", help="say what a config needs of some hardware, without using any", allow_abbrev=False
     )
@@ -16,13 +17,16 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     parser.add_argument(
         "--hardware",
         required=True,
-        help="a100-40, a100-80, h100, h200, b200, v4, v5e, v5p, v6e, or cpu for this machine",
+        help="the device: a100-40, a100-80, h100, h200, b200, v4, v5e, v5p, v6e, or cpu for this machine",
     )
-    parser.add_argument("--devices", type=count_from(1), help="by default, the fewest that fit")
+    parser.add_argument(
+        "--devices", type=count_from(1), help="how many devices to plan for; by default, the fewest that fit"
+    )
     return [parser]
 
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    """Runs the command, and returns its result."""
     config = load_config(arguments.config, overrides_in(extras))
 
     from bsf_jax.training.plan import plan
@@ -31,6 +35,8 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
 
 
 def format_result(result: dict[str, Any]) -> str:
+    """Returns the result as text for a terminal."""
+
     def size(name: str) -> str:
         return f"{result[name] / 1e9:,.2f} GB"
 
@@ -38,7 +44,8 @@ def format_result(result: dict[str, Any]) -> str:
         return f"data={shape['data']}, model={shape['model']}" if shape else "none"
 
     verdict = "fits" if result["fits"] else "does NOT fit"
-    model, model_rows = "none", []
+    model = "none"
+    model_rows = []
     if result["model"]:
         model = "{name}, in {dtype}, through {backend}".format(**result["model"])
         model_rows = [

@@ -10,6 +10,7 @@ from bsf_jax.config import FIELDS, checked, load_config
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+    """Adds the command and its arguments."""
     parser = commands.add_parser(
         "train",
         help="train a dictionary and export it",
@@ -24,6 +25,7 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
 
 
 def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+    """Runs the command, and returns its result."""
     config = checked(load_config(arguments.config, overrides_in(extras)))
 
     from bsf_jax.training import train
@@ -32,6 +34,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
 
 
 def format_result(result: dict[str, Any]) -> str:
+    """Returns the result as text for a terminal."""
     metrics = result["metrics"]
     lines = [f"Trained on {metrics['tokens']:,} tokens in {metrics['step']:,} steps."]
     if "masked" in metrics:
@@ -44,7 +47,7 @@ def format_result(result: dict[str, Any]) -> str:
         f"Dead blocks: {metrics['dead']:.2%} (not selected in the last {metrics['dead_after_tokens']:,} tokens)"
     )
     if "sizes" in metrics:
-        lines.append("Blocks of each size: " + ", ".join(f"{n} of {size}" for size, n in enumerate(metrics["sizes"])))
+        lines.append("Blocks by size: " + ", ".join(f"{n} of size {size}" for size, n in enumerate(metrics["sizes"])))
     if result["examples"]:
         lines.append("Some blocks, with the share of held-out tokens that they fire on, and their top tokens:")
     for example in result["examples"]:

@@ -54,7 +54,8 @@ class TokenArrays:
         context_length = site.context_length
         if arrays.sequence_length:  # one position more, since the sequences may have no BOS
             longest = getattr(repository.config.get_text_config(), "max_position_embeddings", None)
-            context_length = min(arrays.sequence_length + 1, longest or np.inf)
+            context_length = arrays.sequence_length + 1
+            context_length = min(context_length, longest or context_length)
 
         spans = [span for file in range(len(arrays.paths)) for span in self._spans(file, context_length - 1)]
         if not spans:
@@ -84,7 +85,7 @@ class TokenArrays:
     def packed_documents(self, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
         """Yields some documents, as `formats.documents.pack` gives them. Their text is decoded from their ids."""
         for document in ids:
-            decoded = self._decode(document)
+            decoded = self._decode(int(document))
             yield documents.pack(decoded.document, decoded.token_lengths)
 
     def vocabulary(self) -> list[str]:
@@ -124,7 +125,7 @@ class TokenArrays:
         hashes = []
         marks = []
         for document in tqdm(ids, desc="Reading the token ids", unit="sequence", delay=2, leave=False):
-            decoded = self._decode(document)
+            decoded = self._decode(int(document))
             hashes.append(hash_of(decoded.token_ids.tobytes()))
             marks.append(self._tokenizer.marks(decoded))
         mark_owners = ids.repeat([len(each) for each in marks])

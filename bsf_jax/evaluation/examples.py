@@ -212,7 +212,7 @@ def _joined(
         groups=group_of_answer[codes.document_ids],
         positions=codes.positions,
         residuals=np.concatenate([batch.residuals for batch in batches]),
-        sae=sae and (sae, PackedCodes.join([batch.sae_codes for batch in batches if batch.sae_codes])),
+        sae=(sae, PackedCodes.join([batch.sae_codes for batch in batches if batch.sae_codes])) if sae else None,
         kind=concept.kind,
         classes=concept.classes,
     )

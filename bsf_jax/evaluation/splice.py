@@ -56,7 +56,7 @@ def spliced_losses(
             is_counted = np.stack([is_replaced & has_next_token, is_replaced])
             clean = model.logits(ids, is_token, (site.layer, x), site.kind)
             sums[0] += _summed_losses(clean, clean, ids, is_counted)
-            for row, reconstruct in enumerate([np.zeros_like, *reconstructions], start=1):
+            for row, reconstruct in enumerate([_ablate, *reconstructions], start=1):
                 changed = x.copy()
                 changed[is_replaced] = reconstruct(x[is_replaced])
                 logits = model.logits(ids, is_token, (site.layer, changed), site.kind)
@@ -75,6 +75,10 @@ def spliced_losses(
         }
         for loss, kl in spliced
     ]
+
+
+def _ablate(x: Float[np.ndarray, "N d"]) -> Float[np.ndarray, "N d"]:
+    return np.zeros_like(x)
 
 
 def _summed_losses(

@@ -231,6 +231,7 @@ def _factscore_sentences(record: Record) -> Iterator[tuple[str, str | None]]:
         words = {unabbreviated(as_word(fact.label())) for fact in sentence.each("human-atomic-facts")} - {"irrelevant"}
         if others := words - {"supported", "not supported"} - NO_LABEL:
             raise BsfError(f"{record.where}: a fact's label must be S, NS or IR, not {min(others)!r}.")
+        label: str | None
         if "not supported" in words:
             label = "not supported"
         elif words & NO_LABEL:

@@ -92,7 +92,7 @@ def read_labels(
     """
     found = find_files(patterns, lambda path: records.suffix_of(path) in records.SUFFIXES, "labels")
     source_files = [path for path in found if holds_sources(path)]
-    entries = []
+    entries: list[_Entry] = []
     for path in found:
         if path not in source_files:
             file = _LabelFile(path, text_field, label_field, group_by, positive)

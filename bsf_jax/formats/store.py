@@ -37,7 +37,7 @@ class Contents:
     token_digest: str
     compute_dtype: str
 
-    def flat(self) -> dict[str, str | int]:
+    def flat(self) -> dict[str, Any]:
         """Returns the contents as one level of keys, by which two harvests are compared."""
         sizes = {"width": self.width, "tokens": self.tokens, "token_digest": self.token_digest}
         return self.site.identity() | sizes | {"compute_dtype": self.compute_dtype}

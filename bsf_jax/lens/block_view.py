@@ -58,7 +58,7 @@ def block_html(block: Block, resources: Resources) -> str:
 
     page = functools.partial(display.html, "block", block=block, has_corpus=resources.has_corpus, problem=problem)
     if not resources.has_examples(block.id):
-        axes = [] if problem else np.eye(resources.dictionary.frames.shape[1])[: block.size]
+        axes = np.eye(resources.dictionary.frames.shape[1])[: 0 if problem else block.size]
         directions = [_Direction(f"Axis {index}", None, [], logits(axis)) for index, axis in enumerate(axes)]
         return page(directions=directions, points=[], examples=[])
 

@@ -136,7 +136,8 @@ class TorchModel(LanguageModel):
         norms = [module for module in self._model.get_decoder().children() if "Norm" in type(module).__name__]
         if not norms or rows.shape[1] != self.width:
             raise BsfError(f"{self.repository.name} has no logit lens: it does not end in a norm and one matrix.")
-        signs = np.resize(np.float32([1, -1]), self.width)  # of mean 0 and variance 1, so only the gain changes them
+        # These have mean 0 and variance 1, so only the gain changes them.
+        signs = np.resize(np.array([1, -1], np.float32), self.width)
         ones = np.ones_like(signs)
         probes = torch.from_numpy(1024 * np.stack([0 * ones, ones, signs]))  # large, so that epsilon does not matter
         with torch.no_grad():

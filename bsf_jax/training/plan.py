@@ -1,5 +1,7 @@
 """What a config needs of named hardware. Nothing is allocated or compiled, and no weights are downloaded."""
 
+import dataclasses
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -15,7 +17,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
 from bsf_jax.formats.arrays import Arrays
 from bsf_jax.formats.paths import to_path
-from bsf_jax.kernels.choice import Hardware, choose
+from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
 from bsf_jax.mesh import mesh_shape
 from bsf_jax.training import footprint, warm_start
 from bsf_jax.training.build import sizes_of
@@ -32,6 +34,8 @@ _STORED_ITEM_BYTES = 2
 
 
 class Device(NamedTuple):
+    """A kind of accelerator, or this machine's CPU."""
+
     hardware: Hardware
     usable_bytes: float
     peak_rate: float | None  # dense bfloat16 operations a second, as its maker gives them
@@ -39,11 +43,11 @@ class Device(NamedTuple):
 
     @property
     def per_host(self) -> int:
-        """How many a host usually has."""
+        """How many of them a host usually has."""
         return {"gpu": 8, "tpu": 4}.get(self.hardware.platform, 1)
 
     def seconds(self, operations: float, dtype: str) -> float | None:
-        """The least time that one device needs."""
+        """Returns the least time that one device needs for these operations, if its rate is known."""
         rate = self.float32_rate if dtype == "float32" else self.peak_rate
         return rate and operations / rate
 
@@ -69,85 +73,115 @@ DEVICES = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """A config with its derived settings, on one kind of device. A mesh's `shape` is its data and model sizes."""
+
+    config: ConfigDict
+    sizes: Sizes
+    kernels: Kernels
+    model: "LanguageModel | None"  # if it is streamed
+    device: Device
+
+    @property
+    def buffer_bytes(self) -> int:
+        return _STORED_ITEM_BYTES * self.sizes.width * min(self.config.data.shuffle_tokens, self.config.train.tokens)
+
+    @property
+    def shuffles_on_devices(self) -> bool:
+        return self.model is not None and self.model.backend == "jax"
+
+    @property
+    def node_size(self) -> int:
+        return self.device.per_host if self.device.hardware.platform == "gpu" else 0  # a TPU slice is linked throughout
+
+    def memory(self, shape: tuple[int, int]) -> dict[str, int]:
+        """Returns the bytes on each device."""
+        count = math.prod(shape)
+        step = footprint.step_bytes(self.config, self.sizes, self.kernels, *shape)
+        data = (BATCHES_AHEAD + 1) * _STORED_ITEM_BYTES * self.config.train.batch_size * self.sizes.width // count
+        if self.shuffles_on_devices:
+            data += self.buffer_bytes // count
+        weights, working = _model_bytes(self.model, self.config.data, self.device, count) if self.model else (0, 0)
+        # The model's passes and the steps take turns, so their working memory is not needed at once.
+        busiest = max(step, footprint.state_bytes(self.config, self.sizes, shape[1]) + working)
+        parts = {"step_bytes": step, "model_bytes": weights, "pass_bytes": working, "data_bytes": data}
+        return parts | {"device_bytes": weights + data + busiest}
+
+    def fits(self, shape: tuple[int, int]) -> bool:
+        divides_batch = self.config.train.batch_size % shape[0] == 0
+        return divides_batch and _MARGIN * self.memory(shape)["device_bytes"] <= self.device.usable_bytes
+
+    def smallest_mesh(self) -> tuple[int, int] | None:
+        """For each number of devices, it tries the default mesh, and then those that shard the blocks further."""
+        counts = [2**power for power in range(_MOST_DEVICES.bit_length())]
+        shapes = []
+        for count in counts:
+            default = mesh_shape(count, self.sizes.num_blocks, node_size=self.node_size)
+            wider = [each for each in counts if default[1] < each <= count and self.sizes.num_blocks % each == 0]
+            shapes += [default, *((count // shards, shards) for shards in wider)]
+        return next(filter(self.fits, shapes), None)
+
+
 def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[str, Any]:
-    """Plans for `devices`, or else for the config's mesh, or else for the smallest mesh that fits."""
-    has_data = config.data.path or config.data.text or config.data.images
+    """Returns a job's memory, disk and arithmetic: on `devices`, or the config's mesh, or the smallest that fits."""
+    job = _resolve(config, _device(hardware))
+    config = job.config
+    sizes = job.sizes
+    smallest = job.smallest_mesh()
+    shape = smallest or (1, 1)
+    if devices or config.mesh.data or config.mesh.model:
+        available = devices or (config.mesh.data or 1) * (config.mesh.model or 1)
+        shape = mesh_shape(available, sizes.num_blocks, config.mesh.data, config.mesh.model, job.node_size)
+
+    steps = config.train.tokens // config.train.batch_size
+    tokens = steps * config.train.batch_size
+    step_operations = tokens * footprint.operations_per_token(sizes, job.kernels)
+    model_operations = tokens * job.model.cost(config.data.layer, 1, config.data.context_length)[1] if job.model else 0
+    step_seconds = job.device.seconds(step_operations, job.kernels.dtype) or 0
+    model_seconds = job.device.seconds(model_operations, config.data.dtype) or 0
+    hosts = -(-math.prod(shape) // job.device.per_host)
+    held_out_bytes = hosts * _STORED_ITEM_BYTES * sizes.width * config.eval.tokens
+    model = job.model and {"name": job.model.repository.name, "backend": job.model.backend, "dtype": job.model.dtype}
+    return {
+        "hardware": hardware.lower(),
+        "sizes": sizes._asdict() | {"kind": config.model.kind, "is_tied": sizes.kind.is_tied},
+        "model": model,
+        "steps": steps,
+        "batch_size": config.train.batch_size,
+        "kernels": str(job.kernels),
+        "mesh": {"data": shape[0], "model": shape[1]},
+        **job.memory(shape),
+        "usable_bytes": round(job.device.usable_bytes),
+        "fits": job.fits(shape),
+        "smallest_mesh": smallest and {"data": smallest[0], "model": smallest[1]},
+        "host_bytes": held_out_bytes + (0 if job.shuffles_on_devices else 3 * job.buffer_bytes),
+        "workdir_bytes": footprint.disk_bytes(config, sizes),
+        "store_bytes": config.train.tokens * store.bytes_per_token(sizes.width),
+        "operations": step_operations + model_operations,
+        "model_operations": model_operations,
+        "least_seconds": job.device.peak_rate and (step_seconds + model_seconds) / math.prod(shape),
+    }
+
+
+def _resolve(config: ConfigDict, device: Device) -> _Job:
+    """Fills in the settings that a run would work out as it starts."""
+    has_data = bool(config.data.path or config.data.text or config.data.images)
     config = checked(from_settings(flatten(config) | ({} if has_data else {"data.path": "none"})))
     if config.train.start_from:
         warm_start.inherit(config, warm_start.settings_of(warm_start.load_parent(config)))
         if not config.model.k:
             raise BsfError(f"{config.train.start_from} has thresholds and no k. For a plan, set model.k.")
-    device = _device(hardware)
     if config.data.dtype == "auto":
         config.data.dtype = "float32" if device.hardware.platform == "cpu" else "bfloat16"
-    width, model = _inspect(config, bool(has_data))
+    width, model = _inspect(config, has_data)
     config.update_from_flattened_dict(derive_settings(config, width, config.train.tokens))
     sizes = sizes_of(config, width)
-    kernels = choose(config.kernels, device.hardware, sizes)
-    batch_size = config.train.batch_size
-    buffer_bytes = _STORED_ITEM_BYTES * width * min(config.data.shuffle_tokens, config.train.tokens)
-    shuffles_on_devices = model is not None and model.backend == "jax"
-
-    def memory(shape: tuple[int, int]) -> dict[str, int]:
-        """In bytes, on each device."""
-        count = shape[0] * shape[1]
-        step = footprint.step_bytes(config, sizes, kernels, *shape)
-        data = (BATCHES_AHEAD + 1) * _STORED_ITEM_BYTES * batch_size * width // count
-        weights, working = _model_bytes(model, config.data, device, count) if model else (0, 0)
-        if shuffles_on_devices:
-            data += buffer_bytes // count
-        # The model's passes and the steps take turns, so their working memory is not needed at once.
-        busiest = max(step, footprint.state_bytes(config, sizes, shape[1]) + working)
-        parts = {"step_bytes": step, "model_bytes": weights, "pass_bytes": working, "data_bytes": data}
-        return parts | {"device_bytes": weights + data + busiest}
-
-    def fits(shape: tuple[int, int]) -> bool:
-        return batch_size % shape[0] == 0 and _MARGIN * memory(shape)["device_bytes"] <= device.usable_bytes
-
-    counts = [2**power for power in range(_MOST_DEVICES.bit_length())]
-    node_size = device.per_host if device.hardware.platform == "gpu" else 0  # a slice of TPUs is linked throughout
-    shapes = []
-    for count in counts:  # the default mesh first, and then those that shard the blocks further
-        default = mesh_shape(count, sizes.num_blocks, node_size=node_size)
-        wider = [shards for shards in counts if default[1] < shards <= count and sizes.num_blocks % shards == 0]
-        shapes += [default, *((count // shards, shards) for shards in wider)]
-    smallest = next(filter(fits, shapes), None)
-    if devices or config.mesh.data or config.mesh.model:
-        available = devices or (config.mesh.data or 1) * (config.mesh.model or 1)
-        shape = mesh_shape(available, sizes.num_blocks, config.mesh.data, config.mesh.model, node_size)
-    else:
-        shape = smallest or (1, 1)
-
-    steps = config.train.tokens // batch_size
-    step_operations = steps * batch_size * footprint.operations_per_token(sizes, kernels)
-    _, operations_per_token = model.cost(config.data.layer, 1, config.data.context_length) if model else (0, 0)
-    model_operations = steps * batch_size * operations_per_token
-    seconds = device.seconds(step_operations, kernels.dtype), device.seconds(model_operations, config.data.dtype)
-    hosts = -(-shape[0] * shape[1] // device.per_host)
-    held_out_bytes = hosts * _STORED_ITEM_BYTES * width * config.eval.tokens
-    return {
-        "hardware": hardware.lower(),
-        "sizes": sizes._asdict() | {"kind": config.model.kind, "is_tied": sizes.kind.is_tied},
-        "model": model and {"name": model.repository.name, "backend": model.backend, "dtype": model.dtype},
-        "steps": steps,
-        "batch_size": batch_size,
-        "kernels": str(kernels),
-        "mesh": {"data": shape[0], "model": shape[1]},
-        **memory(shape),
-        "usable_bytes": round(device.usable_bytes),
-        "fits": fits(shape),
-        "smallest_mesh": smallest and {"data": smallest[0], "model": smallest[1]},
-        "host_bytes": held_out_bytes + (0 if shuffles_on_devices else 3 * buffer_bytes),
-        "workdir_bytes": footprint.disk_bytes(config, sizes),
-        "store_bytes": config.train.tokens * store.bytes_per_token(width),
-        "operations": step_operations + model_operations,
-        "model_operations": model_operations,
-        "least_seconds": device.peak_rate and sum(filter(None, seconds)) / (shape[0] * shape[1]),
-    }
+    return _Job(config, sizes, choose(config.kernels, device.hardware, sizes), model, device)
 
 
 def _model_bytes(model: "LanguageModel", data: ConfigDict, device: Device, count: int) -> tuple[int, int]:
-    """On each of `count` devices: the weights, which each host holds once, and a pass's working memory."""
+    """Returns the weights and a pass's working memory, on each of `count` devices. Each host holds the weights once."""
     positions = max(data.context_length, Capacity.of(device.hardware.platform, 1).positions)
     weights, _ = model.cost(data.layer, min(count, device.per_host), data.context_length)
     return weights, model.working_bytes(positions, data.context_length)

@@ -92,7 +92,7 @@ def _splits(data: LabelledTokens, seed: int) -> tuple[Split, Split, list[str]]:
     if lacking:
         cause = "its class is only in the training split, or only in the test split"
         count = np.count_nonzero(~np.isin(data.labels[np.concatenate([train_rows, test_rows])], in_both))
-        left_out.report(count, "example", cause, f"of the class {lacking[0]!r}")
+        left_out.report(int(count), "example", cause, f"of the class {lacking[0]!r}")
     labels = np.where(np.isin(data.labels, in_both), np.searchsorted(in_both, data.labels), -1)
     renumbered = dataclasses.replace(data, labels=labels)
     train, test = make_splits(renumbered, *split_rows(renumbered, renumbered.labels >= 0, seed))
