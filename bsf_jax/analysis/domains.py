@@ -88,7 +88,7 @@ def domain_enrichment(
         find: The search for neighbours.
     """
     blocks = np.flatnonzero([bool(label) for label in labels])
-    _, domains, counts = np.unique([str(labels[block]) for block in blocks], return_inverse=True, return_counts=True)
+    _, domains, counts = np.unique([label for label in labels if label], return_inverse=True, return_counts=True)
     if not has_enough(labels):
         raise BsfError(
             f"{len(blocks)} blocks have a domain, among {len(counts)} domains. That is too few: give the documents "

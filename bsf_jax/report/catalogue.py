@@ -37,7 +37,7 @@ def map_columns(encoded: EncodedCorpus, summaries: Sequence[Summary], neighbours
     places = map_blocks(encoded.dictionary, neighbours)
     places -= places[blocks].min(0)
     places *= _MAP_SIDE / max(places[blocks].max(), 1e-9)
-    tokens = [summaries[block].tokens for block in blocks]
+    tokens = [summaries[block].tokens for block in blocks.tolist()]
     region_of_block = np.full(encoded.num_blocks, -1)
     region_of_block[blocks], regions = find_regions(places[blocks], tokens, _REGIONS, words=2)
     _, districts = find_regions(places[blocks], tokens, _MOST_DISTRICTS, words=1)

@@ -18,7 +18,8 @@ def curves(panel: Axes, log: Log, title: str, names: Mapping[str, str]) -> None:
     for (key, name), colour in zip(names.items(), PALETTE, strict=False):
         points = np.reshape([(line["tokens"], line[key]) for line in log if key in line], (-1, 2))
         if len(points):
-            panel.plot(*points.T, marker="o" if len(points) < 12 else "", ms=4, c=colour, label=name)
+            marker = "o" if len(points) < 12 else ""
+            panel.plot(*points.T, marker=marker, ms=4, c=colour, label=name, clip_on=False, zorder=3)  # over the axis
     panel.set(xlabel="Tokens trained on", ylabel=title, ylim=(0, None))
     panel.xaxis.set_major_formatter(EngFormatter(sep=""))
     if len(panel.lines) > 1:

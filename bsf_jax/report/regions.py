@@ -32,10 +32,14 @@ def find_regions(
             overall[token] += 1 / (1 + rank)
 
     regions = []
+    taken = {""}  # no word names two regions
     for region, its_weights in enumerate(weights):
         scores = {token: _merit(token, weight, overall[token]) for token, weight in its_weights.items()}
-        ranked = (token.strip() for token in sorted(scores, key=scores.__getitem__, reverse=True))
-        best = list({name.lower(): name for name in ranked if name}.values())[:words]
+        best: list[str] = []
+        for token in sorted(scores, key=scores.__getitem__, reverse=True):
+            if len(best) < words and token.strip().lower() not in taken:
+                best.append(token.strip())
+                taken.add(token.strip().lower())
         x, y = np.median(places[region_of_block == region], axis=0).tolist()
         regions.append({"name": " · ".join(best) or f"region {region + 1}", "x": round(x), "y": round(y)})
     return region_of_block, regions

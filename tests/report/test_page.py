@@ -121,7 +121,7 @@ def test_a_point_leads_to_its_passage_and_the_address_holds_the_view(browse, rep
         page.click("#codes", position={"x": x, "y": y})
         word = page.locator("#picked mark").text_content()
         row = int(page.url.rpartition("point=")[2])
-        assert row in planted.firing(6).rows and word == planted.tokens([row])[0]
+        assert row in planted.firing(6).rows and word == planted.tokens([row])[0].strip()
         with browse(report, page.url.partition("#")[2]) as copy:
             np.testing.assert_array_equal(drawn_codes(copy), drawn_codes(page))
             assert "turn=15,0" in copy.url

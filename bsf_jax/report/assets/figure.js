@@ -15,7 +15,8 @@ export const FONT = "Helvetica, Arial, sans-serif";
 export function figure(name, draw, ...tools) {
   const drawing = svg("svg", { role: "img", "aria-label": name, "font-family": FONT, "font-size": 12 });
   const buttons = saveButtons(name, () => new XMLSerializer().serializeToString(drawing));
-  const element = html("figure", {}, drawing, html("div", { class: "tools" }, tools, buttons));
+  const gauge = html("div", {}); // it has the figure's width and no height, so drawing does not resize it
+  const element = html("figure", {}, gauge, drawing, html("div", { class: "tools" }, tools, buttons));
   let width = 0;
 
   function redraw() {
@@ -28,10 +29,9 @@ export function figure(name, draw, ...tools) {
   }
 
   new ResizeObserver(() => {
-    if (element.clientWidth === width) return;
-    width = element.clientWidth;
-    requestAnimationFrame(redraw); // drawing changes the height, which an observer must not do
-  }).observe(element);
+    width = gauge.clientWidth;
+    redraw();
+  }).observe(gauge);
   return { element, drawing, redraw };
 }
 

@@ -42,7 +42,8 @@ export function ring([cx, cy], r, thickness = 2) {
 /** Returns many equal dots as one element, which draws far faster than an element for each. */
 export function dots(places, radius, colour, opacity) {
   const d = places.map(([x, y]) => `M${x.toFixed(1)} ${y.toFixed(1)}h.01`).join("");
-  return svg("path", { d, stroke: colour, "stroke-width": 2 * radius, "stroke-linecap": "round", opacity });
+  const cap = radius < 1 ? "square" : "round"; // squares draw faster, and look the same at that size
+  return svg("path", { d, stroke: colour, "stroke-width": 2 * radius, "stroke-linecap": cap, "stroke-opacity": opacity });
 }
 
 /** Offsets to try for a label that may stand apart from its point, nearest first. */

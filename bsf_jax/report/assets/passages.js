@@ -28,5 +28,6 @@ export async function passage(block, page, row, uses) {
 
 function highlight(token, page, use, isMain, strength) {
   const style = `--colour: ${useColour(page, use)}; --strength: ${use.strength}`;
-  return html("mark", { style, class: isMain && "main", title: `Strength ${strength}` }, visible(token));
+  const [, space, rest] = token.match(/^( ?)(.+)$/s); // a space before a word is easier to see without colour
+  return [space, html("mark", { style, class: isMain && "main", title: `Strength ${strength}` }, visible(rest))];
 }
