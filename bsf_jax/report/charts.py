@@ -39,6 +39,7 @@ def use(panel: Axes, shares: np.ndarray) -> None:
     counts, edges = np.histogram(exponents, 30)
     panel.stairs(counts, 10**edges, fill=True, color=PALETTE[0])
     panel.set(xscale="log", xlabel="Share of tokens on which a block is active", ylabel="Blocks")
+    panel.set_xlim(min(0.01, 10 ** edges[0] / 2), 1)
 
 
 def enrichment(panel: Axes, clusterings: Mapping[str, Mapping[str, Any]]) -> None:
