@@ -19,7 +19,6 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 # The pages run as written, except for these substitutions, and a tiny random model in GPT-2's place.
 SUBSTITUTIONS = {
     r"--layer 6": "--layer 1 --context-length 64",
-    r"--config=gpt2": "--config=gpt2 --config.data.model=openai-community/gpt2 --config.data.layer=1",
     r"--tokens \de\d": "--tokens 6000",
     r"num_blocks=\d+": "num_blocks=16",
     r"train\.tokens=\de\d": "train.tokens=4000",
