@@ -16,6 +16,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.kinds import KINDS
 
 _TRAINABLE = {name: kind for name, kind in KINDS.items() if kind.is_trainable}
+_KIND_SUMMARIES = " ".join(f"`{name}`: {kind.summary}." for name, kind in _TRAINABLE.items())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,7 @@ FIELDS = {
     "data.max_norm_ratio": Field(2.5, "Tokens whose norm is over this many times the median are masked.", least=1),
     "model.kind": Field(
         "grassmannian",
-        "The kind of dictionary. " + " ".join(f"`{name}`: {kind.summary}." for name, kind in _TRAINABLE.items()),
+        f"The kind of dictionary. {_KIND_SUMMARIES} `inherited`: that of `train.start_from`.",
         choices=(*_TRAINABLE, "inherited"),
     ),
     "model.num_blocks": Field(4096, "G, the number of blocks.", most=2**24),
@@ -122,7 +123,7 @@ FIELDS = {
     "train.start_from": Field(
         "",
         "A dictionary to train further, ours or another tool's, instead of starting at random. "
-        "Its kind, G, b and k are taken over, unless you set them.",
+        "G and b are that dictionary's. So are the kind and k, unless you set them.",
     ),
     "train.batch_size": Field(
         0,
@@ -134,8 +135,8 @@ FIELDS = {
     ),
     "train.growth_share": Field(
         0.4,
-        "Early in a run, few blocks are active, and they are chosen by their first rows. "
-        "This is the share of the run over which that wears off. 0 turns it off.",
+        "The share of the run over which blocks grow from one row to b, and a token's blocks from one to k. "
+        "0 turns growth off. Only the kinds `grassmannian` and `vanilla` grow.",
         most=0.9,
     ),
     "train.noise": Field(

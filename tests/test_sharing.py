@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from bsf_jax.analysis import load_codes, load_dictionary
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.site import Site
+from bsf_jax.sharing.blocks import summarize_blocks
 from bsf_jax.sharing.card import model_card
 from tests.helpers import random_dictionary
 
@@ -132,3 +133,9 @@ def test_tokens_and_descriptions_stay_text_in_the_card(texts):
     assert all(child.type == "code_inline" or child.content == " " for child in tokens + description)
     shown = [ast.literal_eval(child.content) for child in tokens + description if child.type == "code_inline"]
     assert shown == [*row["tokens"], row["description"]]
+
+
+def test_word_lists_are_not_shared_as_descriptions(codes):
+    rows = [{"block": 0, "description": "Preston, PD"}]
+    found = summarize_blocks(load_codes(codes), {"explainer": "a/b", "are_word_lists": True, "blocks": rows})
+    assert found["blocks"][0]["description"] is None

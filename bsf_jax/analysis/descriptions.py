@@ -135,7 +135,7 @@ def describe_by_embedding(
     rows = [row | scores.get(row["block"], {}) for row in label_domains(encoded, embed, domains=domains)]
     rows.sort(key=lambda row: row["block"] not in scores)
     unusable = {"descriptions": 0, "domains": sum(not row["domain"] for row in rows), **scored.get("unusable", {})}
-    about = {"labels": "model-labelled", "explainer": model, "scorer": model, "calls": 0}
+    about = {"labels": "model-labelled", "explainer": model, "scorer": model, "calls": 0, "are_word_lists": True}
     return about | scored | {"unusable": unusable, "blocks": rows}
 
 

@@ -190,7 +190,9 @@ def find_family(encoded: EncodedCorpus, family: Family) -> Occurrences:
     last_rows = np.searchsorted(token_starts, [match.end() - 1 for match in matches], side="right") - 1
     is_in_one_window = encoded.codes.positions[last_rows] > last_rows - first_rows
     is_usable = is_in_one_window & encoded.codes.kept[last_rows]
-    left_out.report(int((~is_usable).sum()), "word", f"of the {family.name}, but masked or cut by a window's end")
+    left_out.report(
+        int((~is_usable).sum()), "occurrence", f"a word of the {family.name} was masked, or split between windows"
+    )
     return Occurrences(last_rows, members).subset(is_usable)
 
 

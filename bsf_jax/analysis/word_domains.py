@@ -73,7 +73,7 @@ def label_domains(
     meanings = [f"{domain}: {DOMAIN_WORDS[domain]}" if domain in DOMAIN_WORDS else domain for domain in domains]
     similarities = embed_distinct(embed, descriptions) @ embed_distinct(embed, meanings).T
     chosen = [domains[row.argmax()] if row.max() >= _LEAST_SIMILARITY else None for row in similarities]
-    left_out.report(chosen.count(None), "domain", "the block's words are unlike every domain")
+    left_out.report(chosen.count(None), "block", "its words match no domain, so it has none")
     return [
         {"block": block, "description": description, "domain": domain}
         for block, description, domain in zip(blocks, descriptions, chosen, strict=True)

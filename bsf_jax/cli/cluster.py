@@ -14,7 +14,7 @@ _COLUMNS = {
     "Chance": "How often any two labelled blocks have the same domain.",
     "Enrichment": "Same domain divided by chance. At 1, domains do not cluster.",
     "Shuffled": "The control: the range of 95% of the enrichments when the domains are shuffled among the blocks.",
-    "Over training": "The enrichment of each snapshot that the run saved, earliest first.",
+    "Over training": "The enrichment of each of the run's snapshots, earliest first, and then of the final dictionary.",
 }
 
 

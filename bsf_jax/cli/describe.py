@@ -71,7 +71,11 @@ def format_result(result: dict[str, Any]) -> str:
     """Returns the first descriptions as a table, and the overall scores."""
     if "labels" not in result:
         return f"At most {result['calls']:,} calls."
-    header = ["Block", "Score", "Domain", f"Description, model-labelled by {result['explainer']}"]
+    labelled = f"model-labelled by {result['explainer']}"
+    if result.get("are_word_lists"):
+        header = ["Block", "Score", f"Domain, {labelled}", "Top words"]
+    else:
+        header = ["Block", "Score", "Domain", f"Description, {labelled}"]
     rows = [
         [str(row["block"]), cell(row.get("score"), ".2f"), row["domain"] or "", _printable(row["description"])]
         for row in result["blocks"][:_ROWS_SHOWN]
@@ -79,7 +83,9 @@ def format_result(result: dict[str, Any]) -> str:
     lines = [table(header, rows)]
     if len(result["blocks"]) > _ROWS_SHOWN:
         total = len(result["blocks"])
-        lines.append(f"These are the first {_ROWS_SHOWN} of {total:,}. {studies.DESCRIPTIONS} has them all.")
+        lines.append(
+            f"These are {_ROWS_SHOWN} of {total:,} blocks, scored ones first. {studies.DESCRIPTIONS} has them all."
+        )
     if "score" in result:
         scored = result["scored_blocks"] or "those of an earlier command"
         lines += [legend({"Score": _SCORE_MEANING}), "", f"Blocks scored so far by {result['scorer']}: {scored}."]

@@ -44,7 +44,9 @@ def format_scores(result: Result) -> str:
     if result["kind"] != "two_classes":
         notes.append("A dash means that none of the probe's blocks fires on the token.")
     if result["last_token"]:
-        notes.append("The probe was fitted on the last token of each span. Read the last one that is not masked.")
+        notes.append(
+            "The probe was fitted on the last token of each span. Use the score of the last token that is not masked."
+        )
     return "\n".join([table(["Token", *(headings[task] for task in tasks)], rows), *notes])
 
 

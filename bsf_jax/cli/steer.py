@@ -86,7 +86,8 @@ def _add_block_flags(group: Any) -> None:
     change.add_argument(
         "--towards",
         metavar="TEXT",
-        help="move the block's code to its strongest code in this text (default: its strongest example in the codes)",
+        help="move the block's code to its strongest code in this text "
+        "(default: its strongest example, or with no codes, its first axis)",
     )
     change.add_argument(
         "--direction", type=finite, nargs="+", metavar="X", help="add this to the block's code: a number per dimension"

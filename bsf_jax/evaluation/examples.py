@@ -115,7 +115,7 @@ def label_tokens(
             omitted.add("span", "covered by a span with another label", origin)
     if last_only:
         is_early = in_span & ~is_last
-        omitted.add("token", "before the last kept token of a span", count=int(is_early.sum()))
+        omitted.add("token", "only the last token of each span is used", count=int(is_early.sum()))
         labels[is_early] = LEFT_OUT
     return labels
 

@@ -88,7 +88,8 @@ class Resources:
         return self._token_ids[token]
 
     def block_id(self, block: Any) -> int:
-        """Returns the argument `block` as an int, if the dictionary has such a block."""
+        """Returns the argument `block` as an int, if the dictionary has such a block. A `Block` stands for its id."""
+        block = getattr(block, "id", block)
         return checks.whole_number("block", block, 0, len(self.dictionary.frames) - 1)
 
     def encode(self, activations: Float[np.ndarray, "N d"]) -> tuple[Codes, Bool[np.ndarray, " N"]]:

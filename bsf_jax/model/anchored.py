@@ -36,7 +36,7 @@ class Anchored(Grassmannian):
     finishes on the plain squared error.
 
     - The loss turns down the data's loudest principal axes. Otherwise many blocks spend rows on those few directions.
-    - The rows after the anchor add only half of their code, so what is left still points along them.
+    - The rows after the anchor add only half of their code, so the residual keeps giving them a gradient.
     """
 
     # Long steps with a short memory let a block leave a poor start.

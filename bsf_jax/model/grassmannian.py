@@ -19,6 +19,9 @@ from bsf_jax.model.dictionary import Arrays, ShardedDictionary
 from bsf_jax.model.operations import Operations
 from bsf_jax.model.selection import Codes, Growth, Ranking, Selection
 
+# Growth starts with one active block, whose best gain is exactly 1. The gradient there is only rounding error, which
+# Adam would scale up to a full step, and runs on different meshes would part at once.
+_FIRST_LOG_GAIN = -0.05
 _GAIN_RATE = 0.05  # as a share of the angle by which a step turns a frame
 
 
@@ -28,7 +31,7 @@ class Grassmannian(ShardedDictionary):
     def __init__(self, sizes: Sizes, operations: Operations, options: Mapping[str, Any], *, rngs: nnx.Rngs):
         super().__init__(sizes, operations, options, rngs=rngs)
         self.learnt_gains = options.get("gain", "per_block")
-        self.log_gain = nnx.Param(jnp.zeros(sizes.num_blocks))
+        self.log_gain = nnx.Param(jnp.full(sizes.num_blocks, _FIRST_LOG_GAIN if self.grows else 0, jnp.float32))
 
     @property
     def gain(self) -> Float[Array, " G"]:

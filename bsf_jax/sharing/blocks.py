@@ -22,6 +22,10 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 
 def summarize_blocks(encoded: EncodedCorpus, descriptions: Mapping[str, Any] | None) -> dict[str, Any]:
     """Returns the content of `blocks.json`, which has a row for each block, and no passage of the corpus."""
+    if descriptions and descriptions.get("are_word_lists"):
+        cause = "they only list the block's words, which may come from one document"
+        left_out.report(len(descriptions["blocks"]), "description", cause)
+        descriptions = None
     described = _without_quotes(encoded, descriptions["blocks"]) if descriptions else {}
     num_tokens = int(encoded.codes.kept.sum())
     rows = []

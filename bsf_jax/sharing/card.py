@@ -104,6 +104,8 @@ def _facts(dictionary: Dictionary) -> dict[str, str]:
     facts["Blocks"] = f"{num_blocks:,}"
     facts["Dimensions of a block"] = str(size) if (dictionary.sizes == size).all() else f"up to {size}"
     facts["Active blocks for a token"] = str(dictionary.k or "those above their thresholds")
+    if dictionary.config.get("train", {}).get("start_from"):
+        facts["Started from"] = "another dictionary, whose tokens are not counted below"
     for name, (label, style) in _METRICS.items():
         if name in dictionary.metrics:
             facts[label] = f"{dictionary.metrics[name]:{style}}"
@@ -129,7 +131,7 @@ def _about_blocks(blocks: Mapping[str, Any]) -> list[str]:
         tokens = " ".join(_quoted(token) for token in row["tokens"][:_EXAMPLE_TOKENS])
         cells = [str(row["block"]), f"{row['frequency']:.2%}", tokens]
         rows.append([*cells, _quoted(row["description"])] if described else cells)
-    return [f"{text} These are taken at even steps, and are not chosen for quality.", _table(header, rows)]
+    return [f"{text} The table shows evenly spaced blocks, which were not chosen for quality.", _table(header, rows)]
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

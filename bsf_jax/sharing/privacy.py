@@ -53,6 +53,8 @@ def _public_config(config: Mapping[str, Any]) -> dict[str, Any]:
             field = FIELDS.get(f"{section}.{name}")
             if _is_numeric(value) or (field and value in field.choices):
                 public.setdefault(section, {})[name] = value
+    if config.get("train", {}).get("start_from"):
+        public.setdefault("train", {})["start_from"] = "another dictionary"
     return public
 
 

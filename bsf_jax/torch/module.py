@@ -28,6 +28,11 @@ class Codes(NamedTuple):
     blocks: Int[Tensor, "... k"]
     coordinates: Float[Tensor, "... k b"]
 
+    @property
+    def norms(self) -> Float[Tensor, "... k"]:
+        """The length of each code, which is how strongly its block fires."""
+        return self.coordinates.norm(dim=-1)
+
 
 Edit = Callable[[Codes], Codes]
 
@@ -192,7 +197,10 @@ class DictionaryModule(torch.nn.Module):
     def _check_codes(self, codes: object) -> None:
         num_blocks, size, _ = self.frames.shape
         if not (isinstance(codes, Codes) and all(isinstance(part, Tensor) for part in codes)):
-            raise BsfError(f"codes must be a bsf_jax.torch.Codes of two tensors, not {type_and_shape(codes)}.")
+            raise BsfError(
+                f"codes must be a bsf_jax.torch.Codes of two tensors, not {type_and_shape(codes)}. "
+                "NumPy's codes need converting, and an `edit` must return the codes."
+            )
         blocks, coordinates = codes
         if blocks.is_floating_point() or blocks.shape[-1:] in ((), (0,)) or coordinates.shape != (*blocks.shape, size):
             raise BsfError(

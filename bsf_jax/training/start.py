@@ -28,6 +28,7 @@ from bsf_jax.training.build import make_trainer, sizes_of
 from bsf_jax.training.checkpoints import restore
 from bsf_jax.training.cohort import Cohort
 from bsf_jax.training.defaults import derive_settings
+from bsf_jax.training.evaluate import evaluate_state
 from bsf_jax.training.export import Result
 from bsf_jax.training.feed import Feed
 from bsf_jax.training.run import Run
@@ -146,8 +147,12 @@ def _open_run(feed: Feed, held: _Claim) -> Run:
     if state is not None:
         _log.info(f"Resuming {held.workdir.folder} from step {int(state.step):,}.")
     elif config.train.start_from:
-        _log.info(f"Starting from {config.train.start_from}.")
         state = warm_start.warm_state(trainer, held.parent or warm_start.load_parent(config), *feed.sample)
+        message = f"Starting from {config.train.start_from}, as a dictionary of kind {config.model.kind}."
+        if held_out:
+            fvu = evaluate_state(trainer, state, held_out.activations).metrics["eval_fvu"]
+            message += f" Before any training, its held-out FVU is {fvu:.4f}."
+        _log.info(message)
     else:
         state = trainer.initial_state(*feed.sample)
     return Run(trainer, state, feed.inputs, held_out, held.workdir, held.lease, held.resources)

@@ -16,7 +16,7 @@ from tests.helpers import as_dense, random_dictionary
 X = 3 * np.random.default_rng(0).standard_normal((40, 12))
 
 
-@pytest.mark.parametrize("kind", list(KINDS)[1:])
+@pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if not kind.is_tied])
 def test_untied_kinds_follow_their_equations(kind):
     dictionary = random_dictionary(kind, k=14)
     codes = np.einsum("gbd,nd->ngb", dictionary.encoder, dictionary.normalization.apply(X)) + dictionary.bias
