@@ -26,7 +26,7 @@ def random_dictionary(kind="grassmannian", num_blocks=20, size=3, width=12, k=4)
     return Dictionary(normalization=normalization, site=site, config={"seed": 0}, metrics={}, kind=kind, **terms)
 
 
-def new_dictionary(kind, sizes, mesh=(1, 1), kernels=None):
+def new_dictionary(kind, sizes, mesh=(1, 1), kernels=None, **options):
     """A dictionary on the devices, as training starts it."""
     from flax import nnx
 
@@ -37,7 +37,7 @@ def new_dictionary(kind, sizes, mesh=(1, 1), kernels=None):
     from bsf_jax.model.operations import Operations
 
     operations = Operations(make_mesh(sizes.num_blocks, *mesh), kernels or Kernels())
-    return CLASSES[kind](sizes._replace(kind=KINDS[kind]), operations, {}, rngs=nnx.Rngs(0))
+    return CLASSES[kind](sizes._replace(kind=KINDS[kind]), operations, options, rngs=nnx.Rngs(0))
 
 
 def as_dense(codes, num_blocks):

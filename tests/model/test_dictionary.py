@@ -45,7 +45,7 @@ def test_outputs_and_gradients_on_every_mesh(mesh, decode):
 
 @pytest.mark.parametrize("mesh", [(1, 1), (2, 2)])
 def test_a_growing_dictionary_selects_by_first_rows_and_adds_up_few_blocks(mesh):
-    dictionary = new_dictionary("grassmannian", Sizes(12, 3, 10, 5), mesh)
+    dictionary = new_dictionary("grassmannian", Sizes(12, 3, 10, 5), mesh, gain="none")
     frames, x = np.asarray(dictionary.frames[...]), np.random.default_rng(0).standard_normal((8, 10), np.float32)
     chosen = frames[float64_forward(frames[:, :1], np.ones(12), x, k=2)[0]]
     found = jax.jit(lambda each: each(x, np.ones(8, bool), Growth(later_rows=0.0, slots=2))[0])(dictionary)
