@@ -119,7 +119,7 @@ def test_the_readme_runs(folder, run, tiny_gpt2):
     variables = run_page("README.md", run, tiny_gpt2[0])
     assert variables["reconstruction"].shape == variables["x"].shape
     assert (folder / "codes/first/report.html").exists()
-    assert (folder / "exports/first/sae_weights.safetensors").exists()
+    assert (folder / "exports/first/blocks.json").exists()
 
 
 def test_the_tutorial_runs(folder, run, tiny_gpt2):

@@ -94,7 +94,7 @@ def test_each_span_and_token_that_is_left_out_is_counted(tokenizer):
         labels = label_tokens(aligned, np.array([1, 1, 0, 0, 1, 1, 1], bool), True, omitted)
     assert labels.tolist() == [-1, 1, -1, -1, -1, 2, 0]
     counted = [(each.count, each.unit, each.cause.split()[0]) for each in omissions]
-    assert counted == [(2, "token", "masked"), (1, "span", "every"), (1, "span", "covered"), (2, "token", "before")]
+    assert counted == [(2, "token", "masked"), (1, "span", "every"), (1, "span", "covered"), (2, "token", "only")]
 
 
 def test_an_answer_is_read_with_all_of_a_long_prompt(tiny_gpt2, trained, monkeypatch):
