@@ -1,4 +1,4 @@
-"""The best method known: anchored blocks, which come back with another seed. Add the data and the sizes."""
+"""Anchored blocks, which agree between seeds better than any others that we know. Add the data and the sizes."""
 
 from ml_collections import ConfigDict
 
