@@ -43,9 +43,9 @@ def main():
     for method in ("recommended", "base"):
         show("eval", *seeds_of(method), "--agreement", "--members", "--family=months", "--units=1", "--splice-tokens=0")
     show("manifolds", *codes.values(), "--family=months")
-    one_of_each = seeds_of("recommended")[0], seeds_of("base")[0], *seeds_of("sae")
+    at_equal_k = seeds_of("recommended")[0], codes["sae"]
     labels = ["--labels", *arguments.labels] if arguments.labels else []
-    show("eval", *one_of_each, "--members", "--interpretability", "--splice-tokens=2048", *labels)
+    show("eval", *at_equal_k, "--members", "--interpretability", "--splice-tokens=0", *labels)
 
 
 if __name__ == "__main__":
