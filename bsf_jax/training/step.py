@@ -113,7 +113,8 @@ class Trainer:
 
         gradients = dictionary.before_update(gradients, selection, kept)
         rate = settings.learning_rate * schedules.rate_share(state.step, self.steps)
-        rates = dictionary.learning_rates(rate) | {"frames": self.upkeep.frame_rates(state, rate)}
+        rates = dictionary.learning_rates(rate)
+        rates["frames"] = self.upkeep.frame_rates(state, rates["frames"])
         params, moments = self._update(dictionary.parameters, gradients, state.moments, rates)
 
         uses = jnp.zeros_like(state.idle_steps).at[selection.blocks].add(selection.is_active.astype(jnp.int32))

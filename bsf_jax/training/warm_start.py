@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
 from ml_collections import ConfigDict
 
 from bsf_jax.analysis import Dictionary, load_dictionary
@@ -116,7 +115,7 @@ def _terms_for(parent: Dictionary, normalization: Normalization, is_tied: bool) 
 def _with_orthonormal_frames(terms: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Moves each decoder's stretch into its encoder, so that an active block adds just what it did."""
     left, lengths, right = np.linalg.svd(terms["frames"], full_matrices=False)
-    stretches: Float[np.ndarray, "G b b"] = (left * lengths[:, None]) @ left.mT
+    stretches = (left * lengths[:, None]) @ left.mT
     return terms | {
         "frames": left @ right,
         "encoder": stretches @ terms["encoder"],
