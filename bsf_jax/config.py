@@ -89,8 +89,15 @@ FIELDS = {
     "data.trust_remote_code": Field(False, "Run the code in the model's repository, if it needs any.", may_change=True),
     "data.shuffle_tokens": Field(
         0,
-        "The size of the shuffle buffer, in tokens. 0 (automatic): 131,072, or more for a bucket or a long stream.",
+        "The size of the shuffle buffer, in tokens. "
+        "0 (automatic): 131,072, or more for a bucket, a long stream or reuse.",
         most=2**26,
+    ),
+    "data.reuse": Field(
+        0,
+        "How many times each shuffle buffer is trained on. A stream reads `train.tokens` / `data.reuse` tokens. "
+        "0 (automatic): up to 4 for a stream whose model costs far more than the dictionary, and otherwise 1.",
+        most=64,
     ),
     "data.read_tokens": Field(
         0,
@@ -118,7 +125,9 @@ FIELDS = {
         0, "The most dimensions that adaptive blocks may have together. 0 (automatic): half of G times b."
     ),
     "train.tokens": Field(
-        10_000_000, "Tokens to train on, rounded down to whole batches. Shorter data is repeated.", least=1
+        10_000_000,
+        "Tokens to train on, counting repeats, rounded down to whole batches. Shorter data is repeated.",
+        least=1,
     ),
     "train.start_from": Field(
         "",
@@ -259,7 +268,13 @@ def shipped_configs() -> dict[str, Path]:
 
 def batch_settings(config: ConfigDict) -> dict[str, Any]:
     """Returns the settings that decide a run's batches, and their place on the devices."""
-    deciding = ("seed", "data.", "mesh.", "eval.path", "eval.tokens", "train.tokens", "train.batch_size")
+    deciding = ("seed", "mesh.", "train.batch_size")
+    return data_settings(config) | {key: value for key, value in flatten(config).items() if key.startswith(deciding)}
+
+
+def data_settings(config: ConfigDict) -> dict[str, Any]:
+    """Returns the settings that decide a run's data. Its length is among them, since a stream is drawn to size."""
+    deciding = ("data.", "eval.path", "eval.tokens", "train.tokens")
     return {key: value for key, value in flatten(config).items() if key.startswith(deciding)}
 
 
@@ -293,6 +308,12 @@ def _check_model(model: ConfigDict) -> None:
         raise BsfError("model.adaptive needs model.kind=grassmannian, and a model.block_size from 2 to 8.")
     if model.total_dimensions and not (model.adaptive and model.total_dimensions >= model.k):
         raise BsfError(f"model.total_dimensions needs model.adaptive=true, and must be at least model.k={model.k}.")
+
+
+def with_inherited(config: ConfigDict, source: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a config's settings. Those that a warm start leaves to its dictionary are taken from `source`."""
+    settings = flatten(config)
+    return settings | {key: source[key] for key, placeholder in INHERITED.items() if settings[key] == placeholder}
 
 
 def parse_count(text: Any) -> int:

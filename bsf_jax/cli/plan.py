@@ -56,6 +56,7 @@ def format_result(result: dict[str, Any]) -> str:
         ("Streamed model", model),
         ("Dictionary", "G={num_blocks:,}, b={block_size}, k={k}, d={width:,}".format(**result["sizes"])),
         ("Steps", f"{result['steps']:,} of {result['batch_size']:,} tokens"),
+        ("Tokens read", f"{result['tokens_read']:,}, with data.reuse={result['reuse']}"),
         ("Kernels", result["kernels"]),
         ("Mesh", mesh(result["mesh"])),
         ("Memory on each device", f"{size('device_bytes')}: {verdict} in the {size('usable_bytes')} that JAX may use"),

@@ -26,8 +26,10 @@ from bsf_jax.formats.site import Site
 
 if TYPE_CHECKING:
     from bsf_jax.data.stream import Stream
+    from bsf_jax.lm import LanguageModel
 
 _DOCUMENT_SLACK = 2**14  # whole documents are held out, so they may take more than eval.tokens
+_BATCH_SLACK = 2**14  # a run that reuses its tokens rounds their number up to a whole batch
 
 
 @dataclasses.dataclass
@@ -77,13 +79,19 @@ class Inputs:
                 )
 
 
-def open_inputs(config: ConfigDict, earlier: Mapping[str, Any]) -> Inputs:
+def open_streamed_model(config: ConfigDict, earlier: Mapping[str, Any]) -> "LanguageModel | None":
+    """Opens the model that a run streams from, if it does. `earlier` is as for `open_inputs`."""
+    return None if config.data.path else open_model(config.data, _earlier_site(earlier))
+
+
+def open_inputs(config: ConfigDict, earlier: Mapping[str, Any], model: "LanguageModel | None" = None) -> Inputs:
     """Opens a run's data, and splits it. `earlier` is `Workdir.earlier`, or empty for a run that has not begun.
 
     If the data is as it was, the sample and the split are those of the run's first start, whatever release made it.
+    `model` is from `open_streamed_model`, if the caller has opened it already.
     """
     before = earlier.get("data", {})
-    source = open_training_source(config, earlier)
+    source = open_training_source(config, earlier, model)
     report_omissions(source)
     if not config.eval.tokens:
         return Inputs(whole(source), None, 0)
@@ -99,11 +107,13 @@ def open_inputs(config: ConfigDict, earlier: Mapping[str, Any]) -> Inputs:
     return Inputs(*hold_out(source, config.eval.tokens), config.eval.tokens)
 
 
-def open_training_source(config: ConfigDict, earlier: Mapping[str, Any]) -> Source:
+def open_training_source(
+    config: ConfigDict, earlier: Mapping[str, Any], model: "LanguageModel | None" = None
+) -> Source:
     """Opens the store, the arrays or the stream that a config names."""
     data = config.data
     before = earlier.get("data", {})
-    earlier_site = Site.from_header(before) if "layer" in before else None
+    earlier_site = _earlier_site(earlier)
     source: Source
     if data.path:
         source = open_source(_paths(data.path, earlier), earlier.get("checksums"))
@@ -113,7 +123,8 @@ def open_training_source(config: ConfigDict, earlier: Mapping[str, Any]) -> Sour
     else:
         held_out = config.eval.tokens + _DOCUMENT_SLACK if config.eval.tokens and not config.eval.path else 0
         inputs = _paths(data.text or data.images, earlier)
-        stream = open_stream(data, inputs, config.train.tokens + held_out, earlier=earlier_site)
+        tokens = config.train.tokens // data.reuse + _BATCH_SLACK if data.reuse > 1 else config.train.tokens
+        stream = open_stream(data, inputs, tokens + held_out, earlier=earlier_site, model=model)
         source = TextSource(stream.resuming(before.get("token_digest")))
     _check_site(config, source)
     return source
@@ -155,6 +166,7 @@ def open_stream(
     tokens: int,
     trained_on: UInt64[np.ndarray, " n"] = NOTHING,
     earlier: Site | None = None,
+    model: "LanguageModel | None" = None,
 ) -> "Stream":
     """Opens a model, and a sample of up to `tokens` tokens to run through it.
 
@@ -164,14 +176,20 @@ def open_stream(
         tokens: The most tokens to take.
         trained_on: The sorted hashes of documents to skip.
         earlier: The site of the work that this goes on with. See `open_model`.
+        model: The model of `data`, if it is open already.
     """
     from bsf_jax.data.images import ImageStream
     from bsf_jax.data.stream import TextStream
 
-    model = open_model(data, earlier)
+    model = model or open_model(data, earlier)
     if data.images:
         return ImageStream(model, data.layer, inputs, tokens, data.site)
     return TextStream(model, data.layer, inputs, tokens, data.context_length, data.text_field, trained_on, data.site)
+
+
+def _earlier_site(earlier: Mapping[str, Any]) -> Site | None:
+    before = earlier.get("data", {})
+    return Site.from_header(before) if "layer" in before else None
 
 
 def _with_declared_site(source: ArraySource, data: ConfigDict, earlier: Site | None) -> Source:

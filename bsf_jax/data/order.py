@@ -3,10 +3,14 @@
 Each epoch shuffles runs of chunks and lays them end to end. A buffer is a stretch of that line, shuffled within each
 chunk and folded into a [batch row, step] table. So a batch takes a few tokens from every chunk of its buffer, and a
 host that owns some rows of the batch needs only a stretch of whole chunks.
+
+A buffer may be served several times over. Each time, every row takes its own tokens in a new order, so the batches
+are new, and no host needs another chunk.
 """
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Int
@@ -32,6 +36,8 @@ class Order:
         batch_size: The tokens in a step.
         buffer_tokens: About how many tokens are read and mixed at a time.
         run_tokens: Neighbouring chunks are shuffled together, in runs of about this many tokens.
+        reuse: How many times each buffer is served before the next.
+        most_tokens: An epoch reads no more than this. None reads all of the data.
     """
 
     def __init__(
@@ -41,34 +47,38 @@ class Order:
         batch_size: int,
         buffer_tokens: int,
         run_tokens: int = 1,
+        reuse: int = 1,
+        most_tokens: int | None = None,
     ):
         tokens = int(chunk_lengths.sum())
         if tokens < batch_size:
             raise BsfError(f"There are {tokens:,} tokens to train on, fewer than train.batch_size={batch_size}.")
         self._chunk_lengths = chunk_lengths
         self._seed = seed
+        self._reuse = reuse
         self.batch_size = batch_size
         run_starts = np.flatnonzero(np.diff(edges_of(chunk_lengths)[:-1] // run_tokens, prepend=-1))
         self._run_edges = np.append(run_starts, len(chunk_lengths))
-        self.steps_per_epoch = tokens // batch_size
+        self._batches_per_epoch = min(tokens, most_tokens or tokens) // batch_size  # that are read
+        self.steps_per_epoch = reuse * self._batches_per_epoch
         # Buffers of nearly equal size: a short last one would mix badly.
-        self._buffers_per_epoch = -(-self.steps_per_epoch // max(1, buffer_tokens // batch_size))
+        self._buffers_per_epoch = -(-self._batches_per_epoch // max(1, buffer_tokens // batch_size))
         self._shuffled = functools.lru_cache(maxsize=1)(self._shuffle)
 
     def first_step(self, buffer: int) -> int:
         """Returns the first step that takes its batch from this buffer."""
-        return -(-buffer * self.steps_per_epoch // self._buffers_per_epoch)
+        return self._reuse * self._batches_before(buffer)
 
     def buffer_at(self, step: int) -> int:
         """Returns the number of the buffer that a step takes its batch from."""
-        return step * self._buffers_per_epoch // self.steps_per_epoch
+        return step // self._reuse * self._buffers_per_epoch // self._batches_per_epoch
 
     def buffer(self, buffer: int, rows: Int[np.ndarray, " rows"] | slice = slice(None)) -> Buffer:
         """Returns what to read for these rows of every batch in a buffer."""
         epoch, within = divmod(buffer, self._buffers_per_epoch)
         chunks, edges = self._shuffled(epoch)
-        first = self.first_step(within) * self.batch_size
-        stop = self.first_step(within + 1) * self.batch_size
+        first = self._batches_before(within) * self.batch_size
+        stop = self._batches_before(within + 1) * self.batch_size
         table = np.arange(first, stop).reshape(self.batch_size, -1)[rows]
         owners = np.searchsorted(edges, table, side="right") - 1
         needed, which = np.unique(owners, return_inverse=True)
@@ -82,7 +92,21 @@ class Order:
         picked = shuffled[np.searchsorted(places, table)]
 
         shifts = edges_of(edges[needed + 1] - edges[needed])[:-1] - edges[needed]
-        return Buffer(chunks[needed], (picked + shifts[which]).T)
+        picks = picked + shifts[which]
+        return Buffer(chunks[needed], np.hstack([picks, *self._reshuffled(picks, buffer, rows)]).T)
+
+    def _batches_before(self, buffer: int) -> int:
+        """Returns how many batches of tokens the earlier buffers hold."""
+        return -(-buffer * self._batches_per_epoch // self._buffers_per_epoch)
+
+    def _reshuffled(
+        self, picks: Int[np.ndarray, "rows steps"], buffer: int, rows: Int[np.ndarray, " rows"] | slice
+    ) -> Iterator[Int[np.ndarray, "rows steps"]]:
+        """Yields the picks for each use of a buffer after the first. All rows are drawn, so that all hosts agree."""
+        rng = np.random.default_rng([self._seed, 2, buffer])
+        steps = np.tile(np.arange(picks.shape[1]), (self.batch_size, 1))
+        for _ in range(self._reuse - 1):
+            yield np.take_along_axis(picks, rng.permuted(steps, axis=1)[rows], axis=1)
 
     def _shuffle(self, epoch: int) -> tuple[Int[np.ndarray, " chunks"], Int[np.ndarray, " chunks+1"]]:
         runs = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._run_edges) - 1)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bsf_jax.config import FIELDS, INHERITED, flatten
+from bsf_jax.config import FIELDS, flatten, with_inherited
 from bsf_jax.formats import codes, dictionary, files, paths
 
 FORMAT_VERSION = 1
@@ -79,11 +79,7 @@ class Workdir:
 
     def settings(self, config: ConfigDict) -> dict[str, Any]:
         """Returns the config's settings, with the recorded value of each that a warm start leaves to its dictionary."""
-        settings = flatten(config)
-        for key, placeholder in INHERITED.items():
-            if settings[key] == placeholder and self.record:
-                settings[key] = self.record["config"][key]
-        return settings
+        return with_inherited(config, self.record["config"]) if "config" in self.record else flatten(config)
 
     def check_config(self, config: ConfigDict) -> None:
         """Refuses a config that differs from the recorded one, in a field that may not change during a run."""

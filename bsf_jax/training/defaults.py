@@ -9,23 +9,28 @@ from bsf_jax.formats.paths import is_remote
 from bsf_jax.model import CLASSES
 
 _BUCKET_READ_BYTES = 2**22
+_REUSED_BUFFER_BYTES = 2**29
 _WARM_START_SHARE = 0.1  # of the usual learning rate, which would undo what the dictionary has learnt
 
 
-def derive_settings(config: ConfigDict, width: int, available_tokens: int) -> dict[str, Any]:
-    """Returns a value for each setting that may be left at 0. None depends on the hardware."""
+def derive_settings(config: ConfigDict, width: int, available_tokens: int, reuse: int = 1) -> dict[str, Any]:
+    """Returns a value for each setting that may be left at 0. None depends on the hardware.
+
+    `reuse` stands in for a `data.reuse` of 0. For a stream, it comes from `training.reuse`.
+    """
+    reuse = config.data.reuse or reuse
     train = config.train
     tokens_per_use = config.model.num_blocks / config.model.k  # of an average block
     batch_size = train.batch_size or _batch_size(train.tokens, available_tokens)
     steps = train.tokens // batch_size
     dead_after_tokens = round(max(500 * tokens_per_use, min(train.tokens / 50, 10_000_000)))
-    read_tokens = config.data.read_tokens or (_BUCKET_READ_BYTES // (2 * width) if is_remote(config.data.path) else 1)
     turn = _turn_per_step(steps, width, CLASSES[config.model.kind].frame_updates.rate_factor) * (
         _WARM_START_SHARE if train.start_from else 1
     )
     return {
-        "data.read_tokens": read_tokens,
-        "data.shuffle_tokens": config.data.shuffle_tokens or _shuffle_tokens(config, read_tokens),
+        "data.read_tokens": _read_tokens(config, width),
+        "data.reuse": reuse,
+        "data.shuffle_tokens": shuffle_tokens(config, width, reuse),
         "model.total_dimensions": config.model.total_dimensions or _total_dimensions(config.model),
         "train.batch_size": batch_size,
         "train.learning_rate": train.learning_rate or turn / math.sqrt(width),
@@ -33,12 +38,20 @@ def derive_settings(config: ConfigDict, width: int, available_tokens: int) -> di
     }
 
 
-def _shuffle_tokens(config: ConfigDict, read_tokens: int) -> int:
-    """A long stream gets a larger buffer, whose share still fills a pass on each of 64 devices."""
-    tokens = max(2**17, 256 * read_tokens)
-    if config.data.text:
+def shuffle_tokens(config: ConfigDict, width: int, reuse: int) -> int:
+    """Returns the size of the shuffle buffer."""
+    if config.data.shuffle_tokens:
+        return config.data.shuffle_tokens
+    tokens = max(2**17, 256 * _read_tokens(config, width))
+    if config.data.text:  # a long stream's buffer still fills a pass on each of 64 devices
         tokens = max(tokens, min(config.train.tokens // 256, 2**20))
+    if reuse > 1:  # the more tokens lie between two uses of one, the less it is overfitted
+        tokens = max(tokens, min(_REUSED_BUFFER_BYTES // (2 * width), 2**20))
     return min(tokens, 2**26)
+
+
+def _read_tokens(config: ConfigDict, width: int) -> int:
+    return config.data.read_tokens or (_BUCKET_READ_BYTES // (2 * width) if is_remote(config.data.path) else 1)
 
 
 def _total_dimensions(model: ConfigDict) -> int:

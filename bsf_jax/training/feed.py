@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 from ml_collections import ConfigDict
 
 from bsf_jax.data.inputs import Inputs
 from bsf_jax.data.order import Order
 from bsf_jax.data.pipeline import batches
+from bsf_jax.data.sources import Split, stream_of
 from bsf_jax.formats.normalization import STATISTICS_TOKENS, Normalization, fit_normalization
 from bsf_jax.mesh import batch_sharding
 
@@ -56,12 +57,37 @@ class Feed:
         data = self.inputs.training
         batch_size = config.train.batch_size
         steps = config.train.tokens // batch_size
-        order = Order(data.chunk_lengths, config.seed, batch_size, config.data.shuffle_tokens, config.data.read_tokens)
-        if steps > order.steps_per_epoch:
-            passes = steps / order.steps_per_epoch
-            _log.info(f"The data has {data.tokens:,} tokens to train on, so the run makes {passes:.2f} passes.")
+        order = order_of(config, data.chunk_lengths)
+        _report_use(config, data, order)
         source = batches(data, order, range(first_step - 1, steps), batch_sharding(self.mesh, batch_size))
         return self._resources.enter_context(contextlib.closing(source))
+
+
+def tokens_to_read(config: ConfigDict) -> int:
+    """Returns how many tokens a run reads or computes, in whole batches. `config` has its derived settings."""
+    steps = config.train.tokens // config.train.batch_size
+    return -(-steps // config.data.reuse) * config.train.batch_size
+
+
+def order_of(config: ConfigDict, chunk_lengths: Int[np.ndarray, " chunks"]) -> Order:
+    """Returns the order of a run's tokens. `config` has its derived settings."""
+    data = config.data
+    # A run that reuses reads only what it needs, so that its last buffer is served as often as the others.
+    most_tokens = tokens_to_read(config) if data.reuse > 1 else None
+    sizes = config.train.batch_size, data.shuffle_tokens, data.read_tokens
+    return Order(chunk_lengths, config.seed, *sizes, data.reuse, most_tokens)
+
+
+def _report_use(config: ConfigDict, data: Split, order: Order) -> None:
+    reuse = config.data.reuse
+    steps = config.train.tokens // config.train.batch_size
+    if steps > order.steps_per_epoch:
+        passes = reuse * steps / order.steps_per_epoch
+        _log.info(f"The data has {data.tokens:,} tokens to train on, so the run makes {passes:.2f} passes.")
+    if reuse > 1 or stream_of(data.source):
+        reads = "runs the model on" if stream_of(data.source) else "reads"
+        times = f"{reuse} times" if reuse > 1 else "once"
+        _log.info(f"The run {reads} {tokens_to_read(config):,} tokens, and trains on each {times} (data.reuse).")
 
 
 def _report_mask(normalization: Normalization, sample: Float[np.ndarray, "N d"]) -> None:

@@ -48,12 +48,17 @@ def disk_bytes(config: ConfigDict, sizes: Sizes) -> int:
 
 def operations_per_token(sizes: Sizes, kernels: Kernels) -> int:
     """Returns the floating-point operations of training on one token."""
+    if kernels.decode != "dense":
+        return sparse_operations_per_token(sizes)
     one_row_of_each_block = 2 * sizes.num_blocks * sizes.width
     ranking = one_row_of_each_block * sizes.ranked_rows
-    if kernels.decode != "dense":  # it multiplies by the k active frames five times, forward and back
-        return ranking + 5 * 2 * sizes.k * sizes.block_size * sizes.width
     shares_a_matmul = sizes.ranked_rows == sizes.block_size
     return 5 * one_row_of_each_block * sizes.block_size + (0 if shares_a_matmul else ranking)
+
+
+def sparse_operations_per_token(sizes: Sizes) -> int:
+    """Returns the operations of ranking the blocks, and of five products with the k active frames, forward and back."""
+    return 2 * sizes.width * (sizes.num_blocks * sizes.ranked_rows + 5 * sizes.k * sizes.block_size)
 
 
 def step_bytes(config: ConfigDict, sizes: Sizes, kernels: Kernels, data: int, model: int) -> int:

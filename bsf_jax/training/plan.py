@@ -22,6 +22,8 @@ from bsf_jax.mesh import mesh_shape
 from bsf_jax.training import footprint, warm_start
 from bsf_jax.training.build import sizes_of
 from bsf_jax.training.defaults import derive_settings
+from bsf_jax.training.feed import tokens_to_read
+from bsf_jax.training.reuse import default_reuse
 
 if TYPE_CHECKING:
     from bsf_jax.lm import LanguageModel
@@ -85,7 +87,7 @@ class _Job:
 
     @property
     def buffer_bytes(self) -> int:
-        return _STORED_ITEM_BYTES * self.sizes.width * min(self.config.data.shuffle_tokens, self.config.train.tokens)
+        return _STORED_ITEM_BYTES * self.sizes.width * min(self.config.data.shuffle_tokens, tokens_to_read(self.config))
 
     @property
     def shuffles_on_devices(self) -> bool:
@@ -137,7 +139,8 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
     steps = config.train.tokens // config.train.batch_size
     tokens = steps * config.train.batch_size
     step_operations = tokens * footprint.operations_per_token(sizes, job.kernels)
-    model_operations = tokens * job.model.cost(config.data.layer, 1, config.data.context_length)[1] if job.model else 0
+    read = tokens_to_read(config)
+    model_operations = read * job.model.cost(config.data.layer, 1, config.data.context_length)[1] if job.model else 0
     step_seconds = job.device.seconds(step_operations, job.kernels.dtype) or 0
     model_seconds = job.device.seconds(model_operations, config.data.dtype) or 0
     hosts = -(-math.prod(shape) // job.device.per_host)
@@ -149,6 +152,8 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
         "model": model,
         "steps": steps,
         "batch_size": config.train.batch_size,
+        "tokens_read": read,
+        "reuse": config.data.reuse,
         "kernels": str(job.kernels),
         "mesh": {"data": shape[0], "model": shape[1]},
         **job.memory(shape),
@@ -157,7 +162,7 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
         "smallest_mesh": smallest and {"data": smallest[0], "model": smallest[1]},
         "host_bytes": held_out_bytes + (0 if job.shuffles_on_devices else 3 * job.buffer_bytes),
         "workdir_bytes": footprint.disk_bytes(config, sizes),
-        "store_bytes": config.train.tokens * store.bytes_per_token(sizes.width),
+        "store_bytes": config.train.tokens // config.data.reuse * store.bytes_per_token(sizes.width),
         "operations": step_operations + model_operations,
         "model_operations": model_operations,
         "least_seconds": job.device.peak_rate and (step_seconds + model_seconds) / math.prod(shape),
@@ -169,13 +174,14 @@ def _resolve(config: ConfigDict, device: Device) -> _Job:
     has_data = bool(config.data.path or config.data.text or config.data.images)
     config = checked(from_settings(flatten(config) | ({} if has_data else {"data.path": "none"})))
     if config.train.start_from:
-        warm_start.inherit(config, warm_start.settings_of(warm_start.load_parent(config)))
+        warm_start.inherit(config, warm_start.load_parent(config))
         if not config.model.k:
             raise BsfError(f"{config.train.start_from} has thresholds and no k. For a plan, set model.k.")
     if config.data.dtype == "auto":
         config.data.dtype = "float32" if device.hardware.platform == "cpu" else "bfloat16"
     width, model = _inspect(config, has_data)
-    config.update_from_flattened_dict(derive_settings(config, width, config.train.tokens))
+    reuse = default_reuse(config, model) if model else 1
+    config.update_from_flattened_dict(derive_settings(config, width, config.train.tokens, reuse))
     sizes = sizes_of(config, width)
     return _Job(config, sizes, choose(config.kernels, device.hardware, sizes), model, device)
 

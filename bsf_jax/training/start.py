@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +13,8 @@ from ml_collections import ConfigDict
 
 from bsf_jax import hosts
 from bsf_jax.analysis import Dictionary
-from bsf_jax.config import batch_settings, checked, flatten
-from bsf_jax.data.inputs import Inputs, open_inputs
+from bsf_jax.config import batch_settings, checked, flatten, from_settings
+from bsf_jax.data.inputs import Inputs, open_inputs, open_streamed_model
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files
 from bsf_jax.formats.dictionary import TrainedOn
@@ -31,6 +31,7 @@ from bsf_jax.training.defaults import derive_settings
 from bsf_jax.training.evaluate import evaluate_state
 from bsf_jax.training.export import Result
 from bsf_jax.training.feed import Feed
+from bsf_jax.training.reuse import shared_reuse
 from bsf_jax.training.run import Run
 
 _log = logging.getLogger(__name__)
@@ -58,8 +59,8 @@ def start_runs(configs: Mapping[PathLike, ConfigDict], cohort: Cohort) -> tuple[
     first = next(iter(claims.values()))
     num_blocks = math.gcd(*(each.config.model.num_blocks for each in claims.values()))
     mesh = make_mesh(num_blocks, first.config.mesh.data, first.config.mesh.model)
-    inputs = open_inputs(first.config, first.workdir.earlier)
-    claims = cohort.map(functools.partial(_record_start, inputs, mesh), claims)
+    inputs, reuse = _open_data(list(claims.values()))
+    claims = cohort.map(functools.partial(_record_start, inputs, reuse, mesh), claims)
     if not claims:
         return None, {}
 
@@ -84,15 +85,26 @@ def _claim_workdir(config: ConfigDict, folder: Path, resources: contextlib.ExitS
 def _resolve_warm_start(config: ConfigDict, workdir: Workdir) -> Dictionary | None:
     """Fills in the inherited settings. A run that has a checkpoint no longer needs its parent."""
     if hosts.on_first(lambda: workdir.is_used):
-        warm_start.inherit(config, workdir.record["config"])
+        config.update_from_flattened_dict(workdir.settings(config))
         return None
     parent = warm_start.load_parent(config)
-    warm_start.inherit(config, warm_start.settings_of(parent))
+    warm_start.inherit(config, parent)
     warm_start.check_fits(config, parent)
     return parent
 
 
-def _record_start(inputs: Inputs, mesh: Mesh, held: _Claim) -> _Claim | Result:
+def _open_data(claims: Sequence[_Claim]) -> tuple[Inputs, int]:
+    """Returns the data that the runs share, and its reuse. That decides how much text a stream draws."""
+    config = from_settings(flatten(claims[0].config))  # a copy, since the record must keep the user's own value
+    earlier = claims[0].workdir.earlier
+    model = open_streamed_model(config, earlier)
+    if model and not config.data.reuse:
+        runs = [(each.config, each.workdir) for each in claims]
+        config.data.reuse = hosts.on_first(lambda: shared_reuse(runs, model))
+    return open_inputs(config, earlier, model), config.data.reuse or 1
+
+
+def _record_start(inputs: Inputs, reuse: int, mesh: Mesh, held: _Claim) -> _Claim | Result:
     """Checks the config against the data, and fills in its derived settings. A finished run gives its result."""
     config = held.config
     workdir = held.workdir
@@ -106,12 +118,12 @@ def _record_start(inputs: Inputs, mesh: Mesh, held: _Claim) -> _Claim | Result:
     _check_hosts_agree(flatten(config) | identity)
     hosts.on_first(lambda: sweep.check_same_data(workdir.folder, config, identity))
 
-    derived = derive_settings(config, source.width, inputs.training.tokens)
+    derived = derive_settings(config, source.width, inputs.training.tokens, reuse)
     checksums = inputs.checksums()
     chunks = inputs.training.start, inputs.training.stop
     fingerprint = source.site.fingerprint if source.site else ""
     workdir.record = hosts.on_first(lambda: workdir.begin(config, derived, identity, checksums, chunks, fingerprint))
-    config.update_from_flattened_dict(workdir.record["derived"])
+    config.update_from_flattened_dict(derived | workdir.record["derived"])
     if hosts.on_first(lambda: workdir.is_finished):
         return Result.from_summary(workdir, hosts.on_first(lambda: files.read_json(workdir.summary)))
 

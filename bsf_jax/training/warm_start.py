@@ -1,7 +1,6 @@
 """Starts a run from an existing dictionary, ours or imported, which `train.start_from` names."""
 
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bsf_jax.analysis import Dictionary, load_dictionary
-from bsf_jax.config import INHERITED
+from bsf_jax.config import with_inherited
 from bsf_jax.data.held_out import read_held_out
 from bsf_jax.data.sources import Split
 from bsf_jax.errors import BsfError
@@ -43,11 +42,9 @@ def settings_of(parent: Dictionary) -> dict[str, Any]:
     }
 
 
-def inherit(config: ConfigDict, settings: Mapping[str, Any]) -> None:
+def inherit(config: ConfigDict, parent: Dictionary) -> None:
     """Fills in the settings that the config leaves to the dictionary that it starts from."""
-    for key, placeholder in INHERITED.items():
-        if config[key] == placeholder:
-            config.update_from_flattened_dict({key: settings[key]})
+    config.update_from_flattened_dict(with_inherited(config, settings_of(parent)))
 
 
 def check_fits(config: ConfigDict, parent: Dictionary) -> None:

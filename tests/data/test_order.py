@@ -29,16 +29,27 @@ def test_an_epoch_repeats_no_token_and_drops_less_than_a_batch(lengths, seed, ba
         assert len(np.unique(seen)) == len(seen) > lengths.sum() - batch_size
 
 
-@given(**SHAPES, hosts=st.integers(1, 4), step=st.integers(0, 500))
-def test_a_batch_is_the_same_for_any_number_of_hosts(lengths, seed, batch_size, buffer_tokens, hosts, step):
-    whole = token_ids(Order(lengths, seed, batch_size, buffer_tokens), lengths, step)
+@given(**SHAPES, hosts=st.integers(1, 4), step=st.integers(0, 500), reuse=st.integers(1, 3))
+def test_a_batch_is_the_same_for_any_number_of_hosts(lengths, seed, batch_size, buffer_tokens, hosts, step, reuse):
+    whole = token_ids(Order(lengths, seed, batch_size, buffer_tokens, reuse=reuse), lengths, step)
     for rows in filter(len, np.array_split(np.random.default_rng(seed).permutation(batch_size), hosts)):
-        part = token_ids(Order(lengths, seed, batch_size, buffer_tokens), lengths, step, rows)
+        part = token_ids(Order(lengths, seed, batch_size, buffer_tokens, reuse=reuse), lengths, step, rows)
         assert part.tolist() == whole[rows].tolist()
 
 
+def test_each_use_of_a_buffer_serves_all_of_its_tokens_in_new_batches():
+    lengths = np.full(100, 31)
+    order = Order(lengths, 0, 64, 1024, reuse=3, most_tokens=2048)
+    assert order.steps_per_epoch == 96
+    ids = np.array([token_ids(order, lengths, step) for step in range(96)])
+    by_use = np.sort(ids.reshape(2, 3, 1024))
+    assert (by_use == by_use[:, :1]).all() and len(np.unique(ids)) == 2048
+    shared = (ids[:, None] == ids[None]).sum(2) - 64 * np.eye(96)
+    assert shared.max() < 16  # by chance, two batches of one buffer share 4 of their 64 tokens
+
+
 def test_a_host_reads_only_its_share():
-    order = Order(np.full(10000, 127), 0, 4096, 131072)
+    order = Order(np.full(10000, 127), 0, 4096, 131072, reuse=4)
     assert len(order.buffer(3, slice(1024, 2048)).chunks) <= len(order.buffer(3).chunks) / 4 + 2
 
 

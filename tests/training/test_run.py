@@ -315,7 +315,7 @@ def test_gain_options(planted_file, tmp_path, gain, distinct):
 
 def test_streaming_trains_as_a_store_does(tiny_gpt2, text_file, store, tmp_path):
     streaming = {"data__text": text_file, "data__model": tiny_gpt2[0], "data__layer": 1, "data__context_length": 32}
-    streamed = train(small_config("", **streaming, mesh__data=2, mesh__model=2), tmp_path / "streamed")
+    streamed = train(small_config("", **streaming, data__reuse=1, mesh__data=2, mesh__model=2), tmp_path / "streamed")
     stored = train(small_config(store.folder), tmp_path / "stored")
     assert streamed.metrics == pytest.approx(stored.metrics, rel=1e-3)
     assert load_dictionary(streamed.export).site == store.contents.site

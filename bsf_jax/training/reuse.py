@@ -1,0 +1,61 @@
+"""Chooses `data.reuse`: how many times a stream's activations are trained on, since they are dear to compute.
+
+The choice follows from sizes alone, never from timing or hardware, and a run keeps it once it has begun.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from ml_collections import ConfigDict
+
+from bsf_jax.config import data_settings
+from bsf_jax.jobs import sweep
+from bsf_jax.jobs.workdir import Workdir
+from bsf_jax.training import footprint
+from bsf_jax.training.build import sizes_of
+from bsf_jax.training.defaults import shuffle_tokens
+
+if TYPE_CHECKING:
+    from bsf_jax.lm import LanguageModel
+
+_MOST_REUSE = 4
+_LEAST_FIRINGS = 2  # of an average block in one buffer, for each dimension of the data. docs/data.md has the evidence.
+
+
+def default_reuse(config: ConfigDict, model: "LanguageModel") -> int:
+    """Returns the reuse for one run that streams from this model."""
+    if config.train.start_from:  # its few small steps are meant to fit new text
+        return 1
+    sizes = sizes_of(config, model.width)
+    _, model_operations = model.cost(config.data.layer, 1, config.data.context_length)
+    # Each further use gains less than the one before, so the count grows more slowly than the model's cost.
+    worthwhile = round(math.sqrt(model_operations / footprint.sparse_operations_per_token(sizes)))
+    for reuse in range(min(worthwhile, _MOST_REUSE), 1, -1):
+        buffer_tokens = min(shuffle_tokens(config, sizes.width, reuse), config.train.tokens // reuse)
+        if buffer_tokens * sizes.k / sizes.num_blocks >= _LEAST_FIRINGS * sizes.width:
+            return reuse
+    return 1
+
+
+def shared_reuse(runs: Sequence[tuple[ConfigDict, Workdir]], model: "LanguageModel") -> int:
+    """Returns the reuse for runs that train together: that of any that has begun, or else the least of their defaults.
+
+    The other runs of their sweep that have the same data count too, so that its table compares like with like.
+    """
+    configs = []
+    for config, workdir in _with_peers(runs):
+        if workdir.is_used:
+            return workdir.record["derived"].get("data.reuse", 1)  # the first release had no reuse
+        configs.append(config)
+    return min(default_reuse(config, model) for config in configs)
+
+
+def _with_peers(runs: Sequence[tuple[ConfigDict, Workdir]]) -> Iterator[tuple[ConfigDict, Workdir]]:
+    yield from runs
+    config, workdir = runs[0]
+    folder = workdir.folder.parent
+    if (folder / sweep.MANIFEST).exists() and workdir.folder.name in (names := sweep.read_sweep(folder)):
+        for run in (folder / name for name in names):
+            if run.exists() and data_settings(other := sweep.config_of(run)) == data_settings(config):
+                yield other, Workdir(run)
