@@ -1,6 +1,5 @@
 """Applies an exported dictionary on this host's devices, sharded by block."""
 
-import dataclasses
 import functools
 
 import jax
@@ -20,7 +19,7 @@ from bsf_jax.model import CLASSES
 from bsf_jax.model.dictionary import ShardedDictionary
 from bsf_jax.model.operations import Operations, shortlist_length
 
-_REQUESTS = {"select": "auto", "energy": "auto", "decode": "sparse", "update": "xla", "dtype": "auto"}
+_REQUESTS = {"select": "auto", "energy": "auto", "decode": "auto", "update": "xla", "dtype": "auto"}
 _FIRST_GUESS_AT_K = 16  # a thresholded dictionary does not say how many blocks its tokens use
 
 
@@ -54,8 +53,8 @@ class MeshEncoder:
             keep_freed_memory()
         sizes = self._sizes._replace(k=shortlist_length(self._sizes.k)).of_one_shard(self._mesh.shape[MODEL])
         kernels = choose(_REQUESTS, hardware, sizes)
-        if hardware.has_avx512_bf16:  # even for a small dictionary, since the shortlist is ranked in float32
-            kernels = dataclasses.replace(kernels, energy="bfloat16")
+        if kernels.decode in ("dense", "pallas"):  # those serve only training
+            kernels = choose(_REQUESTS | {"decode": "sparse"}, hardware, sizes)
         tokens = self._batch_size // self._mesh.shape[DATA]
         return verified(kernels, _REQUESTS, functools.partial(failure_of, sizes=sizes, tokens=tokens))
 

@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, Int
 from bsf_jax.errors import BsfError
 from bsf_jax.kernels.energy import cpu as energy_cpu
 from bsf_jax.kernels.energy import reference as energy_reference
-from bsf_jax.kernels.reconstruct import dense, sparse, xla
-from bsf_jax.kernels.tiling import LANES
+from bsf_jax.kernels.reconstruct import dense, sparse
+from bsf_jax.kernels.tiling import LANES, pad_to_multiple
 from bsf_jax.kernels.top_k import reference as top_k_reference
 from bsf_jax.kinds import KINDS, Kind
 
@@ -25,7 +25,8 @@ OLDEST_JAX_FOR_GPU = (0, 11, 2)
 _SHARED_MEMORY_BYTES = 220 * 1024
 # The G/k at which gathers overtake four more matmuls: measured on CPU, and taken from the roofline for H100.
 _SPARSE_FROM = {"cpu": 16, "gpu": 256}
-_ROUNDED_FROM_FLOATS = 2**22  # a smaller dictionary gains too little to give up float32 for
+_NUMBA_FROM_FLOATS = 2**16  # a smaller dictionary gains too little to pay for loading Numba
+_ROUNDED_FROM_FLOATS = 2**21  # and a smaller one than this, too little to give up float32 for
 _CPU_FACTS = Path("/proc/cpuinfo")
 
 
@@ -34,13 +35,17 @@ class Hardware(NamedTuple):
 
     platform: str  # cpu, gpu or tpu
     compute_capability: str = ""  # NVIDIA's, such as "9.0" for H100
-    has_avx512_bf16: bool = False
+    fastest_products: str = "float32"  # of a CPU: float32, int16 or bfloat16
 
     @classmethod
     def of(cls, device: Any) -> "Hardware":
         """Describes a JAX device."""
-        has_avx512_bf16 = device.platform == "cpu" and _CPU_FACTS.exists() and "avx512_bf16" in _CPU_FACTS.read_text()
-        return cls(device.platform, getattr(device, "compute_capability", ""), has_avx512_bf16)
+        if device.platform != "cpu":
+            return cls(device.platform, getattr(device, "compute_capability", ""))
+        flags = _CPU_FACTS.read_text().split() if _CPU_FACTS.exists() else []
+        if "amx_bf16" in flags:
+            return cls("cpu", fastest_products="bfloat16")
+        return cls("cpu", fastest_products="int16" if "avx2" in flags else "float32")
 
 
 class Sizes(NamedTuple):
@@ -91,10 +96,35 @@ class Kernels:
     def top_k(self, energies: Float[Array, "B G"], k: int) -> Int[Array, "B k"]:
         """Returns the places of each row's k largest energies, largest first. Ties go to the lower place."""
         if self.select == "pallas":
-            return self.pallas("top_k", "top_k")(energies, k)
+            return self._pallas("top_k", "top_k")(energies, k)
         if self.platform == "gpu":
             return top_k_reference.top_k_on_gpu(energies, k)
         return top_k_reference.top_k(energies, k)
+
+    def best_blocks(
+        self,
+        rows: Float[Array, "G b d"],
+        gains: Float[Array, "G r"],
+        bias: Float[Array, "G b"] | None,
+        is_rectified: bool,
+        x: Float[Array, "B d"],
+        k: int,
+    ) -> tuple[Int[Array, "B k"], Float[Array, "B k"]]:
+        """Returns each token's k blocks of largest energy, and their energies. Only a block's first r rows count."""
+        if self.energy == "numba":
+            return _back_end("energy", "numba").best_blocks(rows, gains, bias, is_rectified, x, k)
+        energies_of = self.scorer(rows[:, : gains.shape[1]], gains, bias, is_rectified)
+
+        def best_of(x: Array) -> tuple[Array, Array]:
+            energies = energies_of(x)
+            blocks = self.top_k(energies, k)
+            return blocks, jnp.take_along_axis(energies, blocks, axis=1)
+
+        pieces = -(-len(x) // self.selection_tokens(len(x), gains.size))
+        if pieces == 1:
+            return best_of(x)
+        blocks, energies = jax.lax.map(best_of, pad_to_multiple(x, 0, pieces).reshape(pieces, -1, x.shape[1]))
+        return blocks.reshape(-1, k)[: len(x)], energies.reshape(-1, k)[: len(x)]
 
     def scorer(
         self,
@@ -105,8 +135,8 @@ class Kernels:
     ) -> Callable[[Float[Array, "B d"]], Float[Array, "B G"]]:
         """Returns a function that gives every block's energy, |gains * (rows x + bias)|^2, for some tokens."""
         if self.energy == "pallas":
-            packed = self._back_end("energy").pack(rows, gains, self.dtype)
-            return functools.partial(self.pallas("energy", "energies"), packed, is_rectified=is_rectified)
+            packed = _back_end("energy", self.platform).pack(rows, gains, self.dtype)
+            return functools.partial(self._pallas("energy", "energies"), packed, is_rectified=is_rectified)
         options: dict[str, Any] = {"bias": bias, "is_rectified": is_rectified}
         if self.energy == "bfloat16":
             return functools.partial(energy_cpu.energies, energy_cpu.pack(rows, gains), **options)
@@ -131,21 +161,36 @@ class Kernels:
             return tokens
         return min(tokens, max(256, 2**22 // latents))
 
-    def pallas(self, operation: str, name: str) -> Callable[..., Any]:
-        """Returns a function of this platform's Pallas back end for an operation."""
-        kernel = getattr(self._back_end(operation), name)
-        return functools.partial(kernel, interpret=self.interpret) if self.interpret else kernel
+    @property
+    def update_frames(self) -> Callable[..., tuple[Array, ...]]:
+        """The optimiser's whole step for the frames, in one pass. The `xla` back end has no such kernel."""
+        if self.update == "numba":
+            return _back_end("update", "numba").update_frames
+        return self._pallas("update", "update_frames")
+
+    @property
+    def plain_sparse_ops(self) -> sparse.SparseOps:
+        """The sparse operations that take any slot being empty, unlike the Pallas ones."""
+        back_end = _back_end("reconstruct", "numba" if self.decode == "numba" else "xla")
+        return sparse.SparseOps(back_end.project, back_end.combine, back_end.accumulate)
 
     def _decoder(self, function: str) -> Callable[..., Array]:
         if self.decode == "dense":
             return functools.partial(getattr(dense, function), self.dtype)
-        names = sparse.SparseOps._fields
-        ops = [self.pallas("reconstruct", name) if self.decode == "pallas" else getattr(xla, name) for name in names]
-        return functools.partial(getattr(sparse, function), sparse.SparseOps(*ops), jnp.dtype(self.dtype))
+        if self.decode == "pallas":
+            ops = sparse.SparseOps(*(self._pallas("reconstruct", name) for name in sparse.SparseOps._fields))
+        else:
+            ops = self.plain_sparse_ops
+        return functools.partial(getattr(sparse, function), ops, jnp.dtype(self.dtype))
 
-    def _back_end(self, operation: str) -> Any:
-        # Imported on use: Pallas is slow to import, and old releases lack what the GPU kernels need.
-        return importlib.import_module(f"bsf_jax.kernels.{operation}.{self.platform}")
+    def _pallas(self, operation: str, name: str) -> Callable[..., Any]:
+        kernel = getattr(_back_end(operation, self.platform), name)
+        return functools.partial(kernel, interpret=self.interpret) if self.interpret else kernel
+
+
+def _back_end(operation: str, name: str) -> Any:
+    # Imported on use: Pallas and Numba are slow to import, and old releases of JAX lack what the GPU kernels need.
+    return importlib.import_module(f"bsf_jax.kernels.{operation}.{name}")
 
 
 def choose(requests: Mapping[str, str], hardware: Hardware, sizes: Sizes) -> Kernels:
@@ -153,23 +198,32 @@ def choose(requests: Mapping[str, str], hardware: Hardware, sizes: Sizes) -> Ker
     dtype = requests["dtype"]
     if dtype == "auto":
         dtype = "float32" if hardware.platform == "cpu" else "bfloat16"
+    can_use_numba = hardware.platform == "cpu" and dtype == "float32"
+    named = {operation: requests[operation] for operation in OPERATIONS if requests[operation] != "auto"}
     unmet = {operation: _unmet_need(operation, hardware, sizes, dtype) for operation in OPERATIONS}
-    for operation, need in unmet.items():
-        if need and requests[operation] == "pallas":
-            raise BsfError(f"kernels.{operation}=pallas cannot run here: it needs {need}.")
+    for operation, back_end in named.items():
+        if back_end == "pallas" and unmet[operation]:
+            raise BsfError(f"kernels.{operation}=pallas cannot run here: it needs {unmet[operation]}.")
+        if back_end == "numba" and not can_use_numba:
+            raise BsfError(f"kernels.{operation}=numba cannot run here: it needs a CPU, and float32.")
 
     best = {operation: "xla" if need else "pallas" for operation, need in unmet.items()}
-    if sizes.num_blocks < sizes.k * _SPARSE_FROM.get(hardware.platform, math.inf):
+    if can_use_numba and sizes.floats >= _NUMBA_FROM_FLOATS:
+        best["decode"] = best["update"] = "numba"
+    elif sizes.num_blocks < sizes.k * _SPARSE_FROM.get(hardware.platform, math.inf):
         best["decode"] = "dense"
     elif hardware.platform == "cpu":
         best["decode"] = "sparse"
     elif unmet["decode"]:
         best["decode"] = "dense"
-    named = {operation: requests[operation] for operation in OPERATIONS if requests[operation] != "auto"}
+
     if named.get("decode", best["decode"]) == "dense":
         best["energy"] = "xla"  # it shares the decoder's matmul
-    elif hardware.has_avx512_bf16 and requests["dtype"] != "float32" and sizes.floats >= _ROUNDED_FROM_FLOATS:
-        best["energy"] = "bfloat16"
+    elif requests["dtype"] != "float32" and sizes.floats >= _ROUNDED_FROM_FLOATS:
+        if hardware.fastest_products == "bfloat16":
+            best["energy"] = "bfloat16"
+        elif hardware.fastest_products == "int16" and can_use_numba:
+            best["energy"] = "numba"
     return Kernels(**best | named, dtype=dtype, platform=hardware.platform)
 
 

@@ -5,7 +5,6 @@ blocks and its own tokens.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +14,6 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from bsf_jax.kernels.choice import Kernels
-from bsf_jax.kernels.reconstruct import xla
-from bsf_jax.kernels.tiling import pad_to_multiple
 from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, on_each_shard
 from bsf_jax.model.selection import Codes, Ranking
 
@@ -31,15 +28,16 @@ class Operations:
     def best_blocks(
         self, x: Float[Array, "B d"], ranking: Ranking, count: int
     ) -> tuple[Int[Array, "B count"], Float[Array, "B count"]]:
-        """Returns each token's `count` best blocks and their scores. The scores may be rounded to bfloat16."""
+        """Returns each token's `count` best blocks and their scores. The scores may come from 16-bit numbers."""
 
         def on_shard(terms: tuple[Any, ...], x: Array) -> tuple[Array, Array]:
-            own = Ranking(*terms, is_rectified=ranking.is_rectified)  # type: ignore[misc]
-            blocks, scores = self._best_of_shard(x, own, min(count, len(own.rows)))
+            rows, weights, bias = terms
+            own_count = min(count, len(rows))
+            blocks, scores = self.kernels.best_blocks(rows, weights, bias, ranking.is_rectified, x, own_count)
             if self.mesh.shape[MODEL] == 1:
                 return blocks, scores
             # Candidates arrive in the order of their shards, so ties still go to the lower id.
-            blocks = jax.lax.all_gather(blocks + self.first_block(len(own.rows)), MODEL, axis=1, tiled=True)
+            blocks = jax.lax.all_gather(blocks + self.first_block(len(rows)), MODEL, axis=1, tiled=True)
             scores = jax.lax.all_gather(scores, MODEL, axis=1, tiled=True)
             best = self.kernels.top_k(scores, count)
             return jnp.take_along_axis(blocks, best, axis=1), jnp.take_along_axis(scores, best, axis=1)
@@ -56,7 +54,7 @@ class Operations:
         """
         shortlist, _ = self.best_blocks(x, ranking, min(shortlist_length(count), len(ranking.rows)))
         shortlist = jnp.sort(shortlist)  # so that ties go to the lower id
-        values = self._sum_over_shards(xla.project, (ranking.rows,), shortlist, x)
+        values = self._sum_over_shards(self.kernels.plain_sparse_ops.project, (ranking.rows,), shortlist, x)
         if ranking.bias is not None:
             values += ranking.bias[shortlist]
         ranked = values[..., : ranking.weights.shape[1]]
@@ -70,7 +68,8 @@ class Operations:
         """Returns the sum of D_g^T z_g over each token's blocks, in float32."""
 
         def on_shard(frames: Array, blocks: Array, coordinates: Array) -> Array:
-            return xla.combine(frames, blocks, coordinates * (blocks < len(frames))[..., None])
+            own_coordinates = coordinates * (blocks < len(frames))[..., None]
+            return self.kernels.plain_sparse_ops.combine(frames, blocks, own_coordinates)
 
         return self._sum_over_shards(on_shard, (frames,), codes.blocks, codes.coordinates)
 
@@ -87,7 +86,9 @@ class Operations:
         """
 
         def on_shard(frames: Array, gain: Array, blocks: Array, x: Array) -> Array:
-            return self.kernels.reconstruct(frames, gain, jnp.sort(blocks), x)  # empty slots must come last
+            if self.kernels.decode != "numba":  # which sorts the slots itself
+                blocks = jnp.sort(blocks)  # empty slots must come last
+            return self.kernels.reconstruct(frames, gain, blocks, x)
 
         return self._sum_over_shards(on_shard, (frames, gain), blocks, x)
 
@@ -132,22 +133,7 @@ class Operations:
         # The sum is taken outside the shards, where its gradient needs no communication.
         return sharded(by_block, blocks, by_token).sum(0)
 
-    def _best_of_shard(self, x: Float[Array, "B d"], ranking: Ranking, count: int) -> tuple[Array, Array]:
-        rows = ranking.rows[:, : ranking.weights.shape[1]]
-        score = self.kernels.scorer(rows, ranking.weights, ranking.bias, ranking.is_rectified)
-        best_of = functools.partial(self._best_by, score, count)
-        pieces = -(-len(x) // self.kernels.selection_tokens(len(x), ranking.weights.size))
-        if pieces == 1:
-            return best_of(x)
-        blocks, scores = jax.lax.map(best_of, pad_to_multiple(x, 0, pieces).reshape(pieces, -1, x.shape[1]))
-        return blocks.reshape(-1, count)[: len(x)], scores.reshape(-1, count)[: len(x)]
-
-    def _best_by(self, score: Callable[[Array], Array], count: int, x: Float[Array, "B d"]) -> tuple[Array, Array]:
-        scores = score(x)
-        blocks = self.kernels.top_k(scores, count)
-        return blocks, jnp.take_along_axis(scores, blocks, axis=1)
-
 
 def shortlist_length(count: int) -> int:
-    """Returns how many blocks to shortlist in bfloat16, so that the best `count` in float32 are among them."""
+    """Returns how many blocks to shortlist in 16 bits, so that the best `count` in float32 are among them."""
     return count + 3 + count // 8

@@ -73,7 +73,7 @@ def step_bytes(config: ConfigDict, sizes: Sizes, kernels: Kernels, data: int, mo
     is_cpu = kernels.platform == "cpu"
 
     copies_in_xla = 3 if is_cpu and 1 < sizes.block_size <= 8 else 2
-    updating = frames * (1 if kernels.update == "pallas" else copies_in_xla)
+    updating = frames * (copies_in_xla if kernels.update == "xla" else 1)
 
     # The rows of restarted blocks are summed over `data`, and a CPU draws their noise in several arrays.
     copies = 4 if is_cpu else min(data, 2)
@@ -85,6 +85,8 @@ def step_bytes(config: ConfigDict, sizes: Sizes, kernels: Kernels, data: int, mo
 
 
 def _selecting_bytes(shard: Sizes, kernels: Kernels, tokens: int, k: int) -> float:
+    if kernels.energy == "numba":  # it keeps only the rounded tokens
+        return _FLOAT_BYTES * tokens * shard.width / 2
     rounded_frames = _FLOAT_BYTES * shard.floats / 2
     if kernels.decode == "dense":
         codes = _FLOAT_BYTES * tokens * shard.num_blocks * shard.block_size

@@ -64,11 +64,12 @@ def step_frames(
 ) -> tuple[Float[Array, "G b d"], BlockMoments]:
     """Returns the frames after one step, and their moments. `rate` is one number, or one for each block."""
     row_shares = (settings.first_row_rate, *[1.0] * (frames.shape[1] - 1))
-    if kernels.update == "pallas":
-        update = kernels.pallas("update", "update_frames")
+    if kernels.update != "xla":
         rates = jnp.broadcast_to(rate, len(frames))
         constants = settings.momentum_decay, settings.second_moment_decay, EPSILON
-        frames, momentum, second_moment = update(frames, gradient, *moments, rates, row_shares, constants)
+        frames, momentum, second_moment = kernels.update_frames(
+            frames, gradient, *moments, rates, row_shares, constants
+        )
         return frames, BlockMoments(momentum, second_moment)
     descend = optax.scale(-rate[..., None, None] * jnp.array(row_shares)[:, None])
     chain = optax.chain(project_to_tangent(settings.is_ordered), scale_by_block_adam(settings), descend, retract())

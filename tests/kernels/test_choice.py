@@ -9,16 +9,19 @@ from tests.kernels.back_ends import GPU, TPU, pallas
 
 AUTO = dict.fromkeys((*OPERATIONS, "dtype"), "auto")
 LARGE, SMALL = Sizes(32768, 4, 5120, 32), Sizes(6, 2, 128, 2)
+AMX, AVX2 = Hardware("cpu", fastest_products="bfloat16"), Hardware("cpu", fastest_products="int16")
 H100 = Hardware("gpu", "9.0")
 
 
 @pytest.mark.parametrize(
     ("hardware", "version", "sizes", "expected"),
     [
-        (Hardware("cpu"), (0, 12, 1), LARGE, "xla xla sparse xla float32"),
+        (Hardware("cpu"), (0, 12, 1), LARGE, "xla xla numba numba float32"),
         (Hardware("cpu"), (0, 12, 1), SMALL, "xla xla dense xla float32"),
-        (Hardware("cpu", has_avx512_bf16=True), (0, 12, 1), LARGE, "xla bfloat16 sparse xla float32"),
-        (Hardware("cpu", has_avx512_bf16=True), (0, 12, 1), Sizes(1024, 4, 768, 16), "xla xla sparse xla float32"),
+        (Hardware("cpu"), (0, 12, 1), Sizes(64, 2, 128, 2), "xla xla sparse xla float32"),
+        (AMX, (0, 12, 1), LARGE, "xla bfloat16 numba numba float32"),
+        (AVX2, (0, 12, 1), LARGE, "xla numba numba numba float32"),
+        (AVX2, (0, 12, 1), Sizes(512, 4, 768, 16), "xla xla numba numba float32"),
         (Hardware("tpu"), (0, 10, 2), LARGE, "pallas xla dense xla bfloat16"),
         (H100, (0, 11, 2), LARGE, "pallas pallas pallas pallas bfloat16"),
         (H100, (0, 11, 2), LARGE._replace(block_size=16), "pallas xla pallas xla bfloat16"),
@@ -34,13 +37,16 @@ def test_auto_follows_the_hardware_and_the_shape(monkeypatch, hardware, version,
     assert " ".join(getattr(kernels, name) for name in AUTO) == expected
 
 
-def test_float32_when_asked_for_is_float32_throughout():
-    assert choose(AUTO | {"dtype": "float32"}, Hardware("cpu", has_avx512_bf16=True), LARGE).energy == "xla"
+@pytest.mark.parametrize("hardware", [AMX, AVX2])
+def test_float32_when_asked_for_is_float32_throughout(hardware):
+    assert choose(AUTO | {"dtype": "float32"}, hardware, LARGE).energy == "xla"
 
 
 def test_a_named_back_end_fails_loudly():
     with pytest.raises(BsfError, match=r"kernels\.select=pallas cannot run here: it needs a Hopper"):
         choose(AUTO | {"select": "pallas"}, Hardware("cpu"), LARGE)
+    with pytest.raises(BsfError, match=r"kernels\.update=numba cannot run here: it needs a CPU"):
+        choose(AUTO | {"update": "numba"}, H100, LARGE)
 
 
 @pytest.mark.parametrize("platform", [TPU, GPU])

@@ -36,15 +36,16 @@ def assert_matches_autodiff(kernels, tokens, width, num_blocks, size, k, toleran
         assert relative_error(ours, theirs) < tolerance
 
 
-@pytest.mark.parametrize("decode", ["dense", "sparse"])
+@pytest.mark.parametrize("decode", ["dense", "sparse", "numba"])
 @settings(max_examples=8)
 @given(st.integers(1, 70), st.integers(5, 40), st.integers(5, 30), st.integers(1, 5), st.integers(1, 5))
 def test_gradients_equal_plain_autodiff(decode, tokens, width, num_blocks, size, k):
     assert_matches_autodiff(Kernels(decode=decode), tokens, width, num_blocks, size, k)
 
 
-def test_sparse_gradients_when_the_work_is_cut_into_pieces():
-    assert_matches_autodiff(Kernels(decode="sparse"), tokens=101, width=300, num_blocks=40, size=8, k=17)
+@pytest.mark.parametrize("decode", ["sparse", "numba"])
+def test_sparse_gradients_when_the_work_is_cut_into_pieces(decode):
+    assert_matches_autodiff(Kernels(decode=decode), tokens=131, width=300, num_blocks=40, size=8, k=17)
 
 
 @pytest.mark.parametrize("decode", ["dense", "sparse"])

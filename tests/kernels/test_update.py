@@ -12,14 +12,18 @@ from tests.helpers import random_frames, relative_error
 from tests.kernels.back_ends import GPU, pallas
 
 
-@pytest.mark.parametrize("platform", ["reference", GPU])
+def kernels_for(platform):
+    return pallas(platform, "update") if platform == "gpu" else Kernels(update=platform)
+
+
+@pytest.mark.parametrize("platform", ["xla", "numba", GPU])
 @pytest.mark.parametrize(("size", "width"), [(1, 128), (4, 640), (9, 256)])
 def test_the_update_matches_float64_qr(platform, size, width):
     rng, rate = np.random.default_rng(0), np.float32(0.5 / width**0.5)
     frames, power = random_frames(rng, 3, size, width), rng.random(3, np.float32)
     gradient, momentum = rng.standard_normal((2, 3, size, width), np.float32)
     gradient[0] = momentum[0] = power[0] = 0  # a block that was never selected
-    kernels = Kernels() if platform == "reference" else pallas(platform, "update")
+    kernels = kernels_for(platform)
     found, moments = jax.jit(lambda *a: step_frames(kernels, *a))(frames, gradient, BlockMoments(momentum, power), rate)
 
     frames = frames.astype(np.float64)
@@ -32,12 +36,12 @@ def test_the_update_matches_float64_qr(platform, size, width):
     assert relative_error(moments.second_moment, power) < 1e-5
 
 
-@pytest.mark.parametrize("platform", ["reference", GPU])
+@pytest.mark.parametrize("platform", ["xla", "numba", GPU])
 def test_ordered_rows_each_have_their_own_moment_and_may_turn_inside_their_block(platform):
     rng, rate = np.random.default_rng(0), np.float32(0.05)
     frames, second = random_frames(rng, 3, 4, 256), rng.random((3, 4), np.float32)
     gradient, momentum = rng.standard_normal((2, 3, 4, 256), np.float32)
-    kernels = Kernels() if platform == "reference" else pallas(platform, "update")
+    kernels = kernels_for(platform)
     settings = FrameUpdates(0.5, 0.8, is_ordered=True, first_row_rate=0.7)
     step = jax.jit(lambda *a: step_frames(kernels, *a, settings))
     found, moments = step(frames, gradient, BlockMoments(momentum, second), rate)
@@ -51,9 +55,9 @@ def test_ordered_rows_each_have_their_own_moment_and_may_turn_inside_their_block
     assert relative_error(moments.second_moment, second) < 1e-5
 
 
-@pytest.mark.parametrize("platform", ["reference", GPU])
+@pytest.mark.parametrize("platform", ["xla", "numba", GPU])
 def test_a_row_turns_as_far_in_a_padded_block_as_alone(platform):
-    rng, kernels = np.random.default_rng(0), Kernels() if platform == "reference" else pallas(platform, "update")
+    rng, kernels = np.random.default_rng(0), kernels_for(platform)
     frames, gradient = random_frames(rng, 2, 4, 128), rng.standard_normal((2, 4, 128), np.float32)
     frames[0, 1:] = gradient[0, 1:] = 0
 
@@ -70,11 +74,11 @@ def test_a_row_turns_as_far_in_a_padded_block_as_alone(platform):
     assert relative_error(padded[1:], step(False, np.s_[1:])) < 1e-5
 
 
-@pytest.mark.parametrize("platform", ["reference", GPU])
+@pytest.mark.parametrize("platform", ["xla", "numba", GPU])
 def test_rows_of_zeros_stay_zeros(platform):
     rng, is_used = np.random.default_rng(0), (np.arange(3) < np.array([[0], [2]]))[..., None]
     frames, gradient = random_frames(rng, 2, 3, 128) * is_used, rng.standard_normal((2, 3, 128), np.float32) * is_used
-    kernels = Kernels() if platform == "reference" else pallas(platform, "update")
+    kernels = kernels_for(platform)
     moments = BlockMoments(0 * gradient, np.zeros(2, np.float32))
     found = np.asarray(jax.jit(lambda *a: step_frames(kernels, *a))(frames, gradient, moments, np.float32(0.01))[0])
     np.testing.assert_allclose(found @ found.mT, np.eye(3) * is_used, atol=1e-5)

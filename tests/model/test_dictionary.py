@@ -37,7 +37,7 @@ def check_against_float64(kernels, mesh, sizes, tokens):
     assert relative_error(gradients.log_gain[...], expected[1]) < 1e-5
 
 
-@pytest.mark.parametrize("decode", ["dense", "sparse"])
+@pytest.mark.parametrize("decode", ["dense", "sparse", "numba"])
 @pytest.mark.parametrize("mesh", [(1, 1), (4, 1), (1, 4), (2, 2)])
 def test_outputs_and_gradients_on_every_mesh(mesh, decode):
     check_against_float64(Kernels(decode=decode), mesh, Sizes(12, 3, 10, 5), tokens=8)  # k exceeds a shard's blocks
@@ -53,9 +53,10 @@ def test_a_growing_dictionary_selects_by_first_rows_and_adds_up_few_blocks(mesh)
 
 
 @pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if kind.is_trainable and name != "batch_topk"])
-def test_training_reconstructs_as_encode_and_decode_do(kind):
+@pytest.mark.parametrize("decode", ["sparse", "numba"])
+def test_training_reconstructs_as_encode_and_decode_do(kind, decode):
     sizes = Sizes(12, 1 if KINDS[kind].is_rectified else 3, 10, 2)
-    dictionary = new_dictionary(kind, sizes, (2, 2), Kernels(decode="sparse"))
+    dictionary = new_dictionary(kind, sizes, (2, 2), Kernels(decode=decode))
     x = 3 * np.random.default_rng(0).standard_normal((8, 10), np.float32)
     fused, plain = jax.jit(lambda each: (each(x, np.ones(8, bool))[0], each.decode(each.encode(x))))(dictionary)
     assert relative_error(fused, plain) < 1e-5
