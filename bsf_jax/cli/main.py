@@ -5,7 +5,9 @@ and `format_result` turns that dict into text. The modules import heavy librarie
 """
 
 import argparse
+import atexit
 import contextlib
+import gc
 import importlib.metadata
 import importlib.util
 import json
@@ -196,8 +198,19 @@ def _ignore_abandoned_reads(unraisable: Any) -> None:
         sys.__unraisablehook__(unraisable)
 
 
+def _spare_full_collections() -> None:
+    """Keeps the garbage collector from searching the libraries' objects again and again, as they load and at exit.
+
+    Young objects are collected as usual, so an array in a short-lived cycle is freed as soon as before.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)
+    atexit.register(gc.freeze)
+
+
 def _prepare_process() -> None:
-    """Sets up signals, logging and the compilation cache."""
+    """Sets up signals, logging, the garbage collector and the compilation cache."""
+    _spare_full_collections()
     # Files are safe against a kill at any moment, so Ctrl-C need not wait for threads that are reading ahead.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # tokens may be in any script
