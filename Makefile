@@ -4,8 +4,12 @@ BIN := $(VENV)/bin
 BENCH_VENV ?= .venv-bench
 KERNEL_VENV ?= .venv-kernels
 KERNEL_PYTHON ?= python3.12
+TEST_PACKAGES := $(VENV)/.has-demo $(VENV)/.has-test $(VENV)/.has-dictionary-learning
+# The tests' programs are tiny, so optimising them takes longer than running them. `test-kernels` does optimise.
+PYTEST := JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_parallel_codegen_split_count=1 OMP_NUM_THREADS=1 \
+  $(BIN)/pytest -rfEs --numprocesses=2 --dist=worksteal
 
-.PHONY: demo notebook test lint test-kernels test-slurm bench
+.PHONY: demo notebook test test-long lint test-kernels test-slurm bench
 
 # Harvesting first runs GPT-2 once, for three passes of training and for the codes.
 demo: $(VENV)/.has-demo
@@ -20,10 +24,13 @@ notebook: demo $(VENV)/.has-notebook
 	$(BIN)/jupyter execute notebooks/months.ipynb
 
 # The report is tested in the `chromium` on the PATH, or else in Playwright's own.
-# The tests' programs are tiny, so optimising them takes longer than running them. `test-kernels` does optimise.
-test: $(VENV)/.has-demo $(VENV)/.has-test $(VENV)/.has-dictionary-learning
+test: $(TEST_PACKAGES)
 	command -v chromium || $(BIN)/playwright install chromium
-	XLA_FLAGS=--xla_backend_optimization_level=0 OMP_NUM_THREADS=1 $(BIN)/pytest -rfEs --numprocesses=2 --dist=loadfile
+	$(PYTEST) -m 'not long'
+
+# Jobs of several processes that are killed, stopped and resumed many times.
+test-long: $(TEST_PACKAGES)
+	$(PYTEST) -m long
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

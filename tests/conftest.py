@@ -1,5 +1,7 @@
+import gc
 import json
 import os
+from pathlib import Path
 
 import fsspec
 import hypothesis
@@ -10,13 +12,22 @@ import pytest
 from tests.bucket import Bucket
 from tests.helpers import planted_data, small_config
 
+# Most of the tests' time goes to compiling tiny programs, which XLA's older emitters do three times as fast.
+# Later versions of XLA have none, and refuse the flag.
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(50_000, 10, 100)  # each full collection searches JAX, PyTorch and every program that was traced
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--forbid-skips", action="store_true", help="fail a test that a missing requirement would skip")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: left to `make test-long`; a quicker test covers the same behaviour")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -33,10 +44,20 @@ def compilation_cache(tmp_path_factory):
     """Tests, their workers and the commands that they start share a cache, and leave the user's own alone."""
     root = tmp_path_factory.getbasetemp()
     folder = str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "compiled")
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_compilation_cache_max_size", 2**30)  # as `bsf` does: entries then have a lock and a date
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    settings = {
+        "jax_compilation_cache_dir": folder,
+        "jax_compilation_cache_max_size": -1,  # with a limit, each new entry reads the dates of all the others
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in settings.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bytecode():
+    """The commands that tests start do not each compile the package's source again."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,6 +74,21 @@ def bucket(tmp_path_factory):
         fsspec.config.conf["gcs"] = {"token": "anon"}  # it read the environment on import
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def optimised():
+    """For a test that computes for longer than it compiles. `make test` otherwise turns XLA's optimisations off."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
+def without_torch(monkeypatch):
+    """The commands that the test starts find no PyTorch, as in a plain installation. That also halves their start."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "without_torch"), prepend=os.pathsep)
 
 
 @pytest.fixture

@@ -115,6 +115,7 @@ def test_codes_are_held_once_and_only_as_many_as_fit(encode_some, monkeypatch):
     np.testing.assert_array_equal(part.coordinates, codes.coordinates[: part.edges[-1]])
 
 
+@pytest.mark.usefixtures("without_torch")
 def test_two_hosts_encode_and_the_codes_stand_alone(trained, store, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     bsf(*on(2), "encode", run, "--out", tmp_path / "codes")

@@ -16,6 +16,8 @@ def only_known_requests(bucket):
     bucket.objects.clear()
 
 
+@pytest.mark.long
+@pytest.mark.usefixtures("without_torch")
 def test_two_hosts_harvest_train_stop_and_resume_in_a_bucket(bucket, tiny_gpt2, text_file, store, tmp_path):
     bucket.objects["text/documents.jsonl"] = text_file.read_bytes(), 1
     flags = "--model", tiny_gpt2[0], "--layer=1", "--context-length=32", "--tokens=1e6", "--text=gs://bucket/text"

@@ -68,7 +68,6 @@ def on_two_hosts(program, *arguments):
     """Runs Python code as both hosts of a job. Returns the exit code, output and errors of each."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         job = os.environ | {"BSF_COORDINATOR": f"127.0.0.1:{probe.getsockname()[1]}", "BSF_PROCESSES": "2"}
-    job["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)  # `bsf` sets it too late for a program that imports JAX first
     command = [sys.executable, "-c", program, *arguments]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen(command, env=job | {"BSF_PROCESS_ID": str(i)}, **options) for i in range(2)]
@@ -115,6 +114,7 @@ def test_two_and_four_hosts_train_as_one_does_and_resume_each_other(alone, plant
     np.testing.assert_array_equal(read_checkpoint(Workdir(run)).frames, load_dictionary(run).frames)
 
 
+@pytest.mark.usefixtures("without_torch")
 def test_a_stream_that_two_hosts_began_goes_on_alike_on_one(tiny_gpt2, text_file, tmp_path):
     stream = {"data__text": text_file, "data__model": tiny_gpt2[0], "data__layer": 1, "data__context_length": 32}
     run, whole = tmp_path / "run", tmp_path / "whole"
@@ -163,6 +163,7 @@ def test_restarts_are_bounded_and_nothing_outlives_the_launcher(planted_file, tm
     launcher.communicate()
 
 
+@pytest.mark.long
 def test_with_no_launcher_the_others_exit_soon_after_a_kill(planted_file, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         job = os.environ | {"BSF_COORDINATOR": f"127.0.0.1:{probe.getsockname()[1]}", "BSF_PROCESSES": "2"}
@@ -185,6 +186,8 @@ def test_a_damaged_shard_that_one_host_meets_ends_the_job_with_its_name(store, t
     assert "shard-000000.safetensors is damaged" in observe(tmp_path / "run").cause
 
 
+@pytest.mark.long
+@pytest.mark.usefixtures("without_torch")
 def test_kills_lose_nothing(tiny_gpt2, texts, tmp_path):
     text = tmp_path / "text.jsonl"
     text.write_text("".join(json.dumps({"text": f"{i} {text}"}) + "\n" for i in range(5) for text in texts))

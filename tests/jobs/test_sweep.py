@@ -140,6 +140,7 @@ def test_runs_trained_together_equal_runs_trained_alone(streaming, tmp_path):
         train_together({tmp_path / str(seed): small_config("", **streaming, seed=seed) for seed in (0, 1)})
 
 
+@pytest.mark.usefixtures("without_torch")
 def test_a_sweep_on_two_hosts_goes_on_past_a_failure_and_skips_what_is_finished(streaming, tmp_path):
     flags = [*train_flags("", tmp_path, **streaming, **ANY_MESH), "--over=train.learning_rate=1e12,0.02,0.04"]
     result = json.loads(bsf(*on(2), "sweep", *flags, "--json", code=2).stdout)

@@ -47,6 +47,7 @@ def interrupted(finished, tmp_path):
 
 
 @pytest.mark.parametrize(("factors", "size", "width", "active", "blocks"), [(16, 2, 48, 2, 32), (32, 3, 128, 4, 64)])
+@pytest.mark.usefixtures("optimised")
 def test_training_recovers_planted_subspaces(tmp_path, factors, size, width, active, blocks):
     x, planted = planted_data(40000, factors, size, width, active)
     np.save(tmp_path / "x.npy", x)
