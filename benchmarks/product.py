@@ -1,6 +1,7 @@
 """The interfaces that users call: `bsf train`, harvest, sweeps and `Dictionary.encode`."""
 
 import functools
+import itertools
 import json
 import multiprocessing
 import os
@@ -16,6 +17,14 @@ from benchmarks.memory import peak_bytes
 from bsf_jax.analysis import Dictionary, load_dictionary
 
 SMALL = Shape(1024, 768, 1024, 4, 16)
+ENCODE_SHAPES = [
+    HEADLINE,
+    HEADLINE._replace(B=64),
+    Shape(8192, 768, 1000, 3, 11),
+    Shape(2048, 768, 16384, 1, 64),
+    Shape(3000, 1280, 2500, 8, 12),
+    Shape(1024, 2048, 16384, 4, 32),
+]
 MODEL, LAYER, HARVEST_TOKENS, CONTEXT_LENGTH = "openai-community/gpt2", 6, 16384, 128
 
 
@@ -120,6 +129,7 @@ def models(arguments):
 def sweep(arguments):
     """Four streamed runs trained together, against the same four as separate commands."""
     data = {"data.text": ",".join(arguments.text), "train.tokens": 65536, "eval.tokens": 4096, "model.num_blocks": 512}
+    data["data.reuse"] = 1  # alone, each run would have a default of its own
     flags, sparsities = ["--config=gpt2", *(f"--config.{key}={value}" for key, value in data.items())], (4, 8, 16, 32)
 
     def seconds(*command):
@@ -138,26 +148,44 @@ def sweep(arguments):
 
 
 def encode(arguments):
-    """`Dictionary.encode` in NumPy, against SAELens's `encode` at its best batch size."""
+    """`Dictionary.encode` in NumPy, against its matmul, and against SAELens's `encode` at its best batch size.
+
+    An anchored dictionary's matmul is that of its first rows alone. SAELens has no such kind.
+    """
+    import torch
+
+    normalization, rng = Prepared(arguments.data).normalization, np.random.default_rng(0)
+    for shape, kind in itertools.product(arguments.shapes or ENCODE_SHAPES, ("grassmannian", "anchored")):
+        if kind == "anchored" and shape.b == 1:
+            continue
+        frames = np.linalg.qr(rng.standard_normal((shape.G, shape.d, shape.b), np.float32))[0].mT.copy()
+        gain = rng.uniform(0.8, 1.2, shape.G).astype(np.float32)
+        at_width = normalization._replace(mean=np.resize(normalization.mean, shape.d))
+        ours = Dictionary(frames, gain, at_width, shape.k, None, {}, {}, kind=kind)
+        x = sample_batches(arguments.data, shape, 1)[0]
+        rows = frames[:, 0].copy() if kind == "anchored" else frames.reshape(-1, shape.d)
+        runs = {"ours": (ours.encode, [at_width.undo(x)]), "matmul": (functools.partial(np.matmul, rows), [x.T])}
+        if kind == "grassmannian":
+            runs |= _saelens_encoders(shape, x)
+        with torch.inference_mode():
+            seconds = in_turns({name: functools.partial(median_seconds, *run, 0.3, 1) for name, run in runs.items()})
+        ours, matmul = seconds.pop("ours"), seconds.pop("matmul")
+        row = {"shape": str(shape), "kind": kind, "ours (ms)": 1e3 * ours, "matmul (ms)": 1e3 * matmul}
+        row["ours / matmul"] = ours / matmul
+        if seconds:
+            row |= {"saelens (ms)": 1e3 * min(seconds.values()), "saelens / ours": min(seconds.values()) / ours}
+        yield row
+
+
+def _saelens_encoders(shape, x):
+    """For each batch size: a function that encodes all of x, and its input."""
     import torch
     from sae_lens.saes.topk_bsf import TopKBSF, TopKBSFConfig
 
-    normalization, rng = Prepared(arguments.data).normalization, np.random.default_rng(0)
-    for shape in (HEADLINE, HEADLINE._replace(B=64), Shape(8192, 768, 1000, 3, 11), Shape(2048, 768, 16384, 1, 64)):
-        frames = np.linalg.qr(rng.standard_normal((shape.G, shape.d, shape.b), np.float32))[0].mT.copy()
-        ours = Dictionary(frames, np.ones(shape.G, np.float32), normalization, shape.k, None, {}, {})
-        sizes = {"d_in": shape.d, "d_sae": shape.G * shape.b, "block_size": shape.b, "k": shape.k}
-        sae = TopKBSF(TopKBSFConfig(**sizes, rescale_acts_by_decoder_norm=False))
-        x = sample_batches(arguments.data, shape, 1)
-        runs = {
-            "ours": (ours.encode, x),
-            "matmul": (functools.partial(np.matmul, frames.reshape(-1, shape.d)), [x[0].T]),
-        }
-        for size in {min(512, shape.B), shape.B}:
-            pieces = torch.from_numpy(x[0]).split(size)
-            runs[size] = lambda pieces, sae=sae: [sae.encode(rows).shape for rows in pieces], [pieces]
-        with torch.inference_mode():
-            seconds = in_turns({name: functools.partial(median_seconds, *run, 0.3, 1) for name, run in runs.items()})
-        seconds = {"ours": seconds.pop("ours"), "matmul": seconds.pop("matmul"), "saelens": min(seconds.values())}
-        times = {f"{name} (ms)": value * 1e3 for name, value in seconds.items()}
-        yield {"shape": str(shape), **times, "saelens / ours": seconds["saelens"] / seconds["ours"]}
+    sizes = {"d_in": shape.d, "d_sae": shape.G * shape.b, "block_size": shape.b, "k": shape.k}
+    sae = TopKBSF(TopKBSFConfig(**sizes, rescale_acts_by_decoder_norm=False))
+
+    def run(pieces):
+        return [sae.encode(rows).shape for rows in pieces]
+
+    return {size: (run, [torch.from_numpy(x).split(size)]) for size in {min(512, shape.B), shape.B}}

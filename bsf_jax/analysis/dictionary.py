@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bsf_jax.analysis.selection import above, top_k
+from bsf_jax.analysis.threads import in_parts
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import DictionaryRecord, find_export, read_dictionary
 from bsf_jax.formats.hub import locate
@@ -52,13 +54,16 @@ class Dictionary(DictionaryRecord):
             x: Raw activations. Every row is encoded, even one that training would have masked: see `keeps`.
         """
         x = self._checked(x)
-        num_blocks, size, width = self.frames.shape
-        pieces = slices(max(1, len(x)), max(num_blocks * size, width))
+        num_blocks, size, width = self._ranking_rows.shape
+        pieces = list(slices(max(1, len(x)), max(num_blocks * size, width)))
+        # Every piece uses the same memory for its projections and scores, since fresh memory is slow to fault in.
+        memory = np.empty(num_blocks * (size + 1) * len(x[pieces[0]]), np.float32)
         if self.k is None:
-            return Codes.join([self._encode_piece(x[rows], rows.start) for rows in pieces])
-        codes = Codes(np.empty((len(x), self.k), np.int32), np.empty((len(x), self.k, size), np.float32))
+            return Codes.join([self._encode_piece(x[rows], rows.start, memory) for rows in pieces])
+        shape = len(x), self.k, self.frames.shape[1]
+        codes = Codes(np.empty(shape[:2], np.int32), np.empty(shape, np.float32))
         for rows in pieces:
-            codes.blocks[rows], codes.coordinates[rows] = self._encode_piece(x[rows], rows.start)
+            codes.blocks[rows], codes.coordinates[rows] = self._encode_piece(x[rows], rows.start, memory)
         return codes
 
     def decode(self, codes: Codes) -> Float[np.ndarray, "N d"]:
@@ -133,45 +138,80 @@ class Dictionary(DictionaryRecord):
         inverse = (axes * np.divide(1, roots, where=roots > 0, out=np.zeros_like(roots))) @ axes.mT
         return ((axes * roots) @ axes.mT).astype(np.float32), inverse.astype(np.float32) @ self.frames
 
-    def _encode_piece(self, raw: np.ndarray, first_row: int) -> Codes:
-        """Applies the kind's rule of selection. The classes in `bsf_jax.model` hold the same rules for the devices."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            x = self.normalization.apply(raw.astype(np.float32, copy=False))
-            is_finite = np.isfinite(np.einsum("nd,nd->n", x, x))
-        if not is_finite.all():
-            raise BsfError(f"Row {first_row + is_finite.argmin()} has NaN, inf or values too large to square.")
-        projections, scores = self._score(x)
-        blocks = _top_k(scores, self.k or np.count_nonzero(scores, axis=0).max(initial=1))
-        tokens = np.arange(len(x))[:, None]
-        if self.traits.is_rectified or self.traits.is_thresholded or self.traits.is_anchored:
-            blocks[scores[blocks, tokens] == 0] = -1
+    @property
+    def _ranking_rows(self) -> Float[np.ndarray, "G r d"]:
+        """The rows that decide each block's rank."""
+        return self.frames[:, :1] if self.traits.is_anchored else self.encoder_rows
 
-        coordinates = self._project_onto(blocks, x) if self.traits.is_anchored else projections[blocks, :, tokens]
+    def _encode_piece(self, raw: np.ndarray, first_row: int, memory: Float[np.ndarray, " floats"]) -> Codes:
+        """Applies the kind's rule of selection. The classes in `bsf_jax.model` hold the same rules for the devices."""
+        x = self._normalized(raw, first_row)
+        projections, scores = self._score(x, memory)
+        if self.threshold is not None:
+            blocks = above(scores, np.abs(self.threshold) if self._is_one_sided else self.threshold**2, self.k)
+        else:
+            assert self.k is not None
+            blocks = top_k(scores, self.k, keeps_zeros=not self._is_one_sided)
+
+        coordinates = projections[blocks, :, np.arange(len(x))[:, None]]
+        if self.traits.is_anchored:
+            coordinates = np.dstack([coordinates, self._after_anchors(blocks, x)])
         coordinates *= np.where(blocks >= 0, self.gain[blocks], 0)[..., None]
-        codes = Codes(blocks, coordinates.astype(np.float32, copy=False))
+        codes = Codes(blocks, coordinates)
         if self.traits.is_shrunk and self.threshold is not None:
             norms = np.where(blocks >= 0, codes.norms, 1)
             codes.coordinates[:] *= np.maximum(1 - self.threshold[blocks] / norms, 0)[..., None]
         return codes.strongest_first() if self.traits.is_shrunk or self.traits.is_anchored else codes
 
-    def _score(self, x: Float[np.ndarray, "N d"]) -> tuple[Float[np.ndarray, "G r N"], Float[np.ndarray, "G N"]]:
-        """Returns the values of the rows that rank each block, before its gain, and its score."""
-        rows = self.frames[:, :1] if self.traits.is_anchored else self.encoder_rows
-        projections = (rows.reshape(-1, x.shape[1]) @ x.T).reshape(*rows.shape[:2], len(x))
-        if self.bias is not None:
-            projections += (self.bias / self.gain[:, None])[..., None]
-        if self.traits.is_rectified or self.traits.is_anchored:
-            np.maximum(projections, 0, out=projections)
-        scores = np.einsum("grn,grn->gn", projections, projections) * self.gain[:, None] ** 2
-        if self.threshold is not None:
-            scores *= scores > self.threshold[:, None] ** 2
+    @property
+    def _is_one_sided(self) -> bool:
+        """Whether a block's score is one number of its code, which must be positive, and not its squared norm."""
+        return self.traits.is_rectified or self.traits.is_anchored
+
+    def _normalized(self, raw: np.ndarray, first_row: int) -> Float[np.ndarray, "N d"]:
+        x = np.empty(raw.shape, np.float32)
+
+        def normalize(part: slice) -> Bool[np.ndarray, " n"]:
+            with np.errstate(over="ignore", invalid="ignore"):
+                np.subtract(raw[part], self.normalization.mean, out=x[part], dtype=np.float32)
+                x[part] *= self.normalization.scale
+                return np.isfinite(np.vecdot(x[part], x[part]))
+
+        is_finite = np.concatenate(in_parts(normalize, *x.shape))
+        if not is_finite.all():
+            raise BsfError(f"Row {first_row + is_finite.argmin()} has NaN, inf or values too large to square.")
+        return x
+
+    def _score(
+        self, x: Float[np.ndarray, "N d"], memory: Float[np.ndarray, " floats"]
+    ) -> tuple[Float[np.ndarray, "G r N"], Float[np.ndarray, "G N"]]:
+        """Returns the values of the rows that rank each block, before its gain, and its score. Both lie in `memory`."""
+        num_blocks, size, width = self._ranking_rows.shape
+        table = memory[: num_blocks * (size + 1) * len(x)].reshape(num_blocks * (size + 1), len(x))
+        scores = table[:num_blocks]
+        products = np.matmul(self._ranking_rows.reshape(-1, width), x.T, out=table[num_blocks:])
+        projections = products.reshape(num_blocks, size, len(x))
+        gain = self.gain.astype(np.float32)[:, None]
+
+        def score(part: slice) -> None:
+            if self.bias is not None:
+                projections[part] += (self.bias[part] / gain[part])[..., None]
+            if self._is_one_sided:
+                np.multiply(projections[part, 0], gain[part], out=scores[part])
+            else:
+                np.einsum("grn,grn->gn", projections[part], projections[part], out=scores[part])
+                scores[part] *= gain[part] ** 2
+
+        in_parts(score, num_blocks, projections[0].size)
         return projections, scores
 
-    def _project_onto(self, blocks: Int[np.ndarray, "N k"], x: Float[np.ndarray, "N d"]) -> Float[np.ndarray, "N k b"]:
-        projections = np.empty((*blocks.shape, self.frames.shape[1]), np.float32)
-        for rows, frames in self._active_frames(blocks):
-            projections[rows] = (frames @ x[rows, :, None]).reshape(projections[rows].shape)
-        return projections
+    def _after_anchors(self, blocks: Int[np.ndarray, "N k"], x: Float[np.ndarray, "N d"]) -> Float[np.ndarray, "N k r"]:
+        """Returns the values of each chosen block's other rows, before its gain."""
+
+        def project(part: slice) -> Float[np.ndarray, "n k r"]:
+            return np.vecdot(self.frames[blocks[part], 1:], x[part, None, None])
+
+        return np.concatenate(in_parts(project, len(x), blocks.shape[1] * self.frames[0].size))
 
     def _active_frames(self, blocks: Int[np.ndarray, "N k"]) -> Iterator[tuple[slice, Float[np.ndarray, "n kb d"]]]:
         """Yields the frames of a few tokens at a time, so that they are still in the cache when they are used."""
@@ -232,21 +272,3 @@ def slices(count: int, floats_per_row: int) -> Iterator[slice]:
     """Yields slices of `count` rows, each short enough for its working arrays to take 64 MiB."""
     step = max(1, _WORKING_FLOATS // max(1, floats_per_row))
     return (slice(start, start + step) for start in range(0, count, step))
-
-
-def _top_k(scores: Float[np.ndarray, "G N"], k: int) -> Int[np.ndarray, "N k"]:
-    """Returns each token's k best blocks, best first, with ties to the lower id.
-
-    Only blocks that reach a cheap lower bound are sorted.
-    """
-    num_blocks, count = scores.shape
-    groups = min(num_blocks, 4 * k)
-    per_group = num_blocks // groups
-    maxima = scores[: per_group * groups].reshape(per_group, groups, count).max(0)
-    bound = np.partition(maxima, -k, axis=0)[-k]  # k groups reach it, so at least k blocks do
-    is_candidate = scores >= np.maximum(bound, np.finfo(np.float32).smallest_subnormal)
-    is_candidate[:k] |= bound == 0  # of the many that tie at zero, only the first can be chosen
-    blocks, tokens = np.divmod(np.flatnonzero(is_candidate), max(1, count))
-    order = np.lexsort((-scores[blocks, tokens], tokens))
-    firsts = np.searchsorted(tokens[order], np.arange(count))
-    return blocks[order[firsts[:, None] + np.arange(k)]].astype(np.int32)

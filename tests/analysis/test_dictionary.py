@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from bsf_jax.analysis import Codes, load_dictionary, top_tokens
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import write_dictionary
+from bsf_jax.kinds import KINDS
 from tests.helpers import as_dense, float64_forward, random_dictionary
 
 
@@ -32,6 +33,25 @@ def test_encode_and_decode_follow_the_equations(num_blocks, size, tokens, data):
 def test_ties_go_to_the_lower_id():
     dictionary = random_dictionary()
     assert dictionary.encode(dictionary.normalization.mean[None]).blocks.tolist() == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_follows_its_rule_however_the_work_is_cut(kind, monkeypatch):
+    monkeypatch.setattr("bsf_jax.analysis.dictionary._WORKING_FLOATS", 5000)
+    monkeypatch.setattr("bsf_jax.analysis.threads._FLOATS_PER_PART", 100)
+    monkeypatch.setattr("os.cpu_count", lambda: 3)
+    dictionary = random_dictionary(kind, num_blocks=53)
+    traits = dictionary.traits
+    x = 3 * np.random.default_rng(0).standard_normal((200, 12))
+    every = np.einsum("g,gbd,nd->ngb", dictionary.gain, dictionary.encoder_rows, dictionary.normalization.apply(x))
+    every += 0 if traits.is_tied else dictionary.bias
+    scores = every[..., 0] if traits.is_anchored or traits.is_rectified else np.linalg.norm(every, axis=2)
+    cuts = dictionary.threshold if traits.is_thresholded else np.sort(scores)[:, -5:-4].clip(0)
+    shares = (1 - cuts / scores).clip(0) if traits.is_shrunk else scores > cuts
+    codes = dictionary.encode(x)
+    np.testing.assert_allclose(as_dense(codes, 53), every * shares[..., None], atol=1e-5)
+    assert (np.diff(codes.norms) <= 1e-6).all()
+    assert len(dictionary.encode(x[:0]).blocks) == 0
 
 
 def test_memory_is_bounded():
