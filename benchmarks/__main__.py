@@ -14,6 +14,7 @@ from benchmarks import (
     corpus,
     device_harvest,
     feeding,
+    from_text,
     large_job,
     latching,
     packing,
@@ -30,6 +31,7 @@ SUITES = {
     "step": step.run,
     "quality": quality.run,
     "sae": quality.sae,
+    "from-text": from_text.run,
     "loop": product.loop,
     "startup": product.startup,
     "memory": product.memory,
@@ -57,7 +59,7 @@ SUITES |= {
     "device-harvest": device_harvest.run,
     "whole-job": whole_job.run,
 }
-NEED_TEXT = {"harvest", "sweep", "packing", "model-type"}
+NEED_TEXT = {"from-text", "harvest", "sweep", "packing", "model-type"}
 SELF_SUFFICIENT = {"models", "report", "probes", "latching", "factors", "feeding", "corpus"}
 
 
@@ -80,7 +82,9 @@ def main():
     parser.add_argument("--data", help="a store of GPT-2's layer 6, of 1.04M tokens")
     parser.add_argument("--second-data", help="as many activations of another model, for `quality`")
     parser.add_argument("--text", nargs="+", help="text files, for the suites that run a model")
-    parser.add_argument("--toy", action="store_true", help="tiny sizes, for the suites of gpu.sh")
+    parser.add_argument("--test-text", nargs="+", help="other documents, on which `from-text` scores both sides")
+    parser.add_argument("--budgets", nargs="+", type=float, help="ours in `from-text`, as shares of SAELens's tokens")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, for `from-text` and the suites of gpu.sh")
     parser.add_argument("--shapes", nargs="+", type=Shape.parse, metavar="B,d,G,b,k")
     parser.add_argument("--only", nargs="+", help="contenders in `step` or `adaptive`, such as: saelens")
     parser.add_argument("--saelens-settings", nargs="+", metavar="BATCH:RATE", help="those that `quality` tries")
@@ -91,6 +95,8 @@ def main():
         needed = "text" if suite in NEED_TEXT else "data" if suite in set(CPU_SUITES) - SELF_SUFFICIENT else None
         if needed and not getattr(arguments, needed):
             parser.error(f"{suite} needs --{needed}")
+        if suite == "from-text" and not arguments.test_text:
+            parser.error("from-text needs --test-text")
     keep_freed_memory()  # as training on CPU does; the peers get it too
     versions = f"Python {platform.python_version()}, jax {jax.__version__}"
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {versions}")

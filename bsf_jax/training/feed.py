@@ -85,9 +85,9 @@ def _report_use(config: ConfigDict, data: Split, order: Order) -> None:
         passes = reuse * steps / order.steps_per_epoch
         _log.info(f"The data has {data.tokens:,} tokens to train on, so the run makes {passes:.2f} passes.")
     if reuse > 1 or stream_of(data.source):
-        reads = "runs the model on" if stream_of(data.source) else "reads"
+        gets = "computes the activations of" if stream_of(data.source) else "reads"
         times = f"{reuse} times" if reuse > 1 else "once"
-        _log.info(f"The run {reads} {tokens_to_read(config):,} tokens, and trains on each {times} (data.reuse).")
+        _log.info(f"The run {gets} {tokens_to_read(config):,} tokens, and trains on each {times} (data.reuse).")
 
 
 def _report_mask(normalization: Normalization, sample: Float[np.ndarray, "N d"]) -> None:

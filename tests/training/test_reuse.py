@@ -68,7 +68,7 @@ def test_a_run_reads_its_share_of_the_text_and_resumes_exactly(streaming, tmp_pa
     config = small_config("", **streaming, data__reuse=4, data__shuffle_tokens=640)
     with caplog.at_level(logging.INFO, "bsf_jax"):
         result = train(config, tmp_path / "whole")
-    assert "runs the model on 1,280 tokens, and trains on each 4 times" in caplog.text
+    assert "computes the activations of 1,280 tokens, and trains on each 4 times" in caplog.text
     assert result.metrics["tokens"] == 5120
     assert sum(computed) - result.metrics["eval_tokens"] == pytest.approx(1280, abs=4 * 31)
 
