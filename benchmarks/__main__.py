@@ -44,7 +44,6 @@ SUITES = {
     "latching": latching.run,
     "factors": adaptive.factors,
     "adaptive": adaptive.real,
-    "adaptive-step": adaptive.step,
     "packing": packing.run,
     "model-type": quality.model_type,
     "feeding": feeding.run,
@@ -86,7 +85,7 @@ def main():
     parser.add_argument("--budgets", nargs="+", type=float, help="ours in `from-text`, as shares of SAELens's tokens")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, for `from-text` and the suites of gpu.sh")
     parser.add_argument("--shapes", nargs="+", type=Shape.parse, metavar="B,d,G,b,k")
-    parser.add_argument("--only", nargs="+", help="contenders in `step` or `adaptive`, such as: saelens")
+    parser.add_argument("--only", nargs="+", help="contenders in `step`, `factors` or `adaptive`, such as: saelens")
     parser.add_argument("--saelens-settings", nargs="+", metavar="BATCH:RATE", help="those that `quality` tries")
     arguments = parser.parse_args()
     for suite in arguments.suites:

@@ -70,7 +70,7 @@ def trace(trainer, function="step"):
         case "revive":
             return trainer.upkeep.revive.trace(state, batch)
         case "review":
-            return trainer.upkeep.apply.trace(state, batch, blank_changes(np.ones(sizes.num_blocks), sizes.block_size))
+            return trainer.upkeep.apply.trace(state, blank_changes(sizes.num_blocks, sizes.block_size))
     raise ValueError(function)
 
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import jax_steps
-from benchmarks.common import Prepared, Shape, in_turns, median_seconds, sample_batches, trained
+from benchmarks.common import Prepared, Shape, trained
 from benchmarks.quality import train_saelens
 from bsf_jax import synthetic
 from bsf_jax.analysis import FAMILIES, load_codes, load_dictionary
@@ -65,9 +64,13 @@ def factors(arguments):
             fit = r_squared(sample, dictionary.encode(sample.x)).mean()
             return {"recovered": is_recovered(model.frames, dictionary.subspaces).mean(), "R^2": fit}
 
-        contenders = [ours(*common, largest, 4, True), *(ours(*common, size, 4) for size in sizes)]
-        contenders += [theirs(*common, largest, 4, 1e-2), theirs(*common, 1, round(4 * model.sizes.mean()), 1e-2)]
-        yield from ({"data": data} | row for row in over_seeds(contenders, measure))
+        contenders = {
+            "adaptive": [ours(*common, largest, 4, True)],
+            "fixed": [ours(*common, size, 4) for size in sizes],
+            "saelens": [theirs(*common, largest, 4, 1e-2), theirs(*common, 1, round(4 * model.sizes.mean()), 1e-2)],
+        }
+        for group in arguments.only or contenders:
+            yield from ({"data": data} | row for row in over_seeds(contenders[group], measure))
 
 
 def real(arguments):
@@ -91,19 +94,9 @@ def real(arguments):
         }
 
     contenders = {
-        "adaptive": [ours(*common, size, 8, True, "gpt2") for size in (4, 8)],
+        "adaptive": [ours(*common, 4, 8, True, "gpt2")],
         "fixed": [ours(*common, size, 8, False, "gpt2") for size in (1, 2, 4, 8)],
         "saelens": [theirs(*common, 4, 8, 1e-2), theirs(*common, 1, 32, 3e-3)],
     }
     for name in arguments.only or contenders:
         yield from over_seeds(contenders[name], measure)
-
-
-def step(arguments):
-    """An ordinary step and one that gathers evidence, against a step of fixed blocks of the largest size."""
-    for shape in (Shape(1024, 768, 2048, 4, 16), Shape(512, 768, 512, 8, 8)):
-        batches, timers = sample_batches(arguments.data, shape), {}
-        for name, observes in (("fixed", False), ("adaptive", False), ("observing", True)):
-            run = jax_steps.ours(shape, observes, **{"model.adaptive": name != "fixed"})
-            timers[f"{name} (ms)"] = lambda run=run, batches=batches: 1e3 * median_seconds(run, batches, 0.5)
-        yield {"shape": str(shape)} | in_turns(timers)

@@ -78,7 +78,7 @@ def step_bytes(config: ConfigDict, sizes: Sizes, kernels: Kernels, data: int, mo
     # The rows of restarted blocks are summed over `data`, and a CPU draws their noise in several arrays.
     copies = 4 if is_cpu else min(data, 2)
     restarting = copies * _FLOAT_BYTES * shard.num_blocks * shard.block_size * shard.width
-    tending = restarting + upkeep_for(config).tending_bytes(frames, batch)
+    tending = upkeep_for(config).tending_bytes(frames, batch, restarting)
 
     busiest = max(_selecting_bytes(shard, kernels, tokens, sizes.k), updating, tending)
     return round(state_bytes(config, sizes, model) + busiest + 3 * batch + (0 if is_cpu else _WORKSPACE_BYTES))

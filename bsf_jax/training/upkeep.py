@@ -74,6 +74,6 @@ class Upkeep:
         return 0
 
     @staticmethod
-    def tending_bytes(frames_bytes: float, batch_bytes: float) -> float:
-        """Returns the memory that `tend` takes on a device, beyond that of restarting blocks."""
-        return 0
+    def tending_bytes(frames_bytes: float, batch_bytes: float, restarting_bytes: float) -> float:
+        """Returns the memory that `observe` or `tend` takes on a device. By default, that of restarting blocks."""
+        return restarting_bytes

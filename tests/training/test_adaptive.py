@@ -1,4 +1,3 @@
-import dataclasses
 import shutil
 
 import jax
@@ -7,23 +6,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.common import Shape
+from benchmarks.jax_steps import trainer_for
 from bsf_jax import synthetic
-from bsf_jax.analysis import compare_probes, load_dictionary
+from bsf_jax.analysis import load_dictionary
 from bsf_jax.errors import BsfError
-from bsf_jax.kernels.choice import Kernels
+from bsf_jax.kernels.choice import Hardware, Kernels
 from bsf_jax.mesh import make_mesh
 from bsf_jax.model.operations import Operations
 from bsf_jax.synthetic.scores import is_recovered, r_squared
 from bsf_jax.training import train
-from bsf_jax.training.adaptive.decisions import decide
-from bsf_jax.training.adaptive.evidence import nearest_others, no_evidence, observe
+from bsf_jax.training.adaptive.decisions import blank_changes, decide
+from bsf_jax.training.adaptive.evidence import no_evidence, observe
 from bsf_jax.training.upkeep import Observation
 from tests.commands import ANY_MESH, bsf, logged, on, train_flags
 from tests.helpers import float64_forward, random_frames, relative_error, small_config
-from tests.planted_latching import check_latching, labelled_latching
 
 DATA = "synthetic:subspaces:factors=12:active=2:width=64"
 ADAPTIVE = {"model__adaptive": True, "model__num_blocks": 24, "model__block_size": 6, "train__batch_size": 256}
+QUIET = {"checkpoint__every_steps": 1000, "log__every_steps": 1000}
 SHORT = ADAPTIVE | {"train__tokens": 256 * 60, "checkpoint__every_steps": 28, "checkpoint__keep": 3}
 
 
@@ -33,37 +34,35 @@ def short(tmp_path_factory):
     return workdir
 
 
-def test_each_planted_subspace_gets_one_block_of_its_size(tmp_path, run):
-    """About one run in seven leaves some factors mixed, and another CPU's rounding makes another run of a seed.
-
-    A fault spoils every seed, so one of two must recover them all.
-    """
+def test_each_planted_subspace_gets_one_block_of_its_size(tmp_path):
     model = synthetic.parse(DATA)
-    for seed in range(2):
-        workdir = tmp_path / str(seed)
-        config = small_config(DATA, train__tokens=2e5, checkpoint__every_steps=1000, seed=seed, **ADAPTIVE)
-        metrics, dictionary = train(config, workdir).metrics, load_dictionary(workdir)
-        if is_recovered(model.frames, dictionary.subspaces).all():
-            break
+    config = small_config(DATA, train__tokens=1.5e5, **ADAPTIVE | QUIET)
+    metrics, dictionary = train(config, tmp_path).metrics, load_dictionary(tmp_path)
     assert is_recovered(model.frames, dictionary.subspaces).all()
     assert metrics["sizes"] == [12, 2, 2, 2, 2, 2, 2] and metrics["dead"] == 0
     assert (dictionary.frames.any(-1) == (np.arange(6) < dictionary.sizes[:, None])).all()
-    assert max(line.get("dimensions", 0) for line in logged(workdir)) <= 24 * 6 // 2
+    assert max(line.get("dimensions", 0) for line in logged(tmp_path)) <= 24 * 6 // 2
     sample = model.sample(2000, np.random.default_rng(0))
     assert r_squared(sample, dictionary.encode(sample.x)).min() > 0.85
 
 
 def test_quiet_latched_dimensions_are_kept(tmp_path):
-    data, planted = labelled_latching(tmp_path, model__adaptive=True, model__num_blocks=24)
-    assert (data.dictionary.sizes[planted] == 2).all()
-    check_latching(compare_probes(dataclasses.replace(data, residuals=None)), planted)
+    """A claim's direction of falsehood has about 1% of its energy."""
+    name = "synthetic:latching:epsilon=0.2:features=16:width=32"
+    settings = ADAPTIVE | QUIET | {"model__block_size": 4, "model__k": 1, "train__tokens": 128_000}
+    train(small_config(name, **settings), tmp_path)
+    dictionary, falsehoods = load_dictionary(tmp_path), synthetic.parse(name).directions[16:]
+    held = ((dictionary.subspaces @ falsehoods.T) ** 2).sum(1)
+    assert (held.max(0) > 0.95).all()
+    assert np.bincount(dictionary.sizes).tolist() == [8, 12, 4]
+    assert (dictionary.sizes[held.argmax(0)] == 2).all()
 
 
 def test_it_resumes_exactly_in_the_middle_of_gathering_evidence(short, tmp_path):
     shutil.copytree(short, tmp_path / "run", ignore=shutil.ignore_patterns("56", "60", "export"))
     train(small_config(DATA, **SHORT), tmp_path / "run")
     assert load_dictionary(tmp_path / "run").digest == load_dictionary(short).digest
-    reviews = [[line["dimensions"] for line in logged(each) if "merged" in line] for each in (short, tmp_path / "run")]
+    reviews = [[line["dimensions"] for line in logged(each) if "split" in line] for each in (short, tmp_path / "run")]
     assert reviews[0] == reviews[1] and len(set(reviews[0])) > 2
 
 
@@ -77,20 +76,34 @@ def train_on_two_hosts(workdir, **settings):
 
 @pytest.mark.parametrize("train_elsewhere", [train_on_a_mesh, train_on_two_hosts])
 def test_a_mesh_and_two_hosts_decide_alike(short, tmp_path, train_elsewhere):
-    """Every row agrees, with its sign, after a whole run of merges and trades.
+    """Every row agrees, with its sign, after a whole run of reviews.
 
     In about one run in forty, rounding breaks a near tie in a token's top k the other way, and then two runs part for
     good, even with fixed blocks. A fault parts them for every seed, so one of two seeds must agree.
     """
 
     def error(one, seed):
-        assert sum(line.get("merged", 0) for line in logged(one))
+        assert all(sum(line.get(change, 0) for line in logged(one)) for change in ("grown", "shrunk"))
         train_elsewhere(tmp_path / str(seed), **SHORT, seed=seed)
         return np.abs(load_dictionary(tmp_path / str(seed)).frames - load_dictionary(one).frames).max()
 
     if error(short, seed=0) >= 1e-3:
         train(small_config(DATA, **SHORT, seed=1), tmp_path / "one")
         assert error(tmp_path / "one", seed=1) < 1e-3
+
+
+def test_a_split_reaches_a_free_block_on_another_shard():
+    settings = {"model.adaptive": True, "model.total_dimensions": 3}
+    trainer = trainer_for(Shape(64, 8, 4, 2, 1), make_mesh(4, 2, 2), Hardware("cpu"), **settings)
+    state = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), trainer.abstract_state())
+    frames = random_frames(np.random.default_rng(0), 4, 2, 8) * np.float32([1, 0, 0, 0])[:, None, None]
+    state = state._replace(params={"frames": frames, "log_gain": np.float32([-1, 0, 0, 0])})
+    changes = blank_changes(4, 2)
+    changes.targets[0] = 3
+    changes.mixing[[0, 3], 0, :2] = [[0.6, 0.8], [0.8, -0.6]]
+    params = trainer.upkeep.apply(jax.device_put(state, trainer.state_shardings), changes).params
+    np.testing.assert_allclose(params["frames"], changes.mixing[..., :2] @ frames[0], atol=1e-6)
+    assert params["log_gain"].tolist() == [-1, 0, 0, -1]
 
 
 def test_saelens_takes_it(short, run, tmp_path):
@@ -103,21 +116,21 @@ def test_saelens_takes_it(short, run, tmp_path):
     assert relative_error(theirs, dictionary.decode(dictionary.encode(x))) < 1e-5
 
 
-def decided(frames, x, budget=99, k=1, may_grow=False):
-    """The rows that a review gives, from one batch."""
+def decided(frames, x, budget=99, k=1, may_grow=False, steps=1):
+    """The rows that a review gives, after it has seen one batch in each step."""
     frames, x, gain = frames.astype("f"), x.astype("f"), np.ones(len(frames), "f")
     blocks, _, reconstruction = float64_forward(frames, gain, x, k)
     batch = Observation(x, blocks, (x - reconstruction).astype("f"))
-    evidence = jax.device_get(_observe(no_evidence(frames), frames, gain, batch))
-    nearest = jax.device_get(_nearest(frames))
-    changes, counts = decide(evidence, frames.any(-1).sum(1), *nearest, budget, may_grow, may_grow)
-    rows, is_move = changes.own @ frames, changes.targets < len(frames)
-    rows[changes.targets[is_move]] += (changes.borrowed @ frames[changes.sources])[is_move]
-    return rows, changes, counts
+    evidence = no_evidence(frames.shape, jax.random.key(0))
+    for _ in range(steps):
+        evidence = jax.device_get(_observe(evidence, frames, gain, batch))
+    changes, counts = decide(evidence, frames.any(-1).sum(1), budget, may_grow)
+    is_copy = changes.targets < len(frames)
+    frames[changes.targets[is_copy]] = frames[changes.sources[is_copy]]
+    return changes.mixing[..., :-1] @ frames, changes, counts
 
 
 _observe = jax.jit(lambda *arguments: observe(Operations(make_mesh(1, 1, 1), Kernels()), *arguments))
-_nearest = jax.jit(lambda frames: nearest_others(frames, "float32"))
 
 
 def axes(*blocks):
@@ -138,25 +151,24 @@ def test_unrelated_features_are_split_and_a_circle_is_not():
     assert spans(decided(frames, x)[0]) == [[], [0], [1, 2], [3, 4]]
 
 
-def test_fragments_are_merged_into_their_union():
-    rows, _, counts = decided(
-        axes([0, 1, 2, 3], [1, 2, 3], [5], [6, 7]), np.random.default_rng(0).standard_normal((900, 8))
-    )
-    assert counts["merged"] == 1 and [0, 1, 2, 3] in spans(rows) and [] in spans(rows)
+def test_a_block_grows_unless_another_needs_the_dimension_more():
+    x = np.zeros((900, 8))
+    x[::2, :2] = np.random.default_rng(0).standard_normal((450, 2)) * [4, 1]
+    x[1::2, 2:4] = np.random.default_rng(1).standard_normal((450, 2)) * [4, 2]
+    for budget, sizes in ((9, [2, 2]), (3, [1, 2])):
+        _, changes, _ = decided(axes([0], [2], [], []), x, budget, may_grow=True, steps=8)
+        assert changes.mixing.any(-1).sum(1).tolist() == [*sizes, 0, 0]
 
 
-@pytest.mark.parametrize("change", ["merged", "split", "shrunk"])
+@pytest.mark.parametrize("change", ["split", "shrunk"])
 def test_no_row_hangs_on_rounding(change):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((900, 8)) * np.linspace(2, 1, 8)
     frames = axes([0, 1, 2, 3], [5, 6], [], [])
-    if change == "merged":  # three directions of the first block are equally far from the second
-        frames[1] = 0
-        frames[1, 0] = np.array([0.5, 0.5, 0.5, 0.4, 0.3, 0, 0, 0])
-    elif change == "split":
+    if change == "split":
         x[::2, :2] = x[1::2, 2:4] = 0
     else:
-        x[:, 3] = 0
+        x[:, 3:5] = 0
     frames[0] = np.linalg.qr(rng.standard_normal((4, 4)))[0] @ frames[0]
     rows, _, counts = decided(frames, x)
     assert counts[change] == 1
@@ -170,8 +182,9 @@ def test_a_review_keeps_to_its_budget_and_to_orthonormal_rows(seed, budget):
     rng = np.random.default_rng(seed)
     frames = random_frames(rng, 4, 4, 8) * (np.arange(4) < rng.integers(0, budget // 4 + 1, (4, 1)))[..., None]
     rows, changes, counts = decided(frames, rng.standard_normal((900, 8)) * rng.uniform(0, 3, 8), budget, may_grow=True)
-    assert counts["dimensions"] == changes.sizes.sum() <= budget
-    is_kept = (np.arange(4) < changes.sizes[:, None]) & (changes.candidate[..., 0] == 0) & ~changes.is_born[:, None]
+    sizes = changes.mixing.any(-1).sum(1)
+    assert counts["dimensions"] == sizes.sum() <= budget
+    is_kept = (np.arange(4) < sizes[:, None]) & (changes.mixing[..., -1] == 0)
     np.testing.assert_allclose(rows @ rows.mT, np.eye(4) * is_kept[..., None], atol=1e-4)
 
 

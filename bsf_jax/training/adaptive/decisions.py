@@ -4,32 +4,25 @@ Training depends on a block's rows, and not only on their span: the first row le
 retraction treats the rows in order. So no order, sign or basis is left to the eigensolver and its rounding.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from bsf_jax.training.adaptive.evidence import Evidence
 
-_PRICE = 2.0  # of a dimension, each time that it is used, in units of the residual's variance in one dimension
+_PRICE = 3.0  # of a dimension, each time that it is used, in units of the residual's variance in one dimension
 _CANDIDATE_DISCOUNT = 0.5  # a candidate row bids the most that it could save, and a real row bids what it does save
-_MERGE_FROM = 0.7  # the share of a block that lies inside another
-_DISTINCT_FROM = 0.3  # 1 - cosine, at which two merged directions stay two
 _SPLIT_FROM = 0.8  # the test gives 1 if every code lies wholly in one of two subspaces, and 0.5 for a circle
 _FEWEST_USES_TO_SPLIT = 100
 
 
 class Changes(NamedTuple):
-    """Each block's new rows, as a mixture of its own rows, its candidate row and, for a few, another block's rows."""
+    """What a review does. Blocks that split are first copied. Then each mixes its rows, and may add its candidate."""
 
-    own: Float[np.ndarray, "G b b"]
-    candidate: Float[np.ndarray, "G b 1"]
-    targets: Int[np.ndarray, " moves"]  # the blocks that borrow rows; G where a move is not used
-    sources: Int[np.ndarray, " moves"]  # the blocks that they borrow from
-    borrowed: Float[np.ndarray, "moves b b"]
-    is_born: Bool[np.ndarray, " G"]
-    sizes: Int[np.ndarray, " G"]
+    sources: Int[np.ndarray, " splits"]  # the blocks that are copied
+    targets: Int[np.ndarray, " splits"]  # the free blocks that get those copies; G where there is no split
+    mixing: Float[np.ndarray, "G b b+1"]  # each new row, in terms of the block's rows and then its candidate row
 
 
 class _Split(NamedTuple):
@@ -39,101 +32,45 @@ class _Split(NamedTuple):
     leaves: Float[np.ndarray, "rows b"]
 
 
-def blank_changes(sizes: Int[np.ndarray, " G"], largest_size: int) -> Changes:
-    """Returns arrays of the right shapes, to be filled in. The number of moves is fixed, so nothing recompiles."""
-    num_blocks = len(sizes)
-    moves = min(num_blocks, 8 + num_blocks // 32)
+def blank_changes(num_blocks: int, largest_size: int) -> Changes:
+    """Returns arrays of the right shapes, to be filled in. The room for splits is fixed, so nothing recompiles."""
+    most_splits = 8 + num_blocks // 32
     return Changes(
-        own=np.zeros((num_blocks, largest_size, largest_size), np.float32),
-        candidate=np.zeros((num_blocks, largest_size, 1), np.float32),
-        targets=np.full(moves, num_blocks, np.int32),
-        sources=np.zeros(moves, np.int32),
-        borrowed=np.zeros((moves, largest_size, largest_size), np.float32),
-        is_born=np.zeros(num_blocks, bool),
-        sizes=sizes.astype(np.int32),
+        sources=np.zeros(most_splits, np.int32),
+        targets=np.full(most_splits, num_blocks, np.int32),
+        mixing=np.zeros((num_blocks, largest_size, largest_size + 1), np.float32),
     )
 
 
 def decide(
-    evidence: Evidence,
-    sizes: Int[np.ndarray, " G"],
-    others: Int[np.ndarray, " G"],
-    cosines: Float[np.ndarray, "G b b"],
-    budget: int,
-    may_grow: bool,
-    may_add: bool,
+    evidence: Evidence, sizes: Int[np.ndarray, " G"], budget: int, may_grow: bool
 ) -> tuple[Changes, dict[str, int]]:
-    """Merges, then splits, then gives the dimensions to the rows that save the most error. Also counts each change.
+    """Splits blocks, and then gives the other dimensions to the rows that save the most error. Also counts changes."""
+    changes = blank_changes(*evidence.spread.shape[:2])
+    free_blocks = np.flatnonzero(sizes == 0)[: len(changes.targets)]
+    splits = _splits(evidence, sizes)[: len(free_blocks)]
+    is_split = np.zeros(len(sizes), bool)
+    for place, split in enumerate(splits):
+        changes.sources[place] = split.block
+        changes.targets[place] = free_blocks[place]
+        changes.mixing[split.block, : len(split.stays), :-1] = split.stays
+        changes.mixing[free_blocks[place], : len(split.leaves), :-1] = split.leaves
+        is_split[split.block] = True
 
-    `others` is each block's nearest neighbour, and `cosines` are those between the rows of the two.
-    """
-    changes = blank_changes(sizes, cosines.shape[1])
-    is_changed = np.zeros(len(sizes), bool)
-    moves = iter(range(len(changes.targets)))
-    counts = {"merged": 0, "split": 0}
+    bidders = np.flatnonzero(~is_split & (sizes > 0))
+    changes.mixing[bidders] = _auction(evidence, bidders, sizes[bidders], budget - sizes[is_split].sum(), may_grow)
 
-    for (kept, freed, rows), move in zip(_merges(evidence, sizes, others, cosines, is_changed), moves, strict=False):
-        own, borrowed = np.split(rows, 2, axis=1)
-        changes.own[kept, : len(rows)] = own
-        _borrow(changes, move, kept, freed, borrowed)
-        changes.sizes[freed] = 0
-        is_changed[[kept, freed]] = True
-        counts["merged"] += 1
-
-    free_blocks = np.flatnonzero(sizes == 0).tolist()
-    for split, new, move in zip(_splits(evidence, sizes, is_changed), free_blocks, moves, strict=False):
-        changes.own[split.block, : len(split.stays)] = split.stays
-        changes.sizes[split.block] = len(split.stays)
-        _borrow(changes, move, new, split.block, split.leaves)
-        is_changed[[split.block, new]] = True
-        counts["split"] += 1
-
-    bidders = np.flatnonzero(~is_changed & (sizes > 0))
-    counts |= _auction(changes, evidence, bidders, budget - changes.sizes[is_changed].sum(), may_grow)
-
-    spare_dimensions = max(0, budget - changes.sizes.sum()) if may_add else 0
-    born = np.flatnonzero(~is_changed & (changes.sizes == 0))[:spare_dimensions]
-    changes.is_born[born] = True
-    changes.sizes[born] = 1
-    counts["born"] = len(born)
-    counts["blocks"] = int((changes.sizes > 0).sum())
-    counts["dimensions"] = int(changes.sizes.sum())
-    return changes, counts
-
-
-def _borrow(changes: Changes, move: int, target: int, source: int, rows: Float[np.ndarray, "rows b"]) -> None:
-    changes.targets[move] = target
-    changes.sources[move] = source
-    changes.borrowed[move, : len(rows)] = rows
-    changes.sizes[target] = len(rows)
-
-
-def _merges(
-    evidence: Evidence, sizes: np.ndarray, others: np.ndarray, cosines: np.ndarray, is_changed: np.ndarray
-) -> Iterator[tuple[int, int, Float[np.ndarray, "rows 2b"]]]:
-    """Yields the block that stays, the one that is freed, and the union of their spans in terms of the rows of both."""
-    share_inside = (cosines**2).sum((1, 2)) / np.maximum(sizes, 1)
-    for block in np.argsort(-share_inside, kind="stable")[: np.count_nonzero(share_inside > _MERGE_FROM)]:
-        pair = [block, others[block]]
-        if is_changed[pair].any() or block == others[block]:
-            continue
-        across = cosines[block].astype(np.float64)
-        if max(sorted(pair), key=lambda each: evidence.uses[each]) != block:  # the busier stays, or the lower id
-            pair.reverse()
-            across = across.T
-        first, second = (np.diag(np.arange(len(across)) < sizes[each]) for each in pair)
-        yield pair[0], pair[1], _union(np.block([[first, across], [across.T, second]]))
-
-
-def _union(gram: Float[np.ndarray, "2b 2b"]) -> Float[np.ndarray, "rows 2b"]:
-    """Returns orthonormal rows for the span of two blocks, in terms of their own rows, whose cosines are `gram`."""
-    squares, axes = np.linalg.eigh(gram)
-    count = min(len(gram) // 2, int((squares > _DISTINCT_FROM).sum()))
-    rows = (axes[:, -count:] / np.sqrt(squares[-count:])).T
-    # Every direction that only the larger block has gets an eigenvalue of exactly 1, so their basis is arbitrary.
-    # Weights that fall from row to row give one that follows the order of the old rows.
-    weights = np.diag(np.arange(len(gram), 0, -1))
-    return _principal_rows(rows, gram @ weights @ gram)
+    new_sizes = changes.mixing.any(-1).sum(1)
+    before = sizes[bidders]
+    after = new_sizes[bidders]
+    return changes, {
+        "split": len(splits),
+        "grown": int((after > before).sum()),
+        "shrunk": int(((after < before) & (after > 0)).sum()),
+        "freed": int((after == 0).sum()),
+        "blocks": int((new_sizes > 0).sum()),
+        "dimensions": int(new_sizes.sum()),
+    }
 
 
 def _principal_rows(rows: Float[np.ndarray, "n m"], energy: Float[np.ndarray, "m m"]) -> Float[np.ndarray, "n m"]:
@@ -148,11 +85,11 @@ def _with_fixed_signs(rows: Float[np.ndarray, "... n m"]) -> Float[np.ndarray, "
     return rows * np.sign(np.take_along_axis(rows, largest, -1))
 
 
-def _splits(evidence: Evidence, sizes: np.ndarray, is_changed: np.ndarray) -> list[_Split]:
+def _splits(evidence: Evidence, sizes: Int[np.ndarray, " G"]) -> list[_Split]:
     """Returns the blocks whose codes each lie in one of two subspaces, clearest first."""
     splits = []
     for size in range(2, evidence.spread.shape[1] + 1):
-        blocks = np.flatnonzero((sizes == size) & ~is_changed & (evidence.uses >= _FEWEST_USES_TO_SPLIT))
+        blocks = np.flatnonzero((sizes == size) & (evidence.uses >= _FEWEST_USES_TO_SPLIT))
         for block, clarity, separator in zip(blocks, *_best_separators(evidence, blocks, size), strict=True):
             if clarity > _SPLIT_FROM:
                 splits.append(_Split(clarity, int(block), *_two_parts(separator, size, evidence.spread[block])))
@@ -190,15 +127,14 @@ def _two_parts(separator: Float[np.ndarray, "b b"], size: int, spread: Float[np.
 
 
 def _auction(
-    changes: Changes, evidence: Evidence, blocks: Int[np.ndarray, " n"], budget: int, may_grow: bool
-) -> dict[str, int]:
-    """Gives `budget` dimensions to the highest bids, and counts the blocks that change size.
+    evidence: Evidence, blocks: Int[np.ndarray, " n"], sizes: Int[np.ndarray, " n"], budget: int, may_grow: bool
+) -> Float[np.ndarray, "n b b+1"]:
+    """Gives `budget` dimensions to the highest bids, and returns these blocks' part of `Changes.mixing`.
 
     Each principal direction of a block, and its candidate row, bids the error that it saves less the price of using it.
     """
-    sizes = changes.sizes[blocks]
-    largest = changes.own.shape[1]
     worth = evidence.worth[blocks].astype(np.float64)
+    largest = worth.shape[1]
     is_unused = np.arange(largest) >= sizes[:, None]
     penalty = 1 + 2 * np.abs(worth).sum((1, 2), keepdims=True)  # it sorts the unused rows last
     savings, axes = np.linalg.eigh(worth - penalty * np.eye(largest) * is_unused[:, None])
@@ -211,11 +147,7 @@ def _auction(
     wins.flat[np.argsort(-bids, axis=None, kind="stable")[:winners]] = True
     kept = wins[:, :largest].sum(1)
     grows = wins[:, largest] & (kept > 0)
-    changes.own[blocks] = _with_fixed_signs(axes.mT[:, ::-1]) * wins[:, :largest, None]
-    changes.candidate[blocks[grows], kept[grows]] = 1
-    changes.sizes[blocks] = kept + grows
-    return {
-        "grown": int(grows.sum()),
-        "shrunk": int(((kept < sizes) & (kept > 0)).sum()),
-        "freed": int((kept == 0).sum()),
-    }
+    mixing = np.zeros((len(blocks), largest, largest + 1))
+    mixing[..., :largest] = _with_fixed_signs(axes.mT[:, ::-1]) * wins[:, :largest, None]
+    mixing[grows, kept[grows], largest] = 1
+    return mixing

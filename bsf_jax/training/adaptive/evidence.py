@@ -5,18 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from bsf_jax.kernels.matmul import matmul
 from bsf_jax.kernels.reconstruct.xla import accumulate, project
-from bsf_jax.kernels.tiling import largest_tile
 from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, on_each_shard
 from bsf_jax.model import geometry
 from bsf_jax.model.operations import Operations
 from bsf_jax.training.upkeep import Observation
 
 _CANDIDATE_MEMORY = 0.9  # the share of a candidate row that is kept at each step
-_COMPARED_AT_ONCE = 512
 
 
 class Evidence(NamedTuple):
@@ -35,9 +32,9 @@ class Evidence(NamedTuple):
     candidate_row: Float[Any, "G 1 d"]
 
 
-def no_evidence(frames: Float[Array, "G b d"]) -> Evidence:
-    """Returns sums of zero. Each candidate row starts as its block's last row."""
-    num_blocks, size, _ = frames.shape
+def no_evidence(frames_shape: tuple[int, ...], key: PRNGKeyArray) -> Evidence:
+    """Returns sums of zero. Each candidate row starts as faint noise."""
+    num_blocks, size, width = frames_shape
     triangle = size * (size + 1) // 2
     return Evidence(
         uses=jnp.zeros(num_blocks),
@@ -46,7 +43,7 @@ def no_evidence(frames: Float[Array, "G b d"]) -> Evidence:
         spread=jnp.zeros((num_blocks, size, size)),
         pairs=jnp.zeros((num_blocks, triangle, triangle)),
         candidate_worth=jnp.zeros(num_blocks),
-        candidate_row=frames[:, -1:],
+        candidate_row=1e-3 * jax.random.normal(key, (num_blocks, 1, width)),
     )
 
 
@@ -74,22 +71,6 @@ def unit_candidates(frames: Float[Array, "G b d"], candidate_row: Float[Array, "
     """Returns each candidate row's part outside its block, at unit length."""
     outside = geometry.tangent(frames, candidate_row)
     return outside * jax.lax.rsqrt((outside**2).sum(-1, keepdims=True) + 1e-30)
-
-
-def nearest_others(frames: Float[Array, "G b d"], dtype: str) -> tuple[Int[Array, " G"], Float[Array, "G b b"]]:
-    """Returns for each block the other that holds most of its first row, and the cosines between their rows."""
-    num_blocks, size, width = frames.shape
-    columns = frames.reshape(-1, width).T.astype(dtype)
-
-    def compare(ids: Int[Array, " n"]) -> tuple[Array, Array]:
-        rows = frames[ids]
-        held = (matmul(rows[:, 0], columns, dtype).reshape(len(ids), num_blocks, size) ** 2).sum(-1)
-        others = jnp.where(ids[:, None] == jnp.arange(num_blocks), -1, held).argmax(1)
-        return others, matmul(rows, frames[others].mT)
-
-    groups = jnp.arange(num_blocks).reshape(-1, largest_tile(num_blocks, _COMPARED_AT_ONCE))
-    others, cosines = jax.lax.map(compare, groups)
-    return others.ravel(), cosines.reshape(num_blocks, size, size)
 
 
 def _sums(frames: Array, gain: Array, candidate_row: Array, observation: Observation) -> Evidence:

@@ -15,11 +15,11 @@ from bsf_jax.mesh import BY_BLOCK, blocks_to_host
 from bsf_jax.model import geometry
 from bsf_jax.training.adaptive import evidence
 from bsf_jax.training.adaptive.decisions import Changes, decide
-from bsf_jax.training.revival import restart_blocks
 from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import StepSums, Trainer
 from bsf_jax.training.upkeep import Observation, Upkeep
 
+_FIRST_SIZE = 2  # a larger block may settle on two factors that do not both fit, and then cannot be split
 # The run is divided into about this many intervals, each with a review. A block gains at most one row in each.
 _INTERVALS = 32
 _FEWEST_INTERVALS = 12
@@ -27,13 +27,12 @@ _USES_WANTED = 200  # of an average block, before a review
 # These are shares of the run. An earlier review would free blocks that have yet to find their features. The last
 # reviews only take rows away, so that nothing untried is exported.
 _REVIEWS_START_AT = 0.2
-_ADDING_ENDS_AT = 0.6
 _GROWING_ENDS_AT = 0.7
 _REVIEWS_END_AT = 0.85
 
 
 class AdaptiveBlocks(Upkeep):
-    """Merges, splits, grows, shrinks and frees the blocks of a Grassmannian dictionary."""
+    """Splits, grows, shrinks and frees the blocks of a Grassmannian dictionary."""
 
     def __init__(self, trainer: Trainer):
         super().__init__(trainer)
@@ -41,16 +40,16 @@ class AdaptiveBlocks(Upkeep):
         steps_wanted = -(-_USES_WANTED * sizes.num_blocks // (sizes.k * trainer.config.train.batch_size))
         self._interval = max(2, trainer.steps // _INTERVALS, min(steps_wanted, trainer.steps // _FEWEST_INTERVALS))
         self._observed_steps = min(max(steps_wanted, 8), self._interval)
-        self._measure_frames = jax.jit(self._sizes_and_neighbours, out_shardings=NamedSharding(trainer.mesh, BY_BLOCK))
+        self._sizes = jax.jit(geometry.sizes, out_shardings=NamedSharding(trainer.mesh, BY_BLOCK))
         self.apply = jax.jit(self._apply, out_shardings=trainer.state_shardings, donate_argnums=0)
 
     def initial_state(self, state: TrainState) -> TrainState:
-        """Deals the dimensions out among the blocks, one at a time."""
+        """Deals each block its first rows, one at a time, as far as the total allows."""
         frames = state.params["frames"]
         dealing_order = jnp.arange(len(frames) * frames.shape[1]).reshape(-1, len(frames)).T
-        is_dealt = dealing_order < self.trainer.config.model.total_dimensions
+        is_dealt = dealing_order < min(self.trainer.config.model.total_dimensions, _FIRST_SIZE * len(frames))
         params = state.params | {"frames": frames * is_dealt[..., None]}
-        return state._replace(params=params, evidence=evidence.no_evidence(frames))
+        return state._replace(params=params, evidence=self._no_evidence(state.step))
 
     def observe(self, state: TrainState, observation: Observation) -> evidence.Evidence:
         terms = self.trainer.dictionary(state.params).exported_terms()
@@ -72,16 +71,13 @@ class AdaptiveBlocks(Upkeep):
 
     def tend(self, state: TrainState, batch: Float[Array, "B d"], step: int) -> tuple[TrainState, dict[str, int]]:
         """Reviews the blocks."""
-        on_mesh = state.evidence._replace(candidate_row=None), *self._measure_frames(state.params["frames"])
-        sums, sizes, others, cosines = jax.tree.map(lambda array: blocks_to_host(array, self.trainer.mesh), on_mesh)
-        progress = step / self.trainer.steps
-        may_grow = progress <= _GROWING_ENDS_AT
-        may_add = progress <= _ADDING_ENDS_AT
-        budget = self.trainer.config.model.total_dimensions
-        changes, counts = decide(sums, sizes, others, cosines, budget, may_grow, may_add)
+        on_mesh = state.evidence._replace(candidate_row=None), self._sizes(state.params["frames"])
+        sums, sizes = jax.tree.map(lambda array: blocks_to_host(array, self.trainer.mesh), on_mesh)
+        may_grow = step / self.trainer.steps <= _GROWING_ENDS_AT
+        changes, counts = decide(sums, sizes, self.trainer.config.model.total_dimensions, may_grow)
         if jax.process_count() > 1:  # hosts with different processors might round differently
             changes = multihost_utils.broadcast_one_to_all(changes)
-        return self.apply(state, batch, changes), counts
+        return self.apply(state, changes), counts
 
     def final_metrics(self, sizes: Int[np.ndarray, " G"], used: Int[np.ndarray, "..."]) -> dict[str, Any]:
         active_latents = self.trainer.sizes.k * float(sizes[used].mean())
@@ -89,56 +85,34 @@ class AdaptiveBlocks(Upkeep):
 
     @staticmethod
     def evidence_bytes(sizes: Sizes) -> int:
-        arrays = jax.eval_shape(evidence.no_evidence, jax.ShapeDtypeStruct(sizes.frames_shape, jnp.float32))
+        arrays = jax.eval_shape(lambda: evidence.no_evidence(sizes.frames_shape, jax.random.key(0)))
         return sum(array.size * array.dtype.itemsize for array in arrays)
 
     @staticmethod
-    def tending_bytes(frames_bytes: float, batch_bytes: float) -> float:
-        """A review mixes both the frames and their momentum, and observing keeps the residuals."""
-        return 2 * frames_bytes + batch_bytes
+    def tending_bytes(frames_bytes: float, batch_bytes: float, restarting_bytes: float) -> float:
+        """Nothing restarts. A review holds the old rows beside the new, and observing keeps the residuals."""
+        return 2.5 * frames_bytes + 2 * batch_bytes
 
     def _has_review(self, step: int) -> bool:
         return step % self._interval == 0 and _REVIEWS_START_AT <= step / self.trainer.steps <= _REVIEWS_END_AT
 
-    def _sizes_and_neighbours(self, frames: Float[Array, "G b d"]) -> tuple[Array, ...]:
-        return geometry.sizes(frames), *evidence.nearest_others(frames, self.trainer.kernels.dtype)
+    def _no_evidence(self, step: Int[Array, ""]) -> evidence.Evidence:
+        return evidence.no_evidence(self.trainer.sizes.frames_shape, jax.random.fold_in(self.trainer.key(step), 2))
 
-    def _apply(self, state: TrainState, batch: Float[Array, "B d"], changes: Changes) -> TrainState:
+    def _apply(self, state: TrainState, changes: Changes) -> TrainState:
         """Returns the state with a review's changes made."""
-        frames = state.params["frames"]
-        was_free = geometry.sizes(frames) == 0
-        is_born = jnp.asarray(changes.is_born)
-        restarted = restart_blocks(self.trainer, state, batch, is_born)
 
-        def mixed(rows: Float[Array, "G b d"]) -> Array:
-            own = matmul(jnp.asarray(changes.own), rows)
-            borrowed = matmul(jnp.asarray(changes.borrowed), rows[changes.sources])
-            return own.at[changes.targets].add(borrowed, mode="drop")
+        def with_copies(by_block: Array) -> Array:
+            return by_block.at[changes.targets].set(by_block[changes.sources], mode="drop")
 
-        def inherited(values: Float[Array, " G"]) -> Array:
-            """A block that is split off another starts with that one's value."""
-            return jnp.where(was_free, values.at[changes.targets].set(values[changes.sources], mode="drop"), values)
-
-        rows = mixed(frames) + changes.candidate * evidence.unit_candidates(frames, state.evidence.candidate_row)
-        rows = jnp.where(is_born[:, None, None], restarted.params["frames"], rows)
-        is_used = jnp.arange(frames.shape[1]) < changes.sizes[:, None]
-        params = {
-            "frames": geometry.orthonormalize(rows * is_used[..., None]),
-            "log_gain": jnp.where(is_born, restarted.params["log_gain"], inherited(state.params["log_gain"])),
-        }
-        moments = state.moments["frames"]
-        moments = moments._replace(
-            momentum=mixed(moments.momentum), second_moment=inherited(moments.second_moment) * ~is_born
-        )
-
-        # A candidate row that was taken in, or whose block is new, starts again from noise.
-        candidates = state.evidence.candidate_row
-        noise = jax.random.normal(jax.random.fold_in(self.trainer.key(state.step), 2), candidates.shape)
-        is_spent = changes.candidate.any((1, 2)) | was_free | is_born
-        candidates = jnp.where(is_spent[:, None, None], 1e-3 * noise, candidates)
-        return restarted._replace(
-            params=params,
-            moments=restarted.moments | {"frames": moments},
-            idle_steps=jnp.where(was_free, 0, state.idle_steps),
-            evidence=evidence.no_evidence(frames)._replace(candidate_row=candidates),
+        params, moments, idle_steps = jax.tree.map(with_copies, (state.params, state.moments, state.idle_steps))
+        candidates = evidence.unit_candidates(params["frames"], state.evidence.candidate_row)
+        rows = matmul(jnp.asarray(changes.mixing), jnp.concatenate([params["frames"], candidates], 1))
+        # The old rows' momentum would not suit the new rows.
+        at_rest = moments["frames"]._replace(momentum=jnp.zeros_like(rows))
+        return state._replace(
+            params=params | {"frames": geometry.orthonormalize(rows)},
+            moments=moments | {"frames": at_rest},
+            idle_steps=idle_steps,
+            evidence=self._no_evidence(state.step),
         )
