@@ -15,7 +15,7 @@ from bsf_jax.lens.block_view import block_html
 from bsf_jax.lens.corpus import leading_tokens
 from bsf_jax.lens.reading import Highlight
 from bsf_jax.lens.resources import Resources
-from bsf_jax.lens.search import rows_of_words
+from bsf_jax.lens.search import find_words
 
 _TOKENS_BEFORE = 16  # in an example
 _TOKENS_AFTER = 6
@@ -114,7 +114,7 @@ class Block:
         """
         is_taken = np.ones(len(self.codes), bool)
         if word is not None:
-            is_taken = np.isin(self._firing.rows, rows_of_words(self._resources.corpus, "word", [word]))
+            is_taken = np.isin(self._firing.rows, find_words(self._resources.corpus, "word", [word]).rows)
         if not is_taken.any():
             raise BsfError(f"Block {self.id} never fires on {repr(word) if word else 'any token'} in the corpus.")
         return self.codes[is_taken].mean(0)
@@ -162,7 +162,10 @@ class Block:
         axes = self._axes
         if direction is None:
             direction = self.mean_code() if self._resources.has_examples(self.id) else axes[0]
-        top = logit_lens(self._logits_of_axes, checks.code("direction", direction, len(axes))[None], count)
+        code = checks.code("direction", direction, len(axes))
+        if not self._resources.contribution(self.id, code).any():
+            raise BsfError(f"This code is zero in block {self.id}, of size {self.size}, so it changes no logit.")
+        top = logit_lens(self._logits_of_axes, code[None], count)
 
         def named(token_ids: np.ndarray, changes: np.ndarray) -> list[tuple[str, float]]:
             tokens = [self._resources.vocabulary[token] for token in token_ids[0]]

@@ -33,7 +33,7 @@ class _Direction(NamedTuple):
     name: str
     hue: float | None
     tokens: list[str]  # on which the block's code points this way
-    logits: Logits | None  # None if the model is not at hand
+    logits: Logits | None  # None if the model is not at hand, or the direction is zero
 
 
 class _Point(NamedTuple):
@@ -54,7 +54,7 @@ def block_html(block: Block, resources: Resources) -> str:
         problem = str(error)
 
     def logits(code: Float[np.ndarray, " b"]) -> Logits | None:
-        return None if problem else block.logits(code, _LISTED_TOKENS)
+        return None if problem or not code.any() else block.logits(code, _LISTED_TOKENS)
 
     page = functools.partial(display.html, "block", block=block, has_corpus=resources.has_corpus, problem=problem)
     if not resources.has_examples(block.id):

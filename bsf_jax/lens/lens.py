@@ -29,7 +29,7 @@ from bsf_jax.lens.steering import Change, Sampling, Steering
 from bsf_jax.lens.texts import Text
 from bsf_jax.lm import LanguageModel
 
-Where = Literal["all", "active"] | int | Sequence[int]
+Where = Literal["all", "active"] | int | Sequence[int] | np.ndarray
 
 
 class Lens:
@@ -123,7 +123,8 @@ class Lens:
         """Returns the blocks that fire on some words in the corpus, and mostly on those.
 
         Args:
-            words: A word or phrase, or a list of them. Whole words match, in the letter case given.
+            words: A word or phrase, or a list of them. Whole words match, in the letter case given. Any that the
+                corpus lacks are named in the result.
             count: The most blocks to return.
         """
         return search.search(self._resources, words, checks.whole_number("count", count, 1, 10**6))
@@ -181,7 +182,8 @@ class Lens:
             direction: In place of `towards`, b numbers to add to the code, such as the difference of two codes.
             strength: Multiplies the move. At 1, the code reaches `towards`. More overshoots, and a negative moves away.
             at: Which tokens to change. "all", or "active" for those on which the block fires: both go on into the new
-                tokens. Or a position in the prompt, or a list of them, where -1 is the last.
+                tokens. Or a position in the prompt, or a list of them, where -1 is the last. Or a boolean mask, with
+                an entry for each token of the prompt.
             tokens: The most tokens to generate. With 0, only the next token's probabilities are compared.
             temperature: 0 always takes the likeliest token.
             seed: The seed for sampling.

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
+from bsf_jax import left_out
 from bsf_jax.analysis import EncodedCorpus, Family
-from bsf_jax.analysis.families import find_family
+from bsf_jax.analysis.families import Occurrences, find_family
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.windows import ranges
 from bsf_jax.lens import display
@@ -23,6 +24,7 @@ class Matches:
 
     Attributes:
         words: What was searched for.
+        absent: Those of `words` that the corpus does not hold.
         occurrences: How often those words occur in the corpus.
         blocks: The blocks' ids.
         recall: The share of the occurrences on which each block fires.
@@ -30,6 +32,7 @@ class Matches:
     """
 
     words: list[str]
+    absent: list[str]
     occurrences: int
     blocks: list[int]
     recall: Float[np.ndarray, " n"]
@@ -41,6 +44,8 @@ class Matches:
         for block, recall, precision, tokens in self._rows():
             shares = f"fires on {recall:4.0%} of them, with {precision:4.0%} of its energy"
             lines.append(f"{block:>6}  {shares}  {display.quoted(tokens)}")
+        if self.absent:
+            lines.append(f"The corpus does not hold {display.quoted(self.absent)}.")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -56,9 +61,14 @@ def search(resources: Resources, words: Any, count: int) -> Matches:
     corpus = resources.corpus
     if isinstance(words, str):
         words = [words]
-    rows = rows_of_words(corpus, "words", words)
+    found = find_words(corpus, "words", words)
+    rows = np.unique(found.rows)
     if not len(rows):
         raise BsfError(f"The corpus does not hold {reprlib.repr(words)}. Whole words match, in the letter case given.")
+    held = {words[member].strip() for member in np.unique(found.members)}
+    # A word may occur only inside a longer phrase of the list, which takes the match.
+    absent = [word for word in words if word.strip() not in held and not len(find_words(corpus, "words", [word]).rows)]
+    left_out.report(len(absent), "word", f"the corpus does not hold {display.quoted(absent)}")
     codes = corpus.codes
     entries = ranges(codes.edges[rows], codes.edges[rows + 1])
     energies = np.einsum("nb,nb->n", codes.coordinates, codes.coordinates)
@@ -68,12 +78,12 @@ def search(resources: Resources, words: Any, count: int) -> Matches:
     recall = np.bincount(codes.blocks[entries], minlength=corpus.num_blocks) / len(rows)
     best = np.argsort(-recall * precision, kind="stable")[:count]
     best = best[precision[best] > 0]
-    return Matches(list(words), len(rows), best.tolist(), recall[best], precision[best], resources)
+    return Matches(list(words), absent, len(rows), best.tolist(), recall[best], precision[best], resources)
 
 
-def rows_of_words(corpus: EncodedCorpus, name: str, words: Sequence[str]) -> Int[np.ndarray, " n"]:
-    """Returns the row of the last token of each place where one of the words occurs."""
+def find_words(corpus: EncodedCorpus, name: str, words: Sequence[str]) -> Occurrences:
+    """Returns each place where one of the words occurs. They are the value of the argument `name`."""
     is_list = isinstance(words, list | tuple) and len(words) > 0
     if not is_list or not all(isinstance(word, str) and word.strip() for word in words):
         raise BsfError(f"{name} must hold text, such as 'March', not {reprlib.repr(words)}.")
-    return np.unique(find_family(corpus, Family("words", [[word.strip()] for word in words])).rows)
+    return find_family(corpus, Family("words", [[word.strip()] for word in words]))

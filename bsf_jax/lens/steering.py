@@ -29,7 +29,7 @@ class Change(NamedTuple):
     description: str
     blocks: list[int]
     shift: Callable[[Float[np.ndarray, "N b"]], Float[np.ndarray, "N b"]]  # from a block's codes to what is added
-    at: Any  # "all", "active", or positions in the prompt
+    at: Any  # "all", "active", positions in the prompt, or a mask over it
 
 
 class Sampling(NamedTuple):
@@ -144,10 +144,15 @@ def _chosen_positions(at: Any, count: int) -> Bool[np.ndarray, " T"]:
     """Returns which of a prompt's tokens the argument `at` allows to change."""
     if isinstance(at, str):
         if at not in ("all", "active"):
-            raise BsfError(f"at must be 'all', 'active', or positions in the prompt, not {reprlib.repr(at)}.")
+            raise BsfError(f"at must be 'all', 'active', positions in the prompt or a mask, not {reprlib.repr(at)}.")
         return np.ones(count, bool)
+    given = list(at) if np.iterable(at) else [at]
+    if np.iterable(at) and given and all(isinstance(each, bool | np.bool_) for each in given):
+        if len(given) != count:
+            raise BsfError(f"at is a mask of {len(given):,} tokens, and the prompt has {count:,}, without BOS.")
+        return np.array(given)
     is_chosen = np.zeros(count, bool)
-    for position in at if np.iterable(at) else [at]:
+    for position in given:
         is_chosen[checks.whole_number("Each position of at", position, -count, count - 1)] = True
     return is_chosen
 
