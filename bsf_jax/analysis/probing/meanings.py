@@ -1,23 +1,23 @@
 """What the probes, tasks and columns of a comparison mean, in words for `bsf probe` and the report."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _PROBES = {
-    "group_lasso": "{blocks}{for_each}, chosen by a group lasso. This is the probe that --out saves.",
+    "group_lasso": "{saved_blocks}{for_each}, chosen by a group lasso. {is_saved}",
     "group_lasso_one_number": "The same blocks, each reduced to the one direction that the probe reads.",
     "direction_aware": "The {blocks} in which the classes' mean codes are furthest apart.",
     "iterative_pruning": "The {blocks} left when the weakest of many are dropped, again and again.",
     "activation_strength": "The {blocks} whose norms differ most between the classes.",
     "block_norms": "Only the norms of the {blocks} that fire most on the class, without their directions.",
-    "shared_blocks": "The same {blocks} for all classes, each added for what it explains beyond the others.",
-    "lasso_on_norms": "Only the norms of {blocks}{for_each}, without their directions.",
+    "shared_blocks": "The same {shared_blocks} for all classes, each added for what it explains beyond the others.",
+    "lasso_on_norms": "Only the norms of up to {blocks}{for_each}, without their directions.",
     "best_block": "The one block that does best on the training data, read linearly.",
     "best_block_nonlinear": "The same block, read by the nearest training codes. It can follow a curve.",
-    "greedy_blocks": "{blocks}, each added for what it explains beyond the others. This is the probe that --out saves.",
-    "greedy_norms": "Only the norms of {blocks}, without their directions.",
-    "sae_latents": "{units} of the SAE's latents{for_each}, chosen as the saved probe's blocks are.",
-    "residual_dimensions": "{units} of the activations' dimensions, chosen as the saved probe's blocks are.",
+    "greedy_blocks": "{saved_blocks}, each added for what it explains beyond the others. {is_saved}",
+    "greedy_norms": "Only the norms of up to {blocks}, without their directions.",
+    "sae_latents": "Up to {units} of the SAE's latents{for_each}, chosen as the saved probe's blocks are.",
+    "residual_dimensions": "Up to {units} of the activations' dimensions, chosen as the saved probe's blocks are.",
     "dense": "All dimensions of the activations, with no dictionary.",
     "token_identity": "A control: no activations, only the labels that the same {example} had in the training data.",
     "position": "A control: only the position of the {example} in its text.",
@@ -40,9 +40,16 @@ def probe_meanings(comparison: Mapping[str, Any]) -> dict[str, str]:
     """Returns what each of a comparison's probes reads."""
     units = comparison["units"]
     example = example_noun(comparison)
+    saved_counts = _blocks_of_saved_probes(comparison)
+    is_saved = "This is the probe that --out saves."
+    if min(saved_counts) < units:
+        is_saved = f"It may read {units}, but no other block adds anything. {is_saved}"
     words = {
         "units": units,
-        "blocks": "1 block" if units == 1 else f"{units} blocks",
+        "blocks": _blocks([units]),
+        "saved_blocks": _blocks(saved_counts),
+        "shared_blocks": _blocks([len(comparison.get("shared_blocks", ()))]),
+        "is_saved": is_saved,
         "for_each": " for each class" if comparison.get("kind") == "many_classes" else "",
         "example": example,
     }
@@ -66,3 +73,15 @@ def example_noun(comparison: Mapping[str, Any]) -> str:
     if not comparison.get("pooled"):
         return "token"
     return "span" if comparison["labels"]["has_spans"] else "text"
+
+
+def _blocks_of_saved_probes(comparison: Mapping[str, Any]) -> list[int]:
+    """Returns how many blocks the saved probe reads for each task, or for each class."""
+    parts = comparison["tasks"].values() if "tasks" in comparison else comparison.get("by_class", [comparison])
+    return [len(part["probe"]["units"]) for part in parts]
+
+
+def _blocks(counts: Sequence[int]) -> str:
+    if min(counts) < max(counts):
+        return f"{min(counts)} to {max(counts)} blocks"
+    return "1 block" if counts[0] == 1 else f"{counts[0]} blocks"
