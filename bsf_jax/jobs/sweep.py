@@ -12,7 +12,16 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bsf_jax.config import FIELDS, batch_settings, checked, flatten, from_settings, load_config, load_sweep
+from bsf_jax.config import (
+    FIELDS,
+    batch_settings,
+    checked,
+    data_settings,
+    flatten,
+    from_settings,
+    load_config,
+    load_sweep,
+)
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.jobs.outputs import refuse_overwriting
@@ -25,7 +34,6 @@ TABLE = "results.csv"
 PLOT = "results.png"
 MAX_RUNS = 10_000
 _CONFIG = "config.json"
-_SIZING_A_STREAM = ("train.tokens", "eval.tokens", "eval.path")  # these decide how much of the text is drawn
 _log = logging.getLogger(__name__)
 
 
@@ -138,11 +146,10 @@ def check_same_data(run: Path, config: ConfigDict, data: Mapping[str, Any]) -> N
     """Refuses a run of a sweep if its data has changed since another run read it. The table would compare the two."""
     if Workdir(run).is_used or not (run.parent / MANIFEST).exists():
         return
-    now = flatten(config)
-    data_keys = [key for key in now if key.startswith("data.") or key in _SIZING_A_STREAM]
+    settings = data_settings(config)
     for name in read_sweep(run.parent):
         other = Workdir(run.parent / name)
-        if other.is_used and all(other.record["config"].get(key) == now[key] for key in data_keys):
+        if other.is_used and all(other.record["config"].get(key) == value for key, value in settings.items()):
             advice = f"The data has changed since the sweep's run {name}. Undo the change, or choose a new workdir."
             return files.refuse_changes(other.record["data"], data, advice)
 
