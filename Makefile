@@ -28,7 +28,7 @@ test: $(TEST_PACKAGES)
 	command -v chromium || $(BIN)/playwright install chromium
 	$(PYTEST) -m 'not long'
 
-# Jobs of several processes that are killed, stopped and resumed many times.
+# Jobs of several processes that are killed and resumed, and steering measured on the whole of GPT-2.
 test-long: $(TEST_PACKAGES)
 	$(PYTEST) -m long
 

@@ -35,9 +35,31 @@ def test_a_steered_month_is_the_one_generated(months):
         steer(*months, "It may be", by=1)
 
 
+@pytest.mark.long
 def test_the_curve_beats_a_straight_line_and_a_random_subspace(months):
     ways = {name: way["as_intended"] for name, way in measure_steering(*months)["ways"].items()}
     assert ways["curve"] > 0.9 and ways["straight line"] < 0.4 and ways["random subspace"] < 0.05
+
+
+def test_steering_is_scored_by_the_answers(months, monkeypatch):
+    """The later layers give way to a reader that answers with the month whose mean is nearest to the word."""
+    model, _, manifold = months
+    tokenizer = model.repository.tokenizer
+    month_tokens = [tokenizer(f" {month}")["input_ids"][0] for month in manifold.labels]
+
+    def read_the_month(token_ids, mask, replace, site):
+        words = replace[1][np.isin(token_ids, month_tokens)]
+        logits = np.zeros((len(words), len(tokenizer)))
+        logits[:, month_tokens] = -np.linalg.norm(words[:, None] - manifold.means, axis=-1)
+        return logits
+
+    monkeypatch.setattr(model, "next_logits", read_the_month)
+    found = measure_steering(*months)
+    ways = {name: way["as_intended"] for name, way in found["ways"].items()}
+    assert found["trials"] == 12 * 6
+    assert ways["curve"] == ways["whole residual"] == 1
+    assert ways["straight line"] < 0.4 and ways["random subspace"] < 0.05
+    assert {way["kl_elsewhere"] for way in found["ways"].values()} == {0}
 
 
 def test_the_model_gives_the_activations_that_the_store_does(codes, tiny_gpt2):

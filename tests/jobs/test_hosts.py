@@ -92,6 +92,7 @@ def alone(planted_file, tmp_path_factory):
     return workdir
 
 
+@pytest.mark.long
 def test_two_and_four_hosts_train_as_one_does_and_resume_each_other(alone, planted_file, tmp_path):
     """The FVU of every line is compared, so a batch that was repeated or skipped would show."""
     run = tmp_path / "run"

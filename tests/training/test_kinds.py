@@ -76,7 +76,7 @@ def test_meshes_and_resuming_give_the_same_training(kind, planted_file, tmp_path
 def test_denoising_shrinks_the_gain_as_a_wiener_filter_does(tmp_path):
     np.save(tmp_path / "x.npy", np.random.default_rng(0).standard_normal((8192, 2)))
     settings = {"model__num_blocks": 1, "model__k": 1, "train__tokens": 128 * 400, "data__max_norm_ratio": 9}
-    train(small_config(tmp_path / "x.npy", train__noise=0.5, **settings), tmp_path / "run")
+    train(small_config(tmp_path / "x.npy", train__noise=0.5, checkpoint__every_steps=400, **settings), tmp_path / "run")
     assert load_dictionary(tmp_path / "run").gain[0] == pytest.approx(1 / (1 + 0.5**2), rel=0.02)
 
 
