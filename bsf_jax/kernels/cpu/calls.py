@@ -17,7 +17,7 @@ _workers = concurrent.futures.ThreadPoolExecutor(_CORES, "bsf-kernel")
 # Sums may be reordered, so that they vectorise. Full fastmath would also assume that there is no NaN.
 _OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
 kernel: Any = numba.njit(cache=True, nogil=True, **_OPTIONS)
-inside_kernels: Any = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
+inside_kernels: Any = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
 
 
 def call_on_all_cores(

@@ -31,11 +31,11 @@ def best_blocks(
 
     The largest comes first. NaN ranks above inf, and ties go to the lower id.
     """
-    places = jax.ShapeDtypeStruct((len(x), k), jnp.int32)
+    outputs = jax.ShapeDtypeStruct((len(x), k), jnp.int32), jax.ShapeDtypeStruct((len(x), k), jnp.int32)
     inputs = rows, gains, jnp.zeros_like(gains) if bias is None else bias, x
-    lowest = np.float32(0 if is_rectified else -np.inf)
-    blocks, keys = call_on_all_cores(_rank, len(x), x.size * gains.size // 4, (places, places), inputs, (lowest,))
-    return blocks, jax.lax.bitcast_convert_type(keys, jnp.float32)
+    lowest_code = np.float32(0 if is_rectified else -np.inf)
+    blocks, bits = call_on_all_cores(_rank, len(x), x.size * gains.size // 4, outputs, inputs, (lowest_code,))
+    return blocks, jax.lax.bitcast_convert_type(bits, jnp.float32)
 
 
 @kernel
@@ -43,14 +43,14 @@ def _rank(
     start: int,
     stop: int,
     best: Int[np.ndarray, "B k"],
-    best_keys: Int[np.ndarray, "B k"],
+    best_bits: Int[np.ndarray, "B k"],
     rows: Float[np.ndarray, "G b d"],
     gains: Float[np.ndarray, "G r"],
     bias: Float[np.ndarray, "G b"],
     x: Float[np.ndarray, "B d"],
     lowest_code: np.float32,
 ) -> None:
-    """Fills in the best blocks of some tokens. An energy's key is its bits, which sort as it does."""
+    """Fills in the best blocks of some tokens, and the bits of their energies, which sort as the energies do."""
     num_blocks, size = gains.shape
     tiles, token_units = _round_tokens(x[start:stop])
     group = TILE_ROWS * max(1, _GROUP_ROWS // (size * TILE_ROWS))  # so many blocks fill whole tiles
@@ -58,9 +58,14 @@ def _rank(
     row_units = np.zeros(group * size, np.float32)
     sums = np.zeros((group * size, _BAND_TILES * TILE_TOKENS), np.int32)
     energies = np.zeros(sums.shape[1], np.float32)
-    keys = energies.view(np.int32)
+    bits = energies.view(np.int32)
+    winners = np.zeros(sums.shape[1], np.int32)
+    k = best.shape[1]
     to_beat = np.full(stop - start, -1, np.int32)
-    best_keys[start:stop] = -1
+    # Each token's k best entries, in rising order, and then one that nothing beats.
+    entries = np.full((stop - start, k + 1), -1, np.int64)
+    for token in range(stop - start):
+        entries[token, k] = np.iinfo(np.int64).max
 
     for first_block in range(0, num_blocks, group):
         count = min(group, num_blocks - first_block)
@@ -81,10 +86,16 @@ def _rank(
                     place = (block - first_block) * size + row
                     terms = row_units[place], bias[block, row], gains[block, row]
                     _add_squares(energies, sums[place], units, *terms, lowest_code)
-                for lane in range(len(bars)):
-                    key = keys[lane] & _WITHOUT_SIGN
-                    if key > bars[lane]:
-                        bars[lane] = _insert(best, best_keys, start + first + lane, block, key)
+                for winner in range(_find_winners(winners, bits, bars)):
+                    lane = winners[winner]
+                    entry = (bits[lane] & _WITHOUT_SIGN) << 32 | (num_blocks - block)  # the lower id wins a tie
+                    bars[lane] = _insert(entries, first + lane, entry) >> 32
+
+    for token in range(stop - start):
+        for slot in range(k):
+            entry = entries[token, k - 1 - slot]
+            best[start + token, slot] = num_blocks - (entry & _WITHOUT_SIGN)
+            best_bits[start + token, slot] = entry >> 32
 
 
 @inside_kernels
@@ -129,13 +140,23 @@ def _round(vector: Float[np.ndarray, " d"], pairs: Int[np.ndarray, " d/2"]) -> n
 
 
 @inside_kernels
-def _insert(blocks: Int[np.ndarray, "B k"], keys: Int[np.ndarray, "B k"], token: int, block: int, key: int) -> int:
-    """Puts a block into a token's sorted list, in place of its last. Returns the key that is now last."""
-    place = keys.shape[1] - 1
-    while place > 0 and keys[token, place - 1] < key:
-        keys[token, place] = keys[token, place - 1]
-        blocks[token, place] = blocks[token, place - 1]
-        place -= 1
-    keys[token, place] = key
-    blocks[token, place] = block
-    return keys[token, -1]
+def _find_winners(
+    winners: Int[np.ndarray, " band"], bits: Int[np.ndarray, " band"], bars: Int[np.ndarray, " n"]
+) -> int:
+    """Lists the tokens whose energy is over their bar, and returns their number. A branch would be mispredicted."""
+    count = np.uint64(0)
+    for lane in range(len(bars)):
+        winners[count] = lane
+        count += np.uint64((bits[lane] & _WITHOUT_SIGN) > bars[lane])
+    return int(count)
+
+
+@inside_kernels
+def _insert(entries: Int[np.ndarray, "n k+1"], token: int, entry: int) -> int:
+    """Puts an entry into a token's rising list, which loses its lowest. Returns the entry that is now lowest."""
+    below = entries[token, 0]  # if it were read in the loop, LLVM would use masked stores, which are slow
+    for place in range(entries.shape[1] - 1):
+        above = entries[token, place + 1]
+        entries[token, place] = max(below, min(above, entry))
+        below = above
+    return entries[token, 0]
