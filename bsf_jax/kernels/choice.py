@@ -145,9 +145,11 @@ class Kernels:
             return functools.partial(energy_cpu.unpacked_energies, rows.astype(self.dtype), gains, **options)
         return functools.partial(energy_reference.energies, energy_reference.pack(rows, gains, self.dtype), **options)
 
-    def reconstruct(self, frames: Array, gain: Array, blocks: Array, x: Array) -> Float[Array, "B d"]:
+    def reconstruct(
+        self, frames: Array, gain: Array, blocks: Array, x: Array, emphasis: Array | None = None
+    ) -> Float[Array, "B d"]:
         """Returns the sum of gain_g D_g^T D_g x over each token's blocks."""
-        return self._decoder("reconstruct")(frames, gain, blocks, x)
+        return self._decoder("reconstruct")(frames, gain, blocks, x, emphasis)
 
     def reconstruct_untied(
         self, encoder: Array, bias: Array, frames: Array, blocks: Array, gates: Array, x: Array

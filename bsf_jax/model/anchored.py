@@ -25,22 +25,23 @@ from bsf_jax.model.selection import Growth, Ranking, Selection
 _LOUD_SHARE = 1 / 8  # of the data's principal axes
 _MOST_LOUD_AXES = 256
 _POWER_ITERATIONS = 6
-_LATER_ROWS_WEIGHT = 0.5
 _FADE_OUT_SHARE = 0.3  # of the run
 
 
 class Anchored(Grassmannian):
     """Ranks blocks by one row, so selection takes a b-th of the matmul.
 
-    Two aids make runs with different seeds find the same blocks. Both fade out at the end of a run, which therefore
-    finishes on the plain squared error.
+    Three things make runs with different seeds find the same blocks.
 
+    - The rows after the anchor learn most from the tokens on which the anchor is strong. They then hold what varies
+      within its feature, and not what the feature happens to meet.
     - The loss turns down the data's loudest principal axes. Otherwise many blocks spend rows on those few directions.
-    - The rows after the anchor add only half of their code, so the residual keeps giving them a gradient.
+      This fades out, so a run finishes on the plain squared error.
+    - Steps are long, and the run ends on the average of its frames.
     """
 
     # Long steps with a short memory let a block leave a poor start.
-    frame_updates = FrameUpdates(0.5, 0.8, rate_factor=2.2, is_ordered=True, first_row_rate=0.7)
+    frame_updates = FrameUpdates(0.5, 0.8, rate_factor=2.2, is_ordered=True, first_row_rate=0.7, is_averaged=True)
     shared_parameters = ("loud_axes",)
 
     def __init__(self, sizes: Sizes, operations: Operations, options: Mapping[str, Any], *, rngs: nnx.Rngs):
@@ -64,18 +65,15 @@ class Anchored(Grassmannian):
         self.loud_axes[...] = axes[:count] * jnp.sqrt(excess.clip(0, 1))[:, None]
 
     def reconstruct(self, x: Float[Array, "B d"], selection: Selection, growth: Growth) -> Float[Array, "B d"]:
-        later_rows = 1 - (1 - _LATER_ROWS_WEIGHT) * _strength_of_aids(growth)
-        gains = self.gain[:, None] * jnp.where(jnp.arange(self.sizes.block_size) == 0, 1, later_rows)
-        return self.operations.reconstruct_tied(self.frames[...], gains, selection.active_blocks, x)
+        """Weighs each slot's gradient by its anchor's share of the token: the squared code over the squared norm."""
+        emphasis = selection.scores / jnp.maximum((x**2).sum(-1, keepdims=True), 1e-30)
+        return self.operations.reconstruct_tied(self.frames[...], self.gain, selection.active_blocks, x, emphasis)
 
     def loss(self, residuals: Float[Array, "B d"], growth: Growth) -> Float[Array, ""]:
         """Returns the squared error, less most of the part that lies along the loud axes."""
         loud = matmul(residuals, jax.lax.stop_gradient(self.loud_axes[...]).T, self.operations.kernels.dtype)
-        return (residuals**2).sum() - _strength_of_aids(growth) * (loud**2).sum()
-
-
-def _strength_of_aids(growth: Growth) -> Float[Array, ""]:
-    return jnp.minimum(1, growth.run_left / _FADE_OUT_SHARE)
+        fading = jnp.minimum(1, growth.run_left / _FADE_OUT_SHARE)
+        return (residuals**2).sum() - fading * (loud**2).sum()
 
 
 def _principal_axes(x: Float[Array, "N d"], count: int) -> tuple[Float[Array, " count"], Float[Array, "count d"]]:

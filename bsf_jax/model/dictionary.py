@@ -27,6 +27,7 @@ class FrameUpdates(NamedTuple):
     # Where rows have roles, each has its own second moment, and may turn inside its block.
     is_ordered: bool = False
     first_row_rate: float = 1.0  # as a share of the other rows' rate
+    is_averaged: bool = False  # a run ends on the average of its frames
 
 
 class ShardedDictionary(nnx.Module):

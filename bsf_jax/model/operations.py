@@ -76,21 +76,21 @@ class Operations:
     def reconstruct_tied(
         self,
         frames: Float[Array, "G b d"],
-        gain: Float[Array, "G *b"],
+        gain: Float[Array, " G"],
         blocks: Int[Array, "B k"],
         x: Float[Array, "B d"],
+        emphasis: Float[Array, "B k"] | None = None,
     ) -> Float[Array, "B d"]:
         """Returns the sum of gain_g D_g^T D_g x over each token's blocks, with a fused gradient, for training.
 
-        There may be a gain for each block, or for each row.
+        `emphasis` multiplies the gradient that each slot gives to its block's rows after the first.
         """
 
-        def on_shard(frames: Array, gain: Array, blocks: Array, x: Array) -> Array:
-            if self.kernels.decode != "numba":  # which sorts the slots itself
-                blocks = jnp.sort(blocks)  # empty slots must come last
-            return self.kernels.reconstruct(frames, gain, blocks, x)
+        def on_shard(frames: Array, gain: Array, blocks: Array, x: Array, emphasis: Array | None) -> Array:
+            blocks, emphasis = self._empty_slots_last(blocks, emphasis)
+            return self.kernels.reconstruct(frames, gain, blocks, x, emphasis)
 
-        return self._sum_over_shards(on_shard, (frames, gain), blocks, x)
+        return self._sum_over_shards(on_shard, (frames, gain), blocks, x, emphasis)
 
     def reconstruct_untied(
         self,
@@ -104,10 +104,7 @@ class Operations:
         """Returns the sum of gate * D_g^T (E_g x + bias_g) over each token's blocks, for training."""
 
         def on_shard(encoder: Array, bias: Array, frames: Array, blocks: Array, gates: Array, x: Array) -> Array:
-            if self.kernels.decode == "pallas":  # it stops at a token's first empty slot
-                order = jnp.argsort(blocks)
-                blocks = jnp.take_along_axis(blocks, order, axis=1)
-                gates = jnp.take_along_axis(gates, order, axis=1)
+            blocks, gates = self._empty_slots_last(blocks, gates)
             return self.kernels.reconstruct_untied(encoder, bias, frames, blocks, gates, x)
 
         return self._sum_over_shards(on_shard, (encoder, bias, frames), blocks, gates, x)
@@ -121,8 +118,15 @@ class Operations:
         places = blocks - self.first_block(blocks_per_shard)
         return jnp.where((places >= 0) & (places < blocks_per_shard), places, blocks_per_shard)
 
+    def _empty_slots_last(self, blocks: Int[Array, "B k"], by_slot: Any) -> tuple[Int[Array, "B k"], Any]:
+        """Sorts the slots for the Pallas kernels, which stop at a token's first empty one."""
+        if self.kernels.decode != "pallas":
+            return blocks, by_slot
+        order = jnp.argsort(blocks)
+        return jax.tree.map(lambda values: jnp.take_along_axis(values, order, axis=1), (blocks, by_slot))
+
     def _sum_over_shards(
-        self, function: Callable[..., Array], by_block: tuple[Array, ...], blocks: Int[Array, "B k"], *by_token: Array
+        self, function: Callable[..., Array], by_block: tuple[Array, ...], blocks: Int[Array, "B k"], *by_token: Any
     ) -> Array:
         """Calls `function(*by_block, own_blocks, *by_token)` on each shard, and adds up the results."""
 

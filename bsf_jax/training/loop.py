@@ -83,6 +83,8 @@ def _advance(run: Run, batch: Float[Array, "B d"]) -> None:
         run.check_finite()
         run.state, changes = trainer.upkeep.tend(run.state, batch, run.step)
         run.progress.write(run.step, changes)
+    if trainer.averaging:
+        run.state = trainer.averaging.after_step(run.state, run.step)
     if run.is_at_end or run.step % config.eval.every_steps == 0:
         run.evaluate()
     if run.step in run.snapshot_steps:

@@ -22,6 +22,7 @@ class TrainState(NamedTuple):
     idle_steps: Int[Array, " G"]  # since the block was last selected
     revived_at: Int[Array, " G"]  # the step of the block's last restart, or 0
     evidence: Any = None  # what the run's `Upkeep` gathers, as arrays with a row for each block
+    average_frames: Any = None  # only where the kind averages its frames: see `averaging.py`
 
 
 def state_shardings(mesh: Mesh, params: Mapping[str, PartitionSpec], moments: Mapping[str, PartitionSpec]) -> Any:

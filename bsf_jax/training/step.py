@@ -18,6 +18,7 @@ from bsf_jax.model.dictionary import ShardedDictionary
 from bsf_jax.model.operations import Operations
 from bsf_jax.model.selection import Selection
 from bsf_jax.training import optimizer, schedules
+from bsf_jax.training.averaging import Averaging, averages_frames
 from bsf_jax.training.state import TrainState, state_shardings
 from bsf_jax.training.upkeep import Observation, Upkeep
 
@@ -74,6 +75,7 @@ class Trainer:
         self._moment_specs = {name: self._param_specs[name] for name in jax.eval_shape(shapes.learning_rates, 1.0)}
         self.state_shardings = state_shardings(self.mesh, self._param_specs, self._moment_specs)
         self.upkeep = upkeep(self)
+        self.averaging = Averaging(self) if averages_frames(config) else None
 
         replicated = NamedSharding(self.mesh, REPLICATED)
         self.initial_state = jax.jit(self._initial_state, out_shardings=self.state_shardings)
@@ -166,6 +168,8 @@ class Trainer:
         moments = {name: optimizer.no_moments(name, params[name], self._frame_updates) for name in self._moment_specs}
         zeros = jnp.zeros(self.sizes.num_blocks, jnp.int32)
         state = TrainState(jnp.int32(0), normalization, params, moments, idle_steps=zeros, revived_at=zeros)
+        if self.averaging:
+            state = state._replace(average_frames=jnp.zeros_like(params["frames"]))
         return self.upkeep.initial_state(state)
 
     def _update(self, params: Any, gradients: Any, moments: Any, rates: dict[str, Array]) -> tuple[Any, Any]:

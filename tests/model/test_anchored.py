@@ -12,7 +12,7 @@ RNG = np.random.default_rng(0)
 X = (RNG.standard_normal((400, 16)) * np.r_[6, 4, np.ones(14)]).astype(np.float32)
 
 
-@pytest.mark.parametrize(("decode", "mesh"), [("dense", (1, 1)), ("sparse", (2, 2))])
+@pytest.mark.parametrize(("decode", "mesh"), [("dense", (1, 1)), ("sparse", (2, 2)), ("numba", (1, 4))])
 def test_the_gradient_early_in_a_run_is_that_of_the_stated_loss(decode, mesh):
     dictionary = new_dictionary("anchored", Sizes(12, 3, 16, 5), mesh, Kernels(decode=decode))
     dictionary.log_gain[...] += 0.3 * RNG.standard_normal(12, np.float32)
@@ -24,10 +24,13 @@ def test_the_gradient_early_in_a_run_is_that_of_the_stated_loss(decode, mesh):
     weights = (axes * np.minimum(1, variances[-3] / variances)) @ axes.T
 
     def plain(params):
-        codes = jnp.einsum("g,gbd,nd->ngb", jnp.exp(params["log_gain"]), params["frames"], x)
-        anchors = jax.lax.stop_gradient(codes[..., 0])
+        gain, frames = jnp.exp(params["log_gain"]), params["frames"]
+        anchors = jax.lax.stop_gradient(gain * (x @ frames[:, 0].T))
         is_active = (anchors >= jnp.sort(anchors)[:, -5:-4]) & (anchors > 0)
-        residuals = x - jnp.einsum("ng,ngb,b,gbd->nd", is_active, codes, jnp.array([1, 0.5, 0.5]), params["frames"])
+        # Each token sees frames of the same value, whose later rows pass on only a share of its gradient.
+        shares = (anchors**2 / (x**2).sum(1, keepdims=True))[..., None, None] ** np.c_[[0, 1, 1]]
+        seen = shares * frames + jax.lax.stop_gradient((1 - shares) * frames)
+        residuals = x - jnp.einsum("ng,g,ngbd,ngbe,ne->nd", is_active, gain, seen, seen, x)
         return jnp.einsum("nd,de,ne->", residuals, weights, residuals)
 
     def ours(params):
@@ -37,6 +40,7 @@ def test_the_gradient_early_in_a_run_is_that_of_the_stated_loss(decode, mesh):
     found, expected = (jax.jit(jax.grad(loss))(params) for loss in (ours, plain))
     # Subspace iteration only estimates the third variance, which lies in a flat part of the spectrum.
     assert all(relative_error(found[name], expected[name]) < 0.02 for name in ("frames", "log_gain"))
+    assert relative_error(found["frames"][:, 1:], expected["frames"][:, 1:]) < 0.02  # they are far smaller
 
 
 def test_a_run_ends_on_the_plain_squared_error():

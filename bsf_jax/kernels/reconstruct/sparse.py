@@ -28,29 +28,35 @@ def reconstruct(
     ops: SparseOps,
     dtype: Any,
     frames: Float[Array, "G b d"],
-    gain: Float[Array, "G *b"],
+    gain: Float[Array, " G"],
     blocks: Int[Array, "B k"],
     x: Float[Array, "B d"],
+    emphasis: Float[Array, "B k"] | None,
 ) -> Float[Array, "B d"]:
     """Returns the sum of gain_g D_g^T D_g x over each token's blocks."""
-    return _forward(ops, dtype, frames, gain, blocks, x)[0]
+    return _forward(ops, dtype, frames, gain, blocks, x, emphasis)[0]
 
 
-def _forward(ops: SparseOps, dtype: Any, frames: Array, gain: Array, blocks: Array, x: Array) -> tuple[Array, Any]:
+def _forward(
+    ops: SparseOps, dtype: Any, frames: Array, gain: Array, blocks: Array, x: Array, emphasis: Array | None
+) -> tuple[Array, Any]:
     frames = frames.astype(dtype)
-    gains = gain.reshape(len(gain), -1).at[blocks].get(mode="fill", fill_value=0)
+    gains = gain.at[blocks].get(mode="fill", fill_value=0)[..., None]
     z = ops.project(frames, blocks, x)
-    return ops.combine(frames, blocks, gains * z), (frames, gain, gains, blocks, x, z)
+    return ops.combine(frames, blocks, gains * z), (frames, gains, blocks, x, z, emphasis)
 
 
-def _backward(ops: SparseOps, dtype: Any, saved: Any, cotangent: Array) -> tuple[Array, Array, None, Array]:
-    frames, gain, gains, blocks, x, z = saved
+def _backward(ops: SparseOps, dtype: Any, saved: Any, cotangent: Array) -> tuple[Array, Array, None, Array, None]:
+    frames, gains, blocks, x, z, emphasis = saved
     u = ops.project(frames, blocks, cotangent)
+    if emphasis is not None:
+        gains *= jnp.where(jnp.arange(frames.shape[1]) == 0, 1, emphasis[..., None])
     return (
         ops.accumulate(len(frames), blocks, [(gains * z, cotangent.astype(dtype)), (gains * u, x.astype(dtype))]),
-        jnp.zeros_like(gain).at[blocks].add((z * u).sum(-1) if gain.ndim == 1 else z * u, mode="drop"),
+        jnp.zeros(len(frames)).at[blocks].add((z * u).sum(-1), mode="drop"),
         None,
         ops.combine(frames, blocks, gains * u),  # compiled away unless x has a gradient
+        None,
     )
 
 

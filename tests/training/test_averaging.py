@@ -1,0 +1,36 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bsf_jax.analysis import load_dictionary
+from bsf_jax.training import train
+from tests.helpers import planted_data, random_frames, relative_error, small_config
+from tests.training.test_step import begin
+
+
+def test_a_run_ends_on_the_weighted_average_of_its_frames_since_their_restart():
+    trainer, state = begin(mesh=(1, 4), model__kind="anchored", train__tokens=12 * 128, train__batch_size=128)
+    rng = np.random.default_rng(0)
+    centre = random_frames(rng, *trainer.sizes.frames_shape)
+    history = centre + 0.1 * rng.standard_normal((12, *centre.shape), np.float32)
+    for step, frames in enumerate(history, start=1):
+        revived_at = jnp.zeros(32, jnp.int32).at[3].set(6 if step >= 6 else 0)
+        state = state._replace(step=jnp.int32(step), params=state.params | {"frames": frames}, revived_at=revived_at)
+        state = trainer.averaging.after_step(jax.device_put(state, trainer.state_shardings), step)
+
+    ages = np.arange(1, 13)[:, None] - 6 * (np.arange(32) == 3)
+    weights = ((ages - 1) * (ages - 2) * (ages - 3)).clip(min=0)
+    q, r = np.linalg.qr(np.einsum("sg,sgbd->gdb", weights, history))
+    expected = q.mT * np.sign(np.diagonal(r, axis1=1, axis2=2))[..., None]
+    assert relative_error(state.params["frames"], expected) < 1e-5
+
+
+def test_the_final_metrics_are_those_of_the_averaged_frames(tmp_path):
+    x = planted_data(4096)[0]
+    np.save(tmp_path / "x.npy", x)
+    config = small_config(tmp_path / "x.npy", model__kind="anchored", train__tokens=8192, eval__tokens=512)
+    result = train(config, tmp_path / "run")
+    dictionary, held_out = load_dictionary(tmp_path / "run"), x[-512:]
+    held_out = held_out[dictionary.keeps(held_out)]
+    error = ((dictionary.decode(dictionary.encode(held_out)) - held_out) ** 2).sum()
+    assert abs(error / ((held_out - held_out.mean(0)) ** 2).sum() - result.metrics["eval_fvu"]) < 1e-4
