@@ -58,7 +58,7 @@ def _buffer_bytes(config, devices):
     mesh = Mesh(absent.h100_mesh(1, _DEVICES_OF_A_HOST).devices.ravel(), ("devices",))
     slots = derive_settings(config, _WIDTH, config.train.tokens)["data.shuffle_tokens"] // devices
     by_device = NamedSharding(mesh, PartitionSpec("devices"))
-    buffer = jax.ShapeDtypeStruct((mesh.size, slots, _WIDTH), jnp.bfloat16, sharding=by_device)
+    buffer = jax.ShapeDtypeStruct((mesh.size, slots, _WIDTH), device_buffer.BITS, sharding=by_device)
     rows = jax.ShapeDtypeStruct((config.train.batch_size * mesh.size // devices,), jnp.int32)
     taking = device_buffer._take.trace(buffer, rows, mesh).lower().compile()
     held = slots * _WIDTH * buffer.dtype.itemsize

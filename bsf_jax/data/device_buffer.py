@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt16
 
 from bsf_jax.data.capture import check_finite, progress_bar, round_and_check, run_passes
 from bsf_jax.data.passes import Pass
+from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.site import Site
 from bsf_jax.lm import LanguageModel
 
+# The buffer holds the bits of each number. XLA:CPU would turn all of a bfloat16 buffer into float32 at every write.
+BITS = np.uint16
 _AXIS = "devices"
 _BY_DEVICE = PartitionSpec(_AXIS)
 
@@ -51,28 +54,28 @@ class DeviceBuffer:
 
 @functools.partial(jax.jit, static_argnames=("slots", "mesh"), donate_argnames="buffer")
 def _write(
-    buffer: Float[Array, "devices slots d"] | None,
+    buffer: UInt16[Array, "devices slots d"] | None,
     sequences: Float[Array, "n T d"],
     first_slot: Int[Array, ""],
     slots: int,
     mesh: Mesh,
-) -> Float[Array, "devices slots d"]:
+) -> UInt16[Array, "devices slots d"]:
     """Writes a pass into the buffer, in place. The first pass makes the buffer."""
-    by_device = sequences.reshape(mesh.size, -1, sequences.shape[2])
+    by_device = sequences.view(BITS).reshape(mesh.size, -1, sequences.shape[2])
     if buffer is None:
-        buffer = jnp.zeros((mesh.size, slots, sequences.shape[2]), sequences.dtype)
+        buffer = jnp.zeros((mesh.size, slots, sequences.shape[2]), BITS)
     written = jax.lax.dynamic_update_slice_in_dim(buffer, by_device, first_slot, axis=1)
     return jax.lax.with_sharding_constraint(written, NamedSharding(mesh, _BY_DEVICE))
 
 
 @functools.partial(jax.jit, static_argnames="mesh")
-def _take(buffer: Float[Array, "devices slots d"], slots: Int[Array, " N"], mesh: Mesh) -> Float[Array, "N d"]:
+def _take(buffer: UInt16[Array, "devices slots d"], slots: Int[Array, " N"], mesh: Mesh) -> Float[Array, "N d"]:
     """Each device gives the rows that it holds, and zeros for the others. So the sum over devices is exact."""
 
-    def on_device(mine: Float[Array, "1 slots d"], slots: Int[Array, " N"]) -> Float[Array, "n d"]:
+    def on_device(mine: UInt16[Array, "1 slots d"], slots: Int[Array, " N"]) -> Float[Array, "n d"]:
         own_slots = slots - jax.lax.axis_index(_AXIS) * mine.shape[1]
         found = mine[0].at[own_slots].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return jax.lax.psum_scatter(found, _AXIS, tiled=True)
+        return jax.lax.psum_scatter(found.view(DTYPE), _AXIS, tiled=True)
 
     return jax.shard_map(on_device, mesh=mesh, in_specs=(_BY_DEVICE, PartitionSpec()), out_specs=_BY_DEVICE)(
         buffer, slots
