@@ -9,7 +9,7 @@ from bsf_jax.formats.paths import is_remote
 from bsf_jax.model import CLASSES
 
 _BUCKET_READ_BYTES = 2**22
-_REUSED_BUFFER_BYTES = 2**29
+_REUSED_BUFFER_BYTES = 2**31
 _WARM_START_SHARE = 0.1  # of the usual learning rate, which would undo what the dictionary has learnt
 
 

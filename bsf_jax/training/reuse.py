@@ -19,21 +19,25 @@ from bsf_jax.training.defaults import shuffle_tokens
 if TYPE_CHECKING:
     from bsf_jax.lm import LanguageModel
 
+# docs/data.md has the measurements behind these.
 _MOST_REUSE = 4
-_LEAST_FIRINGS = 2  # of an average block in one buffer, for each dimension of the data. docs/data.md has the evidence.
+_MOST_BUFFERS = 2  # reusing each of many buffers in turn is no better than using it once
+_LEAST_FIRINGS = 2  # of an average block in one buffer, for each dimension of the data
 
 
 def default_reuse(config: ConfigDict, model: "LanguageModel") -> int:
     """Returns the reuse for one run that streams from this model."""
-    if config.train.start_from:  # its few small steps are meant to fit new text
+    if config.train.start_from:  # it is meant to fit new text, and reuse was measured only from a random start
         return 1
     sizes = sizes_of(config, model.width)
     _, model_operations = model.cost(config.data.layer, 1, config.data.context_length)
     # Each further use gains less than the one before, so the count grows more slowly than the model's cost.
     worthwhile = round(math.sqrt(model_operations / footprint.sparse_operations_per_token(sizes)))
     for reuse in range(min(worthwhile, _MOST_REUSE), 1, -1):
-        buffer_tokens = min(shuffle_tokens(config, sizes.width, reuse), config.train.tokens // reuse)
-        if buffer_tokens * sizes.k / sizes.num_blocks >= _LEAST_FIRINGS * sizes.width:
+        tokens = config.train.tokens // reuse
+        buffers = math.ceil(tokens / shuffle_tokens(config, sizes.width, reuse))
+        firings = tokens / max(1, buffers) * sizes.k / sizes.num_blocks
+        if buffers <= _MOST_BUFFERS and firings >= _LEAST_FIRINGS * sizes.width:
             return reuse
     return 1
 

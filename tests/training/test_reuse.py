@@ -124,6 +124,9 @@ def test_the_default_follows_the_sizes_and_the_plan_counts_it(tmp_path):
     assert four_times["steps"] == once["steps"]
     assert four_times["model_operations"] == pytest.approx(once["model_operations"] / 4, rel=1e-4)
 
-    assert planned()["reuse"] == 1  # a buffer holds too few tokens for so many blocks
-    assert planned(data__shuffle_tokens=2**24)["reuse"] == planned("v5p", data__shuffle_tokens=2**24)["reuse"] == 4
-    assert planned(data__shuffle_tokens=2**24, data__layer=0)["reuse"] == 2  # one layer costs little more than a step
+    large = {"data__shuffle_tokens": 2**26, "train__tokens": 1e8}
+    assert planned(**large)["reuse"] == planned("v5p", **large)["reuse"] == 4
+    assert planned(**large, data__layer=0)["reuse"] == 2  # one layer costs little more than a step
+    assert planned(**large | {"train__tokens": 1e9})["reuse"] == 1  # the buffer would hold too little of the text
+    assert planned(**large | {"train__tokens": 1e7})["reuse"] == 1  # and here, too few tokens for so many blocks
+    assert planned()["reuse"] == 1
