@@ -1,11 +1,11 @@
 """Loads a sentence-embedding model, which runs on this machine under PyTorch."""
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from tqdm import tqdm
 
 from bsf_jax.analysis.interpretability import Embed
@@ -13,7 +13,7 @@ from bsf_jax.downloads import download
 from bsf_jax.errors import BsfError
 
 _FILES = ["config.json", "model.safetensors", "tokenizer*", "special_tokens_map.json", "vocab.txt"]
-_BATCH_SIZE = 64
+_TOKENS_IN_A_BATCH = 1024
 _MOST_TOKENS = 64
 
 
@@ -31,6 +31,7 @@ def load_embedder(name: str) -> Embed:
     if not (folder / "config.json").exists() or not (folder / "model.safetensors").exists():
         raise BsfError(f"The embedding model {name} must have a config.json and a model.safetensors.")
 
+    import torch
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -39,17 +40,22 @@ def load_embedder(name: str) -> Embed:
     model = transformers.AutoModel.from_pretrained(folder, trust_remote_code=False, dtype="float32")
     model.requires_grad_(False)
 
-    def embed_batch(texts: list[str]) -> Float[np.ndarray, "n e"]:
-        tokens = tokenizer(texts, padding=True, truncation=True, max_length=_MOST_TOKENS, return_tensors="pt")
-        sums = (model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]).sum(1).numpy()
-        return sums / np.linalg.norm(sums, axis=1, keepdims=True)
-
     def embed(texts: Sequence[str]) -> Float[np.ndarray, "n e"]:
-        order = np.argsort([len(text) for text in texts])  # texts of about one length need little padding
         vectors = np.empty((len(texts), model.config.hidden_size), np.float32)
-        for start in tqdm(range(0, len(texts), _BATCH_SIZE), desc="Embedding", unit="batch", delay=2, leave=False):
-            places = order[start : start + _BATCH_SIZE]
-            vectors[places] = embed_batch([texts[place] for place in places])
-        return vectors
+        if not texts:
+            return vectors
+        tokens = tokenizer(list(texts), truncation=True, max_length=_MOST_TOKENS)
+        batches = list(_batches_of_one_length(np.array([len(ids) for ids in tokens["input_ids"]])))
+        for places in tqdm(batches, desc="Embedding", unit="batch", delay=2, leave=False):
+            batch = {name: torch.tensor([values[place] for place in places]) for name, values in tokens.items()}
+            vectors[places] = model(**batch).last_hidden_state.sum(1).numpy()
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
     return embed
+
+
+def _batches_of_one_length(lengths: Int[np.ndarray, " n"]) -> Iterator[Int[np.ndarray, " batch"]]:
+    """Yields the places of the texts in each batch. They have equally many tokens, so no work goes into padding."""
+    for length in np.unique(lengths):
+        places = np.flatnonzero(lengths == length)
+        yield from np.array_split(places, -(-len(places) * length // _TOKENS_IN_A_BATCH))
