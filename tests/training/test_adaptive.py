@@ -74,7 +74,7 @@ def train_on_two_hosts(workdir, **settings):
     bsf(*on(2), *train_flags(DATA, workdir, **settings | ANY_MESH))
 
 
-@pytest.mark.parametrize("train_elsewhere", [train_on_a_mesh, train_on_two_hosts])
+@pytest.mark.parametrize("train_elsewhere", [train_on_a_mesh, pytest.param(train_on_two_hosts, marks=pytest.mark.long)])
 def test_a_mesh_and_two_hosts_decide_alike(short, tmp_path, train_elsewhere):
     """Every row agrees, with its sign, after a whole run of reviews.
 
