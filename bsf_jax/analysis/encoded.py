@@ -270,9 +270,17 @@ def _stored_residuals(folder: CodesFolder) -> Residuals | None:
     if stored.contents.flat() != folder.header["data"]:
         return None
 
-    def read_row(row: int) -> Float[np.ndarray, " d"]:
+    def read_rows(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
         edges = stored.layout.window_edges
-        window = np.searchsorted(edges, row, side="right") - 1
-        return stored.read(np.array([window]))[row - edges[window]].astype(np.float32)
+        window_of_row = np.searchsorted(edges, rows, side="right") - 1
+        offsets = rows - edges[window_of_row]
+        windows = np.unique(window_of_row)
+        x = np.empty((len(rows), stored.contents.width), np.float32)
+        for part in slices(len(windows), int(np.diff(edges).max()) * x.shape[1]):
+            some = windows[part]
+            starts = edges_of(edges[some + 1] - edges[some])
+            is_read = np.isin(window_of_row, some)
+            x[is_read] = stored.read(some)[starts[np.searchsorted(some, window_of_row[is_read])] + offsets[is_read]]
+        return x
 
-    return lambda rows: np.array([read_row(row) for row in rows])
+    return read_rows

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +81,16 @@ class Family:
         longest_first = sorted(self.member_of, key=len, reverse=True)
         words = "|".join(map(re.escape, longest_first))
         return re.compile(f"{_WORD_START}(?:{words}){_WORD_END}")
+
+    def matches_in(self, text: str) -> Iterator[re.Match[str]]:
+        """Yields the matches of `pattern`. It tries only where a spelling starts, which is far quicker to find."""
+        spellings = re.compile("|".join(map(re.escape, self.member_of)))
+        position = 0
+        while start := spellings.search(text, position):
+            match = self.pattern.match(text, start.start())
+            if match:
+                yield match
+            position = match.end() if match else start.start() + 1
 
     def squared_gaps(self, members: Int[np.ndarray, "... m"]) -> Float[np.ndarray, "... pairs"]:
         """Returns the squared distance, up to a factor, between each pair of members on an even ring or line."""
@@ -184,7 +194,7 @@ def load_family(name: PathLike, is_ring: bool = False) -> Family:
 def find_family(encoded: EncodedCorpus, family: Family) -> Occurrences:
     """Finds the family's words. It leaves out those that are masked, or that the end of a window cuts in two."""
     text, token_starts = encoded.text
-    matches = list(family.pattern.finditer(text))
+    matches = list(family.matches_in(text))
     members = np.array([family.member_of[match[0]] for match in matches], int)
     first_rows = np.searchsorted(token_starts, [match.start() for match in matches], side="right") - 1
     last_rows = np.searchsorted(token_starts, [match.end() - 1 for match in matches], side="right") - 1

@@ -1,12 +1,13 @@
 """Divides the map of blocks into regions, and names each by the tokens that set its blocks apart."""
 
 import collections
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 from jaxtyping import Float, Int
-from sklearn.cluster import KMeans
 
 _ROUNDS = 20
 _BLOCKS_PER_REGION = 8  # at least, on average
@@ -53,6 +54,11 @@ def _merit(token: str, weight: float, overall_weight: float) -> float:
 
 def _k_means(places: Float[np.ndarray, "n 2"], count: int) -> Int[np.ndarray, " n"]:
     """Returns each place's cluster. The clusters are numbered from 0, and none is empty."""
-    count = min(count, len(np.unique(places, axis=0)))
-    clusters = KMeans(count, max_iter=_ROUNDS, random_state=0).fit_predict(places)
+    centres = []
+    distances = np.full(len(places), np.inf)
+    for _ in range(count):  # each starts at the place that is furthest from those before it
+        centres.append(places[distances.argmax()])
+        distances = np.minimum(distances, np.hypot(*(places - centres[-1]).T))
+    with warnings.catch_warnings(action="ignore"):  # that a cluster is empty
+        _, clusters = scipy.cluster.vq.kmeans2(places, np.array(centres), _ROUNDS, minit="matrix")
     return np.unique(clusters, return_inverse=True)[1]
