@@ -64,7 +64,7 @@ def device(arguments):
             seconds[f"step with {operation}={reference}"] = median_seconds(swapped, batches, 0.5)
             del swapped
             gc.collect()
-    seconds |= step.measure(shape, arguments.data, ["ours", "floor", "dense torch", "sparsify"])
+    seconds |= step.measure(shape, arguments.data, ["ours", "recommended", "floor", "dense torch", "sparsify"])
     for name, other in seconds.items():
         ours = seconds["ours"]
         yield {

@@ -17,14 +17,14 @@ def trainer_for(shape, mesh=None, target_hardware=None, **overrides):
     return make_trainer(config, shape.d, mesh or make_mesh(shape.G, 1, 1), target_hardware)
 
 
-def ours(shape, observes=False, **overrides):
+def ours(shape, **overrides):
     trainer = trainer_for(shape, **overrides | {"train.growth_share": 0})  # every slot is in use from the start
     unchanged = Normalization(np.zeros(shape.d, np.float32), np.float32(1), np.float32(1e9))
     state = trainer.initial_state(unchanged, jax.random.normal(jax.random.key(0), (shape.B, shape.d)))
 
     def step(x):
         nonlocal state
-        state, _ = jax.block_until_ready(trainer.step(state, x, observes))
+        state, _ = jax.block_until_ready(trainer.step(state, x))
 
     return step
 

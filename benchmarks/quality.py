@@ -1,5 +1,6 @@
 """Held-out FVU after 1M tokens, and the wall time to reach what SAELens reaches at its best setting."""
 
+import itertools
 import tempfile
 import time
 from pathlib import Path
@@ -14,8 +15,9 @@ TOKENS = 1_000_000
 SIZES = {"G": 1024, "b": 4, "k": 16}
 SAE_SIZES = {"G": 4096, "b": 1, "k": 64}
 SAE_SETTINGS = ["1024:2e-3", "1024:4e-3"]
+SPARSIFY_SETTINGS = ["1024:2e-3", "1024:5e-3"]
 SAELENS_SETTINGS = ["2048:5e-3", "2048:1e-2", "2048:2e-2"]
-BUDGETS = [round(TOKENS * share) for share in (0.25, 0.5, 0.6, 0.7, 0.85, 1.0, 1.4, 2.0)]
+BUDGETS = [round(TOKENS * share) for share in (0.4, 0.5, 0.6, 0.7, 0.85, 1.0, 1.4, 2.0)]
 
 
 def ours(data, tokens, kind="grassmannian"):
@@ -52,51 +54,95 @@ def train_saelens(prepared, shape, tokens, rate, is_sae, seed=0):
 
 
 def saelens(prepared, setting, is_sae=False):
+    batch_size, rate = _parse(setting)
+    shape = Shape(batch_size, prepared.source.width, **SAE_SIZES if is_sae else SIZES)
+    trainer, seconds = train_saelens(prepared, shape, TOKENS, rate, is_sae)
+
+    def apply(x):
+        codes = trainer.sae.encode(x)
+        return trainer.sae.decode(codes), codes.any(0).nonzero()[:, 0]
+
+    return _scored(f"saelens, B={batch_size}, rate {rate}", prepared, apply, shape, seconds)
+
+
+def sparsify(prepared, setting):
+    """Its TopK SAE. The time is only that inside its steps."""
+    from benchmarks.step import usable_dtypes
+    from benchmarks.torch_steps import on_device, sparsify_trainer
+
+    batch_size, rate = _parse(setting)
+    shape = Shape(batch_size, prepared.source.width, **SAE_SIZES)
+    steps = TOKENS // batch_size
+    sae, step = sparsify_trainer(shape, usable_dtypes("torch")[-1], steps, rate)
+    seconds = 0.0
+    for batch in map(on_device, prepared.batches(batch_size, steps)):
+        start = time.perf_counter()
+        step(batch)
+        seconds += time.perf_counter() - start
+
+    def apply(x):
+        output = sae(x)
+        return output.sae_out, output.latent_indices[output.latent_acts > 0]
+
+    return _scored(f"sparsify, B={batch_size}, rate {rate}", prepared, apply, shape, seconds)
+
+
+def _parse(setting):
+    batch_size, rate = setting.split(":")
+    return int(batch_size), float(rate)
+
+
+def _scored(name, prepared, apply, shape, seconds):
+    """A peer's row. `apply` gives the reconstruction of some tokens, and the latents that they use."""
     import torch
 
     from benchmarks.torch_steps import on_device
 
-    batch_size, rate = int(setting.split(":")[0]), float(setting.split(":")[1])
-    shape = Shape(batch_size, prepared.source.width, **SAE_SIZES if is_sae else SIZES)
-    trainer, seconds = train_saelens(prepared, shape, TOKENS, rate, is_sae)
-    x, error, used = prepared.held_out(), 0.0, False
+    x = prepared.held_out()
+    error = 0.0
+    used = set()
     with torch.no_grad():
         for rows in on_device(x).split(2048):
-            codes = trainer.sae.encode(rows)
-            error += (trainer.sae.decode(codes) - rows).square().sum().item()
-            used = used | codes.any(0)
-    fvu = error / ((x - x.mean(0)) ** 2).sum(dtype=np.float64)
-    unused = 1 - used.float().mean().item()
-    return {
-        "run": f"saelens, B={batch_size}, rate {rate}",
-        "tokens": TOKENS,
-        "fvu": fvu,
-        "unused": unused,
-        "seconds": seconds,
-    }
+            reconstruction, latents = apply(rows)
+            error += (reconstruction - rows).square().sum().item()
+            used.update(latents.unique().tolist())
+    fvu = float(error / ((x - x.mean(0)) ** 2).sum(dtype=np.float64))
+    unused = 1 - len(used) / (shape.G * shape.b)
+    return {"run": name, "tokens": TOKENS, "fvu": fvu, "unused": unused, "seconds": seconds}
+
+
+def _race(data, kind, peer):
+    """Our runs at rising budgets until one reaches the peer's FVU, and our run on as many tokens as the peer had."""
+    is_reached = False
+    for tokens in BUDGETS:
+        if not is_reached or tokens == TOKENS:
+            row = ours(data, tokens, kind)
+            if not is_reached and row["fvu"] <= peer["fvu"]:
+                is_reached = True
+                row["times sooner"] = peer["seconds"] / row["seconds"]
+            yield row
+
+
+def _best(rows):
+    return min(rows, key=lambda row: row["fvu"])
 
 
 def run(arguments):
     for data in filter(None, (arguments.data, arguments.second_data)):
-        prepared, rows, label = Prepared(data), [], {"data": Path(data).name}
-        for setting in arguments.saelens_settings or SAELENS_SETTINGS:
-            rows.append(saelens(prepared, setting))
-            yield label | rows[-1]
-        best, is_reached = min(rows, key=lambda row: row["fvu"]), False
-        for tokens in BUDGETS:
-            if not is_reached or tokens == TOKENS:
-                row = ours(data, tokens)
-                if not is_reached and row["fvu"] <= best["fvu"]:
-                    is_reached, row["times sooner"] = True, best["seconds"] / row["seconds"]
-                yield label | row
+        prepared = Prepared(data)
+        peers = [saelens(prepared, setting) for setting in arguments.saelens_settings or SAELENS_SETTINGS]
+        for row in itertools.chain(peers, _race(data, "grassmannian", _best(peers))):
+            yield {"data": Path(data).name} | row
 
 
 def sae(arguments):
-    """Our TopK SAE against SAELens's `topk`."""
-    yield ours(arguments.data, TOKENS, "sae")
+    """Our TopK SAE against the faster of SAELens's `topk` and sparsify's, each at its best rate."""
     prepared = Prepared(arguments.data)
-    for setting in arguments.saelens_settings or SAE_SETTINGS:
-        yield saelens(prepared, setting, is_sae=True)
+    of_saelens = [saelens(prepared, setting, is_sae=True) for setting in arguments.saelens_settings or SAE_SETTINGS]
+    yield from of_saelens
+    of_sparsify = [sparsify(prepared, setting) for setting in SPARSIFY_SETTINGS]
+    yield from of_sparsify
+    yield from _race(arguments.data, "sae", min(_best(of_saelens), _best(of_sparsify), key=lambda row: row["seconds"]))
 
 
 def model_type(arguments):

@@ -21,14 +21,21 @@ SHAPES = [
     Shape(1000, 500, 3000, 3, 11),
     Shape(2048, 1280, 2500, 8, 12),
     Shape(1024, 2048, 16384, 4, 32),
+    Shape(512, 1024, 2048, 2, 24),
+    Shape(3000, 576, 1500, 6, 10),
 ]
 _SLOWDOWN_WORTH_TRYING = 3
+_BASELINES = "dense jax", "dense torch", "saelens", "sparsify"
 
 
 def contenders(shape, **overrides):
     """For each: its name, a function that builds its step, and one that puts a batch on its device."""
     yield "ours", functools.partial(jax_steps.ours, shape, **overrides), jnp.asarray
+    anchored = overrides | {"model.kind": "anchored"}
+    anchors = shape._replace(b=1)  # only they are multiplied by every token
+    yield "recommended", functools.partial(jax_steps.ours, shape, **anchored), jnp.asarray
     for dtype in usable_dtypes("jax"):
+        yield f"its floor/jax {dtype}", functools.partial(jax_steps.floor, anchors, dtype), jnp.asarray
         yield f"floor/jax {dtype}", functools.partial(jax_steps.floor, shape, dtype), jnp.asarray
         yield f"dense jax/{dtype}", functools.partial(jax_steps.dense, shape, dtype), jnp.asarray
     if not importlib.util.find_spec("torch"):
@@ -41,6 +48,7 @@ def contenders(shape, **overrides):
     if importlib.util.find_spec("sparsify"):
         peers["sparsify/"] = torch_steps.sparsify
     for dtype in usable_dtypes("torch"):
+        yield f"its floor/torch {dtype}", functools.partial(torch_steps.floor, anchors, dtype), torch_steps.on_device
         for name, build in peers.items():
             yield name + dtype, functools.partial(build, shape, dtype), torch_steps.on_device
 
@@ -84,7 +92,8 @@ def measure(shape, data, only=None):
 def run(arguments):
     for shape in arguments.shapes or SHAPES:
         seconds = measure(shape, arguments.data, arguments.only)
-        ours, baselines = seconds["ours"], [value for name, value in seconds.items() if name not in ("ours", "floor")]
+        ours = seconds["ours"]
+        baselines = [value for name, value in seconds.items() if name in _BASELINES]
         row = {"shape": str(shape)} | {f"{name} (ms)": value * 1e3 for name, value in seconds.items()}
         if "floor" in seconds:
             row["ours / floor"] = ours / seconds["floor"]

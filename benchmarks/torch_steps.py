@@ -50,12 +50,18 @@ def saelens(shape, dtype):
     return _waiting(saelens_trainer(shape, dtype).step)
 
 
-def sparsify(shape, dtype):
-    """A TopK SAE with as many latents, and as many active. Fused Adam, and none of the trainer's bookkeeping."""
-    from sparsify import SparseCoder, SparseCoderConfig
+def sparsify_trainer(shape, dtype, steps=10_000, learning_rate=1e-3):
+    """A TopK SAE with as many latents, and as many active, and its step. It has none of the trainer's bookkeeping.
 
+    The optimiser is fused Adam, with 5% warm-up and sparsify's linear decay.
+    """
+    from sparsify import SparseCoder, SparseCoderConfig
+    from transformers import get_linear_schedule_with_warmup
+
+    torch.manual_seed(0)
     sae = SparseCoder(shape.d, SparseCoderConfig(num_latents=shape.G * shape.b, k=shape.k * shape.b), DEVICE)
-    adam = torch.optim.Adam(sae.parameters(), 1e-3, fused=True)
+    adam = torch.optim.Adam(sae.parameters(), learning_rate, fused=True)
+    schedule = get_linear_schedule_with_warmup(adam, steps // 20, steps)
 
     def step(x):
         sae.set_decoder_norm_to_unit_norm()
@@ -65,8 +71,13 @@ def sparsify(shape, dtype):
         sae.remove_gradient_parallel_to_decoder_directions()
         adam.step()
         adam.zero_grad()
+        schedule.step()
 
-    return _waiting(step)
+    return sae, _waiting(step)
+
+
+def sparsify(shape, dtype):
+    return sparsify_trainer(shape, dtype)[1]
 
 
 def dense(shape, dtype):
