@@ -96,7 +96,7 @@ FIELDS = {
     "data.reuse": Field(
         0,
         "How many times each shuffle buffer is trained on. A stream reads `train.tokens` / `data.reuse` tokens. "
-        "0 (automatic): up to 4 for a stream whose model costs far more than the dictionary, and otherwise 1.",
+        "0 (automatic): up to 4 for a costly stream that fits in two buffers, and otherwise 1.",
         most=64,
     ),
     "data.read_tokens": Field(
