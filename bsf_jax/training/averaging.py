@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
-from bsf_jax.model import CLASSES, geometry
+from bsf_jax.model import geometry
 from bsf_jax.training.state import TrainState
 
 if TYPE_CHECKING:
@@ -15,11 +14,6 @@ if TYPE_CHECKING:
 _SAMPLES = 128  # in a run: frames change little from one step to the next
 _RECENCY = 4  # the frames of step s count by s^(_RECENCY - 1)
 _RIDGE = 1e-6  # keeps the first pass finite if averaging has left two rows parallel
-
-
-def averages_frames(config: ConfigDict) -> bool:
-    """Returns whether a run averages its frames. Adaptive blocks do not, since reviews rearrange their rows."""
-    return CLASSES[config.model.kind].frame_updates.is_averaged and not config.model.adaptive
 
 
 class Averaging:

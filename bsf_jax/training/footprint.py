@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from bsf_jax.errors import BsfError
 from bsf_jax.kernels.choice import Kernels, Sizes
 from bsf_jax.mesh import MODEL
-from bsf_jax.training.averaging import averages_frames
+from bsf_jax.model import CLASSES
 from bsf_jax.training.build import upkeep_for
 
 _FLOAT_BYTES = 4
@@ -19,7 +19,7 @@ _TOKENS_OF_A_SHORT_RUN = 10**6  # a longer one may last until it saves by time
 
 def state_bytes(config: ConfigDict, sizes: Sizes, model: int = 1) -> int:
     """Returns what each of `model` shards holds between steps: weights, momentum, and any average or evidence."""
-    copies = 3 if averages_frames(config) else 2
+    copies = 3 if CLASSES[config.model.kind].frame_updates.is_averaged else 2
     return (copies * _FLOAT_BYTES * sizes.floats + upkeep_for(config).evidence_bytes(sizes)) // model
 
 

@@ -18,7 +18,7 @@ from bsf_jax.model.dictionary import ShardedDictionary
 from bsf_jax.model.operations import Operations
 from bsf_jax.model.selection import Selection
 from bsf_jax.training import optimizer, schedules
-from bsf_jax.training.averaging import Averaging, averages_frames
+from bsf_jax.training.averaging import Averaging
 from bsf_jax.training.state import TrainState, state_shardings
 from bsf_jax.training.upkeep import Observation, Upkeep
 
@@ -75,7 +75,7 @@ class Trainer:
         self._moment_specs = {name: self._param_specs[name] for name in jax.eval_shape(shapes.learning_rates, 1.0)}
         self.state_shardings = state_shardings(self.mesh, self._param_specs, self._moment_specs)
         self.upkeep = upkeep(self)
-        self.averaging = Averaging(self) if averages_frames(config) else None
+        self.averaging = Averaging(self) if shapes.frame_updates.is_averaged else None
 
         replicated = NamedSharding(self.mesh, REPLICATED)
         self.initial_state = jax.jit(self._initial_state, out_shardings=self.state_shardings)
