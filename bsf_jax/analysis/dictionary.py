@@ -177,7 +177,7 @@ class Dictionary(DictionaryRecord):
                 x[part] *= self.normalization.scale
                 return np.isfinite(np.vecdot(x[part], x[part]))
 
-        is_finite = np.concatenate(in_parts(normalize, len(x), x.shape[1]))
+        is_finite = np.concatenate(in_parts(normalize, len(x), self.frames.shape[2]))
         if not is_finite.all():
             raise BsfError(f"Row {first_row + is_finite.argmin()} has NaN, inf or values too large to square.")
         return x
