@@ -31,7 +31,6 @@ def load_embedder(name: str) -> Embed:
     if not (folder / "config.json").exists() or not (folder / "model.safetensors").exists():
         raise BsfError(f"The embedding model {name} must have a config.json and a model.safetensors.")
 
-    import torch
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -47,7 +46,8 @@ def load_embedder(name: str) -> Embed:
         tokens = tokenizer(list(texts), truncation=True, max_length=_MOST_TOKENS)
         batches = list(_batches_of_one_length(np.array([len(ids) for ids in tokens["input_ids"]])))
         for places in tqdm(batches, desc="Embedding", unit="batch", delay=2, leave=False):
-            batch = {name: torch.tensor([values[place] for place in places]) for name, values in tokens.items()}
+            chosen = {name: [values[place] for place in places] for name, values in tokens.items()}
+            batch = transformers.BatchEncoding(chosen, tensor_type="pt")
             vectors[places] = model(**batch).last_hidden_state.sum(1).numpy()
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
