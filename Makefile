@@ -45,8 +45,9 @@ test-kernels: $(KERNEL_VENV)/.ready
 test-slurm: $(VENV)/.has-test
 	tests/slurm.sh $(BIN)/pytest tests/jobs/test_slurm.py
 
+# Huge pages are the fastest setting of every contender, and most of all of the peers, which allocate more.
 bench: $(BENCH_VENV)/.ready
-	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

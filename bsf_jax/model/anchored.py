@@ -26,17 +26,21 @@ _LOUD_SHARE = 1 / 8  # of the data's principal axes
 _MOST_LOUD_AXES = 256
 _POWER_ITERATIONS = 6
 _FADE_OUT_SHARE = 0.3  # of the run
+_EMPHASIS_POWER = 1.5
+_TOKEN_WEIGHT_POWER = -0.7
+_ERROR_FLOOR = 0.05  # of the batch's mean, so that no token's weight is huge
 
 
 class Anchored(Grassmannian):
     """Ranks blocks by one row, so selection takes a b-th of the matmul.
 
-    Three things make runs with different seeds find the same blocks.
+    Four things make runs with different seeds find the same blocks.
 
     - The rows after the anchor learn most from the tokens on which the anchor is strong. They then hold what varies
       within its feature, and not what the feature happens to meet.
     - The loss turns down the data's loudest principal axes. Otherwise many blocks spend rows on those few directions.
-      This fades out, so a run finishes on the plain squared error.
+      This fades out at the end of a run.
+    - Tokens that are badly reconstructed count for less. Which of them a block tries to fit is largely chance.
     - Steps are long, and the run ends on the average of its frames.
     """
 
@@ -65,15 +69,18 @@ class Anchored(Grassmannian):
         self.loud_axes[...] = axes[:count] * jnp.sqrt(excess.clip(0, 1))[:, None]
 
     def reconstruct(self, x: Float[Array, "B d"], selection: Selection, growth: Growth) -> Float[Array, "B d"]:
-        """Weighs each slot's gradient by its anchor's share of the token: the squared code over the squared norm."""
-        emphasis = selection.scores / jnp.maximum((x**2).sum(-1, keepdims=True), 1e-30)
+        """Weighs the later rows' gradient in each slot by a power of the anchor's code over the token's norm."""
+        squared_ratios = selection.scores / jnp.maximum((x**2).sum(-1, keepdims=True), 1e-30)
+        emphasis = squared_ratios ** (_EMPHASIS_POWER / 2)
         return self.operations.reconstruct_tied(self.frames[...], self.gain, selection.active_blocks, x, emphasis)
 
     def loss(self, residuals: Float[Array, "B d"], growth: Growth) -> Float[Array, ""]:
-        """Returns the squared error, less most of the part that lies along the loud axes."""
+        """Returns a weighted sum of the squared errors, less most of the part that lies along the loud axes."""
         loud = matmul(residuals, jax.lax.stop_gradient(self.loud_axes[...]).T, self.operations.kernels.dtype)
         fading = jnp.minimum(1, growth.run_left / _FADE_OUT_SHARE)
-        return (residuals**2).sum() - fading * (loud**2).sum()
+        errors = (residuals**2).sum(-1) - fading * (loud**2).sum(-1)
+        weights = (errors / jnp.maximum(errors.mean(), 1e-30) + _ERROR_FLOOR) ** _TOKEN_WEIGHT_POWER
+        return (jax.lax.stop_gradient(weights) * errors).sum()
 
 
 def _principal_axes(x: Float[Array, "N d"], count: int) -> tuple[Float[Array, " count"], Float[Array, "count d"]]:

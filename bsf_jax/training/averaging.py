@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from bsf_jax.training.step import Trainer
 
 _SAMPLES = 128  # in a run: frames change little from one step to the next
-_RECENCY = 4  # the frames of step s count by s^(_RECENCY - 1)
+_RECENCY = 3  # the frames of step s count by s^(_RECENCY - 1)
 _RIDGE = 1e-6  # keeps the first pass finite if averaging has left two rows parallel
 
 

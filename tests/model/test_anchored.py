@@ -28,10 +28,12 @@ def test_the_gradient_early_in_a_run_is_that_of_the_stated_loss(decode, mesh):
         anchors = jax.lax.stop_gradient(gain * (x @ frames[:, 0].T))
         is_active = (anchors >= jnp.sort(anchors)[:, -5:-4]) & (anchors > 0)
         # Each token sees frames of the same value, whose later rows pass on only a share of its gradient.
-        shares = (anchors**2 / (x**2).sum(1, keepdims=True))[..., None, None] ** np.c_[[0, 1, 1]]
+        shares = (anchors**2 / (x**2).sum(1, keepdims=True))[..., None, None] ** np.c_[[0, 0.75, 0.75]]
         seen = shares * frames + jax.lax.stop_gradient((1 - shares) * frames)
         residuals = x - jnp.einsum("ng,g,ngbd,ngbe,ne->nd", is_active, gain, seen, seen, x)
-        return jnp.einsum("nd,de,ne->", residuals, weights, residuals)
+        errors = jnp.einsum("nd,de,ne->n", residuals, weights, residuals)
+        mean = jax.lax.stop_gradient(errors.mean())
+        return mean / 0.3 * ((errors / mean + 0.05) ** 0.3).sum()
 
     def ours(params):
         each, early = nnx.merge(structure, params), Growth(run_left=0.9)
@@ -43,7 +45,13 @@ def test_the_gradient_early_in_a_run_is_that_of_the_stated_loss(decode, mesh):
     assert relative_error(found["frames"][:, 1:], expected["frames"][:, 1:]) < 0.02  # they are far smaller
 
 
-def test_a_run_ends_on_the_plain_squared_error():
+def test_at_the_end_of_a_run_every_direction_counts_alike():
     dictionary = new_dictionary("anchored", Sizes(12, 3, 16, 5))
     dictionary.fit_to_sample(X)
-    assert dictionary.loss(X, Growth()) == pytest.approx((X**2).sum(), rel=1e-5)
+    turned = X @ np.linalg.qr(RNG.standard_normal((16, 16), np.float32))[0]
+    assert dictionary.loss(X, Growth()) == pytest.approx(dictionary.loss(turned, Growth()), rel=1e-5)
+
+
+def test_a_batch_of_masked_tokens_gives_no_gradient():
+    dictionary = new_dictionary("anchored", Sizes(12, 3, 16, 5))
+    assert not jax.grad(dictionary.loss)(jnp.zeros((8, 16)), Growth()).any()

@@ -19,7 +19,7 @@ def test_a_run_ends_on_the_weighted_average_of_its_frames_since_their_restart():
         state = trainer.averaging.after_step(jax.device_put(state, trainer.state_shardings), step)
 
     ages = np.arange(1, 13)[:, None] - 6 * (np.arange(32) == 3)
-    weights = ((ages - 1) * (ages - 2) * (ages - 3)).clip(min=0)
+    weights = (ages - 1).clip(min=0) * (ages - 2)
     q, r = np.linalg.qr(np.einsum("sg,sgbd->gdb", weights, history))
     expected = q.mT * np.sign(np.diagonal(r, axis1=1, axis2=2))[..., None]
     assert relative_error(state.params["frames"], expected) < 1e-5
