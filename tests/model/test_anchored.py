@@ -49,7 +49,7 @@ def test_at_the_end_of_a_run_every_direction_counts_alike():
     dictionary = new_dictionary("anchored", Sizes(12, 3, 16, 5))
     dictionary.fit_to_sample(X)
     turned = X @ np.linalg.qr(RNG.standard_normal((16, 16), np.float32))[0]
-    assert dictionary.loss(X, Growth()) == pytest.approx(dictionary.loss(turned, Growth()), rel=1e-5)
+    assert float(dictionary.loss(X, Growth())) == pytest.approx(float(dictionary.loss(turned, Growth())), rel=1e-5)
 
 
 def test_a_batch_of_masked_tokens_gives_no_gradient():
