@@ -39,9 +39,10 @@ class Anchored(Grassmannian):
     - The rows after the anchor learn most from the tokens on which the anchor is strong. They then hold what varies
       within its feature, and not what the feature happens to meet.
     - The loss turns down the data's loudest principal axes. Otherwise many blocks spend rows on those few directions.
-      This fades out at the end of a run.
     - Tokens that are badly reconstructed count for less. Which of them a block tries to fit is largely chance.
     - Steps are long, and the run ends on the average of its frames.
+
+    Both changes to the loss fade out, so a run finishes on the plain squared error.
     """
 
     # Long steps with a short memory let a block leave a poor start.
@@ -79,7 +80,7 @@ class Anchored(Grassmannian):
         loud = matmul(residuals, jax.lax.stop_gradient(self.loud_axes[...]).T, self.operations.kernels.dtype)
         fading = jnp.minimum(1, growth.run_left / _FADE_OUT_SHARE)
         errors = (residuals**2).sum(-1) - fading * (loud**2).sum(-1)
-        weights = (errors / jnp.maximum(errors.mean(), 1e-30) + _ERROR_FLOOR) ** _TOKEN_WEIGHT_POWER
+        weights = (errors / jnp.maximum(errors.mean(), 1e-30) + _ERROR_FLOOR) ** (fading * _TOKEN_WEIGHT_POWER)
         return (jax.lax.stop_gradient(weights) * errors).sum()
 
 

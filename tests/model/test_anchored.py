@@ -45,13 +45,12 @@ def test_the_gradient_early_in_a_run_is_that_of_the_stated_loss(decode, mesh):
     assert relative_error(found["frames"][:, 1:], expected["frames"][:, 1:]) < 0.02  # they are far smaller
 
 
-def test_at_the_end_of_a_run_every_direction_counts_alike():
+def test_a_run_ends_on_the_plain_squared_error():
     dictionary = new_dictionary("anchored", Sizes(12, 3, 16, 5))
     dictionary.fit_to_sample(X)
-    turned = X @ np.linalg.qr(RNG.standard_normal((16, 16), np.float32))[0]
-    assert float(dictionary.loss(X, Growth())) == pytest.approx(float(dictionary.loss(turned, Growth())), rel=1e-5)
+    assert dictionary.loss(X, Growth()) == pytest.approx((X**2).sum(), rel=1e-5)
 
 
 def test_a_batch_of_masked_tokens_gives_no_gradient():
     dictionary = new_dictionary("anchored", Sizes(12, 3, 16, 5))
-    assert not jax.grad(dictionary.loss)(jnp.zeros((8, 16)), Growth()).any()
+    assert not jax.grad(dictionary.loss)(jnp.zeros((8, 16)), Growth(run_left=0.9)).any()
