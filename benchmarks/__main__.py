@@ -82,10 +82,12 @@ def main():
     parser.add_argument("--second-data", help="as many activations of another model, for `quality`")
     parser.add_argument("--text", nargs="+", help="text files, for the suites that run a model")
     parser.add_argument("--test-text", nargs="+", help="other documents, on which `from-text` scores both sides")
-    parser.add_argument("--budgets", nargs="+", type=float, help="ours in `from-text`, as shares of SAELens's tokens")
+    parser.add_argument("--budgets", nargs="+", type=float, help="our tokens to try, as shares of the peer's")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, for `from-text` and the suites of gpu.sh")
     parser.add_argument("--shapes", nargs="+", type=Shape.parse, metavar="B,d,G,b,k")
-    parser.add_argument("--only", nargs="+", help="contenders in `step`, `factors` or `adaptive`, such as: saelens")
+    parser.add_argument(
+        "--only", nargs="+", help="contenders in `step`, `sae`, `factors` or `adaptive`, such as: saelens"
+    )
     parser.add_argument("--saelens-settings", nargs="+", metavar="BATCH:RATE", help="those that `quality` tries")
     arguments = parser.parse_args()
     for suite in arguments.suites:

@@ -1,5 +1,6 @@
 """Held-out FVU after 1M tokens, and the wall time to reach what SAELens reaches at its best setting."""
 
+import functools
 import itertools
 import tempfile
 import time
@@ -17,7 +18,7 @@ SAE_SIZES = {"G": 4096, "b": 1, "k": 64}
 SAE_SETTINGS = ["1024:2e-3", "1024:4e-3"]
 SPARSIFY_SETTINGS = ["1024:2e-3", "1024:5e-3"]
 SAELENS_SETTINGS = ["2048:5e-3", "2048:1e-2", "2048:2e-2"]
-BUDGETS = [round(TOKENS * share) for share in (0.4, 0.5, 0.6, 0.7, 0.85, 1.0, 1.4, 2.0)]
+BUDGETS = (0.4, 0.5, 0.6, 0.7, 0.85, 1.0, 1.4, 2.0)  # our tokens, as shares of the peers'
 
 
 def ours(data, tokens, kind="grassmannian"):
@@ -111,10 +112,10 @@ def _scored(name, prepared, apply, shape, seconds):
     return {"run": name, "tokens": TOKENS, "fvu": fvu, "unused": unused, "seconds": seconds}
 
 
-def _race(data, kind, peer):
+def _race(data, kind, peer, budgets):
     """Our runs at rising budgets until one reaches the peer's FVU, and our run on as many tokens as the peer had."""
     is_reached = False
-    for tokens in BUDGETS:
+    for tokens in (round(TOKENS * share) for share in budgets or BUDGETS):
         if not is_reached or tokens == TOKENS:
             row = ours(data, tokens, kind)
             if not is_reached and row["fvu"] <= peer["fvu"]:
@@ -131,18 +132,24 @@ def run(arguments):
     for data in filter(None, (arguments.data, arguments.second_data)):
         prepared = Prepared(data)
         peers = [saelens(prepared, setting) for setting in arguments.saelens_settings or SAELENS_SETTINGS]
-        for row in itertools.chain(peers, _race(data, "grassmannian", _best(peers))):
+        for row in itertools.chain(peers, _race(data, "grassmannian", _best(peers), arguments.budgets)):
             yield {"data": Path(data).name} | row
 
 
 def sae(arguments):
     """Our TopK SAE against the faster of SAELens's `topk` and sparsify's, each at its best rate."""
     prepared = Prepared(arguments.data)
-    of_saelens = [saelens(prepared, setting, is_sae=True) for setting in arguments.saelens_settings or SAE_SETTINGS]
-    yield from of_saelens
-    of_sparsify = [sparsify(prepared, setting) for setting in SPARSIFY_SETTINGS]
-    yield from of_sparsify
-    yield from _race(arguments.data, "sae", min(_best(of_saelens), _best(of_sparsify), key=lambda row: row["seconds"]))
+    peers = {
+        "saelens": (functools.partial(saelens, is_sae=True), arguments.saelens_settings or SAE_SETTINGS),
+        "sparsify": (sparsify, SPARSIFY_SETTINGS),
+    }
+    bests = []
+    for name in arguments.only or peers:
+        run_peer, settings = peers[name]
+        rows = [run_peer(prepared, setting) for setting in settings]
+        yield from rows
+        bests.append(_best(rows))
+    yield from _race(arguments.data, "sae", min(bests, key=lambda row: row["seconds"]), arguments.budgets)
 
 
 def model_type(arguments):
