@@ -189,7 +189,7 @@ FIELDS = {
         "How many devices the blocks are divided among. 0 (automatic): as many of one node's as divide G evenly.",
         may_change=True,
     ),
-    "kernels.select": _kernel_field("finds each token's top k", "xla", "pallas"),
+    "kernels.select": _kernel_field("finds each token's top k", "xla", "numba", "pallas"),
     "kernels.energy": _kernel_field("runs the encoder's matmul", "xla", "bfloat16", "numba", "pallas"),
     "kernels.decode": _kernel_field("decodes, and takes the gradient", "dense", "sparse", "numba", "pallas"),
     "kernels.update": _kernel_field("takes the optimiser's step", "xla", "numba", "pallas"),

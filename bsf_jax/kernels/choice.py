@@ -97,6 +97,8 @@ class Kernels:
         """Returns the places of each row's k largest energies, largest first. Ties go to the lower place."""
         if self.select == "pallas":
             return self._pallas("top_k", "top_k")(energies, k)
+        if self.select == "numba":
+            return _back_end("top_k", "numba").top_k(energies, k)
         if self.platform == "gpu":
             return top_k_reference.top_k_on_gpu(energies, k)
         return top_k_reference.top_k(energies, k)
@@ -211,7 +213,7 @@ def choose(requests: Mapping[str, str], hardware: Hardware, sizes: Sizes) -> Ker
 
     best = {operation: "xla" if need else "pallas" for operation, need in unmet.items()}
     if can_use_numba and sizes.floats >= _NUMBA_FROM_FLOATS:
-        best["decode"] = best["update"] = "numba"
+        best |= dict.fromkeys(("select", "decode", "update"), "numba")
     elif sizes.num_blocks < sizes.k * _SPARSE_FROM.get(hardware.platform, math.inf):
         best["decode"] = "dense"
     elif hardware.platform == "cpu":

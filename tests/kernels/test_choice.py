@@ -16,12 +16,12 @@ H100 = Hardware("gpu", "9.0")
 @pytest.mark.parametrize(
     ("hardware", "version", "sizes", "expected"),
     [
-        (Hardware("cpu"), (0, 12, 1), LARGE, "xla xla numba numba float32"),
+        (Hardware("cpu"), (0, 12, 1), LARGE, "numba xla numba numba float32"),
         (Hardware("cpu"), (0, 12, 1), SMALL, "xla xla dense xla float32"),
         (Hardware("cpu"), (0, 12, 1), Sizes(64, 2, 128, 2), "xla xla sparse xla float32"),
-        (AMX, (0, 12, 1), LARGE, "xla bfloat16 numba numba float32"),
-        (AVX2, (0, 12, 1), LARGE, "xla numba numba numba float32"),
-        (AVX2, (0, 12, 1), Sizes(512, 4, 768, 16), "xla xla numba numba float32"),
+        (AMX, (0, 12, 1), LARGE, "numba bfloat16 numba numba float32"),
+        (AVX2, (0, 12, 1), LARGE, "numba numba numba numba float32"),
+        (AVX2, (0, 12, 1), Sizes(512, 4, 768, 16), "numba xla numba numba float32"),
         (Hardware("tpu"), (0, 10, 2), LARGE, "pallas xla dense xla bfloat16"),
         (H100, (0, 11, 2), LARGE, "pallas pallas pallas pallas bfloat16"),
         (H100, (0, 11, 2), LARGE._replace(block_size=16), "pallas xla pallas xla bfloat16"),

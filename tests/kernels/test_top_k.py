@@ -25,7 +25,7 @@ def hard_energies(rows, width, seed=0):
     return np.resize(energies, (rows, width))
 
 
-@pytest.mark.parametrize("platform", ["reference", "gpu without Pallas", TPU, GPU])
+@pytest.mark.parametrize("platform", ["reference", "gpu without Pallas", "numba", TPU, GPU])
 @pytest.mark.parametrize(
     ("rows", "width", "k"),
     [
@@ -41,8 +41,8 @@ def hard_energies(rows, width, seed=0):
     ],
 )
 def test_selection_is_exact(platform, rows, width, k):
-    in_xla = {"reference": Kernels(), "gpu without Pallas": Kernels(platform="gpu")}
-    kernels, energies = in_xla.get(platform) or pallas(platform, "select"), hard_energies(rows, width)
+    others = {"reference": Kernels(), "numba": Kernels(select="numba"), "gpu without Pallas": Kernels(platform="gpu")}
+    kernels, energies = others.get(platform) or pallas(platform, "select"), hard_energies(rows, width)
     np.testing.assert_array_equal(jax.jit(kernels.top_k, static_argnums=1)(energies, k), stable_top_k(energies, k))
 
 

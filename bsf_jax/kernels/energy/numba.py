@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from bsf_jax.kernels.cpu.best_lists import WITHOUT_SIGN, empty_lists, insert, read_lists
 from bsf_jax.kernels.cpu.calls import call_on_all_cores, inside_kernels, kernel
 from bsf_jax.kernels.cpu.int16_tile import TILE_ROWS, TILE_TOKENS, multiply_tile
 from bsf_jax.kernels.cpu.vectors import dot, fill_with_zeros
@@ -16,7 +17,6 @@ from bsf_jax.kernels.cpu.vectors import dot, fill_with_zeros
 _LENGTH = 32_000
 _GROUP_ROWS = 96  # every token meets these rows before the next are rounded
 _BAND_TILES = 128 // TILE_TOKENS  # the tiles of tokens whose codes are squared and ranked together
-_WITHOUT_SIGN = 2**31 - 1
 
 
 def best_blocks(
@@ -60,12 +60,8 @@ def _rank(
     energies = np.zeros(sums.shape[1], np.float32)
     bits = energies.view(np.int32)
     winners = np.zeros(sums.shape[1], np.int32)
-    k = best.shape[1]
     to_beat = np.full(stop - start, -1, np.int32)
-    # Each token's k best entries, in rising order, and then one that nothing beats.
-    entries = np.full((stop - start, k + 1), -1, np.int64)
-    for token in range(stop - start):
-        entries[token, k] = np.iinfo(np.int64).max
+    lists = empty_lists(stop - start, best.shape[1])
 
     for first_block in range(0, num_blocks, group):
         count = min(group, num_blocks - first_block)
@@ -88,14 +84,8 @@ def _rank(
                     _add_squares(energies, sums[place], units, *terms, lowest_code)
                 for winner in range(_find_winners(winners, bits, bars)):
                     lane = winners[winner]
-                    entry = (bits[lane] & _WITHOUT_SIGN) << 32 | (num_blocks - block)  # the lower id wins a tie
-                    bars[lane] = _insert(entries, first + lane, entry) >> 32
-
-    for token in range(stop - start):
-        for slot in range(k):
-            entry = entries[token, k - 1 - slot]
-            best[start + token, slot] = num_blocks - (entry & _WITHOUT_SIGN)
-            best_bits[start + token, slot] = entry >> 32
+                    bars[lane] = insert(lists, first + lane, block, bits[lane])
+    read_lists(lists, best[start:stop], best_bits[start:stop])
 
 
 @inside_kernels
@@ -147,16 +137,5 @@ def _find_winners(
     count = np.uint64(0)
     for lane in range(len(bars)):
         winners[count] = lane
-        count += np.uint64((bits[lane] & _WITHOUT_SIGN) > bars[lane])
+        count += np.uint64((bits[lane] & WITHOUT_SIGN) > bars[lane])
     return int(count)
-
-
-@inside_kernels
-def _insert(entries: Int[np.ndarray, "n k+1"], token: int, entry: int) -> int:
-    """Puts an entry into a token's rising list, which loses its lowest. Returns the entry that is now lowest."""
-    below = entries[token, 0]  # if it were read in the loop, LLVM would use masked stores, which are slow
-    for place in range(entries.shape[1] - 1):
-        above = entries[token, place + 1]
-        entries[token, place] = max(below, min(above, entry))
-        below = above
-    return entries[token, 0]
