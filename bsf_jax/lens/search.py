@@ -42,7 +42,7 @@ class Matches:
     def __repr__(self) -> str:
         lines = [f"Blocks for {display.quoted(self.words)}, in {self.occurrences:,} places:"]
         for block, recall, precision, tokens in self._rows():
-            shares = f"fires on {recall:4.0%} of them, with {precision:4.0%} of its energy"
+            shares = f"fires on {recall:4.0%} of them, which hold {precision:4.0%} of the block's energy"
             lines.append(f"{block:>6}  {shares}  {display.quoted(tokens)}")
         if self.absent:
             lines.append(f"The corpus does not hold {display.quoted(self.absent)}.")

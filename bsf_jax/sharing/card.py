@@ -42,7 +42,7 @@ _PLACES = {
 }
 # The metrics that the card shows: each one's label and format.
 _METRICS = {
-    "tokens": ("Tokens trained on", ",.0f"),
+    "tokens": ("Tokens trained on, counting repeats", ",.0f"),
     "eval_fvu": ("Fraction of variance unexplained, on held-out tokens", ".4f"),
     "dead": ("Dead blocks", ".1%"),
 }

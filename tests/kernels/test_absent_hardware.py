@@ -77,7 +77,7 @@ def test_no_device_holds_the_dictionary_and_only_activations_cross_the_model_axi
 
 
 @needs_cuda_compiler
-def test_a_review_sends_only_the_blocks_that_it_may_merge_or_split():
+def test_a_review_sends_only_the_blocks_that_it_may_split():
     compiled = absent.compile_for_h100(LARGE, 1, 8, "review", **{"model.adaptive": True})
     assert absent.bytes_per_device(compiled) < DICTIONARY_BYTES
     assert absent.largest_transfers(compiled)["model"] == (8 + LARGE.G // 32) * LARGE.b * LARGE.d
