@@ -32,7 +32,7 @@ def measure(devices):
         planned = plan(config, "h100", devices)
     model = absent_model.without_weights(absent_model.QWEN_27B)
     capture = absent_model.measure_on_h100(model, config.data.layer, _DEVICES_OF_A_HOST, config.data.context_length)
-    trainer = absent.h100_trainer(shape_of(config), *planned["mesh"].values())
+    trainer = absent.h100_trainer(shape_of(config), *planned["mesh"].values(), **{"model.kind": config.model.kind})
     step = absent.trace(trainer).lower().compile()
     step_bytes = max(
         absent.bytes_per_device(step), absent.bytes_per_device(absent.trace(trainer, "revive").lower().compile())
