@@ -80,7 +80,9 @@ class Anchored(Grassmannian):
         loud = matmul(residuals, jax.lax.stop_gradient(self.loud_axes[...]).T, self.operations.kernels.dtype)
         fading = jnp.minimum(1, growth.run_left / _FADE_OUT_SHARE)
         errors = (residuals**2).sum(-1) - fading * (loud**2).sum(-1)
-        weights = (errors / jnp.maximum(errors.mean(), 1e-30) + _ERROR_FLOOR) ** (fading * _TOKEN_WEIGHT_POWER)
+        magnitudes = jnp.abs(errors)  # in bfloat16, the difference may round to less than zero
+        relative_errors = magnitudes / jnp.maximum(magnitudes.mean(), 1e-30)
+        weights = (relative_errors + _ERROR_FLOOR) ** (fading * _TOKEN_WEIGHT_POWER)
         return (jax.lax.stop_gradient(weights) * errors).sum()
 
 

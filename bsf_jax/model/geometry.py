@@ -35,10 +35,10 @@ def orthonormalize(rows: Float[Array, "G b d"], ridge: Float[Array, ""] | float 
 def span(rows: Float[Array, "G b d"]) -> Float[Array, "G b d"]:
     """Returns orthonormal frames that span any independent rows, even nearly parallel ones.
 
-    Each pass spreads the rows further apart. A ridge keeps the first two finite.
+    Each pass spreads the rows further apart. A ridge keeps the first two finite. Rows of zeros stay zeros.
     """
-    unit = rows / jnp.linalg.norm(rows, axis=-1, keepdims=True)
-    ridges = jnp.array([1e-4, 1e-4, 0, 0])
+    unit = rows / jnp.maximum(jnp.linalg.norm(rows, axis=-1, keepdims=True), 1e-30)
+    ridges = jnp.array([1e-4, 1e-4, 1e-30, 1e-30])
     return jax.lax.scan(lambda frames, ridge: (orthonormalize(frames, ridge), None), unit, ridges)[0]
 
 

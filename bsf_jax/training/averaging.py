@@ -13,13 +13,13 @@ if TYPE_CHECKING:
 
 _SAMPLES = 128  # in a run: frames change little from one step to the next
 _RECENCY = 3  # the frames of step s count by s^(_RECENCY - 1)
-_RIDGE = 1e-6  # keeps the first pass finite if averaging has left two rows parallel
 
 
 class Averaging:
     """Keeps the state's `average_frames`, and puts them in place of the frames after the last step."""
 
     def __init__(self, trainer: "Trainer"):
+        self._mesh = trainer.mesh
         self._steps = trainer.steps
         self._interval = max(1, trainer.steps // _SAMPLES)
         self.add = jax.jit(self._add, out_shardings=trainer.state_shardings, donate_argnums=0)
@@ -38,5 +38,5 @@ class Averaging:
         return state._replace(average_frames=(1 - share) * state.average_frames + share * state.params["frames"])
 
     def _adopt(self, state: TrainState) -> TrainState:
-        frames = geometry.orthonormalize(geometry.orthonormalize(state.average_frames, _RIDGE))
+        frames = geometry.span_on_mesh(state.average_frames, self._mesh)
         return state._replace(params=state.params | {"frames": frames})

@@ -54,3 +54,10 @@ def test_a_run_ends_on_the_plain_squared_error():
 def test_a_batch_of_masked_tokens_gives_no_gradient():
     dictionary = new_dictionary("anchored", Sizes(12, 3, 16, 5))
     assert not jax.grad(dictionary.loss)(jnp.zeros((8, 16)), Growth(run_left=0.9)).any()
+
+
+def test_an_error_that_rounds_below_zero_leaves_the_gradient_finite():
+    dictionary = new_dictionary("anchored", Sizes(12, 3, 16, 5), kernels=Kernels(dtype="bfloat16"))
+    dictionary.loud_axes[...] = jnp.eye(2, 16)
+    residuals = jnp.eye(16) * np.r_[1003, np.ones(15)]  # bfloat16 rounds 1003 up
+    assert jnp.isfinite(jax.grad(dictionary.loss)(residuals, Growth(run_left=0.9))).all()

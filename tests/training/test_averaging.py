@@ -34,3 +34,12 @@ def test_the_final_metrics_are_those_of_the_averaged_frames(tmp_path):
     held_out = held_out[dictionary.keeps(held_out)]
     error = ((dictionary.decode(dictionary.encode(held_out)) - held_out) ** 2).sum()
     assert abs(error / ((held_out - held_out.mean(0)) ** 2).sum() - result.metrics["eval_fvu"]) < 1e-4
+
+
+def test_rows_of_zeros_stay_zeros():
+    """A warm start from adaptive blocks has such rows."""
+    trainer, state = begin(model__kind="anchored")
+    frames = np.array(state.params["frames"])
+    frames[0] = frames[1, 1] = 0
+    state = trainer.averaging.adopt(state._replace(average_frames=jnp.array(0.5 * frames)))
+    np.testing.assert_allclose(state.params["frames"], frames, atol=1e-5)
