@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from bsf_jax.analysis import load_dictionary
-from bsf_jax.config import FIELDS, load_config
+from bsf_jax.config import FIELDS, default_config, load_config
 from bsf_jax.data.held_out import hold_out, read_held_out
 from bsf_jax.data.order import Order
 from bsf_jax.data.pipeline import batches
@@ -22,6 +22,7 @@ from bsf_jax.data.sources import open_source
 from bsf_jax.formats.normalization import fit_normalization
 from bsf_jax.mesh import BY_TOKEN, make_mesh
 from bsf_jax.training import train
+from bsf_jax.training.defaults import shuffle_tokens
 
 
 class Shape(NamedTuple):
@@ -64,7 +65,8 @@ class Prepared:
         return self._clean(read_held_out(self._evaluation, FIELDS["eval.tokens"].default).activations)
 
     def _raw(self, size, count):
-        order = Order(self.training.chunk_lengths, 0, size, 2**17)
+        buffer_tokens = shuffle_tokens(default_config(), self.source.width, reuse=1)
+        order = Order(self.training.chunk_lengths, 0, size, buffer_tokens)
         sharding = NamedSharding(make_mesh(1, 1, 1), BY_TOKEN)
         with contextlib.closing(iter(batches(self.training, order, range(count), sharding))) as stream:
             yield from map(np.asarray, stream)

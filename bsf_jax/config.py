@@ -90,7 +90,7 @@ FIELDS = {
     "data.shuffle_tokens": Field(
         0,
         "The size of the shuffle buffer, in tokens. "
-        "0 (automatic): 131,072, or more for a bucket, a long stream or reuse.",
+        "0 (automatic): 131,072 to 524,288, or more for a bucket, a long stream or reuse.",
         most=2**26,
     ),
     "data.reuse": Field(

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from bsf_jax.lm import LanguageModel
 
 _DOCUMENT_SLACK = 2**14  # whole documents are held out, so they may take more than eval.tokens
-_BATCH_SLACK = 2**14  # a run that reuses its tokens rounds their number up to a whole batch
 
 
 @dataclasses.dataclass
@@ -123,8 +122,8 @@ def open_training_source(
     else:
         held_out = config.eval.tokens + _DOCUMENT_SLACK if config.eval.tokens and not config.eval.path else 0
         inputs = _paths(data.text or data.images, earlier)
-        tokens = config.train.tokens // data.reuse + _BATCH_SLACK if data.reuse > 1 else config.train.tokens
-        stream = open_stream(data, inputs, tokens + held_out, earlier=earlier_site, model=model)
+        # With reuse, the model runs on only some of the sample's windows. They then come from more documents.
+        stream = open_stream(data, inputs, config.train.tokens + held_out, earlier=earlier_site, model=model)
         source = TextSource(stream.resuming(before.get("token_digest")))
     _check_site(config, source)
     return source

@@ -1,11 +1,10 @@
 """Which token fills each row of each batch, as a pure function of the seed and the step.
 
 Each epoch shuffles runs of chunks and lays them end to end. A buffer is a stretch of that line, shuffled within each
-chunk and folded into a [batch row, step] table. So a batch takes a few tokens from every chunk of its buffer, and a
-host that owns some rows of the batch needs only a stretch of whole chunks.
+chunk and folded into a [batch row, step] table, whose rows are then shuffled one by one. So a batch takes tokens from
+all over its buffer, and a host that owns some rows of the batch needs only a stretch of whole chunks.
 
-A buffer may be served several times over. Each time, every row takes its own tokens in a new order, so the batches
-are new, and no host needs another chunk.
+A buffer may be served several times over. Each time its rows are shuffled anew, so the batches are new.
 """
 
 import dataclasses
@@ -93,19 +92,19 @@ class Order:
 
         shifts = edges_of(edges[needed + 1] - edges[needed])[:-1] - edges[needed]
         picks = picked + shifts[which]
-        return Buffer(chunks[needed], np.hstack([picks, *self._reshuffled(picks, buffer, rows)]).T)
+        return Buffer(chunks[needed], np.hstack(list(self._each_use(picks, buffer, rows))).T)
 
     def _batches_before(self, buffer: int) -> int:
         """Returns how many batches of tokens the earlier buffers hold."""
         return -(-buffer * self._batches_per_epoch // self._buffers_per_epoch)
 
-    def _reshuffled(
+    def _each_use(
         self, picks: Int[np.ndarray, "rows steps"], buffer: int, rows: Int[np.ndarray, " rows"] | slice
     ) -> Iterator[Int[np.ndarray, "rows steps"]]:
-        """Yields the picks for each use of a buffer after the first. All rows are drawn, so that all hosts agree."""
+        """Yields the picks for each use of a buffer, each row shuffled. All rows are drawn, so that hosts agree."""
         rng = np.random.default_rng([self._seed, 2, buffer])
         steps = np.tile(np.arange(picks.shape[1]), (self.batch_size, 1))
-        for _ in range(self._reuse - 1):
+        for _ in range(self._reuse):
             yield np.take_along_axis(picks, rng.permuted(steps, axis=1)[rows], axis=1)
 
     def _shuffle(self, epoch: int) -> tuple[Int[np.ndarray, " chunks"], Int[np.ndarray, " chunks+1"]]:

@@ -9,6 +9,7 @@ from bsf_jax.formats.paths import is_remote
 from bsf_jax.model import CLASSES
 
 _BUCKET_READ_BYTES = 2**22
+_BUFFER_BYTES = 2**30
 _REUSED_BUFFER_BYTES = 2**31
 _WARM_START_SHARE = 0.1  # of the usual learning rate, which would undo what the dictionary has learnt
 
@@ -24,6 +25,8 @@ def derive_settings(config: ConfigDict, width: int, available_tokens: int, reuse
     batch_size = train.batch_size or _batch_size(train.tokens, available_tokens)
     steps = train.tokens // batch_size
     dead_after_tokens = round(max(500 * tokens_per_use, min(train.tokens / 50, 10_000_000)))
+    if not train.start_from:  # in a short warm start, this would declare the parent's rare blocks dead
+        dead_after_tokens = min(dead_after_tokens, max(1, steps // 5) * batch_size)
     turn = _turn_per_step(steps, width, CLASSES[config.model.kind].frame_updates.rate_factor) * (
         _WARM_START_SHARE if train.start_from else 1
     )
@@ -34,7 +37,7 @@ def derive_settings(config: ConfigDict, width: int, available_tokens: int, reuse
         "model.total_dimensions": config.model.total_dimensions or _total_dimensions(config.model),
         "train.batch_size": batch_size,
         "train.learning_rate": train.learning_rate or turn / math.sqrt(width),
-        "train.dead_after_tokens": train.dead_after_tokens or min(dead_after_tokens, max(1, steps // 5) * batch_size),
+        "train.dead_after_tokens": train.dead_after_tokens or dead_after_tokens,
     }
 
 
@@ -42,7 +45,7 @@ def shuffle_tokens(config: ConfigDict, width: int, reuse: int) -> int:
     """Returns the size of the shuffle buffer."""
     if config.data.shuffle_tokens:
         return config.data.shuffle_tokens
-    tokens = max(2**17, 256 * _read_tokens(config, width))
+    tokens = max(2**17, min(_BUFFER_BYTES // (2 * width), 2**19), 256 * _read_tokens(config, width))
     if config.data.text:  # a long stream's buffer still fills a pass on each of 64 devices
         tokens = max(tokens, min(config.train.tokens // 256, 2**20))
     if reuse > 1:  # the more tokens lie between two uses of one, the less it is overfitted

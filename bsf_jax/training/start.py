@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from bsf_jax import hosts
 from bsf_jax.analysis import Dictionary
-from bsf_jax.config import batch_settings, checked, flatten, from_settings
+from bsf_jax.config import batch_settings, checked, flatten
 from bsf_jax.data.inputs import Inputs, open_inputs, open_streamed_model
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files
@@ -94,14 +94,15 @@ def _resolve_warm_start(config: ConfigDict, workdir: Workdir) -> Dictionary | No
 
 
 def _open_data(claims: Sequence[_Claim]) -> tuple[Inputs, int]:
-    """Returns the data that the runs share, and its reuse. That decides how much text a stream draws."""
-    config = from_settings(flatten(claims[0].config))  # a copy, since the record must keep the user's own value
+    """Returns the data that the runs share, and its reuse."""
+    config = claims[0].config
     earlier = claims[0].workdir.earlier
     model = open_streamed_model(config, earlier)
-    if model and not config.data.reuse:
+    reuse = config.data.reuse
+    if model and not reuse:
         runs = [(each.config, each.workdir) for each in claims]
-        config.data.reuse = hosts.on_first(lambda: shared_reuse(runs, model))
-    return open_inputs(config, earlier, model), config.data.reuse or 1
+        reuse = hosts.on_first(lambda: shared_reuse(runs, model))
+    return open_inputs(config, earlier, model), reuse or 1
 
 
 def _record_start(inputs: Inputs, reuse: int, mesh: Mesh, held: _Claim) -> _Claim | Result:

@@ -62,3 +62,10 @@ def test_batches_mix_documents_and_positions():
         assert len(np.unique(ids % 127)) > 115
     assert token_ids(Order(lengths, 1, 512, 131072), lengths, 0).tolist() != token_ids(order, lengths, 0).tolist()
     assert token_ids(order, lengths, order.steps_per_epoch).tolist() != token_ids(order, lengths, 0).tolist()
+
+
+def test_a_few_batches_reach_all_over_a_buffer_that_has_more_chunks_than_they_have_rows():
+    lengths = np.full(1024, 128)
+    order = Order(lengths, 0, 128, 131072)
+    chunks = np.concatenate([token_ids(order, lengths, step) for step in range(16)]) // 128
+    assert len(np.unique(chunks)) > 850  # independent draws would reach about 885

@@ -63,8 +63,7 @@ def test_a_stream_computes_each_buffer_once_and_serves_its_stores_batches(
 
 
 def test_a_run_reads_its_share_of_the_text_and_resumes_exactly(streaming, tmp_path, computed, caplog, monkeypatch):
-    for name in ("_DOCUMENT_SLACK", "_BATCH_SLACK"):  # so that the sample is smaller than the text
-        monkeypatch.setattr(inputs, name, 256)
+    monkeypatch.setattr(inputs, "_DOCUMENT_SLACK", 256)  # so that the sample is smaller than the text
     config = small_config("", **streaming, data__reuse=4, data__shuffle_tokens=640)
     with caplog.at_level(logging.INFO, "bsf_jax"):
         result = train(config, tmp_path / "whole")
@@ -77,6 +76,8 @@ def test_a_run_reads_its_share_of_the_text_and_resumes_exactly(streaming, tmp_pa
     train(config, tmp_path / "resumed")
     dictionary = load_dictionary(tmp_path / "whole")
     np.testing.assert_array_equal(load_dictionary(tmp_path / "resumed").frames, dictionary.frames)
+
+    assert dictionary.data["tokens"] >= 5120  # the windows that were run come from all over a larger sample
 
     unseen, _ = open_unseen({"it": dictionary}, Request(), 10**6)
     assert unseen.source.identity["token_digest"] == dictionary.data["token_digest"]
