@@ -160,8 +160,9 @@ def matmul_operations(jaxpr):
             (summed_axes, _), _ = equation.params["dimension_numbers"]
             summed = math.prod(equation.invars[0].aval.shape[axis] for axis in summed_axes)
             total += 2 * summed * equation.outvars[0].aval.size
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            total += equation.params.get("length", 1) * matmul_operations(inner)
+        # Several inner programs are branches, of which one runs.
+        inner = map(matmul_operations, jax.extend.core.jaxprs_in_params(equation.params))
+        total += equation.params.get("length", 1) * max(inner, default=0)
     return total
 
 

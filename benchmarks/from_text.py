@@ -56,12 +56,13 @@ def run(arguments):
     name = "saelens, {model_class_name}, {store_batch_size_prompts} windows a pass, autocast {autocast_lm}"
     yield {"run": name.format(**settings), "tokens": tokens, "reuse": 1, "fvu": their_fvu, "seconds": their_seconds}
 
+    dtype = "bfloat16" if settings["autocast_lm"] else "float32"  # the model runs in the same type on both sides
     for share in arguments.budgets or BUDGETS:
         budget = round(share * tokens)
-        dictionary, seconds = _ours(job._replace(tokens=budget))
+        dictionary, seconds = _ours(job._replace(tokens=budget), dtype)
         fvu = _fvu(x, dictionary.decode(dictionary.encode(x)))
         reuse = dictionary.config["data"]["reuse"]
-        row = {"run": "bsf train, defaults", "tokens": budget, "reuse": reuse, "fvu": fvu, "seconds": seconds}
+        row = {"run": f"bsf train, {dtype}", "tokens": budget, "reuse": reuse, "fvu": fvu, "seconds": seconds}
         if fvu <= their_fvu:
             yield row | {"times sooner": their_seconds / seconds}
             return
@@ -81,12 +82,13 @@ def _fvu(x, reconstruction):
     return float(np.square(x - reconstruction).sum(dtype=np.float64) / np.square(x - x.mean(0)).sum(dtype=np.float64))
 
 
-def _ours(job):
+def _ours(job, dtype):
     """The whole command, from Python's start, with no tokenized text and no compiled XLA programs in its caches."""
     data = {
         "data.text": ",".join(job.text),
         "data.model": job.model,
         "data.layer": job.layer,
+        "data.dtype": dtype,
         "train.tokens": job.tokens,
     }
     sizes = {"model.num_blocks": SIZES["G"], "model.block_size": SIZES["b"], "model.k": SIZES["k"]}

@@ -42,9 +42,16 @@ def contract(subscripts: str, left: Array, right: Array, dtype: Any, result_dtyp
     """
     # By default, accelerators round float32 operands to 10 bits or fewer.
     precision = "highest" if jnp.dtype(dtype) == jnp.float32 else None
-    operands = left.astype(dtype), right.astype(dtype)
-    result = jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=result_dtype or dtype)
-    return result.astype(jnp.float32)
+
+    def product(result_dtype: Any) -> Array:
+        operands = left.astype(dtype), right.astype(dtype)
+        result = jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=result_dtype)
+        return result.astype(jnp.float32)
+
+    if jnp.dtype(result_dtype or dtype) == jnp.float32:
+        return product(jnp.float32)
+    # XLA uses a CPU's bfloat16 instructions only for a result in float32.
+    return jax.lax.platform_dependent(cpu=lambda: product(jnp.float32), default=lambda: product(result_dtype or dtype))
 
 
 def linear(weights: Affine, x: Float[Array, "n T inputs"], result_dtype: Any = None) -> Float[Array, "n T outputs"]:
