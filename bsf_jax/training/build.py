@@ -10,6 +10,7 @@ from bsf_jax.mesh import DATA, MODEL
 from bsf_jax.model import CLASSES
 from bsf_jax.model.operations import Operations
 from bsf_jax.training.adaptive import AdaptiveBlocks
+from bsf_jax.training.duplicates import RevivalOfDuplicates
 from bsf_jax.training.revival import Revival
 from bsf_jax.training.step import Trainer
 from bsf_jax.training.upkeep import Upkeep
@@ -26,7 +27,10 @@ def upkeep_for(config: ConfigDict) -> type[Upkeep]:
     """Returns the method that keeps a config's blocks useful. Adaptive blocks free and restart blocks themselves."""
     if config.model.adaptive:
         return AdaptiveBlocks
-    return Revival if config.train.revive else Upkeep
+    if not config.train.revive:
+        return Upkeep
+    # A warm start keeps its parent's blocks, even those that are alike.
+    return RevivalOfDuplicates if KINDS[config.model.kind].is_anchored and not config.train.start_from else Revival
 
 
 def make_trainer(config: ConfigDict, width: int, mesh: Mesh, target_hardware: Hardware | None = None) -> Trainer:

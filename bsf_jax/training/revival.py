@@ -29,9 +29,13 @@ class Revival(Upkeep):
     def tend(self, state: TrainState, batch: Float[Array, "B d"], step: int) -> tuple[TrainState, dict[str, int]]:
         return self.revive(state, batch), {}
 
-    def _revive(self, state: TrainState, batch: Float[Array, "B d"]) -> TrainState:
+    def needs_restart(self, state: TrainState) -> Bool[Array, " G"]:
+        """Returns which blocks to restart now."""
         had_its_chance = state.step - state.revived_at >= self.trainer.dead_after_steps
-        return restart_blocks(self.trainer, state, batch, self.trainer.is_dead(state) & had_its_chance)
+        return self.trainer.is_dead(state) & had_its_chance
+
+    def _revive(self, state: TrainState, batch: Float[Array, "B d"]) -> TrainState:
+        return restart_blocks(self.trainer, state, batch, self.needs_restart(state))
 
 
 def restart_blocks(

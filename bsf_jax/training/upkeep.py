@@ -1,6 +1,6 @@
 """The points at which a method for keeping blocks useful attaches to training.
 
-There are two such methods: `revival.Revival` and `adaptive.AdaptiveBlocks`. `upkeep_for` in `build.py` chooses one.
+The methods are in `revival.py`, `duplicates.py` and `adaptive/`. `upkeep_for` in `build.py` chooses one.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple

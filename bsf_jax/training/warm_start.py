@@ -95,8 +95,9 @@ def _replace(old: jax.Array, new: np.ndarray) -> jax.Array:
 
 def _terms_for(parent: Dictionary, normalization: Normalization, is_tied: bool) -> dict[str, np.ndarray]:
     """Returns the parent's terms for tokens that are normalised in the new way, with orthonormal frames."""
-    if is_tied:  # projections need no conversion, and the new data's mean is the better centre
-        return parent.tensors
+    offset = normalization.apply(parent.normalization.mean)
+    if is_tied:  # projections need no conversion, and a kind with no offset takes the new data's mean as its centre
+        return parent.tensors | {"offset": offset}
     rescaling = normalization.scale / parent.normalization.scale
     terms = {
         "frames": parent.frames,
@@ -104,7 +105,7 @@ def _terms_for(parent: Dictionary, normalization: Normalization, is_tied: bool) 
         "encoder": parent.encoder_rows * parent.gain[:, None, None],
         "bias": np.zeros(parent.frames.shape[:2]) if parent.bias is None else rescaling * parent.bias,
         "threshold": np.ones_like(parent.gain) if parent.threshold is None else rescaling * parent.threshold,
-        "offset": normalization.apply(parent.normalization.mean),
+        "offset": offset,
     }
     return terms if parent.subspaces is parent.frames else _with_orthonormal_frames(terms)
 

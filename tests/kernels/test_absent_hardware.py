@@ -22,10 +22,10 @@ def test_the_step_lowers_for_tpu(kind):
     assert "tpu_custom_call" in absent.lower_for_tpu(LARGE, 2, 4, kind).as_text()
 
 
-@pytest.mark.parametrize("function", ["initial_state", "step"])
+@pytest.mark.parametrize("function", ["initial_state", "step", "revive"])
 def test_anchored_blocks_lower_for_tpu(function):
     text = absent.lower_for_tpu(LARGE, 2, 4, "v5p", function, **{"model.kind": "anchored"}).as_text()
-    assert ("tpu_custom_call" in text) == (function == "step")
+    assert ("tpu_custom_call" in text) == (function != "initial_state")
 
 
 def test_a_step_that_gathers_evidence_lowers_for_tpu():

@@ -16,21 +16,23 @@ X = (RNG.standard_normal((400, 16)) * np.r_[6, 4, np.ones(14)]).astype(np.float3
 def test_the_gradient_early_in_a_run_is_that_of_the_stated_loss(decode, mesh):
     dictionary = new_dictionary("anchored", Sizes(12, 3, 16, 5), mesh, Kernels(decode=decode))
     dictionary.log_gain[...] += 0.3 * RNG.standard_normal(12, np.float32)
+    dictionary.offset[...] += 0.3 * RNG.standard_normal(16, np.float32)
     dictionary.fit_to_sample(X)
     structure, params, x = nnx.graphdef(dictionary), dictionary.parameters, X[:8]
 
-    # The two loud axes are turned down to the variance of the third.
+    # The four loudest axes are turned down to the variance of the fifth, but to no less than a tenth.
     variances, axes = np.linalg.eigh(X.T.astype(float) @ X / len(X))
-    weights = (axes * np.minimum(1, variances[-3] / variances)) @ axes.T
+    weights = (axes * np.clip(variances[-5] / variances, 0.1, 1)) @ axes.T
 
     def plain(params):
         gain, frames = jnp.exp(params["log_gain"]), params["frames"]
-        anchors = jax.lax.stop_gradient(gain * (x @ frames[:, 0].T))
+        centred = x - jax.lax.stop_gradient(params["offset"])
+        anchors = jax.lax.stop_gradient(gain * (centred @ frames[:, 0].T))
         is_active = (anchors >= jnp.sort(anchors)[:, -5:-4]) & (anchors > 0)
         # Each token sees frames of the same value, whose later rows pass on only a share of its gradient.
-        shares = (anchors**2 / (x**2).sum(1, keepdims=True))[..., None, None] ** np.c_[[0, 0.75, 0.75]]
+        shares = (anchors**2 / (centred**2).sum(1, keepdims=True))[..., None, None] ** np.c_[[0, 0.75, 0.75]]
         seen = shares * frames + jax.lax.stop_gradient((1 - shares) * frames)
-        residuals = x - jnp.einsum("ng,g,ngbd,ngbe,ne->nd", is_active, gain, seen, seen, x)
+        residuals = x - params["offset"] - jnp.einsum("ng,g,ngbd,ngbe,ne->nd", is_active, gain, seen, seen, centred)
         errors = jnp.einsum("nd,de,ne->n", residuals, weights, residuals)
         mean = jax.lax.stop_gradient(errors.mean())
         return mean / 0.3 * ((errors / mean + 0.05) ** 0.3).sum()
@@ -40,8 +42,8 @@ def test_the_gradient_early_in_a_run_is_that_of_the_stated_loss(decode, mesh):
         return each.loss(x - each(x, np.ones(8, bool), early)[0], early)
 
     found, expected = (jax.jit(jax.grad(loss))(params) for loss in (ours, plain))
-    # Subspace iteration only estimates the third variance, which lies in a flat part of the spectrum.
-    assert all(relative_error(found[name], expected[name]) < 0.02 for name in ("frames", "log_gain"))
+    # Subspace iteration only estimates the fifth variance, which lies in a flat part of the spectrum.
+    assert all(relative_error(found[name], expected[name]) < 0.02 for name in ("frames", "log_gain", "offset"))
     assert relative_error(found["frames"][:, 1:], expected["frames"][:, 1:]) < 0.02  # they are far smaller
 
 
@@ -58,6 +60,6 @@ def test_a_batch_of_masked_tokens_gives_no_gradient():
 
 def test_an_error_that_rounds_below_zero_leaves_the_gradient_finite():
     dictionary = new_dictionary("anchored", Sizes(12, 3, 16, 5), kernels=Kernels(dtype="bfloat16"))
-    dictionary.loud_axes[...] = jnp.eye(2, 16)
+    dictionary.loud_axes[...] = jnp.eye(4, 16)
     residuals = jnp.eye(16) * np.r_[1003, np.ones(15)]  # bfloat16 rounds 1003 up
     assert jnp.isfinite(jax.grad(dictionary.loss)(residuals, Growth(run_left=0.9))).all()

@@ -25,6 +25,7 @@ def test_a_warm_start_improves_on_its_parent_remembers_its_data_and_resumes_with
     child = train(config, tmp_path / "child")
     assert child.metrics["eval_fvu"] < parent.metrics["eval_fvu"]
     before, after = (load_dictionary(each.export) for each in (parent, child))
+    assert np.abs(after.frames @ before.frames.mT).max((1, 2)).min() > 0.7  # no rare block was taken for dead
     assert (after.frames.shape, after.k) == (before.frames.shape, before.k)
     assert set(before.trained_on.hashes) < set(after.trained_on.hashes)
 
@@ -33,7 +34,7 @@ def test_a_warm_start_improves_on_its_parent_remembers_its_data_and_resumes_with
     assert load_dictionary(train(config, tmp_path / "again").export).digest == after.digest
 
 
-@pytest.mark.parametrize("kind", ["vanilla", "jumprelu_sae"])
+@pytest.mark.parametrize("kind", ["vanilla", "jumprelu_sae", "anchored"])
 def test_an_imported_dictionary_starts_as_the_function_that_it_was(kind, tmp_path):
     parent = random_dictionary(kind)
     if parent.traits.is_rectified:  # a decoder whose rows are not of unit length
