@@ -223,7 +223,7 @@ def split_family(encoded: EncodedCorpus, family: Family, seed: int = 0) -> Split
             f"and {FEWEST_MEMBERS} must. Encode more text, or run `bsf manifolds --templates`."
         )
     if rare := [label for member, label in enumerate(family.labels) if member not in members]:
-        cause = f"too rare among the {family.name} to occur twice in each half of the documents"
+        cause = f"too rare in this text to measure with the other {family.name}"
         left_out.report(len(rare), "member", cause, repr(rare[0]))
     is_used = np.isin(found.members, members)
     return SplitFamily(found.subset(is_used), members, in_first[is_used])

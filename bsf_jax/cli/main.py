@@ -113,8 +113,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace, extras: list[str]) -> tuple[int, str]:
     """Runs the command and prints its result. Returns the exit code, and a message if the command ended early."""
+    from tqdm.contrib.logging import logging_redirect_tqdm
+
     try:
-        with left_out.collecting() as omissions:
+        # A message goes above a progress bar, and not onto the end of it.
+        with left_out.collecting() as omissions, logging_redirect_tqdm([logging.getLogger("bsf_jax")]):
             _prepare_devices(arguments)
             result = arguments.module.run(arguments, extras)
     except Stopped as stop:
