@@ -72,13 +72,14 @@ def test_compare_needs_no_data(run, tmp_path):
 def test_saved_and_new_codes_give_the_same_measures(run, codes, reversed_blocks, texts, bert, tmp_path):
     words, counts = np.unique(" ".join(texts).split(), return_counts=True)
     (tmp_path / "frequent.txt").write_text("\n".join(words[np.argsort(-counts)[:5]]))
-    flags = ["--agreement", "--family", tmp_path / "frequent.txt", "months", "--units=2", "--count=32"]
+    # A block of this random model says little about a word, so five words take several blocks.
+    flags = ["--agreement", "--family", tmp_path / "frequent.txt", "months", "--units=4", "--count=32"]
     flags += ["--interpretability", "--embedder", bert[0], "--tokens=512", "--splice-tokens=0", "--json"]
     result = json.loads(run("eval", codes, reversed_blocks, *flags)[1])
     saved, new = result["dictionaries"]
     assert saved["agreement"]["overlap"] == pytest.approx(1, abs=1e-4)
-    assert saved["members"]["by_units"]["2"] > saved["members"]["shuffled"] + 0.2
-    assert saved["members"]["by_dimensions"]["4"] == pytest.approx(new["members"]["by_units"]["2"], abs=0.02)
+    assert saved["members"]["by_units"]["4"] > saved["members"]["shuffled"] + 0.2
+    assert saved["members"]["by_dimensions"]["8"] == pytest.approx(new["members"]["by_units"]["4"], abs=0.02)
     assert saved["splitting"]["joint_f1"] == pytest.approx(new["splitting"]["joint_f1"], abs=0.02)
     assert saved["interpretability"]["score"]["accuracy"] > saved["interpretability"]["shuffled"]["accuracy"]
     assert ("family", "months") in [(each["unit"], each["first"]) for each in result["left_out"]]
