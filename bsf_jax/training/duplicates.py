@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from bsf_jax.kernels.tiling import round_up
 from bsf_jax.model.selection import Ranking
 from bsf_jax.training.revival import Revival
 from bsf_jax.training.state import TrainState
@@ -51,5 +52,5 @@ class RevivalOfDuplicates(Revival):
 
         # The anchors pass through the encoder's kernels as batches of tokens, so this takes no more memory than a step.
         batch_size = self.trainer.config.train.batch_size
-        batches = jnp.arange(num_blocks + -num_blocks % batch_size).reshape(-1, batch_size) % num_blocks
+        batches = jnp.arange(round_up(num_blocks, batch_size)).reshape(-1, batch_size) % num_blocks
         return jax.lax.map(among, batches).ravel()[:num_blocks]
