@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -22,7 +23,9 @@ REPLICATED = PartitionSpec()
 _GATHERED_BYTES = 2**27
 
 
-def mesh_shape(available: int, num_blocks: int, data: int = 0, model: int = 0, node_size: int = 0) -> tuple[int, int]:
+def mesh_shape(
+    available: int, num_blocks: int, data: int = 0, model: int = 0, node_size: int = 0, hosts: int = 1
+) -> tuple[int, int]:
     """Returns the sizes of the data and model axes. One that is given as 0 is worked out.
 
     With neither given, the model axis takes as many of a node's `node_size` devices as divide the blocks. Activations
@@ -35,7 +38,7 @@ def mesh_shape(available: int, num_blocks: int, data: int = 0, model: int = 0, n
         raise BsfError(
             f"A mesh of data={data} by model={model} needs {data * model} devices, and there are {available}."
         )
-    if data * model < available and (data, model, jax.process_count()) != (1, 1, 1):
+    if data * model < available and (data, model, hosts) != (1, 1, 1):
         raise BsfError(f"A mesh of data={data} by model={model} would leave some of the {available} devices idle.")
     if num_blocks % model:
         raise BsfError(f"model.num_blocks={num_blocks} does not divide among mesh.model={model} devices.")
@@ -45,7 +48,8 @@ def mesh_shape(available: int, num_blocks: int, data: int = 0, model: int = 0, n
 def make_mesh(num_blocks: int, data: int = 0, model: int = 0) -> Mesh:
     """Returns the mesh of all hosts' devices."""
     node_sizes = collections.Counter(map(_node_of, jax.devices())).values()
-    data, model = mesh_shape(jax.device_count(), num_blocks, data, model, math.gcd(*node_sizes))
+    node_size = math.gcd(*node_sizes)
+    data, model = mesh_shape(jax.device_count(), num_blocks, data, model, node_size, hosts=jax.process_count())
     devices = sorted(jax.devices(), key=_node_of)[: data * model]
     # Over several GPU nodes or TPU slices there is no torus to fit, and jax.make_mesh refuses them.
     if len(node_sizes) > 1:
@@ -86,9 +90,27 @@ def batch_sharding(mesh: Mesh, batch_size: int) -> NamedSharding:
     Where the batch divides evenly, each device is sent its own rows, so each host reads only those. The step then
     spreads them along `model`.
     """
-    if batch_size % mesh.shape[DATA]:
-        raise BsfError(f"train.batch_size={batch_size} does not divide among mesh.data={mesh.shape[DATA]} devices.")
+    check_batch_divides(batch_size, mesh.shape[DATA])
     return NamedSharding(mesh, BY_TOKEN if batch_size % mesh.size else BY_DEVICE)
+
+
+def check_batch_divides(batch_size: int, data: int) -> None:
+    """Raises a `BsfError` unless a batch divides evenly along a data axis of this size."""
+    if batch_size % data:
+        raise BsfError(f"train.batch_size={batch_size} does not divide among mesh.data={data} devices.")
+
+
+def from_first_device(array: Shaped[Array, "..."], mesh: Mesh) -> Shaped[Array, "..."]:
+    """Gives every device the first device's copy of a replicated array.
+
+    Each device computes such an array for itself. Two that use different kernels may round it differently.
+    """
+
+    def broadcast(copy: Array) -> Array:
+        is_first = jax.lax.axis_index((DATA, MODEL)) == 0
+        return jax.lax.psum(jnp.where(is_first, copy, 0), (DATA, MODEL))
+
+    return array if mesh.size == 1 else on_each_shard(broadcast, mesh, REPLICATED, REPLICATED)(array)
 
 
 def on_each_shard(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Callable[..., Any]:

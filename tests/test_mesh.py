@@ -1,7 +1,9 @@
 import types
 
 import jax
+import numpy as np
 import pytest
+from jax.sharding import NamedSharding
 
 from bsf_jax import mesh
 
@@ -26,3 +28,11 @@ def test_the_default_model_axis_stays_inside_a_node(monkeypatch, devices, node_s
     grid = mesh.make_mesh(1024, **given)
     assert grid.shape == expected
     assert given or all(len({gpu.slice_index for gpu in row}) == 1 for row in grid)
+
+
+def test_every_device_gets_the_first_ones_copy():
+    grid = mesh.make_mesh(2, data=2, model=2)
+    copies = [jax.device_put(np.float32([0.1, 7]) + index, device) for index, device in enumerate(grid.devices.flat)]
+    replicated = jax.make_array_from_single_device_arrays((2,), NamedSharding(grid, mesh.REPLICATED), copies)
+    agreed = jax.jit(lambda array: mesh.from_first_device(array, grid))(replicated)
+    assert [shard.data.tolist() for shard in agreed.addressable_shards] == [copies[0].tolist()] * 4
