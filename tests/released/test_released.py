@@ -4,7 +4,6 @@
 """
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,47 +11,12 @@ import pytest
 
 from bsf_jax.analysis import load_codes, load_dictionary, load_probe
 from bsf_jax.formats.store import Store
+from tests.released.helpers import check_arrays, check_dictionary, flags, lines_of
 
 HERE = Path(__file__).parent
+FILES = HERE / "files"
 VALUES = json.loads((HERE / "values.json").read_text("utf-8"))
 X = np.array(VALUES["x"], np.float32)
-
-
-@pytest.fixture(autouse=True)
-def released(tmp_path, monkeypatch):
-    """Works in a copy of the files. Where they hold an absolute path, it leads into that copy."""
-    folder = Path(shutil.copytree(HERE / "files", tmp_path / "released"))
-    for path in [*folder.rglob("codes.json"), *folder.rglob("run.json")]:
-        path.write_text(path.read_text("utf-8").replace('"/released/', f'"{folder}/'), "utf-8")
-    monkeypatch.chdir(folder)
-
-
-@pytest.fixture
-def bsf(run):
-    """Runs a command that must succeed, and returns its result."""
-
-    def succeed(*arguments):
-        exit_code, output, errors = run(*arguments, "--json")
-        assert exit_code == 0, errors
-        return json.loads(output or "{}")
-
-    return succeed
-
-
-def flags(settings):
-    return [f"--config.{key}={value}" for key, value in settings.items()]
-
-
-def lines_of(path):
-    return [json.loads(line) for line in Path(path).read_text("utf-8").splitlines()]
-
-
-def check_arrays(read, expected, tolerance=1e-6):
-    """Compares shapes, and a weighted sum that changes if entries change or move."""
-    for name, summary in expected.items():
-        array = np.asarray(read(name), np.float64)
-        assert list(array.shape) == summary["shape"], name
-        assert np.cos(np.arange(array.size)) @ array.ravel() == pytest.approx(summary["sum"], abs=tolerance), name
 
 
 def check_store():
@@ -74,19 +38,7 @@ def test_a_dictionary_gives_the_same_codes(name, bsf):
     expected = VALUES["dictionaries"][name]
     bsf("export", name, "--out=again")
     for dictionary in map(load_dictionary, (Path(name), Path("again"))):
-        assert (dictionary.kind, dictionary.k, dictionary.digest) == (
-            expected["kind"],
-            expected["k"],
-            expected["digest"],
-        )
-        assert dictionary.normalization.max_norm == np.float32(expected["max_norm"])
-        assert (dictionary.site is None) == (expected["site"] is None)
-        for field, value in (expected["site"] or {}).items():
-            assert getattr(dictionary.site, field) == value
-        codes = dictionary.encode(X)
-        assert codes.blocks.tolist() == expected["blocks"]
-        np.testing.assert_allclose(codes.coordinates, expected["coordinates"], atol=1e-4)
-        np.testing.assert_allclose(dictionary.decode(codes), expected["reconstruction"], atol=1e-4)
+        check_dictionary(dictionary, X, expected)
 
 
 @pytest.mark.parametrize("name", VALUES["codes"])

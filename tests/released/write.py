@@ -6,13 +6,9 @@ It is kept to say how the files were made. It runs with that commit only. Never 
 what users have on their disks.
 """
 
-import contextlib
-import io
 import json
-import os
 import shutil
 import signal
-import socket
 import sys
 from pathlib import Path
 from unittest import mock
@@ -21,19 +17,27 @@ import numpy as np
 import torch
 import transformers
 from bsf_jax.training.fit import Fit
+from helpers import flags
 from orbax.checkpoint import v1 as ocp
+from writing import (
+    COMMON,
+    WIDTH,
+    WORDS,
+    bsf,
+    neutralise,
+    read_codes,
+    read_dictionary,
+    read_store,
+    save_model,
+    start_in,
+    write_lines,
+)
 
-from bsf_jax.analysis import load_codes, load_dictionary, load_probe
+from bsf_jax.analysis import load_probe
 from bsf_jax.cli import main, sweep
 from bsf_jax.data.harvest import harvest_layers
 from bsf_jax.formats.store import Store
 
-ROOT = "/released"  # stands for the folder, where a file holds an absolute path
-WIDTH = 16
-WORDS = "the a we met left saw in on near old new red river tower garden letter March April June July Monday".split()  # noqa: SIM905
-WORDS += ["café", "źródło", "październik", "東京", "三月", "мост"]
-SIZES = {"model.num_blocks": 8, "model.block_size": 2, "model.k": 2, "train.batch_size": 64, "train.tokens": 64 * 40}
-COMMON = SIZES | {"eval.tokens": 128, "log.every_steps": 10, "checkpoint.every_steps": 20, "checkpoint.keep": 1}
 ON_STORE = COMMON | {"data.path": "store"}
 ON_ARRAYS = COMMON | {"data.path": "arrays"}
 STREAMED = COMMON | {"data.text": "text.jsonl", "data.model": "model", "data.layer": 1, "data.context_length": 16}
@@ -47,20 +51,6 @@ RUNS = {
 HARVEST = ["harvest", "--model=model", "--layer=1", "--text=text.jsonl", "--tokens=1e6", "--context-length=16"]
 SWEEP = {key: value for key, value in ON_STORE.items() if key != "model.k"}
 SCORED = "we met in 東京 near the old tower"
-
-
-def bsf(*arguments, exit_code=0):
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        assert main.main([*arguments, "--json"]) == exit_code, arguments
-    return json.loads(output.getvalue() or "{}")
-
-
-def flags(settings):
-    return [f"--config.{key}={value}" for key, value in settings.items()]
-
-
-def write_lines(name, records):
-    Path(name).write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), "utf-8")
 
 
 def write_inputs():
@@ -79,12 +69,7 @@ def write_inputs():
     torch.manual_seed(0)
     sizes = {"n_embd": WIDTH, "n_head": 2, "n_layer": 2, "n_positions": 32, "n_inner": 16}
     config = transformers.GPT2Config(**sizes, vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0)
-    model = transformers.GPT2LMHeadModel(config).eval()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained("model")
-    tokenizer.save_pretrained("model")
+    save_model("model", transformers.GPT2LMHeadModel(config), tokenizer)
 
     Path("arrays").mkdir()
     planes = rng.standard_normal((4, 2, WIDTH))
@@ -138,36 +123,12 @@ def write_runs():
         bsf("sweep", "--workdir=sweep", "--over=model.k=2,3", *flags(SWEEP))
 
 
-def summary(array):
-    """Its shape, and a weighted sum that changes if entries change or move."""
-    weights = np.cos(np.arange(array.size))
-    return {"shape": list(array.shape), "sum": float(weights @ np.asarray(array, np.float64).ravel())}
-
-
 def read_values():
-    store = Store("store")
-    windows = np.arange(len(store.layout.window_edges) - 1)
-    arrays = ("activations", "token_ids", "document_ids", "positions")
-    values = {"store": {name: summary(store.read(windows, name)) for name in arrays}, "x": {}, "dictionaries": {}}
-    x = store.read(windows).astype(np.float32)[:4]
-    values["x"] = x.tolist()
-    for folder in [*sorted(Path("dictionaries").iterdir()), Path("sweep/k=2")]:
-        dictionary = load_dictionary(folder)
-        codes = dictionary.encode(x)
-        values["dictionaries"][str(folder)] = {
-            "kind": dictionary.kind,
-            "k": dictionary.k,
-            "digest": dictionary.digest,
-            "max_norm": str(dictionary.normalization.max_norm),
-            "site": dictionary.site and vars(dictionary.site),
-            "blocks": codes.blocks.tolist(),
-            "coordinates": codes.coordinates.tolist(),
-            "reconstruction": dictionary.decode(codes).tolist(),
-        }
-    values["codes"] = {}
-    for name in ("codes/store", "codes/text"):
-        codes = vars(load_codes(name).codes)
-        values["codes"][name] = {key: summary(array) for key, array in codes.items() if key != "edges"}
+    x = Store("store").read(np.arange(4)).astype(np.float32)[:4]
+    values = {"store": read_store("store"), "x": x.tolist()}
+    folders = [*sorted(Path("dictionaries").iterdir()), Path("sweep/k=2")]
+    values["dictionaries"] = {str(folder): read_dictionary(folder, x) for folder in folders}
+    values["codes"] = {name: read_codes(name) for name in ("codes/store", "codes/text")}
     values["steps"] = {}
     for name in RUNS:
         (folder,) = Path("runs", name, "checkpoints").iterdir()
@@ -183,20 +144,9 @@ def read_values():
     return values
 
 
-def neutralise():
-    """Takes this machine's path out of the files."""
-    here = str(Path.cwd())
-    for path in [*Path().rglob("*.json"), *Path().rglob("commit_success.txt")]:
-        path.write_text(path.read_text("utf-8").replace(here, ROOT), "utf-8")
-    assert not [path for path in Path().rglob("*") if path.is_file() and here.encode() in path.read_bytes()]
-
-
 if __name__ == "__main__":
     out = Path(sys.argv[1]).resolve()
-    (out / "files").mkdir(parents=True)
-    os.chdir(out / "files")
-    socket.gethostname = lambda: "a-host"
-    main._prepare_process = lambda: None
+    start_in(out / "files")
     write_inputs()
     with mock.patch.object(harvest_layers, "__defaults__", (320,)):  # small shards, so that there are several
         bsf(*HARVEST, "--out=store")
@@ -209,4 +159,4 @@ if __name__ == "__main__":
     shutil.rmtree("scratch")
     shutil.rmtree("gemma")
     (out / "values.json").write_text(json.dumps(read_values()) + "\n")
-    neutralise()
+    neutralise(Path(), Path.cwd())
