@@ -51,7 +51,7 @@ def commands(folder, model, layer, seeds, arguments):
     yield "manifolds", "manifolds", *codes
     yield "cluster", "cluster", *codes
     yield "eval", "eval", bsf, sae, "--data", store, "--refit", "--splice-tokens=4096"
-    yield "steer", "steer", codes[0]
+    yield "steer", "steer", codes[0], "--strength=1"
     if labels := arguments.labels:
         probe, tables = ("probe", bsf, "--sae", sae, "--labels"), labels / "true-false"
         yield "factscore", *probe, labels / "factscore", "--out", folder / "probe"

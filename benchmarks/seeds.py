@@ -44,7 +44,7 @@ def main():
         show("eval", *seeds_of(method), "--agreement", "--members", "--family=months", "--units=1", "--splice-tokens=0")
     show("manifolds", *codes.values(), "--family=months")
     at_equal_k = seeds_of("recommended")[0], codes["sae"]
-    labels = ["--labels", *arguments.labels] if arguments.labels else []
+    labels = ["--labels", *arguments.labels, "--last-token"] if arguments.labels else []
     show("eval", *at_equal_k, "--members", "--interpretability", "--splice-tokens=0", *labels)
 
 

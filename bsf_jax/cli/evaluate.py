@@ -1,6 +1,7 @@
 """`bsf eval`: compares dictionaries on the same held-out tokens."""
 
 import argparse
+import dataclasses
 import functools
 from pathlib import PurePath
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 from bsf_jax.cli import studies
 from bsf_jax.cli.arguments import add_request, count_from, refuse, request_in, share
 from bsf_jax.cli.eval_tables import format_evaluation
+from bsf_jax.cli.label_flags import add_label_flags, label_flags_given, label_options_in
 from bsf_jax.errors import BsfError
+
+_LABELS_TEXT_FLAG = "--labels-text-field"  # beside --text, --text-field is for those files
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
@@ -39,6 +43,8 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
         "--batch-size", type=count_from(1), default=1024, help="how many tokens to encode at once (default: 1024)"
     )
     _add_measures(parser.add_argument_group("more measures, of what the units (blocks or latents) are good for"))
+    add_label_flags(parser, _LABELS_TEXT_FLAG)
+    parser.set_defaults(text_field=None)  # so that it is known whether it was given
     return [parser]
 
 
@@ -91,12 +97,13 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     refuse(extras)
 
     from bsf_jax.analysis import load_dictionary
+    from bsf_jax.encoding.request import Request
     from bsf_jax.evaluation.measures import evaluate_with_measures
     from bsf_jax.evaluation.sweeps import evaluate_sweeps, is_sweep
 
     evaluate = functools.partial(
         evaluate_with_measures,
-        request=request_in(arguments),
+        request=dataclasses.replace(request_in(arguments), text_field=arguments.text_field or Request.text_field),
         measures=_measures_in(arguments),
         tokens=arguments.tokens,
         splice_tokens=arguments.splice_tokens,
@@ -121,6 +128,8 @@ def _measures_in(arguments: argparse.Namespace) -> Any:
 
     if arguments.embedder and not arguments.interpretability:
         raise BsfError("--embedder goes with --interpretability.")
+    if not arguments.labels and (given := label_flags_given(arguments, _LABELS_TEXT_FLAG)):
+        raise BsfError(f"{given[0]} goes with --labels.")
     names = arguments.family or (FAMILIES if arguments.members else [])
     families = [load_family(name) for name in dict.fromkeys(names)]
     if len({family.name for family in families}) < len(families):
@@ -128,7 +137,8 @@ def _measures_in(arguments: argparse.Namespace) -> Any:
     return Measures(
         agreement=arguments.agreement,
         families=families,
-        labels=_tasks_in(arguments.labels),
+        labels=_tasks_in(arguments),
+        reading=arguments.reading,
         embed=studies.embedder_in(arguments) if arguments.interpretability else None,
         units=arguments.units,
         scored_units=arguments.count,
@@ -137,10 +147,20 @@ def _measures_in(arguments: argparse.Namespace) -> Any:
     )
 
 
-def _tasks_in(paths: list[str]) -> dict[str, Any]:
+def _tasks_in(arguments: argparse.Namespace) -> dict[str, Any]:
     """Reads each file of labels as a task. A task is named after its file, with the folders only if they are needed."""
     from bsf_jax.formats.labels import read_labels
 
+    paths = arguments.labels
     stems = [PurePath(path).name.partition(".")[0] for path in paths]
     names = stems if len(set(stems)) == len(paths) else paths
-    return {name: read_labels([path]) for name, path in zip(names, paths, strict=True)}
+    # The table gives only AUROCs, which are the same whichever of two classes is positive.
+    options: dict[str, Any] = label_options_in(arguments) | {"names_its_positive": False}
+    if not arguments.text:
+        options["text_field"] = options["text_field"] or arguments.text_field
+    try:
+        return {name: read_labels([path], **options) for name, path in zip(names, paths, strict=True)}
+    except BsfError as error:
+        if arguments.text or arguments.labels_text_field:
+            raise BsfError(str(error).replace("--text-field", _LABELS_TEXT_FLAG)) from None
+        raise

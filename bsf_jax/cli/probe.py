@@ -5,20 +5,10 @@ from typing import Any
 
 from bsf_jax.cli import studies
 from bsf_jax.cli.arguments import add_model, count_from, refuse, request_in
+from bsf_jax.cli.label_flags import add_label_flags, label_flags_given, label_options_in
 from bsf_jax.errors import BsfError
 
 _ONLY_SAVED = ("answers", "examples", "picture")  # too long to print
-_ONLY_FOR_FITTING = {
-    "positive": "--positive",
-    "text_column": "--text-field",
-    "label_field": "--label-field",
-    "label_type": "--label-type",
-    "group_by": "--group-by",
-    "reading": "--each-token, --last-token or --pool",
-    "sae": "--sae",
-    "out": "--out",
-    "figure": "--figure",
-}
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
@@ -30,35 +20,7 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     job.add_argument("--score", metavar="TEXT", help="Score this text with a saved probe, token by token.")
     parser.add_argument("--prompt", metavar="TEXT", help="With --score: the question that the text answers.")
 
-    labels = parser.add_argument_group("reading the labels")
-    # `text_field` would be taken for the field of the same name in a request for activations.
-    labels.add_argument(
-        "--text-field", dest="text_column", metavar="FIELD", help="The column with the text, if that is not clear."
-    )
-    labels.add_argument("--label-field", metavar="FIELD", help="The column with the labels, if that is not clear.")
-    labels.add_argument(
-        "--label-type", choices=["classes", "number"], help="Whether labels such as 1 to 5 are classes or a number."
-    )
-    labels.add_argument(
-        "--positive",
-        metavar="WORD",
-        help="Detect this label, against all others. Of two labels, the default is 'not supported', or 1, true or "
-        "yes, or else the rarer one.",
-    )
-    labels.add_argument(
-        "--group-by",
-        metavar="FIELD",
-        help="Never divide rows with the same value in this column between training and test.",
-    )
-
-    reading = parser.add_argument_group("what counts as an example").add_mutually_exclusive_group()
-    for flag, name, explanation in (
-        ("--each-token", "each_token", "Every token of a labelled text or span. The default for two classes."),
-        ("--last-token", "last_token", "Only its last token."),
-        ("--pool", "pooled", "The whole of it, with each block's strongest code. The default for other labels."),
-    ):
-        reading.add_argument(flag, dest="reading", action="store_const", const=name, help=explanation)
-
+    add_label_flags(parser, "--text-field")
     parser.add_argument("--sae", help="An SAE of the same activations, whose latents get a probe too.")
     parser.add_argument(
         "--units", type=count_from(1, 64), default=4, help="How many blocks or latents a probe may read. Default: 4."
@@ -94,17 +56,10 @@ def _fit(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.formats.paths import to_path
 
     if arguments.prompt is not None:
-        raise BsfError("--prompt goes with --score. In a file of labels, put the prompts in a field named `prompt`.")
+        raise BsfError("--prompt goes with --score. For a file of labels, name the prompts' field with --prompt-field.")
     if arguments.out:
         check_free(arguments.out)
-    labelled = read_labels(
-        arguments.labels,
-        arguments.group_by,
-        arguments.positive,
-        text_field=arguments.text_column,
-        label_field=arguments.label_field,
-        label_type=arguments.label_type,
-    )
+    labelled = read_labels(arguments.labels, **label_options_in(arguments))
     dictionary = load_dictionary(arguments.dictionary)
     sae = load_dictionary(arguments.sae) if arguments.sae else None
     if sae and not _is_sae_of_same_activations(sae, dictionary):
@@ -141,9 +96,10 @@ def _score(arguments: argparse.Namespace) -> dict[str, Any]:
 
     if not arguments.score.strip():
         raise BsfError("The text to score is empty.")
-    for name, flag in _ONLY_FOR_FITTING.items():
-        if getattr(arguments, name) is not None:
-            raise BsfError(f"{flag} goes with --labels. A saved probe is used as it was fitted.")
+    given = label_flags_given(arguments, "--text-field")
+    given += [f"--{name}" for name in ("sae", "out", "figure") if getattr(arguments, name) is not None]
+    if given:
+        raise BsfError(f"{given[0]} goes with --labels. A saved probe is used as it was fitted.")
     probe = load_probe(arguments.dictionary)
     answer = Answer(as_prompt(arguments.prompt), arguments.score, spans=[], group="", origin="The text")
     result = score_answer(probe, model_of(probe.dictionary.site, request_in(arguments)), answer)

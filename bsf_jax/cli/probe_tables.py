@@ -44,9 +44,7 @@ def format_scores(result: Result) -> str:
     if result["kind"] != "two_classes":
         notes.append("A dash means that none of the probe's blocks fires on the token.")
     if result["last_token"]:
-        notes.append(
-            "The probe was fitted on the last token of each span. Use the score of the last token that is not masked."
-        )
+        notes.append("The probe was fitted on the last token of each text or span, so use the last score.")
     return "\n".join([table(["Token", *(headings[task] for task in tasks)], rows), *notes])
 
 
@@ -66,7 +64,7 @@ def _two_classes(result: Result) -> list[str]:
     for name, task in tasks.items():
         share = task["tokens"]["positive_share"]
         meanings[name] = f"{task_title(result, name)}: {_test_size(result, task)}, {share:.0%} of them positive."
-    sections = [
+    return [
         f"AUROC for {result['positive']!r}, on held-out documents. 0.5 is chance, and 1 is perfect. "
         "In brackets: a 95% interval.",
         table(["Probe", *tasks], rows),
@@ -76,9 +74,6 @@ def _two_classes(result: Result) -> list[str]:
         _legend("Columns", TILT_COLUMNS),
         *result["skipped"],
     ]
-    if not (result["labels"]["has_spans"] or result["pooled"] or result["last_token"]):
-        sections.append("Every token has its text's label, even before the text shows it. Try --pool or --last-token.")
-    return sections
 
 
 def _blocks_of_task(result: Result, name: str) -> str:

@@ -51,13 +51,13 @@ def encode_documents(
 
 
 def encode_rows(dictionary: Dictionary, x: Float[np.ndarray, "N d"], *ids: Int[np.ndarray, " N"]) -> PackedCodes:
-    """Encodes the rows that the dictionary's mask keeps. `ids` are the token ids, document ids and positions."""
+    """Encodes every row, even one that training would mask. `ids` are the token ids, document ids and positions."""
     encoder = MeshEncoder(dictionary, 1024)
-    kept = dictionary.keeps(x)
+    kept = np.ones(len(x), bool)
     parts = []
     for start in range(0, len(x), _ENCODED_AT_ONCE):
         rows = slice(start, start + _ENCODED_AT_ONCE)
-        codes = encoder(x[rows][kept[rows]])
+        codes = encoder(x[rows])
         parts.append(PackedCodes.pack(codes, kept[rows], *(each[rows] for each in ids)))
     return PackedCodes.join(parts)
 

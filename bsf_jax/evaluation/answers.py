@@ -173,7 +173,7 @@ def _as_chat(repository: Repository, answer: Answer) -> tuple[str, list[_Piece]]
         pieces.append(_Piece(start, stop, len(text) - start))
         text += answer.text[start:stop]
     if not render(answer.text.strip()).startswith(text):
-        raise BsfError(f"{answer.origin}: the chat template changes the answer, so its spans cannot be placed.")
+        raise BsfError("The chat template changes the answer, so its spans cannot be placed.")
     return text, pieces
 
 

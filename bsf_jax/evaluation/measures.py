@@ -20,6 +20,7 @@ from bsf_jax.encoding.neighbours import nearest_blocks
 from bsf_jax.encoding.request import Request, model_of
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.agreement import compare_pairs
+from bsf_jax.evaluation.examples import Reading
 from bsf_jax.evaluation.sample import EncodedTexts
 from bsf_jax.evaluation.sparse_probing import score_sparse_probes
 from bsf_jax.evaluation.table import evaluate
@@ -42,6 +43,7 @@ class Measures:
         scored_units: How many units are drawn for interpretability.
         encode_tokens: How many tokens to encode, for a dictionary that is not given as saved codes.
         seed: Splits the documents, and draws every sample.
+        reading: What a labelled span or text gives as examples, if not the default of `bsf probe`.
     """
 
     agreement: bool = False
@@ -52,6 +54,7 @@ class Measures:
     scored_units: int = 100
     encode_tokens: int = 10**6
     seed: int = 0
+    reading: Reading | None = None
 
 
 def evaluate_with_measures(
@@ -80,9 +83,10 @@ def evaluate_with_measures(
             rows[name]["agreement"] = {"with": other} | agreement.summary()
 
     if model:
-        for name, scores in score_sparse_probes(
-            dictionaries, model, measures.labels, measures.units, measures.seed
-        ).items():
+        by_name = score_sparse_probes(
+            dictionaries, model, measures.labels, measures.reading, measures.units, measures.seed
+        )
+        for name, scores in by_name.items():
             rows[name]["probing"] = scores
 
     # Every dictionary labels as many units, since neighbours are nearer where more units have a domain.

@@ -1,6 +1,7 @@
 """Fits probes on labelled texts, and scores new texts with them."""
 
 import collections
+import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +15,8 @@ from bsf_jax.analysis.probing.features import SparseUnits
 from bsf_jax.analysis.probing.pooling import pool
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.answers import align, encode_answers, rows_of
-from bsf_jax.evaluation.examples import MASKED, NOT_RENDERED, Examples, Reading, encode_examples
-from bsf_jax.formats.label_words import MOST_CLASSES, POSITIVE, Concept
+from bsf_jax.evaluation.examples import NOT_RENDERED, Examples, Reading, default_reading, encode_examples, what_is_read
+from bsf_jax.formats.label_words import POSITIVE, Concept
 from bsf_jax.formats.labels import Answer, Labelled
 from bsf_jax.lm import LanguageModel
 
@@ -44,16 +45,17 @@ def fit_probes(
         labelled: What `read_labels` returns.
         sae: An SAE of the same activations, whose latents get a probe too.
         units: How many blocks or latents a sparse probe may read.
-        reading: What a span gives as examples. The default is "each_token" for two classes, and otherwise "pooled".
+        reading: What a span gives as examples. The default is that of `default_reading`.
         seed: Decides which groups are held out.
     """
     concept = labelled.concept
-    if reading is None:
-        reading = "each_token" if concept.kind == "two_classes" else "pooled"
+    reading = reading or default_reading(labelled)
     _log.info(f"{len(labelled.answers):,} labelled texts. {_what_is_probed(concept)}")
-    examples = encode_examples(dictionary, model, labelled, reading, sae)
+    _log.info(f"The probes read {what_is_read(labelled, reading)}. --each-token, --last-token and --pool choose that.")
+    examples = encode_examples(dictionary, model, labelled, reading, [sae] if sae else [])
+    data = dataclasses.replace(examples.data, sae=(sae, examples.other_codes[0]) if sae else None)
 
-    result = compare_probes(examples.data, units, seed, _by_file(examples))
+    result = compare_probes(data, units, seed, _by_file(examples))
     result |= {
         "label": labelled.field,
         "last_token": reading == "last_token",
@@ -79,8 +81,8 @@ def score_answer(probe: Probe, model: LanguageModel, answer: Answer) -> dict[str
     if not aligned.answer_tokens:
         raise BsfError(f"{answer.origin} has no token to score: it is {NOT_RENDERED}.")
     (encoded,) = encode_answers(probe.dictionary, model, [aligned], probe.comparison.get("whole_windows", False))
-    codes = encoded.codes
-    left_out.report(int((~codes.kept).sum()), "token", MASKED)
+    codes = dataclasses.replace(encoded.codes, kept=probe.keeps(encoded.residuals))
+    left_out.report(int((~codes.kept).sum()), "token", "this probe was fitted without tokens of an outlying norm")
     token_of_entry = np.repeat(np.arange(len(codes.counts)), codes.counts)
     is_read = np.isin(np.arange(len(codes.counts)), token_of_entry[np.isin(codes.blocks, probe.blocks)])
     result: dict[str, Any] = {"tokens": encoded.tokens, "blocks_fire": is_read.tolist()}
@@ -98,10 +100,7 @@ def _what_is_probed(concept: Concept) -> str:
     if concept.kind == "many_classes":
         return f"The probes tell {len(concept.classes)} classes apart. To detect only one, name it with --positive."
     values = concept.values
-    sentence = f"The labels are read as a number, with {len(values):,} values from {values[0]:g} to {values[-1]:g}."
-    if values[0] in (0, 1) and values[-1] <= MOST_CLASSES and all(value.is_integer() for value in values):
-        return f"{sentence} If they are the ids of classes, add --label-type classes."
-    return sentence
+    return f"The labels are read as a number, with {len(values):,} values from {values[0]:g} to {values[-1]:g}."
 
 
 def _by_file(examples: Examples) -> dict[str, Bool[np.ndarray, " N"]]:
@@ -118,6 +117,7 @@ def _counts(labelled: Labelled, examples: Examples) -> dict[str, Any]:
     answers = examples.answers
     unplaced = labelled.unplaced + [each.answer.origin for each in answers for span in each.spans if not len(span)]
     return {
+        "files": sorted({each.answer.origin.rpartition(":")[0] for each in answers}),
         "answers": len(answers),
         "groups": len({each.answer.group for each in answers}),
         "unannotated": labelled.unannotated,

@@ -1,105 +1,80 @@
-"""Finds which field of a file holds the text, and which holds the label. Where that is not clear, it asks."""
+"""Says which fields of a file hold the text, its prompt, its label and its group: those named, or the usual ones."""
 
-import re
-import statistics
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.label_words import NO_LABEL, as_word
+from bsf_jax.formats.listing import listed
 from bsf_jax.formats.records import key_in
 
-ANSWER_FIELDS = ("answer", "response", "output", "completion")  # a text of these names may have a prompt
-TEXT_FIELDS = ("statement", "text", "sentence")
-_LABEL_FIELDS = ("label", "labels", "spans", "class", "target")
-_BOOKKEEPING = re.compile(r"(.*[_ ])?(id|idx)|index|#|split|unnamed: \d+|__index_level_\d+__")
-_FEWEST_WORDS_OF_PROSE = 3
-
-Columns = Mapping[str, Sequence[Any]]  # each field's values that are not null or empty
+_TEXT = ("text", "statement", "sentence", "answer", "response", "output", "completion")
+_LABEL = ("label", "labels", "spans", "class", "target")
+PROMPT_FIELDS = ("prompt", "question", "instruction", "input")
 
 
-def columns_of(records: Sequence[Mapping[str, Any]]) -> Columns:
-    """Returns each field's values, without those that are null or empty."""
-    columns: dict[str, list[Any]] = {}
-    for record in records:
-        for name, value in record.items():
-            values = columns.setdefault(name, [])
-            if value not in (None, ""):
-                values.append(value)
-    return columns
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    """The names of a file's fields. One that is None is not known yet."""
 
+    text: str | None = None
+    label: str | None = None
+    prompt: Sequence[str] | None = None  # their texts are joined, in this order
+    group: str | None = None
 
-def find_text_field(columns: Columns, label_field: str | None, path: Path) -> str:
-    """Returns the field with a usual name for text, or else the only one that looks like text."""
-    free = {name: values for name, values in columns.items() if name != label_field}
-    if key := key_in(free, *TEXT_FIELDS):
-        return key
-    answer = key_in(free, *ANSWER_FIELDS)
-    if answer and key_in(free, *_LABEL_FIELDS):  # with no other label, as in `question,answer`, it may be the label
-        return answer
-    candidates = [
-        name
-        for name, values in free.items()
-        if not _is_bookkeeping(name) and name.strip().lower() not in _LABEL_FIELDS and _is_words(values)
-    ]
-    prose = [name for name in candidates if _is_prose(columns[name])]
-    varied = [name for name in prose or candidates if _is_mostly_distinct(columns[name])]
-    for names in (candidates, prose, varied):
-        if len(names) == 1:
-            return names[0]
-    raise _unclear(path, columns, "text")
+    @property
+    def header_names(self) -> list[str]:
+        """A table's header has at least one of these."""
+        return [*([self.text] if self.text else _TEXT), *([self.label] if self.label else _LABEL)]
 
+    def as_spelled_in(self, names: Sequence[str], path: Path) -> "Fields":
+        """Returns the same fields in a file's own letter case, and refuses one that the file lacks."""
 
-def find_label_field(columns: Columns, text_field: str, group_by: str | None, positive: str | None, path: Path) -> str:
-    """Returns the field with a usual name for labels, or else the only one left, or the only one with `positive`."""
-    free = {name: values for name, values in columns.items() if name != text_field}
-    if key := key_in(free, "label"):
-        return key
-    usual = [name for name in free if name.strip().lower() in _LABEL_FIELDS]
-    candidates = [
-        name
-        for name, values in free.items()
-        if not _is_bookkeeping(name) and not key_in([name], "prompt", "input") and len(set(map(as_word, values))) > 1
-    ]
-    with_positive = [name for name in candidates if positive and as_word(positive) in map(as_word, columns[name])]
-    not_groups = [name for name in candidates if name != group_by]
-    for names in (usual, candidates, not_groups, with_positive):
-        if len(names) == 1:
-            return names[0]
-    raise _unclear(path, columns, "label")
+        def spelled(name: str, flag: str) -> str:
+            if key := key_in(names, name):
+                return key
+            raise BsfError(f"{path} has no field {name!r}, which {flag} names. Its fields are {listed(names)}.")
 
+        return Fields(
+            text=self.text and spelled(self.text, "--text-field"),
+            label=self.label and spelled(self.label, "--label-field"),
+            prompt=self.prompt and [spelled(name, "--prompt-field") for name in self.prompt if name],
+            group=self.group and spelled(self.group, "--group-by"),
+        )
 
-def check_has_header(columns: Columns, path: Path) -> None:
-    """Raises a `BsfError` if a table's first row is data: a column's name is a number, or is among its values."""
-    for name, values in columns.items():
-        is_number = re.fullmatch(r"-?\d+([.,]\d+)?", name)
-        if is_number or (as_word(name) not in NO_LABEL and name in values):
+    def text_and_label(self, names: Sequence[str], path: Path) -> tuple[str, str]:
+        """Returns the text's field and the label's. One with no usual name is found only if no other field is left."""
+        free = [name for name in names if name not in (self.text, self.label, *(self.prompt or ()))]
+        texts = [self.text] if self.text else _usual(free, _TEXT)
+        labels = [self.label] if self.label else _usual(free, _LABEL)
+        others = [name for name in free if name not in (*texts, *labels)]
+        others = [name for name in others if name != self.group] or others  # the labels may be the groups too
+        text = _only(texts or others, "text", names, path)
+        others = [name for name in others if name not in (text, *_usual(others, PROMPT_FIELDS))]
+        label = _only(labels or others, "label", names, path)
+        if text == label:
+            raise BsfError(f"--text-field and --label-field both name {text!r}.")
+        return text, label
+
+    def prompt_among(self, names: Sequence[str], path: Path) -> Sequence[str]:
+        """Returns the prompt's fields, if there are any. `names` are the fields that hold neither text nor label."""
+        if self.prompt is not None:
+            return self.prompt
+        usual = _usual(names, PROMPT_FIELDS)
+        if len(usual) > 1:
             raise BsfError(
-                f"{path} seems to have no header, since a column is named {name!r}. "
-                "Add a first line with names, such as text,label. Or confirm the names with --label-field."
+                f"{path} has the fields {listed(usual)}. Name the prompt with --prompt-field, which takes one or more."
             )
+        return usual
 
 
-def _unclear(path: Path, columns: Columns, what: str) -> BsfError:
-    fields = ", ".join(repr(name) if values else f"{name!r} (always empty)" for name, values in columns.items())
-    return BsfError(
-        f"{path} has the fields {fields}. It is not clear which is the {what}: name it with --{what}-field."
+def _usual(names: Sequence[str], usual: Sequence[str]) -> list[str]:
+    return [name for name in names if name.strip().lower() in usual]
+
+
+def _only(candidates: Sequence[str], what: str, names: Sequence[str], path: Path) -> str:
+    if len(candidates) == 1:
+        return candidates[0]
+    raise BsfError(
+        f"{path} has the fields {listed(names)}. It is not clear which is the {what}: name it with --{what}-field."
     )
-
-
-def _is_bookkeeping(name: str) -> bool:
-    return bool(_BOOKKEEPING.fullmatch(name.strip().lower()))
-
-
-def _is_words(values: Sequence[Any]) -> bool:
-    with_letters = sum(isinstance(value, str) and any(map(str.isalpha, value)) for value in values)
-    return with_letters > len(values) / 2
-
-
-def _is_prose(values: Sequence[Any]) -> bool:
-    return bool(values) and statistics.median(len(str(value).split()) for value in values) >= _FEWEST_WORDS_OF_PROSE
-
-
-def _is_mostly_distinct(values: Sequence[Any]) -> bool:
-    return len(set(map(str, values))) > len(values) / 2

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import records
 from bsf_jax.formats.conversations import Messages, as_messages, decoded
-from bsf_jax.formats.label_fields import ANSWER_FIELDS
+from bsf_jax.formats.label_fields import PROMPT_FIELDS
 from bsf_jax.formats.label_words import NO_LABEL, as_word, unabbreviated
+from bsf_jax.formats.listing import listed
 from bsf_jax.formats.paths import names_in
 from bsf_jax.formats.quotes import Place, find_quote, find_sentence
 
 _SOURCES = "source_info"  # RAGTruth keeps its prompts in a file of this name
+_ANSWERS = ("conversation", "output", "response")  # where the annotated formats keep their text
 
 
 class Mark(NamedTuple):
@@ -28,10 +30,11 @@ class Mark(NamedTuple):
 class Row(NamedTuple):
     """What one record says."""
 
-    before: Messages
     text: str
     marks: list[Mark] | None  # None if it was never annotated
+    fields: tuple[str, str]  # the names of the text's field and the labels'
     is_whole: bool = False  # its one label is for the whole text
+    before: Messages | None = None  # the prompt, in a format that does not keep it in a field of its own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Record:
     def has(self, *names: str) -> bool:
         """Says whether it has any of these fields, even a null one."""
         if not isinstance(self.fields, dict):
-            raise BsfError(f"{self.where}: {self.fields!r} should be an object with a field {names[0]!r}.")
+            raise BsfError(f"{self.where}: {self.fields!r:.60} should be an object with a field {names[0]!r}.")
         return records.key_in(self.fields, *names) is not None
 
     def get(self, *names: str) -> Any:
@@ -58,17 +61,17 @@ class Record:
         if type(value) is int:  # a quoted year, which a table has made a number
             return str(value)
         if not isinstance(value, str | None):
-            raise BsfError(f"{self.where}: {names[0]!r} must be a string, not {value!r}.")
+            raise BsfError(f"{self.where}: {names[0]!r} must be a string, not {value!r:.60}.")
         # JSON can spell half a surrogate pair, which no tokenizer accepts.
         return (value or "").encode(errors="replace").decode()
 
     def offset(self, name: str) -> int | None:
         """Returns a whole number, or None. Spreadsheets and pandas write 4 as 4.0 or "4", and None as NaN."""
         value = self.get(name)
-        if as_word(value) in NO_LABEL:
+        if as_word(value) in {"none", *NO_LABEL}:
             return None
         if not re.fullmatch(r"-?\d+", as_word(value)):
-            raise BsfError(f"{self.where}: a span's {name!r} must be a whole number, not {value!r}.")
+            raise BsfError(f"{self.where}: a span's {name!r} must be a whole number, not {value!r:.60}.")
         return int(as_word(value))
 
     def each(self, name: str) -> list["Record"]:
@@ -85,7 +88,7 @@ class Record:
     def require(self, *names: str) -> "Record":
         """Returns the record, after it has checked that one of these fields exists."""
         if not self.has(*names):
-            raise BsfError(f"{self.where} has no field {names[0]!r} among {list(self.fields)}.")
+            raise BsfError(f"{self.where} has no field {names[0]!r} among {listed(self.fields)}.")
         return self
 
     @property
@@ -137,28 +140,29 @@ def read_annotated(record: Record, sources: Sources) -> Row | None:
         turns = [turn.require("role", "from").fields for turn in record.each("conversation")]
         *before, last = as_messages(turns, record.where)
         text = Record(last, record.where).text("content")
-        return Row(before, text, _marks(record, "annotations", text))
+        return Row(text, _marks(record, "annotations", text), ("conversation", "annotations"), before=before)
     if record.get("response") is not None and isinstance(record.get("labels"), list):  # RAGTruth
         text = record.text("response")
-        is_in_sources = not record.get("prompt", "input") and record.get("source_id") is not None
-        before = as_prompt(sources.prompt_of(record)) if is_in_sources else _prompt_of(record)
-        return Row(before, text, _marks(record, "labels", text, "not supported"))
+        is_in_sources = not record.get(*PROMPT_FIELDS) and record.get("source_id") is not None
+        prompt = as_prompt(sources.prompt_of(record)) if is_in_sources else None
+        return Row(text, _marks(record, "labels", text, "not supported"), ("response", "labels"), before=prompt)
     if record.get("response") is not None and isinstance(record.get("sentences"), dict):  # Factcheck-Bench
         text = record.text("response")
-        return Row(_prompt_of(record), text, list(_sentence_marks(text, _factcheck_sentences(record))))
+        return Row(text, list(_sentence_marks(text, _factcheck_sentences(record))), ("response", "sentences"))
     if record.get("output") is not None and record.has("annotations"):  # FActScore
         text = record.text("output")
         marks = list(_sentence_marks(text, _factscore_sentences(record)))
-        return Row(_prompt_of(record), text, marks if record.get("annotations") else None)
+        return Row(text, marks if record.get("annotations") else None, ("output", "annotations"))
+    if record.has("annotations", "sentences") and record.has(*_ANSWERS) and not record.get(*_ANSWERS):
+        return Row("", [], ("", ""), is_whole=True)  # one of those, with null for its text
     return None
 
 
 def read_fields(record: Record, text_field: str, label_field: str, has_spans: bool) -> Row:
     """Reads a text, and a field that has either its spans or one label for all of it."""
-    before = _prompt_of(record) if text_field.strip().lower() in ANSWER_FIELDS else []
     text = record.text(text_field)
     if has_spans:
-        return Row(before, text, _marks(record, label_field, text) if text else [])
+        return Row(text, _marks(record, label_field, text) if text else [], (text_field, label_field))
     label = decoded(record.get(label_field))
     if isinstance(label, list | dict):
         raise BsfError(
@@ -166,7 +170,7 @@ def read_fields(record: Record, text_field: str, label_field: str, has_spans: bo
             f"`end` and a `label`. It is {label!r:.60}."
         )
     text = text.strip()
-    return Row(before, text, [Mark((0, len(text)), label)], is_whole=True)
+    return Row(text, [Mark((0, len(text)), label)], (text_field, label_field), is_whole=True)
 
 
 def holds_spans(values: Iterable[Any]) -> bool:
@@ -175,24 +179,23 @@ def holds_spans(values: Iterable[Any]) -> bool:
     return any(isinstance(item, dict | list) for each in lists for item in each[:1])
 
 
-def _prompt_of(record: Record) -> Messages:
-    return as_prompt(record.text("prompt", "input"))
-
-
 def as_prompt(prompt: str | None) -> Messages:
     """Returns a user's question as the messages before an answer."""
     return [{"role": "user", "content": prompt}] if prompt else []
 
 
 def _marks(record: Record, field: str, text: str, word: str | None = None) -> list[Mark] | None:
-    """Reads the spans under `field`. `word` is their label, in a format that marks one class only."""
+    """Reads the spans under `field`. `word` is the label of those with none, in a format that marks one class only."""
     if record.get(field) in (None, ""):
         return None
     marks = []
     for span in record.each(field):
         if isinstance(span.fields, list) and len(span.fields) == 3:  # as doccano and spaCy write it
             span = Record(dict(zip(("start", "end", "label"), span.fields, strict=True)), span.where)
-        marks.append(Mark(None, "") if span.fields is None else _mark(span, text, word or span.label()))
+        if span.fields is None:
+            marks.append(Mark(None, ""))
+        else:
+            marks.append(_mark(span, text, word if word and span.get("label") is None else span.label()))
     return marks
 
 
@@ -230,7 +233,7 @@ def _factscore_sentences(record: Record) -> Iterator[tuple[str, str | None]]:
     for sentence in record.each("annotations"):
         words = {unabbreviated(as_word(fact.label())) for fact in sentence.each("human-atomic-facts")} - {"irrelevant"}
         if others := words - {"supported", "not supported"} - NO_LABEL:
-            raise BsfError(f"{record.where}: a fact's label must be S, NS or IR, not {min(others)!r}.")
+            raise BsfError(f"{record.where}: a fact's label must be S, NS or IR, not {min(others)!r:.60}.")
         label: str | None
         if "not supported" in words:
             label = "not supported"

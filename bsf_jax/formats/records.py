@@ -1,6 +1,5 @@
 """Records from JSON, JSON Lines, CSV, TSV, Parquet and Arrow files. Each comes with its line or row, counted from 1."""
 
-import collections
 import contextlib
 import csv
 import itertools
@@ -12,6 +11,7 @@ from typing import IO, Any
 
 from bsf_jax import left_out
 from bsf_jax.errors import BsfError
+from bsf_jax.formats.listing import listed
 from bsf_jax.formats.opening import open_text as open_text
 from bsf_jax.formats.opening import suffix_of as suffix_of
 
@@ -30,6 +30,10 @@ Numbered = Iterator[tuple[int, dict[str, Any]]]
 _Rows = Iterator[tuple[int, list[str]]]  # each row's cells, after the number of lines that it takes
 
 
+class NoHeader(BsfError):
+    """No line of a table names a column that was asked for."""
+
+
 def key_in(record: Any, *names: str) -> str | None:
     """Returns the record's key for the first of `names` that it has, in any letter case."""
     for name in names:
@@ -40,15 +44,16 @@ def key_in(record: Any, *names: str) -> str | None:
 
 
 def read_records(
-    path: Path, columns: Sequence[str], counts: left_out.Counts | None = None, guess_header: bool = False
+    path: Path, columns: Sequence[str], counts: left_out.Counts | None = None, fewest_columns: int = 1
 ) -> Numbered:
     """Yields a file's records. A table's header is the first line that names one of `columns`.
 
-    With `guess_header`, a table must have two columns or more. If no line names one of `columns`, its header is the
-    first line that has as many names as most rows have cells.
+    A line with fewer than `fewest_columns` names is not the header, so a title may be one of `columns`.
     The lines that it passes over are added to `counts`. Without `counts`, it reports them itself.
     """
     suffix = suffix_of(path)
+    if suffix not in SUFFIXES:
+        raise BsfError(f"{path} has the suffix {suffix!r}, which is not read. Save it as one of {listed(SUFFIXES)}.")
     if suffix in COLUMNAR:
         from bsf_jax.formats import columnar
 
@@ -57,7 +62,7 @@ def read_records(
     counting = contextlib.nullcontext(counts) if counts else left_out.Counts()
     with counting as counts, open_text(path) as file:
         if suffix in DELIMITED:
-            yield from _table(file, path, columns, counts, guess_header)
+            yield from _table(file, path, columns, counts, fewest_columns)
         elif suffix == ".json":
             yield from _JsonFile(file, path).records()
         else:
@@ -158,17 +163,17 @@ class _JsonFile:
         return bool(more)
 
 
-def _table(file: IO[str], path: Path, columns: Sequence[str], counts: left_out.Counts, guess_header: bool) -> Numbered:
+def _table(file: IO[str], path: Path, columns: Sequence[str], counts: left_out.Counts, fewest_columns: int) -> Numbered:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     lines = _lines(file, path)
     top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
     if not top:
         return
-    number, separator = _find_header(top, path, columns, guess_header)
+    number, separator = _find_header(top, path, columns, fewest_columns)
     header_line = top[number - 1]
     header = _cells(header_line, separator)
     if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise BsfError(f"{path} has two columns named {repeated[0]!r}.")
+        raise BsfError(f"{path} has two columns named {repeated[0]!r:.60}.")
     lines = itertools.chain(top[number:], lines)
     counts.add("line", "above a table's header", f"{path}:1", count=number - 1)
     # A writer that quotes the header quotes the other cells as CSV does.
@@ -194,35 +199,16 @@ def _table(file: IO[str], path: Path, columns: Sequence[str], counts: left_out.C
         raise BsfError(f"{path}, line {number} has a stray quotation mark ({error}).") from None
 
 
-def _find_header(top: list[str], path: Path, columns: Sequence[str], guess_header: bool) -> tuple[int, str]:
+def _find_header(top: list[str], path: Path, columns: Sequence[str], fewest_columns: int) -> tuple[int, str]:
     """Returns the header's line number and separator, from a table's first lines. A title may stand above it."""
     separators = "\t" + _SEPARATORS if suffix_of(path) == ".tsv" else _SEPARATORS
-    fewest_names = 2 if guess_header else 1
     for number, line in enumerate(top, start=1):
         for separator in separators:
             names = [name for name in _cells(line, separator) if name]
-            if len(names) >= fewest_names and key_in(names, *columns):
+            if len(names) >= fewest_columns and key_in(names, *columns):
                 return number, separator
-    if guess_header and (guessed := _first_full_row(top, separators)):
-        return guessed
     first = next((line.strip() for line in top if line.strip()), "")
-    lacking = "no header with two columns or more" if guess_header else f"no column {columns[0]!r}"
-    raise BsfError(f"{path} has {lacking}. Its first line is {first[:200]!r}.")
-
-
-def _first_full_row(top: list[str], separators: str) -> tuple[int, str] | None:
-    """Returns the number of the first line that is as wide as most lines, and the separator that makes it so."""
-    shapes = collections.Counter((separator, len(_cells(line, separator))) for separator in separators for line in top)
-    candidates = []
-    for number, line in enumerate(top, start=1):
-        for separator in separators:
-            cells = _cells(line, separator)
-            if sum(map(bool, cells)) >= 2:
-                candidates.append((shapes[separator, len(cells)], number, separator))
-    if not candidates:
-        return None
-    _, number, separator = max(candidates, key=lambda candidate: candidate[0])  # of equals, the first
-    return number, separator
+    raise NoHeader(f"{path} has no column {columns[0]!r}. Its first line is {first[:200]!r}.")
 
 
 def _cells(line: str, separator: str) -> list[str]:

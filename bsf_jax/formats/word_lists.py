@@ -8,18 +8,18 @@ from pathlib import Path
 
 from bsf_jax import left_out
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import records
+from bsf_jax.formats import opening
+from bsf_jax.formats.listing import listed
 
 Rows = list[list[str]]
 
-# Words that head a column of members. Many could be members too, as in "day, week, month".
-_MEMBER_HEADING = re.compile(
-    r"(member|word|name|label|spelling|value|item|token|term|text|family|phrase|letter|number|digit|colou?r|size"
-    r"|day|weekday|week|month|season|year|decade|planet|element|category|class|level|entry|concept|heading|header)s?"
+_MEMBER_HEADING = re.compile(r"(\w+_)?(member|name|word|label|token|month|weekday|season|colou?r|planet)s?:?")
+_SPELLING_HEADING = re.compile(r"(.+[ _])?((spelling|synonym|abbreviation|variant)s?|alias(es)?|abbr)[ _]?\d*")
+# Words that often head a column, and that may also be a first member, as in "day, night".
+_PERHAPS_A_HEADING = re.compile(
+    r"(.+ name|value|item|term|text|letter|phrase|number|digit|size|day|week|year|decade|element|category|class|level"
+    r"|family|entry|concept|id|index)s?"
 )
-# Headings of columns that never hold members, and of columns that hold their other spellings.
-_BOOKKEEPING_HEADING = re.compile(r"#|n|no\.?|id|index|order|rank|position|notes?|comments?|description")
-_SPELLING_HEADING = re.compile(r"^$|spell|alias|synonym|abbr|short|variant|\balt|other|plural|form|name|word")
 # A comment, Excel's "sep=;", or a Markdown fence.
 _IGNORED_LINE = re.compile(r'"?(#\s|sep=.$|```)')
 _NUMBER = re.compile(r"[-+]?\d[\d.,\s]*")
@@ -33,31 +33,27 @@ _MOST_TITLE_LINES = 3
 
 def read_members(path: Path) -> Rows:
     """Returns each member's spellings, in order. Each member has a line, or else one line lists them all."""
-    with records.open_text(path) as file:
+    with opening.open_text(path) as file:
         text = unicodedata.normalize("NFC", file.read())
-    if records.suffix_of(path) == ".json":
+    if opening.suffix_of(path) == ".json":
         return _from_json(text, path)
     lines = [line for line in text.splitlines() if not _IGNORED_LINE.match(line)]
     rows = _split_into_cells(lines, path)
-    if sum(any(row) for row in rows) > 2:
-        rows = _without_header(rows, path)
-    members = [list(dict.fromkeys(_filled(row))) for row in rows if any(row)]
-    if len(members) == 1:
-        return [[word] for word in members[0]]
-    return members
+    filled = [row for row in rows if any(row)]
+    if len(filled) == 1:
+        return [[word] for word in dict.fromkeys(_filled(filled[0]))]
+    header = _find_header(rows)
+    if header is not None:
+        count = sum(map(any, rows[: header + 1]))
+        left_out.report(count, "line", f"the heading of {path}", listed(_filled(filled[0])))
+        filled = _spelling_columns(rows[header], filled[count:], path)
+    elif filled:
+        _refuse_odd_first_line(filled, path)
+    return [list(dict.fromkeys(_filled(row))) for row in filled if any(row)]
 
 
 def _filled(row: list[str]) -> list[str]:
     return [cell for cell in row if cell]
-
-
-def _column(rows: Rows, column: int) -> list[str]:
-    """Returns a column's cells that are not empty."""
-    return [row[column] for row in rows if column < len(row) and row[column]]
-
-
-def _are_numbers(cells: list[str]) -> bool:
-    return all(_NUMBER.fullmatch(cell) for cell in cells)
 
 
 def _from_json(text: str, path: Path) -> Rows:
@@ -106,82 +102,62 @@ def _quote_thousands(line: str) -> str:
     return _QUOTED_OR_THOUSANDS.sub(lambda match: f'"{match[1]}"' if match[1] else match[0], line)
 
 
-def _without_header(rows: Rows, path: Path) -> Rows:
-    """Drops empty rows, a header, any title above it, and the columns that hold no spellings."""
-    places = _places_for_a_header(rows)
-    rows = [row for row in rows if any(row)]
-    for place in places:
-        below = rows[place + 1 :]
-        if below and _is_header(rows[place], below, path):
-            left_out.report(place + 1, "line", f"the heading of {path}", repr(", ".join(_filled(rows[0]))))
-            return _spelling_columns(rows[place], below, path)
-    _refuse_odd_first_line(rows, path)
-    return rows
+def _find_header(rows: Rows) -> int | None:
+    """Returns the place of the row with a usual heading, if there is one and only a title is above it.
+
+    A title has one cell in each row, and is narrower than the header or has an empty row below it.
+    """
+    header = None
+    for place, row in enumerate(rows):
+        above = [any(each) for each in rows[:place]]
+        is_wide = len(_filled(row)) > 1
+        if _member_columns(row) and (is_wide or not any(above) or not above[-1]):
+            if is_wide or "member" in map(str.lower, row):
+                return place
+            header = place
+        if is_wide or sum(above) >= _MOST_TITLE_LINES:
+            break
+    # Beside "day" or "year", a lone "month" may be a member.
+    return None if any(_has_heading_word(row[:1]) for row in rows) else header
 
 
-def _places_for_a_header(rows: Rows) -> list[int]:
-    """Returns where a header could be, counted among the rows that are not empty: under a title, or at the top."""
-    line_numbers = [number for number, row in enumerate(rows) if any(row)]
-    first = rows[line_numbers[0]]
-    if first != ["member"]:
-        for place in range(1, min(len(line_numbers), 1 + _MOST_TITLE_LINES)):
-            follows_empty_line = line_numbers[place] > line_numbers[place - 1] + 1
-            is_wider_than_first = len(_filled(rows[line_numbers[place]])) > len(_filled(first))
-            if follows_empty_line or is_wider_than_first:
-                return [place, 0]
-    return [0]
-
-
-def _is_header(row: list[str], below: Rows, path: Path) -> bool:
-    """Says whether a row is a header: a word above numbers, or a usual heading or the file's name above other words."""
-    if not row[0] and all(each[0].isdigit() for each in below):
-        return True  # pandas leaves its index unnamed
-    file_name = path.name.lower().partition(".")[0].replace("_", " ")
-    for column, cell in enumerate(row):
-        name = re.sub(r"[\s_-]+", " ", cell.lower().rstrip(":"))
-        cells = [each.lower() for each in _column(below, column)]
-        if not name or not cells:
-            continue
-        is_above_numbers = len(cells) == len(below) and _are_numbers(cells)
-        if name == "member" or (is_above_numbers and not _NUMBER.fullmatch(name)):
-            return True
-        could_be_heading = _has_heading_word(name.split()[-1:]) or file_name in (name, f"{name}s")
-        if could_be_heading and not any(_has_heading_word(each.split()) for each in cells):
-            return True
-    return False
-
-
-def _has_heading_word(words: list[str]) -> bool:
-    return any(_MEMBER_HEADING.fullmatch(word) for word in words)
+def _member_columns(header: list[str]) -> list[int]:
+    names = [name.lower() for name in header]
+    if "member" in names:
+        return [names.index("member")]
+    return [column for column, name in enumerate(names) if _MEMBER_HEADING.fullmatch(name)]
 
 
 def _spelling_columns(header: list[str], rows: Rows, path: Path) -> Rows:
-    """Keeps the first column of words, or else of numbers, and those whose headings say that they hold spellings."""
-    width = max(len(row) for row in rows)
-    names = [name.lower() for name in header] + [""] * (width - len(header))
-    filled = [column for column in range(width) if _column(rows, column)]
-    is_index = [column == 0 and not names[0] for column in range(width)]
-    usable = [column for column in filled if not (is_index[column] or _BOOKKEEPING_HEADING.fullmatch(names[column]))]
-    of_words = [column for column in usable if not _are_numbers(_column(rows, column))]
-    first, *others = of_words or usable or filled
-    kept = [first, *(column for column in others if _SPELLING_HEADING.search(names[column]))]
-    if dropped := [names[column] for column in filled if column not in kept]:
-        left_out.report(len(dropped), "column", f"not headed as a spelling in {path}", repr(dropped[0]))
+    """Keeps the column of members, those that are headed as spellings, and those after it with no heading."""
+    first, *others = _member_columns(header)
+    if others:
+        raise BsfError(f"{path} has the columns {listed(header)}. Rename the one that has the members to 'member'.")
+    width = max(map(len, [header, *rows]))
+    header = header + [""] * (width - len(header))
+    is_spelling = [_SPELLING_HEADING.fullmatch(name.lower()) for name in header]
+    kept = [first, *(i for i, name in enumerate(header) if is_spelling[i] or (i > first and not name))]
+    dropped = [name for column, name in enumerate(header) if name and column not in kept]
+    left_out.report(len(dropped), "column", f"{path} does not head {listed(dropped)} as 'spelling'")
     return [[row[column] for column in kept if column < len(row)] for row in rows]
 
 
 def _refuse_odd_first_line(rows: Rows, path: Path) -> None:
-    """Refuses a first line that looks unlike all the others, since it may be a heading that we do not know."""
-    words = [_filled(row)[0] for row in rows]
-    first_style = _style(words[0])
-    other_styles = {_style(word) for word in words[1:]}
-    if len(other_styles) != 1 or first_style in other_styles:
-        return
-    if first_style == "phrase" or other_styles != {"number"}:
+    """Refuses a first line that may be a heading: it has a word that often is one, or is unlike all the others."""
+    first, *others = map(_filled, rows)
+    is_odd = bool(_member_columns(first))
+    for column, word in enumerate(first):
+        styles = {_style(row[column]) for row in others if column < len(row)}
+        is_odd |= len(styles) == 1 and _style(word) not in styles and (column == 0 or styles == {"number"})
+    if is_odd or (_has_heading_word(first) and not any(map(_has_heading_word, others))):
         raise BsfError(
-            f"{path}: its first line, {words[0]!r}, is unlike the others. "
-            "If it is a heading, put '# ' before it. If it is a member, put the heading 'member' above it."
+            f"{path}: its first line, {listed(first)}, may be a heading. If it is one, make it 'member', or put '# ' "
+            "before it. If it is a member, put the heading 'member' above it."
         )
+
+
+def _has_heading_word(row: list[str]) -> bool:
+    return any(each.fullmatch(word.lower()) for word in row for each in (_PERHAPS_A_HEADING, _SPELLING_HEADING))
 
 
 def _style(word: str) -> str:

@@ -11,7 +11,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score, roc_auc_score
 
 from bsf_jax import left_out
-from bsf_jax.analysis import Codes, LabelledTokens, Probe, compare_probes, load_probe
+from bsf_jax.analysis import Codes, LabelledTokens, Probe, compare_probes, load_dictionary, load_probe
 from bsf_jax.analysis.probing.auroc import Bootstrap, interval
 from bsf_jax.analysis.probing.comparison import sparse_probe_scores
 from bsf_jax.analysis.probing.features import SparseUnits
@@ -19,6 +19,7 @@ from bsf_jax.analysis.probing.pooling import pool
 from bsf_jax.analysis.probing.regression import look_up, regress, regress_densely
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
+from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.report.drawing import as_png
 from bsf_jax.report.probe_figure import probe_figure
 from tests.helpers import as_dense
@@ -167,7 +168,8 @@ def test_the_command_finds_a_number_and_classes_anywhere_in_a_text(run, trained,
     lines = [f"{text};{word.upper()};{words[word]}" for text, word in rows]
     (tmp_path / "a.csv").write_text("\n".join(["Passage;Word;Size", *lines]))
     fitting = "probe", trained, "--labels", tmp_path / "a.csv"
-    assert "name it with --label-field" in run(*fitting)[2]
+    assert "--text-field and --label-field" in run(*fitting)[2]
+    fitting += ("--text-field=passage",)
 
     code, printed, _ = run(*fitting, "--label-field=size", "--out", tmp_path / "number")
     assert code == 0 and "Predicting 'Size', from 10 to 40, on 60 test texts" in printed
@@ -181,6 +183,25 @@ def test_the_command_finds_a_number_and_classes_anywhere_in_a_text(run, trained,
     scored = json.loads(run("probe", tmp_path / "classes", "--score", "abc zzz", "--json")[1])
     assert scored["classes"] == ["QQQ", "XXX", "ZZZ"] and np.shape(scored["chances"]) == (len(scored["tokens"]), 3)
     assert sum(scored["whole_text"]["chances"]) == pytest.approx(1)
+
+
+def test_eval_reads_ratings_as_probe_does(run, trained, texts, tmp_path):
+    lines = [
+        f"{text[:12]} {word} ab,{stars}" for text in texts[:30] for stars, word in enumerate(["zzz", "qqq", "xxx"])
+    ]
+    (tmp_path / "a.csv").write_text("\n".join(["review,stars", *lines]))
+    flags = ["--labels", tmp_path / "a.csv", "--text-field=review", "--units=2"]
+    other = tmp_path / "other"
+    dictionary = load_dictionary(trained)
+    write_dictionary(other, dataclasses.replace(dictionary, frames=dictionary.frames[::-1], gain=dictionary.gain[::-1]))
+    evaluation = "eval", trained, other, "--tokens=512", "--splice-tokens=0"
+    assert "--label-type number" in run(*evaluation, *flags)[2]
+    assert "--label-type goes with --labels" in run(*evaluation, "--label-type=number")[2]
+    flags += ["--label-type=number", "--json"]
+    expected = json.loads(run("probe", trained, *flags)[1])["r2"]["greedy_blocks"]
+    for row in json.loads(run(*evaluation, *flags)[1])["dictionaries"]:
+        assert row["probing"]["a"]["by_units"]["2"] == pytest.approx(expected, abs=1e-3)
+        assert row["probing"]["a"]["examples"] == "the pooled tokens of each text"
 
 
 def test_from_activations_needs_one_label_a_row(number):

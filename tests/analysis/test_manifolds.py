@@ -116,10 +116,11 @@ def test_a_family_from_a_file(tmp_path, content):
         ("a.txt", "# In calendar order\n", "{number}. {word}"),
         ("a.csv", "month_name\n", "{word},"),
         ("a.csv", "Our calendar\n,\nid,Name,notes\n", "{number},{word},the one at {number}"),
-        ("a.csv", "sep=;\nmese;giorni\n", "{word};3{number}"),
-        ("a.tsv", "\t0\n", "{number}\t{word}"),
+        ("a.csv", "sep=;\nmember;giorni\n", "{word};3{number}"),
+        ("a.tsv", "\tword\n", "{number}\t{word}"),
         ("a.csv", "Values,\nname,status\n", "{word},seen {number} times"),
-        ("mesi.csv", "Mesi\n", "{word}"),
+        ("a.csv", "Months\n\nName\n", "{word}"),
+        ("January.txt", "", "{word}"),
     ],
 )
 def test_headers_and_numbering_are_not_members(tmp_path, name, header, line):
@@ -132,7 +133,7 @@ def test_headers_and_numbering_are_not_members(tmp_path, name, header, line):
     ("name", "content", "members"),
     [
         ("a.txt", "900\n1,000\n2,000, 2k\n$3,500.50\n1,000,000", "900 1,000 2,000/2k $3,500.50 1,000,000"),
-        ("a.csv", 'amount\n"1,000"\n"1,5"\n1990,1991\n4\n5', "1,000 1,5 1990/1991 4 5"),
+        ("a.csv", 'member\n"1,000"\n"1,5"\n1990,1991\n4\n5', "1,000 1,5 1990/1991 4 5"),
         ("a.txt", "100,200,300,400,500", "100 200 300 400 500"),
         ("a.txt", "1,000, 2,000, 3,000, 4,000, 5,000", "1,000 2,000 3,000 4,000 5,000"),
         ("a.txt", "day\nweek\nmonth\nyear\ndecade", "day week month year decade"),
@@ -148,7 +149,15 @@ def test_members_that_look_like_something_else(tmp_path, name, content, members)
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("Fruit\na\nb\nc\nd\ne", "'Fruit', is unlike the others"), ("1,5\n2,6\n3,7\n4,8\n9", "one number or two")],
+    [
+        ("Fruit\na\nb\nc\nd\ne", "'Fruit', may be a heading"),
+        ("zero\n1\n2\n3\n4\n5", "'zero', may be a heading"),
+        ("day\ndusk\nevening\nnight\ndawn", "'day', may be a heading"),
+        ("month\nyear\ndecade\ncentury\nera", "'month', may be a heading"),
+        ("Mese;giorni\nGennaio;31\nFebbraio;28\nAprile;30", "'giorni', may be a heading"),
+        ("name,label\na,b\nc,d", "Rename the one that has the members"),
+        ("1,5\n2,6\n3,7\n4,8\n9", "one number or two"),
+    ],
 )
 def test_an_ambiguous_family_is_refused(tmp_path, content, message):
     (tmp_path / "a.txt").write_text(content)

@@ -7,20 +7,22 @@ import scipy
 import transformers
 from sklearn.metrics import roc_auc_score
 
-from bsf_jax import left_out, lm
-from bsf_jax.analysis import Codes, Probe, compare_probes, load_dictionary, load_probe, measure_tilt
+from bsf_jax import lm
+from bsf_jax.analysis import Codes, Family, Probe, compare_probes, load_dictionary, load_probe, measure_tilt
 from bsf_jax.analysis.probing.anatomy import dissect
 from bsf_jax.analysis.probing.auroc import Bootstrap, auroc, interval
 from bsf_jax.analysis.probing.features import SparseUnits
 from bsf_jax.analysis.probing.fitting import fit
 from bsf_jax.analysis.probing.lasso import lasso_path
 from bsf_jax.analysis.probing.two_classes import split_for_task
+from bsf_jax.encoding.texts import encode_templates
 from bsf_jax.errors import BsfError
-from bsf_jax.evaluation.probing import fit_probes
+from bsf_jax.evaluation.examples import encode_examples
+from bsf_jax.evaluation.probing import fit_probes, score_answer
 from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.labels import read_labels
-from tests.helpers import as_dense, random_dictionary
+from tests.helpers import as_dense, hf_residual, random_dictionary, worst_token_error
 from tests.planted_latching import MODEL, check_latching
 
 
@@ -159,9 +161,10 @@ def test_labels_0_and_1_give_the_chance_of_1_beside_an_sae(run, trained, texts, 
     write_dictionary(
         tmp_path / "sae", dataclasses.replace(sae, site=dictionary.site, normalization=dictionary.normalization)
     )
-    fitting = "probe", trained, "--labels", tmp_path / "a.csv", "--last-token", "--sae"
+    fitting = "probe", trained, "--labels", tmp_path / "a.csv", "--sae"
     code, printed, _ = run(*fitting, tmp_path / "sae", "--out", tmp_path / "probe")
     assert code == 0 and "AUROC for '1'" in printed and "sae_latents" in printed
+    assert load_probe(tmp_path / "probe").comparison["tasks"]["all_tokens"]["tokens"]["test"] == 40  # one for each text
     assert load_probe(tmp_path / "probe").comparison["auroc"]["sae_latents"] > 0.8
     # A tiny model's blocks depend on the position as much as on the word, so one made-up text may go either way.
     chances = {"0": [], "1": []}
@@ -173,16 +176,33 @@ def test_labels_0_and_1_give_the_chance_of_1_beside_an_sae(run, trained, texts, 
     assert "--sae must be an SAE" in run(*fitting, trained)[2]
 
 
-def test_statements_that_end_in_an_attention_sink_all_count(save_gpt2, tiny_gpt2, trained, texts, tmp_path):
-    (full_stop,) = transformers.AutoTokenizer.from_pretrained(tiny_gpt2[0]).encode(".")
-    folder, _ = save_gpt2(lambda model: model.transformer.wte.weight[full_stop].mul_(5000))
+def test_a_token_with_an_outlying_norm_is_read_like_any_other(save_gpt2, tiny_gpt2, trained, texts, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_gpt2[0])
+    (full_stop,) = tokenizer.encode(".")
+    folder, reference = save_gpt2(lambda model: model.transformer.wte.weight[full_stop].mul_(5000))
     rows = [f"{text[:20]} {'zzz' if i % 2 else 'qqq'}.,{i % 2}" for i, text in enumerate(texts[:80])]
     (tmp_path / "a.csv").write_text("\n".join(["statement,label", *rows]))
-    with left_out.collecting() as omissions:
-        probe = fit_probes(load_dictionary(trained), lm.load(folder), read_labels([tmp_path]), reading="last_token")
-    tokens = probe.comparison["tasks"]["all_tokens"]["tokens"]
-    assert tokens["training"] + tokens["test"] == 80 and probe.comparison["auroc"]["dense"] > 0.95
-    assert [each.count for each in omissions if "masked" in each.cause] == [80]
+    dictionary, model, labelled = load_dictionary(trained), lm.load(folder), read_labels([tmp_path])
+
+    data = encode_examples(dictionary, model, labelled, "last_token", []).data
+    last = hf_residual(reference, [[0, *tokenizer.encode(labelled.answers[0].text)]], 1)[0, -1:]
+    assert len(data.labels) == 80 and not dictionary.keeps(data.residuals).any()
+    assert worst_token_error(data.residuals[:1], last) < 1e-2
+    np.testing.assert_array_equal(data.codes.blocks, dictionary.encode(data.residuals).blocks.ravel())
+    assert encode_templates(dictionary, model, Family("stops", [["."]], templates=["ab{}"])).codes.counts.all()
+
+    probe = fit_probes(dictionary, model, labelled, reading="pooled")
+    assert probe.comparison["auroc"]["dense"] > 0.95
+    probe.save(tmp_path / "probe")
+    assert np.isfinite(load_probe(tmp_path / "probe").score(last)).all()
+    assert None not in score_answer(probe, model, labelled.answers[0])["all_tokens"]
+
+    # A probe of version 3 was fitted without such tokens, and keeps to that even if it is saved again.
+    (tmp_path / "probe/probe.json").write_text(json.dumps(probe.comparison | {"format_version": 3}))
+    load_probe(tmp_path / "probe").save(tmp_path / "copy")
+    released = load_probe(tmp_path / "copy")
+    assert np.isnan(released.score(last)).all()
+    assert score_answer(released, model, labelled.answers[0])["all_tokens"][-1] is None
 
 
 def test_a_first_version_probe_still_gives_the_chance_of_not_supported(latched, comparison, tmp_path):

@@ -12,7 +12,7 @@ from bsf_jax.analysis import load_dictionary
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation import answers
 from bsf_jax.evaluation.answers import align, encode_answers, has_long_prompts
-from bsf_jax.evaluation.examples import label_tokens
+from bsf_jax.evaluation.examples import align_all, label_tokens
 from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.labels import Answer, Span
 from tests.helpers import hf_residual, worst_token_error
@@ -42,7 +42,7 @@ def answer_with(text, *quotes):
 
 def said(repository, aligned, last_only=False):
     """The text of the filler, the negative and the positive tokens."""
-    labels = label_tokens(aligned, np.ones(aligned.answer_tokens, bool), last_only, left_out.Counts())
+    labels = label_tokens(aligned, last_only, left_out.Counts())
     ids = repository.tokenizer(aligned.document.text, add_special_tokens=False, return_tensors="np")["input_ids"][0]
     return [repository.tokenizer.decode(ids[aligned.prompt_tokens :][labels == label]).strip() for label in (0, 1, 2)]
 
@@ -78,7 +78,7 @@ def test_a_template_may_move_or_drop_the_thinking(tokenizer, template, ending, n
     assert aligned.document.text.endswith(f"assistant\n{ending}")
     assert said(repository, aligned)[1:] == [negative, "Paris"]
     with left_out.collecting() as omissions, left_out.Counts() as omitted:
-        label_tokens(aligned, np.ones(aligned.answer_tokens, bool), False, omitted)
+        label_tokens(aligned, False, omitted)
     assert [each.unit for each in omissions] == ([] if negative else ["span"])
 
 
@@ -87,14 +87,25 @@ def test_a_template_that_rewrites_the_answer_is_refused(tokenizer):
         align(repository_with(tokenizer, "{{ m.content.replace('Paris', 'it') }}"), answer_with("In Paris."))
 
 
+def test_a_record_that_the_template_refuses_is_left_out_unless_most_are(tokenizer):
+    strict = "{{ raise_exception('Say no names.') if 'Ann' in m.content else m.content }}"
+    repository = repository_with(tokenizer, strict)
+    fine, refused = answer_with("Fine."), answer_with("Ann did.")
+    with left_out.collecting() as omissions:
+        assert [each.answer for each in align_all(repository, [fine, refused, fine])] == [fine, fine]
+    assert [(each.count, each.unit, "Say no names." in each.first) for each in omissions] == [(1, "row", True)]
+    with pytest.raises(BsfError, match=r"2 of the 3 labelled texts.*a.jsonl:1.*Say no names"):
+        align_all(repository, [fine, refused, refused])
+
+
 def test_each_span_and_token_that_is_left_out_is_counted(tokenizer):
     quotes = ("one two three", 1), ("four", 2), ("five six", 2), ("six", 1)
     aligned = align(repository_with(tokenizer, None), answer_with("one two three four five six seven", *quotes))
     with left_out.collecting() as omissions, left_out.Counts() as omitted:
-        labels = label_tokens(aligned, np.array([1, 1, 0, 0, 1, 1, 1], bool), True, omitted)
-    assert labels.tolist() == [-1, 1, -1, -1, -1, 2, 0]
+        labels = label_tokens(aligned, True, omitted)
+    assert labels.tolist() == [-1, -1, 1, 2, -1, 2, 0]
     counted = [(each.count, each.unit, each.cause.split()[0]) for each in omissions]
-    assert counted == [(2, "token", "masked"), (1, "span", "every"), (1, "span", "covered"), (2, "token", "only")]
+    assert counted == [(1, "span", "covered"), (3, "token", "only")]
 
 
 def test_an_answer_is_read_with_all_of_a_long_prompt(tiny_gpt2, trained, monkeypatch):

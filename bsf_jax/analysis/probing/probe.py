@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 import scipy
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
 from bsf_jax.analysis.probing.features import SparseUnits
 from bsf_jax.analysis.probing.fitting import LinearProbe
 from bsf_jax.analysis.probing.many_classes import class_scores
 from bsf_jax.analysis.probing.pooling import pool
-from bsf_jax.analysis.probing.splits import encode_unnamed
+from bsf_jax.analysis.probing.splits import encode_unnamed, is_token
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.codes import DICTIONARY, PackedCodes
@@ -21,7 +21,8 @@ from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.label_words import Kind
 
 # Versions 1 and 2 always have two classes. Version 1 does not name them: it detects what is not supported.
-FORMAT_VERSION = 3
+# Up to version 3, a probe was fitted without the tokens that its dictionary masks.
+FORMAT_VERSION = 4
 HEADER = "probe.json"
 FIGURE = "probe.png"
 _FIRST_VERSION_CLASSES = {"positive": "not supported (0, false or no)", "negative": "supported (1, true or yes)"}
@@ -89,8 +90,18 @@ class Probe:
         blocks.update(row["block"] for row in self.comparison.get("blocks", []))
         return sorted(blocks)
 
+    def keeps(self, x: Float[np.ndarray, "N d"]) -> Bool[np.ndarray, " N"]:
+        """Says which rows of raw activations get a score: all but rows of zeros.
+
+        A probe of format version 3 or less also leaves out those that the dictionary masks, as it did in its fit.
+
+        Args:
+            x: Raw activations.
+        """
+        return self.dictionary.keeps(x) if self.comparison.get("uses_mask") else is_token(self.dictionary, x)
+
     def score(self, x: Float[np.ndarray, "N d"], task: str | None = None) -> Float[np.ndarray, "N ..."]:
-        """Scores each token. A token that the dictionary masks gets NaN.
+        """Scores each token. A row for which `keeps` is false gets NaN.
 
         Args:
             x: Raw activations.
@@ -101,7 +112,7 @@ class Probe:
             For two classes, the chance of `positive`, [N]. For many, the chance of each of `classes`, [N, classes].
             For a number, its prediction in the labels' own units, [N].
         """
-        return self.score_codes(encode_unnamed(self.dictionary, x), task)
+        return self.score_codes(encode_unnamed(self.dictionary, x, self.keeps(x)), task)
 
     def score_span(self, x: Float[np.ndarray, "T d"], task: str | None = None) -> Float[np.ndarray, " ..."]:
         """Pools the tokens of one span or text, and returns one score for it. Use this if `is_pooled`.
@@ -110,9 +121,9 @@ class Probe:
             x: The raw activations of the span's tokens.
             task: As for `score`.
         """
-        codes = encode_unnamed(self.dictionary, x)
+        codes = encode_unnamed(self.dictionary, x, self.keeps(x))
         if not codes.kept.any():
-            raise BsfError("x has no token to score: it is empty, or the dictionary masks all of it.")
+            raise BsfError("x has no token to score: it is empty, or `keeps` is false for all of it.")
         return self.score_codes(pool(codes, [np.flatnonzero(codes.kept)]), task)[0]
 
     def score_codes(self, codes: PackedCodes, task: str | None = None) -> Float[np.ndarray, "N ..."]:
@@ -178,4 +189,6 @@ def load_probe(path: paths.PathLike) -> Probe:
         )
     if version == 1:
         header |= _FIRST_VERSION_CLASSES
+    if version in (1, 2, 3):
+        header["uses_mask"] = True
     return Probe(load_dictionary(folder), header)

@@ -23,7 +23,7 @@ class LabelledTokens:
 
     Attributes:
         dictionary: The dictionary that made the codes.
-        codes: A row for each token. Masked tokens are left out of every probe.
+        codes: A row for each token. A row that is not `kept` is left out of every probe.
         labels: For two classes: 0 for a token outside every labelled span, 1 for negative and 2 for positive.
             For many classes: each token's class, counted from 0. For a number: its value.
             A token is left out if its class is -1, or its number is NaN.
@@ -72,7 +72,7 @@ class LabelledTokens:
         classes: Sequence[str] = (),
     ) -> "LabelledTokens":
         """Encodes raw activations `x`. The other arguments are as described for the class. Positions are all 0."""
-        codes = encode_unnamed(dictionary, x)
+        codes = encode_unnamed(dictionary, x, is_token(dictionary, x))
         positions = np.zeros(len(x), int)
         return cls(
             dictionary, codes, np.asarray(labels), np.asarray(groups), positions, np.asarray(x), None, kind, classes
@@ -128,9 +128,14 @@ class Split:
         return bool(np.isin(self.token_ids[self.token_ids >= 0], other.token_ids).any())
 
 
-def encode_unnamed(dictionary: Dictionary, x: Float[np.ndarray, "N d"]) -> PackedCodes:
-    """Encodes raw activations whose tokens, documents and positions are not known. A masked row gets no code."""
-    kept = dictionary.keeps(x)
+def is_token(dictionary: Dictionary, x: Float[np.ndarray, "N d"]) -> Bool[np.ndarray, " N"]:
+    """Says which rows a probe reads: all but padding, which is zeros. Unlike training, it reads outlying norms."""
+    unlimited = dictionary.normalization._replace(max_norm=np.finfo(np.float32).max)
+    return dataclasses.replace(dictionary, normalization=unlimited).keeps(x)
+
+
+def encode_unnamed(dictionary: Dictionary, x: Float[np.ndarray, "N d"], kept: Bool[np.ndarray, " N"]) -> PackedCodes:
+    """Encodes the `kept` rows of raw activations whose tokens, documents and positions are not known."""
     codes = dictionary.encode(np.asarray(x)[kept])
     unknown = np.full(len(kept), -1)
     return PackedCodes.pack(codes, kept, unknown, unknown, unknown)
@@ -148,7 +153,7 @@ def check_enough_groups(count: int) -> None:
 def split_rows(
     data: LabelledTokens, is_used: Bool[np.ndarray, " N"], seed: int
 ) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " m"]]:
-    """Returns the training rows and the test rows, among the tokens that are used and not masked."""
+    """Returns the training rows and the test rows, among the tokens that are used and kept."""
     in_test = data.in_test(seed)
     is_used = is_used & data.codes.kept
     return np.flatnonzero(is_used & ~in_test), np.flatnonzero(is_used & in_test)
