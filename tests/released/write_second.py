@@ -49,16 +49,18 @@ TEMPLATE = (
 )
 SETTINGS = COMMON | {"kernels.dtype": "float32"}  # only some CPUs would use 16 bits
 ON_STORE = SETTINGS | {"data.path": "stores/qwen"}
+ON_ARRAYS = SETTINGS | {"data.path": "arrays"}
 FROM_QWEN = SETTINGS | {"data.model": "qwen", "data.layer": 1, "data.context_length": 16}
+CROWDED = ON_ARRAYS | {"model.num_blocks": 48, "train.tokens": 64 * 108, "seed": 2}
 WARM = {key: value for key, value in ON_STORE.items() if not key.startswith("model.")}
 # Each run's arguments, and the step after which it was asked to stop.
 RUNS = {
-    # It stops before its search for duplicate blocks, at step 64.
-    "anchored": (["--config=recommended", *flags(ON_STORE | {"train.tokens": 64 * 108, "model.num_blocks": 24})], 60),
+    # It stops before step 64, where it restarts blocks that have found the same feature as another.
+    "anchored": (["--config=recommended", *flags(CROWDED)], 60),
     "batch_topk": (flags(ON_STORE | {"model.kind": "batch_topk"}), 20),
     "warm_start": (["--config=recommended", *flags(WARM | {"train.start_from": "sweep/k=2"})], 20),
     "growing": (["--config=base", *flags(ON_STORE)], 8),  # its blocks grow until step 16
-    "arrays": (flags(SETTINGS | {"data.path": "arrays"}), 20),
+    "arrays": (flags(ON_ARRAYS), 20),
     "arrays_with_ids": (flags(FROM_QWEN | {"data.path": "with_ids.npz"}), 20),
     "reuse": (flags(FROM_QWEN | {"data.text": "text.jsonl", "data.reuse": 2, "data.shuffle_tokens": 512}), 20),
     "mixed_stream": (flags(FROM_QWEN | {"data.text": "mixed"}), 20),
