@@ -55,8 +55,8 @@ class Anchored(Grassmannian):
 
     def __init__(self, sizes: Sizes, operations: Operations, options: Mapping[str, Any], *, rngs: nnx.Rngs):
         super().__init__(sizes, operations, options, rngs=rngs)
-        count = min(int(_LOUD_SHARE * sizes.width), _MOST_LOUD_AXES)
-        self.loud_axes = nnx.Param(jnp.zeros((count, sizes.width)))
+        # Very narrow data has no loud axis. It gets a row of zeros, since a checkpoint cannot hold an empty array.
+        self.loud_axes = nnx.Param(jnp.zeros((max(1, _loud_count(sizes.width)), sizes.width)))
         self.offset = nnx.Param(jnp.zeros(sizes.width))
 
     def ranking(self) -> Ranking:
@@ -83,7 +83,9 @@ class Anchored(Grassmannian):
 
     def fit_to_sample(self, x: Float[Array, "N d"]) -> None:
         """Finds the loudest principal axes. Each is scaled so that `loss` evens out their variances."""
-        count = len(self.loud_axes[...])
+        count = _loud_count(self.sizes.width)
+        if not count:
+            return
         variances, axes = _principal_axes(x, count + 1)
         excess = 1 - variances[count] / jnp.maximum(variances[:count], 1e-30)
         self.loud_axes[...] = axes[:count] * jnp.sqrt(excess.clip(0, 1 - _LEAST_AXIS_WEIGHT))[:, None]
@@ -113,6 +115,10 @@ class Anchored(Grassmannian):
     @classmethod
     def parameters_from(cls, terms: Arrays) -> Arrays:
         return super().parameters_from(terms) | {"offset": terms.get("offset", np.zeros_like(terms["frames"][0, 0]))}
+
+
+def _loud_count(width: int) -> int:
+    return min(int(_LOUD_SHARE * width), _MOST_LOUD_AXES)
 
 
 def _principal_axes(x: Float[Array, "N d"], count: int) -> tuple[Float[Array, " count"], Float[Array, "count d"]]:

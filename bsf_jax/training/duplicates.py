@@ -34,8 +34,10 @@ class RevivalOfDuplicates(Revival):
 
     def needs_restart(self, state: TrainState) -> Bool[Array, " G"]:
         has_settled = state.step - state.revived_at >= 2 * self._interval
-        is_early = state.step <= self._last_step
-        return super().needs_restart(state) | (self.is_duplicate(state) & has_settled & is_early)
+        may_restart = has_settled & (state.step <= self._last_step)
+        # The search compares every pair of anchors, which costs as much as G / B steps.
+        is_duplicate = jax.lax.cond(may_restart.any(), self.is_duplicate, lambda _: jnp.zeros_like(may_restart), state)
+        return super().needs_restart(state) | (is_duplicate & may_restart)
 
     def is_duplicate(self, state: TrainState) -> Bool[Array, " G"]:
         """Returns which blocks have nearly the anchor of an older one. Of two of one age, the lower id is older."""

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.kernels.choice import Sizes
-from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, REPLICATED, batch_sharding, on_each_shard
+from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, REPLICATED, batch_sharding, from_first_device, on_each_shard
 from bsf_jax.model import CLASSES, geometry
 from bsf_jax.model.dictionary import ShardedDictionary
 from bsf_jax.model.operations import Operations
@@ -162,9 +162,12 @@ class Trainer:
 
     def _initial_state(self, normalization: Normalization, sample: Float[Array, "N d"]) -> TrainState:
         """Returns a new run's state. `sample` holds the raw activations that `normalization` was fitted to."""
+        # Each host and device fits these for itself, and two may round differently.
+        normalization = jax.tree.map(lambda value: from_first_device(value, self.mesh), normalization)
         dictionary = self._new_dictionary()
         dictionary.fit_to_sample(self.normalize(normalization, sample)[0])
         params = dictionary.parameters
+        params |= {name: from_first_device(params[name], self.mesh) for name in dictionary.shared_parameters}
         moments = {name: optimizer.no_moments(name, params[name], self._frame_updates) for name in self._moment_specs}
         zeros = jnp.zeros(self.sizes.num_blocks, jnp.int32)
         state = TrainState(jnp.int32(0), normalization, params, moments, idle_steps=zeros, revived_at=zeros)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from bsf_jax.training.build import upkeep_for
+from bsf_jax.training.duplicates import RevivalOfDuplicates
 from bsf_jax.training.revival import Revival
 from tests.helpers import small_config
 from tests.training.test_step import X, begin
@@ -32,6 +33,21 @@ def test_a_duplicate_restarts_once_it_has_settled_and_not_late_in_a_run(step, ex
     before = np.array(state.params["frames"])
     state, _ = trainer.upkeep.tend(state, X[:128], step)
     assert np.flatnonzero((np.array(state.params["frames"]) != before).any((1, 2))).tolist() == expected
+
+
+def test_duplicates_are_searched_for_only_when_one_could_restart(monkeypatch):
+    searches = []
+
+    def note_the_step(self, state):
+        jax.debug.callback(lambda step: searches.append(int(step)), state.step)
+        return jnp.zeros(32, bool)
+
+    monkeypatch.setattr(RevivalOfDuplicates, "is_duplicate", note_the_step)
+    trainer, state = with_copied_anchors((1, 1), 0)
+    for step in (32, 63, 64, 600, 601):
+        state, _ = trainer.upkeep.tend(state._replace(step=jnp.int32(step)), X[:128], step)
+    jax.block_until_ready(state)
+    assert searches == [64, 600]
 
 
 def test_a_warm_start_keeps_its_duplicates():
