@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import itertools
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,24 @@ _workers = concurrent.futures.ThreadPoolExecutor(_CORES, "bsf-kernel")
 
 # Sums may be reordered, so that they vectorise. Full fastmath would also assume that there is no NaN.
 _OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
-kernel: Any = numba.njit(cache=True, nogil=True, **_OPTIONS)
 inside_kernels: Any = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+
+
+def kernel(loop: Callable[..., None]) -> Callable[..., None]:
+    """Compiles a loop on its first call. Numba's cache keeps the code for later processes, if it can be used."""
+    uncached = numba.njit(loop, nogil=True, **_OPTIONS)
+    try:
+        cached = numba.njit(loop, cache=True, nogil=True, **_OPTIONS)
+    except RuntimeError:  # no folder can be written
+        return uncached
+
+    def call(*arguments: Any) -> None:
+        try:
+            cached(*arguments)
+        except (OSError, EOFError, pickle.UnpicklingError):  # a full disk or a damaged file, before the loop began
+            uncached(*arguments)
+
+    return call
 
 
 def call_on_all_cores(
