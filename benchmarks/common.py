@@ -48,6 +48,7 @@ class Shape(NamedTuple):
 
 HEADLINE = Shape(4096, 768, 4096, 4, 16)
 LARGE = Shape(4096, 5120, 32768, 4, 32)
+GROWTH = {"train.growth_share": 0.4}  # the figures for time to quality and for planted data are measured with it
 
 
 class Prepared:
@@ -90,7 +91,7 @@ def sample_batches(path, shape, count=4):
 
 def trained(settings, config="base"):
     with tempfile.TemporaryDirectory() as workdir:
-        train(load_config(config, {"checkpoint.every_steps": 10**6} | settings), workdir)
+        train(load_config(config, {"checkpoint.every_steps": 10**6} | GROWTH | settings), workdir)
         return load_dictionary(workdir)
 
 

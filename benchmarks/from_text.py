@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.common import in_turns, median_seconds, run_bsf
+from benchmarks.common import GROWTH, in_turns, median_seconds, run_bsf
 from benchmarks.product import CONTEXT_LENGTH, LAYER, MODEL
 from benchmarks.quality import SIZES, TOKENS
 from bsf_jax import left_out
@@ -92,7 +92,7 @@ def _ours(job, dtype):
         "train.tokens": job.tokens,
     }
     sizes = {"model.num_blocks": SIZES["G"], "model.block_size": SIZES["b"], "model.k": SIZES["k"]}
-    flags = [f"--config.{key}={value}" for key, value in (data | sizes).items()]
+    flags = [f"--config.{key}={value}" for key, value in (data | sizes | GROWTH).items()]
     with tempfile.TemporaryDirectory() as folder:
         caches = {"BSF_TOKEN_CACHE": f"{folder}/tokens", "JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
         with unittest.mock.patch.dict(os.environ, caches):

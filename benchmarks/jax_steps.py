@@ -18,7 +18,7 @@ def trainer_for(shape, mesh=None, target_hardware=None, **overrides):
 
 
 def ours(shape, **overrides):
-    trainer = trainer_for(shape, **overrides | {"train.growth_share": 0})  # every slot is in use from the start
+    trainer = trainer_for(shape, **overrides)
     unchanged = Normalization(np.zeros(shape.d, np.float32), np.float32(1), np.float32(1e9))
     state = trainer.initial_state(unchanged, jax.random.normal(jax.random.key(0), (shape.B, shape.d)))
 

@@ -43,8 +43,7 @@ def loop(arguments):
     """`bsf train` with metrics, and a checkpoint every 100 steps or oftener, against the bare step."""
     for shape, steps, every in ((SMALL, 400, 100), (HEADLINE, 60, 25)):
         bare = shape.B / step.measure(shape, arguments.data, ["ours"])["ours"]
-        # As in the bare step, every slot is in use: growth would make the early steps cheaper.
-        settings = {"checkpoint.every_steps": every, "log.every_steps": 10, "train.growth_share": 0}
+        settings = {"checkpoint.every_steps": every, "log.every_steps": 10}
         lines, _ = bsf_train(arguments.data, shape, steps, **settings)
         speed = (lines[-1]["tokens"] - lines[0]["tokens"]) / (lines[-1]["time"] - lines[0]["time"])
         yield {"shape": str(shape), "bare tokens/s": bare, "bsf train tokens/s": speed, "share": speed / bare}

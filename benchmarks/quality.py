@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import Prepared, Shape, trained
+from benchmarks.common import GROWTH, Prepared, Shape, trained
 from bsf_jax.config import load_config
 from bsf_jax.training import train
 
@@ -22,16 +22,16 @@ BUDGETS = (0.4, 0.5, 0.6, 0.7, 0.85, 1.0, 1.4, 2.0)  # our tokens, as shares of 
 
 
 def ours(data, tokens, kind="grassmannian"):
-    """A whole run with default settings. Its time includes compiling, reading, checkpoints, evaluation and export."""
+    """A whole run of `base` with growth. Its time includes compiling, reading, checkpoints, evaluation and export."""
     shape = SAE_SIZES if kind == "sae" else SIZES
     sizes = {"model.kind": kind, "model.num_blocks": shape["G"], "model.block_size": shape["b"], "model.k": shape["k"]}
-    config = load_config("base", {"data.path": data, "train.tokens": tokens, **sizes})
+    config = load_config("base", {"data.path": data, "train.tokens": tokens, **sizes, **GROWTH})
     with tempfile.TemporaryDirectory() as workdir:
         start = time.perf_counter()
         metrics = train(config, workdir).metrics
         seconds = time.perf_counter() - start
     return {
-        "run": f"ours, {kind}, defaults",
+        "run": f"ours, {kind}",
         "tokens": tokens,
         "fvu": metrics["eval_fvu"],
         "unused": metrics["eval_unused"],

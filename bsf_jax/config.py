@@ -6,7 +6,7 @@ import importlib.resources
 import math
 import os
 import runpy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from bsf_jax.errors import BsfError
 from bsf_jax.kinds import KINDS
 
+MAX_TOKENS = 2**32  # of a harvest or a stream
 _TRAINABLE = {name: kind for name, kind in KINDS.items() if kind.is_trainable}
 _KIND_SUMMARIES = " ".join(f"`{name}`: {kind.summary}." for name, kind in _TRAINABLE.items())
 
@@ -29,6 +30,7 @@ class Field:
     most: float = math.inf
     choices: tuple[str, ...] = ()
     may_change: bool = False  # when a run resumes
+    is_kept: bool = False  # its default differs between releases, so a run keeps its own value unless one is given
 
 
 def _kernel_field(operation: str, *choices: str) -> Field:
@@ -132,7 +134,8 @@ FIELDS = {
     "train.start_from": Field(
         "",
         "A dictionary to train further, ours or another tool's, instead of starting at random. "
-        "G and b are that dictionary's. So are the kind and k, unless you set them.",
+        "G and b are that dictionary's. So are the kind and k, unless a flag or the config sets them. "
+        "A shipped config's sizes are ignored.",
     ),
     "train.batch_size": Field(
         0,
@@ -143,10 +146,12 @@ FIELDS = {
         0.0, "The peak learning rate. 0 (automatic): lower for wider data and for runs of more steps."
     ),
     "train.growth_share": Field(
-        0.4,
+        0.0,
         "The share of the run over which blocks grow from one row to b, and a token's blocks from one to k. "
-        "0 turns growth off. Only the kinds `grassmannian` and `vanilla` grow.",
+        "Set 0.4 to recover planted subspaces. Only the kinds `grassmannian` and `vanilla` grow. "
+        "A run that resumes keeps the share that it had.",
         most=0.9,
+        is_kept=True,
     ),
     "train.noise": Field(
         0.0,
@@ -204,16 +209,39 @@ FIELDS = {
 
 # The values that leave a setting to the dictionary of `train.start_from`.
 INHERITED = {"model.kind": "inherited", "model.num_blocks": 0, "model.block_size": 0, "model.k": 0}
+_SIZES = ("model.num_blocks", "model.block_size", "model.k")
+
+# A run records the version that began it. In version 1, a warm start took these from its dictionary even if a config
+# set them.
+CONFIG_VERSION = 2
+_IGNORED_IN_VERSION_1 = {*((key, FIELDS[key].default) for key in INHERITED), ("model.kind", "anchored")}
+
+
+class _Section(ConfigDict):
+    """A section of a config that knows which of its fields were given a value, even one that equals the default."""
+
+    def __init__(self, *arguments: Any, **options: Any):
+        vars(self)["given"] = set()  # an assignment would make it a field
+        super().__init__(*arguments, **options)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        self.given.add(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # a copy assigns every field
+        self.given.intersection_update(state["given"])
 
 
 def default_config() -> ConfigDict:
     """Returns every field at its default. It is locked, so that a mistyped key fails where it is written."""
-    config = ConfigDict()
+    config = _Section()
     for key, field in FIELDS.items():
         section, _, name = key.rpartition(".")
         if section and section not in config:
-            config[section] = ConfigDict()
+            config[section] = _Section()
         (config[section] if section else config)[name] = field.default
+    _mark_as_not_given(config, FIELDS)
     return config.lock()
 
 
@@ -228,6 +256,28 @@ def flatten(config: ConfigDict) -> dict[str, Any]:
     return flat
 
 
+def given_keys(config: ConfigDict) -> set[str]:
+    """Returns the dotted keys that a flag or a program has set. In a plain `ConfigDict`, that is every key."""
+    given = set()
+    for name, value in config.items():
+        if isinstance(value, ConfigDict):
+            given |= {f"{name}.{key}" for key in given_keys(value)}
+        elif not isinstance(config, _Section) or name in config.given:
+            given.add(name)
+    return given
+
+
+def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
+    """Returns a copy of a config, with these settings. A warm start leaves what was not given to its dictionary."""
+    values = flatten(config) | dict(settings)
+    not_given = FIELDS.keys() - given_keys(config) - settings.keys()
+    if values.get("train.start_from"):
+        values |= {key: placeholder for key, placeholder in INHERITED.items() if key in not_given}
+    copy = from_settings(values)
+    _mark_as_not_given(copy, not_given)
+    return copy
+
+
 def load_config(name_or_file: str = "base", overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """Returns a config, with some of its values changed.
 
@@ -240,15 +290,10 @@ def load_config(name_or_file: str = "base", overrides: Mapping[str, Any] | None 
         >>> config.data.layer, config.model.k, config.train.tokens
         (6, 8, 1000000)
     """
-    settings = _call(name_or_file, "get_config", flatten)
-    overrides = dict(overrides or {})
-    if (settings | overrides).get("train.start_from"):
-        # A shipped config's sizes, like the defaults, were chosen with no knowledge of this dictionary.
-        is_shipped = name_or_file in shipped_configs()
-        for key, placeholder in INHERITED.items():
-            if is_shipped or settings.get(key, FIELDS[key].default) == FIELDS[key].default:
-                settings[key] = placeholder
-    return from_settings(settings | overrides)
+    config = _call(name_or_file, "get_config", _as_config)
+    if name_or_file in shipped_configs():  # its sizes were chosen with no knowledge of a warm start's dictionary
+        _mark_as_not_given(config, _SIZES)
+    return with_settings(config, overrides or {})
 
 
 def load_sweep(name_or_file: str) -> list[dict[str, Any]]:
@@ -280,12 +325,16 @@ def data_settings(config: ConfigDict) -> dict[str, Any]:
 
 def checked(config: ConfigDict) -> ConfigDict:
     """Returns a copy of a config, or raises `BsfError`. The checks that need the data or the devices come later."""
-    config = from_settings(flatten(config))
+    config = with_settings(config, {})
     data = config.data
     if sum(map(bool, (data.path, data.text, data.images))) != 1:
         raise BsfError("Set one of data.path, for saved activations, and data.text or data.images, for a stream.")
     if not data.path and (not data.model or data.layer < 0):
         raise BsfError("A stream needs data.model, and a data.layer of 0 or more.")
+    if not data.path:
+        check_count(config.train.tokens + (0 if config.eval.path else config.eval.tokens))
+    if data.width and config.model.block_size > data.width:
+        raise BsfError(f"model.block_size={config.model.block_size} is more than the data's width, {data.width}.")
     if config.train.tokens < config.train.batch_size:
         raise BsfError(f"train.tokens={config.train.tokens} is less than train.batch_size={config.train.batch_size}.")
     inherited = [key for key, placeholder in INHERITED.items() if config[key] == placeholder]
@@ -296,6 +345,12 @@ def checked(config: ConfigDict) -> ConfigDict:
         allowed = f"one of {', '.join(_TRAINABLE)}" if FIELDS[key].choices else f"from 1 to {FIELDS[key].most:,}"
         raise BsfError(f"{key} must be {allowed}, not {config[key]}, unless train.start_from gives its value.")
     return config
+
+
+def check_count(tokens: int) -> None:
+    """Raises a `BsfError` unless a harvest or a stream can have this many tokens."""
+    if not 0 < tokens <= MAX_TOKENS:
+        raise BsfError(f"A harvest or stream takes from 1 to {MAX_TOKENS:,} tokens, not {tokens:,}.")
 
 
 def _check_model(model: ConfigDict) -> None:
@@ -316,6 +371,20 @@ def with_inherited(config: ConfigDict, source: Mapping[str, Any]) -> dict[str, A
     return settings | {key: source[key] for key, placeholder in INHERITED.items() if settings[key] == placeholder}
 
 
+def kept_settings(config: ConfigDict, recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the recorded settings that a run keeps because the config does not give them."""
+    given = given_keys(config)
+    return {key: recorded[key] for key, field in FIELDS.items() if field.is_kept and key not in given}
+
+
+def resumed_settings(config: ConfigDict, recorded: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """Returns what a config means for a run that has begun, given the run's settings and its `CONFIG_VERSION`."""
+    settings = with_inherited(config, recorded) | kept_settings(config, recorded)
+    if version == 1 and config.train.start_from:
+        settings |= {key: recorded[key] for key in INHERITED if (key, settings[key]) in _IGNORED_IN_VERSION_1}
+    return settings
+
+
 def parse_count(text: Any) -> int:
     """Reads a whole number, written as 1000000, 1_000_000 or 1e6."""
     number = float(text)
@@ -328,6 +397,18 @@ def split_paths(paths: str) -> list[str]:
     """Splits a list of paths at its commas, unless the whole is the name of a file."""
     # Unlike Path.exists, lexists is false for a list that is too long to be one file's name.
     return [paths] if os.path.lexists(paths) else [path.strip() for path in paths.split(",") if path.strip()]
+
+
+def _mark_as_not_given(config: ConfigDict, keys: Iterable[str]) -> None:
+    for key in keys:
+        section, _, name = key.rpartition(".")
+        (config[section] if section else config).given.discard(name)
+
+
+def _as_config(returned: Any) -> ConfigDict:
+    if not isinstance(returned, ConfigDict | Mapping):
+        raise TypeError(f"it returned {type(returned).__name__}, and not a ConfigDict")
+    return returned
 
 
 def _call(name_or_file: str, function: str, convert: Callable[[Any], Any]) -> Any:

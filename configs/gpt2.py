@@ -13,7 +13,6 @@ def get_config() -> ConfigDict:
     config.model.block_size = 4
     config.model.k = 16
     config.train.tokens = 100_000_000
-    config.train.growth_share = 0.0  # blocks then hold more of a manifold: see docs/training.md
     return config
 
 

@@ -1,10 +1,14 @@
+import copy
 import re
 from pathlib import Path
 
 import pytest
 
-from bsf_jax.config import FIELDS, checked, flatten, load_config, split_paths
+from bsf_jax.cli.arguments import overrides_in
+from bsf_jax.config import FIELDS, checked, flatten, load_config, resumed_settings, split_paths
 from bsf_jax.errors import BsfError
+from bsf_jax.jobs import sweep
+from bsf_jax.jobs.commands import train_command
 from bsf_jax.mesh import make_mesh
 
 ROOT = Path(__file__).parent.parent
@@ -45,6 +49,7 @@ def test_overrides_are_read_as_people_write_them():
         ({"train.learning_rate": "nan"}, "finite"),
         ({"model.gain": "each"}, "one of per_block"),
         ({"model.total_dimensions": 99}, "needs model.adaptive"),
+        ({"data.width": 3}, "block_size=4 is more than the data's width"),
         ({"data.text": "a.txt"}, "Set one of"),
         ({"data.path": "", "data.text": "a.txt"}, "needs data.model"),
     ],
@@ -62,6 +67,63 @@ def test_a_users_file_may_be_partial_but_not_mistyped(tmp_path):
     path.write_text(source % "kk")
     with pytest.raises(BsfError, match=r"no field model\.kk"):
         load_config(str(path))
+
+
+WARM = {"data.path": "x.npy", "train.start_from": "parent"}
+
+
+def write_config(path, base, line):
+    path.write_text(
+        f"from bsf_jax.config import *\ndef get_config():\n    config = {base}\n    {line}\n    return config"
+    )
+    return str(path)
+
+
+def kind_and_sizes(config):
+    return config.model.kind, config.model.num_blocks, config.model.k
+
+
+@pytest.mark.parametrize(
+    ("base", "line", "expected"),
+    [
+        ("default_config()", "pass", ("inherited", 0, 0)),
+        ("default_config()", "config.model.k = 16", ("inherited", 0, 16)),
+        ("default_config()", "config.model.update(kind='grassmannian', num_blocks=4096)", ("grassmannian", 4096, 0)),
+        ("load_config('base', {'model.k': 16})", "pass", ("inherited", 0, 16)),
+        ("load_config('d2048')", "pass", ("anchored", 0, 0)),
+        ("ConfigDict({'model': {'k': 16}})", "pass", ("inherited", 0, 16)),
+    ],
+)
+def test_a_warm_start_keeps_what_a_file_gives_even_if_it_is_the_default(base, line, expected, tmp_path):
+    file = write_config(tmp_path / "mine.py", base, line)
+    config = load_config(file, WARM)
+    (swept,) = sweep.expand(file, {"data.path": "x.npy"}, {"train.start_from": ["parent"]}).values()
+    launched = load_config("base", overrides_in(train_command("run", config)[2:]))
+    in_python = copy.deepcopy(load_config(file))
+    in_python.update_from_flattened_dict(WARM)
+    assert {kind_and_sizes(checked(each)) for each in (config, swept.config, launched, in_python)} == {expected}
+
+
+@pytest.mark.parametrize(("name", "kind"), [("base", "inherited"), ("gpt2", "inherited"), ("recommended", "anchored")])
+def test_a_shipped_config_gives_a_warm_start_its_kind_and_no_sizes(name, kind):
+    assert kind_and_sizes(load_config(name, WARM)) == (kind, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("version", "k", "expected"), [(1, 16, ("grassmannian", 8)), (1, 4, ("grassmannian", 4)), (2, 16, ("anchored", 16))]
+)
+def test_an_older_warm_start_goes_on_ignoring_what_its_release_ignored(version, k, expected):
+    recorded = flatten(load_config("base", {"model.k": 8}))
+    settings = resumed_settings(load_config("recommended", WARM | {"model.k": k}), recorded, version)
+    assert (settings["model.kind"], settings["model.k"]) == expected
+
+
+@pytest.mark.parametrize(("flags", "expected"), [({}, 0.4), ({"train.growth_share": 0}, 0)])
+def test_base_does_not_grow_and_a_run_that_did_goes_on_unless_told_otherwise(flags, expected):
+    config = checked(load_config("base", {"data.path": "x.npy"} | flags))
+    assert config.train.growth_share == 0
+    recorded = flatten(config) | {"train.growth_share": 0.4}
+    assert resumed_settings(config, recorded, version=1)["train.growth_share"] == expected
 
 
 @pytest.mark.parametrize(("arguments", "shape"), [((64,), (1, 4)), ((6,), (2, 2)), ((7,), (4, 1)), ((64, 2), (2, 2))])

@@ -73,7 +73,7 @@ def start_runs(configs: Mapping[PathLike, ConfigDict], cohort: Cohort) -> tuple[
 
 
 def _claim_workdir(config: ConfigDict, folder: Path, resources: contextlib.ExitStack) -> _Claim:
-    parent = _resolve_warm_start(config, Workdir(folder)) if config.train.start_from else None
+    parent = _fill_in_settings(config, Workdir(folder))
     # The first check comes before the claim, so that a wrong config leaves the folder's status as it is.
     hosts.gather(lambda: Workdir(folder).check_config(config))
     lease = resources.enter_context(claim(folder, RECORD, OUTPUTS))
@@ -82,10 +82,12 @@ def _claim_workdir(config: ConfigDict, folder: Path, resources: contextlib.ExitS
     return _Claim(config, workdir, parent, lease, resources)
 
 
-def _resolve_warm_start(config: ConfigDict, workdir: Workdir) -> Dictionary | None:
-    """Fills in the inherited settings. A run that has a checkpoint no longer needs its parent."""
+def _fill_in_settings(config: ConfigDict, workdir: Workdir) -> Dictionary | None:
+    """Fills in what the config leaves to the run's record, or else to its parent. Returns a parent that it opened."""
     if hosts.on_first(lambda: workdir.is_used):
         config.update_from_flattened_dict(workdir.settings(config))
+        return None
+    if not config.train.start_from:
         return None
     parent = warm_start.load_parent(config)
     warm_start.inherit(config, parent)

@@ -54,7 +54,10 @@ def check_fits(config: ConfigDict, parent: Dictionary) -> None:
         if config[key] != (needed := settings_of(parent)[key]):
             raise BsfError(f"{key} is {config[key]}, and {name} has {needed}. A warm start cannot change that.")
     if KINDS[config.model.kind].is_tied and not parent.traits.is_tied:
-        raise BsfError(f"{name} has an encoder of its own, so it cannot become {config.model.kind}. Omit model.kind.")
+        raise BsfError(
+            f"{name} has an encoder of its own, so it cannot become {config.model.kind}. "
+            "To keep its kind, set model.kind=inherited."
+        )
 
 
 def fit_to_data(config: ConfigDict, parent: Dictionary, data: Split) -> None:

@@ -48,12 +48,13 @@ def interrupted(finished, tmp_path):
 
 @pytest.mark.parametrize(("factors", "size", "width", "active", "blocks"), [(16, 2, 48, 2, 32), (32, 3, 128, 4, 64)])
 @pytest.mark.usefixtures("optimised")
-def test_training_recovers_planted_subspaces(tmp_path, factors, size, width, active, blocks):
+def test_training_with_growth_recovers_planted_subspaces(tmp_path, factors, size, width, active, blocks):
     x, planted = planted_data(40000, factors, size, width, active)
     np.save(tmp_path / "x.npy", x)
     automatic = {"train__batch_size": 0, "checkpoint__every_steps": 1000}
     sizes = {"model__num_blocks": blocks, "model__block_size": size, "model__k": active}
-    result = train(small_config(tmp_path / "x.npy", train__tokens=5e5, **sizes, **automatic), tmp_path / "run")
+    config = small_config(tmp_path / "x.npy", train__tokens=5e5, train__growth_share=0.4, **sizes, **automatic)
+    result = train(config, tmp_path / "run")
     frames = load_dictionary(result.export).frames
     overlaps = (np.einsum("gbd,hcd->ghbc", planted, frames) ** 2).sum((2, 3)) / planted.shape[1]
     assert overlaps.max(axis=1).min() > 0.9
