@@ -67,19 +67,32 @@ FIELDS = {
         "The model to run, or that the arrays came from: a name on the Hugging Face Hub, or a folder.",
         may_change=True,
     ),
-    "data.revision": Field("", "The model's branch, tag or commit. Empty means its main branch.", may_change=True),
+    "data.revision": Field(
+        "",
+        "The model's branch, tag or commit. Empty means its main branch. A run that resumes keeps its commit.",
+        may_change=True,
+    ),
     "data.layer": Field(-1, "The model's layer to read, counted from zero. -1 means not set.", least=-1),
     "data.site": Field(
         "residual",
         "What to read at `data.layer`: the residual stream that leaves it, or what its MLP or attention adds to that.",
         choices=("residual", "mlp", "attention"),
     ),
-    "data.context_length": Field(128, "Text is cut into windows of this many positions, BOS included.", least=2),
+    "data.context_length": Field(
+        128, "Text is cut into windows of this many positions, which include BOS or other delimiters.", least=2
+    ),
     "data.dtype": Field(
         "auto",
-        "The type of the language model's matmuls. `auto` is bfloat16 on an accelerator, and float32 on CPU. "
+        "The type of the language model's matmuls. `auto` is float32 on CPU. "
+        "On an accelerator it is bfloat16, unless one pass shows that to be too coarse. "
         "A run that resumes keeps the type that it had.",
         choices=("auto", "float32", "bfloat16"),
+        may_change=True,
+    ),
+    "data.max_rounding_noise": Field(
+        0.003,
+        "With `data.dtype=auto`, the model runs in float32 if bfloat16 would add noise above this share of the "
+        "variance.",
         may_change=True,
     ),
     "data.backend": Field(
