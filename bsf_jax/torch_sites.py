@@ -13,25 +13,61 @@ from bsf_jax.errors import BsfError
 
 Activations = Float[torch.Tensor, "n T d"]
 _ROUNDINGS = 4  # how many rounding errors may separate a layer's output from the sum of its parts
+_LEAST_COSINE = 0.99  # of what one layer gives and the next is given, which a model may scale or round
 
 
 class StopForward(Exception):
     """A hook raises this to end a forward pass early."""
 
 
-def find_layers(stack: Any, num_layers: int) -> Any:
-    """Returns the list of layers in a model's text stack, which `get_decoder()` gives."""
-    for module in stack.modules():
-        if isinstance(module, torch.nn.ModuleList) and len(module) == num_layers:
-            return module
-    raise BsfError(f"{type(stack).__name__} has no list of {num_layers} layers.")
+def find_layers(model: Any) -> Any:
+    """Returns a model's list of layers: the text's in a multimodal model, and the encoder's in an encoder-decoder."""
+    config = model.config.get_text_config()
+    count = config.num_hidden_layers
+    whole = model.get_encoder() if model.config.is_encoder_decoder else model
+    # A vision tower may have as many layers as the text, but it has another kind of config.
+    stacks = [part for part in whole.modules() if is_transformers_model(part) and type(part.config) is type(config)]
+    for stack in [*stacks, whole]:
+        for module in stack.modules():
+            if isinstance(module, torch.nn.ModuleList) and len(module) == count:
+                return module
+    raise BsfError(f"{type(model).__name__} has no list of {count} layers.")
+
+
+def is_transformers_model(module: Any) -> bool:
+    """Returns whether this is a model from transformers, or a wrapper of one, and not just a layer."""
+    return isinstance(module, torch.nn.Module) and hasattr(module, "get_decoder")
+
+
+def models_around(model: Any, part: Any) -> list[Any]:
+    """Returns the model, and then each transformers model inside it that holds `part`, from the outside in."""
+    inside = (module for module in model.modules() if module is not model and is_transformers_model(module))
+    return [model, *(module for module in inside if any(held is part for held in module.modules()))]
+
+
+def check_layer(layer: Any, run_model: Callable[[], Any], width: int, tokens: int | None) -> None:
+    """Raises a `BsfError` unless a layer gives one vector for each token of the one sequence that `run_model` runs."""
+    _, _, leaving = _record(layer, run_model)
+    if leaving.ndim not in (2, 3) or leaving.shape[-1] != width or (tokens and leaving.numel() != tokens * width):
+        name = type(layer).__name__
+        raise BsfError(f"A {name} gives {tuple(leaving.shape)}, and not one vector of width {width} for each token.")
+
+
+def check_chained(layers: Any, run_model: Callable[[], Any]) -> None:
+    """Raises a `BsfError` unless what a layer gives is what the next is given. If not, it is no residual stream."""
+    if len(layers) < 3:
+        return
+    _, _, leaving = _record(layers[1], run_model)  # some models do more after their first layer
+    entering, _, _ = _record(layers[2], run_model)
+    if leaving.shape != entering.shape or torch.cosine_similarity(leaving, entering, dim=-1).median() < _LEAST_COSINE:
+        raise BsfError(f"The output of a {type(layers[1]).__name__} is not the residual stream that the next is given.")
 
 
 def find_sublayers(layer: Any, run_model: Callable[[], Any]) -> dict[str, Any]:
     """Returns the modules whose outputs a layer adds to the residual stream, under `attention` and `mlp`.
 
-    Their names differ from model to model, and a norm may follow each. So this calls `run_model` once, and looks for
-    the two parts of the layer for which output = input + first + second. Attention is the one that ran first.
+    Their names differ from model to model, and a norm may follow each. So this calls `run_model`, and looks for the two
+    parts of the layer for which output = input + first + second. Attention is the first that depends on other tokens.
     """
     entering, parts, leaving = _record(layer, run_model)
     added = leaving - entering
@@ -49,7 +85,16 @@ def find_sublayers(layer: Any, run_model: Callable[[], Any]) -> dict[str, Any]:
             f"The output of a {type(layer).__name__} is not its input plus an attention output plus an MLP output. "
             "Only the residual site can be used with this model."
         )
-    return {"attention": best[0], "mlp": best[1]}
+    with layer.register_forward_pre_hook(_negate_even_positions, with_kwargs=True):
+        _, changed, _ = _record(layer, run_model)
+
+    def change_at_odd_positions(part: Any) -> float:
+        return float((changed[part] - parts[part])[:, 1::2].norm() / parts[part][:, 1::2].norm())
+
+    first, second = best
+    if change_at_odd_positions(first) <= precision < change_at_odd_positions(second):
+        return {"attention": second, "mlp": first}
+    return {"attention": first, "mlp": second}
 
 
 def hook_output(module: Any, function: Callable[[torch.Tensor], torch.Tensor | None]) -> Any:
@@ -95,6 +140,12 @@ def _record(layer: Any, run_model: Callable[[], Any]) -> tuple[Activations, dict
         if len(calls) == 1 and calls[0].numel() == leaving.numel()
     }
     return inputs[0], parts, leaving
+
+
+def _negate_even_positions(_module: Any, arguments: Any, keywords: Any) -> tuple[Any, Any]:
+    x = (arguments[0] if arguments else keywords["hidden_states"]).clone()
+    x[:, ::2] *= -1
+    return ((x, *arguments[1:]), keywords) if arguments else (arguments, keywords | {"hidden_states": x})
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

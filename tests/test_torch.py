@@ -9,7 +9,7 @@ import transformers
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import write_dictionary
-from bsf_jax.formats.site import Site
+from bsf_jax.formats.site import Delimiters, Site
 from bsf_jax.kinds import KINDS
 from bsf_jax.torch import Codes, load_module, spliced
 from bsf_jax.torch import module as implementation
@@ -179,24 +179,152 @@ def test_two_dictionaries_in_one_layer_with_a_cache_and_no_mask(model):
         first = model(torch.tensor([token_ids[:-1]]), use_cache=True)
         last = model(torch.tensor([token_ids[-1:]]), past_key_values=first.past_key_values)
         with pytest.raises(BsfError, match="outside a call"):
-            model.base_model(torch.tensor([token_ids]))
+            parts["mlp"](torch.ones(1, 5, 12))
     found = torch.cat([first.logits[0], last.logits[0]])
     assert relative_error(found, logits_by_hand(model, parts, dictionaries, token_ids)) < 1e-4
     assert torch.equal(model(torch.tensor([token_ids])).logits, clean)
 
 
-def test_a_recurrent_model_is_spliced_in_cached_generation_too():
+def generation_error(model, parts, generate=None, **options):
+    """Returns how far the logits of spliced generation are from splicing each prompt and its continuation by hand."""
+    dictionary = dictionary_at("residual")
+    options = left_padded() | {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True} | options
+    with spliced(generate or model, load_module(dictionary)):
+        found = (generate or model).generate(**options)
+    errors = []
+    for row, prompt in enumerate(PROMPTS[: len(found.sequences)]):
+        expected = logits_by_hand(model, parts, [dictionary], prompt + found.sequences[row, -3:-1].tolist())
+        errors.append(relative_error(torch.stack(found.logits)[:, row], expected[-3:]))
+    return max(errors)
+
+
+def other_model(family, **options):
     torch.manual_seed(0)
-    config = transformers.MambaConfig(vocab_size=40, hidden_size=12, num_hidden_layers=3, eos_token_id=None)
-    model = transformers.MambaForCausalLM(config).eval()
+    sizes = {"vocab_size": 40, "hidden_size": 12, "num_hidden_layers": 3, "num_attention_heads": 2}
+    ids = {"bos_token_id": BOS, "eos_token_id": None, "pad_token_id": 1}
+    config = transformers.AutoConfig.for_model(family, **sizes | ids | options, initializer_range=0.3)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    layers = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    return model, {"residual": layers[1]}
+
+
+UNPADDED = {"input_ids": torch.tensor(PROMPTS[:1]), "attention_mask": None}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "options"),
+    [
+        ("mamba", {}, {}),  # its cache may not count tokens
+        ("rwkv", {}, UNPADDED),  # its cache is a list of tensors
+        ("bloom", {}, {"cache_implementation": "static"}),  # no positions, and a mask as long as the cache
+        ("mpt", {}, {"cache_implementation": "static"}),  # no positions, and a mask of four axes
+        ("recurrent_gemma", {"intermediate_size": 16, "head_dim": 8}, {"cache_implementation": "static"}),
+    ],
+)
+def test_generation_is_spliced_whatever_the_model_is_told_of_earlier_tokens(family, sizes, options):
+    assert generation_error(*other_model(family, **sizes), **options) < 1e-4
+
+
+def test_generation_from_embeddings_leaves_every_bos_alone(model):
+    model, parts = model
+    token_ids = [17, 8, BOS, 30]
+    embeddings = model.get_input_embeddings()(torch.tensor([token_ids]))
+    dictionary = dictionary_at("residual")
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    with spliced(model, load_module(dictionary)):
+        found = model.generate(inputs_embeds=embeddings, **options)
+    expected = logits_by_hand(model, parts, [dictionary], token_ids + found.sequences[0, -3:-1].tolist())
+    assert relative_error(torch.cat(found.logits), expected[-3:]) < 1e-4
+
+
+def test_beams_are_the_same_with_and_without_a_cache(model):
+    model, _ = model
+    options = {"max_new_tokens": 4, "num_beams": 3, "output_scores": True, "return_dict_in_generate": True}
+    clean = model.generate(**left_padded(), **options)
+    with spliced(model, load_module(dictionary_at("residual"))):
+        cached, uncached = (model.generate(**left_padded(), **options, use_cache=flag) for flag in (True, False))
+    assert torch.equal(cached.sequences, uncached.sequences)
+    assert relative_error(cached.sequences_scores, uncached.sequences_scores) < 1e-4
+    assert relative_error(clean.sequences_scores, uncached.sequences_scores) > 1e-2
+
+
+@torch.no_grad()
+def test_each_sequence_of_a_packed_row_is_spliced_as_if_alone(model):
+    model, parts = model
+    dictionary = dictionary_at("residual")
+    positions = torch.tensor([[position for prompt in PROMPTS for position in range(len(prompt))]])
+    with spliced(model, load_module(dictionary)):
+        found = model(torch.tensor([PROMPTS[0] + PROMPTS[1]]), position_ids=positions, use_cache=False).logits[0]
+    expected = torch.cat([logits_by_hand(model, parts, [dictionary], prompt) for prompt in PROMPTS])
+    assert relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_peft_model_is_spliced_in_calls_and_in_generation(use_cache):
+    import peft
+
+    model, parts = other_model("llama", intermediate_size=16)
+    config = peft.LoraConfig(r=2, target_modules=["v_proj"], task_type="CAUSAL_LM", init_lora_weights=False)
+    wrapped = peft.get_peft_model(model, config).eval()
+    assert generation_error(model, parts, wrapped, use_cache=use_cache) < 1e-4
+    dictionary = dictionary_at("residual")
+    with spliced(wrapped, load_module(dictionary)), torch.no_grad():
+        found = wrapped(**left_padded(), use_cache=use_cache).logits[1, -3:]
+    assert relative_error(found, logits_by_hand(model, parts, [dictionary], PROMPTS[1])) < 1e-4
+
+
+@torch.no_grad()
+def test_the_text_of_a_multimodal_model_is_spliced_after_its_padding():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 12, "intermediate_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
+    text = sizes | {"num_key_value_heads": 2, "head_dim": 6, "vocab_size": 40, "bos_token_id": BOS, "pad_token_id": 1}
+    config = transformers.Gemma3Config(text_config=text, vision_config=sizes | {"image_size": 8, "patch_size": 4})
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
     dictionary = dictionary_at("residual")
     with spliced(model, load_module(dictionary)):
-        found = model.generate(
-            torch.tensor([[17, 8]]), max_new_tokens=3, output_logits=True, return_dict_in_generate=True
-        )
-    parts = {"residual": model.backbone.layers[1]}
-    expected = logits_by_hand(model, parts, [dictionary], found.sequences[0, :-1].tolist())
-    assert relative_error(torch.cat(found.logits), expected[-3:]) < 1e-4
+        found = model(**left_padded()).logits[1, -3:]
+    parts = {"residual": model.model.language_model.layers[1]}
+    assert relative_error(found, logits_by_hand(model, parts, [dictionary], PROMPTS[1])) < 1e-4
+
+
+@torch.no_grad()
+def test_an_encoder_decoder_is_spliced_in_its_encoder_where_the_dictionary_was_trained():
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=40, d_model=12, d_kv=6, d_ff=16, num_layers=3, num_heads=2)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    module = load_module(dictionary_at("residual"))
+    inputs = {"input_ids": torch.tensor([[17, 8, 30]]), "decoder_input_ids": torch.tensor([[0, 5]])}
+    with spliced(model, module):
+        found = model(**inputs).logits
+    assert relative_error(found, model(**inputs).logits) > 1e-2
+    with model.encoder.block[1].register_forward_hook(lambda _m, _i, out: (module.splice(out[0]), *out[1:])):
+        assert relative_error(found, model(**inputs).logits) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("delimiters", "token_ids", "is_text"),
+    [
+        (Delimiters((7,), (9,)), [7, 5, 6, 9], [False, True, True, False]),  # as BERT's
+        (Delimiters((), (9,)), [4, 5, 6, 9], [True, True, True, False]),  # as T5's
+        (Delimiters((7, 8)), [7, 8, BOS, 9], [False, False, True, True]),  # the config's BOS is not among them
+    ],
+)
+@torch.no_grad()
+def test_the_delimiters_that_the_dictionary_records_pass_through(delimiters, token_ids, is_text):
+    model, parts = other_model("gpt2")
+    dictionary = dictionary_at("residual")
+    site = dataclasses.replace(dictionary.site, delimiters=delimiters)
+    module = load_module(dataclasses.replace(dictionary, site=site))
+    seen = []
+    with (
+        parts["residual"].register_forward_hook(lambda _m, _i, x: seen.append(x[0])),
+        spliced(model, module),
+        parts["residual"].register_forward_hook(lambda _m, _i, x: seen.append(x[0])),
+    ):
+        model(torch.tensor([[1, *token_ids]]), attention_mask=torch.tensor([[0, 1, 1, 1, 1]]))
+    before, after = seen
+    assert (before != after).any(-1).tolist() == [False, *is_text]
+    torch.testing.assert_close(module.splice(before[1:]), after[1:])
 
 
 def test_with_the_error_kept_a_codes_gradient_predicts_a_small_edit(model):

@@ -63,6 +63,8 @@ def _lack_in_jax(repository: Repository) -> str | None:
     """Names what the model uses and the JAX back end lacks, or returns None."""
     if repository.is_trusted and getattr(repository.config, "auto_map", None):
         return "remote code"
+    if repository.adapter_files:
+        return "an adapter"
     try:
         decoder_spec(repository.config)
     except BsfError as lack:

@@ -3,26 +3,18 @@
 To add one, write a function for its config and one for a layer's weights, and list them in `ARCHITECTURES`.
 """
 
-import dataclasses
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from bsf_jax.errors import BsfError
 from bsf_jax.lm.attention import Attention, AttentionWeights
+from bsf_jax.lm.config_fields import Watched, check_unread_fields
 from bsf_jax.lm.decoder import ACTIVATIONS, DecoderSpec, Layer
 from bsf_jax.lm.linear_attention import LinearAttention, LinearAttentionWeights
 from bsf_jax.lm.parts import Affine, Norm
 from bsf_jax.lm.rotary import rotary_from
 
 Tensors = Callable[[str], Any]  # a weight by its name
-# Fields that the JAX model reads elsewhere, or that change nothing in a forward pass at inference.
-_HARMLESS = re.compile(
-    r".*(dropout|pdrop|_token_id)|summary_.*|output_.*|architectures|chunk_size_feed_forward|dtype|id2label|label2id"
-    r"|initializer_range|is_decoder|max_position_embeddings|n_positions|pretraining_tp|problem_type|return_dict"
-    r"|reorder_and_upcast_attn|tie_word_embeddings|transformers_version|use_cache|vocab_size"
-    r"|attention_bias|mlp_bias|max_window_layers|use_sliding_window"
-)
 _FOR_IMAGES = ("mrope_section", "mrope_interleaved")
 
 
@@ -44,35 +36,17 @@ def decoder_spec(config: Any) -> DecoderSpec:
         raise BsfError("quantized weights")
     if text.model_type not in ARCHITECTURES:
         raise BsfError(f"the {config.model_type} architecture")
-    watched = _Watched(text)
-    defaults = type(text)()
+    watched = Watched(text)
     spec = ARCHITECTURES[text.model_type].spec(watched)
     if spec.activation not in ACTIVATIONS:
         raise BsfError(f"the activation {spec.activation!r}")
-    # So an option that a later transformers adds is refused too.
-    for name in sorted({field.name for field in dataclasses.fields(text)} - watched.names):
-        if not _HARMLESS.fullmatch(name) and (getattr(text, name) or None) != (getattr(defaults, name) or None):
-            raise BsfError(f"{name}={getattr(text, name)!r}")
-    if text.to_dict().get("per_layer_config"):
-        raise BsfError("per_layer_config")
+    check_unread_fields(config, text, watched.names)
     return spec
 
 
 def affine(tensor: Tensors, name: str, has_bias: bool = False) -> Affine:
     """Reads a module's weight, and its bias if it has one."""
     return Affine(tensor(f"{name}.weight"), tensor(f"{name}.bias") if has_bias else None)
-
-
-class _Watched:
-    """A config that notes which of its fields are read."""
-
-    def __init__(self, config: Any):
-        self._config = config
-        self.names = set[str]()
-
-    def __getattr__(self, name: str) -> Any:
-        self.names.add(name)
-        return getattr(self._config, name)
 
 
 def _gpt2(config: Any) -> DecoderSpec:

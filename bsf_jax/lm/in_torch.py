@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -18,11 +19,14 @@ from bsf_jax.errors import BsfError, cause_of
 from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Replacement, Targets, Tokens
 from bsf_jax.lm.repository import Repository, is_passing
 from bsf_jax.lm.weights import check_nothing_alters
-from bsf_jax.torch_sites import StopForward, find_layers, find_sublayers, hook_output
+from bsf_jax.torch_sites import StopForward, check_chained, check_layer, find_layers, find_sublayers, hook_output
 
 _POSITIONS_A_PASS = 8192  # the GPUs that share a model take turns, so a pass must fit on one
 _TO_USE_THE_CPU = "To run it on the CPU, slowly, give --backend torch, or set data.backend."
-_PREDICTING_CLASSES = ("CausalLM", "LMHead", "ConditionalGeneration")
+_SOME_TOKENS = Tokens(np.arange(1, 9, dtype=np.int32)[None], np.ones((1, 8), bool))  # to see what the modules do
+_PADDING_TOLERANCE = {"float32": 1e-3, "bfloat16": 3e-2}  # for the relative change of a token, from rounding alone
+_LARGE = 1024  # the size of the inputs that test a norm, so that its epsilon does not matter
+_NORM_TOLERANCE = 0.03  # for the relative error of the logit lens, which bfloat16 alone makes 0.005
 
 
 class TorchModel(LanguageModel):
@@ -35,24 +39,24 @@ class TorchModel(LanguageModel):
         # JAX would take three quarters of each GPU. It reads this when it first looks for its devices.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         super().__init__(repository, dtype)
+        if repository.adapter_files and not importlib.util.find_spec("peft"):  # transformers would leave it out
+            raise BsfError(
+                f"{repository.name} has an adapter beside its weights. Install peft to apply it, "
+                "or delete adapter_config.json if it is already merged into them."
+            )
         self._may_use_cpu = may_use_cpu
-        self._sublayers: dict[int, dict[str, Any]] = {}
+        self._modules: dict[tuple[int, str], Any] = {}  # by layer and site
         if not may_use_cpu and not self._has_accelerator() and jax.default_backend() != "cpu":
             raise BsfError(
                 f"{repository.name} needs PyTorch, and this PyTorch cannot use the host's "
                 f"{jax.default_backend().upper()}s. {_TO_USE_THE_CPU}"
             )
 
-    @property
-    def predicts(self) -> bool:
-        """Whether it gives logits for the next token. An encoder and a vision model do not."""
-        return self._auto_class is not transformers.AutoModel
-
     def cost(self, layer: int, devices: int, context_length: int = 128) -> tuple[int, int]:
         """See `LanguageModel.cost`. The weights of all layers count, since all are loaded."""
         with torch.device("meta"):
             model = self._auto_class.from_config(self.repository.config, trust_remote_code=self.repository.is_trusted)
-        used = sum(weight.numel() for weight in self._layers_of(model)[: layer + 1].parameters())
+        used = sum(weight.numel() for weight in find_layers(model)[: layer + 1].parameters())
         attention = (layer + 1) * self.width * context_length  # as if heads filled the width, and saw half the keys
         return model.num_parameters() * getattr(torch, self.dtype).itemsize // devices, 2 * (used + attention)
 
@@ -77,14 +81,13 @@ class TorchModel(LanguageModel):
     ) -> list[Any]:
         """Gives each window a row of its own, since not every model can keep the windows of a row apart."""
         found = [np.zeros((ids.size, self.width), np.float32) for _ in layers]
-        for slots, mask in _unpacked(positions.ravel()):
+        for slots, mask in _unpacked(positions.ravel(), may_pad=self._ignores_padding):
             captured = self._activations(Tokens(ids.ravel()[slots], mask), layers, site)
             for whole, activations in zip(found, captured, strict=True):
                 whole[slots[mask]] = activations[mask]
         return [whole.reshape(*ids.shape, self.width) for whole in found]
 
     def _logits(self, tokens: Tokens, replacement: Replacement | None) -> Any:
-        self._check_predicts()
         inputs = self._inputs(tokens)
         with contextlib.ExitStack() as hooks, torch.no_grad():
             if replacement:
@@ -96,7 +99,6 @@ class TorchModel(LanguageModel):
         return self._logits(tokens, replacement)[np.arange(len(tokens.ids)), tokens.last]
 
     def _gradient(self, tokens: Tokens, targets: Targets, layer: int, site: str, at: np.ndarray | None) -> Gradient:
-        self._check_predicts()
         inputs = self._inputs(tokens)
         leaves = []
 
@@ -114,7 +116,6 @@ class TorchModel(LanguageModel):
         return Gradient(_to_numpy(leaves[0]), _to_numpy(gradient), _to_numpy(log_probability))
 
     def _generate(self, prompts: Tokens, tokens: int, edit: Edit | None, temperature: float, seed: int) -> np.ndarray:
-        self._check_predicts()
         model = self._model
         sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
         # The model's own config would bring its penalties and its sampling with it.
@@ -130,19 +131,37 @@ class TorchModel(LanguageModel):
         return whole[:, prompts.ids.shape[1] :].cpu().numpy()
 
     def _head_and_final_norm(self) -> tuple[np.ndarray, np.ndarray, bool]:
-        """Norms store their gain in several ways, so this reads it from what the norm does to three inputs."""
-        self._check_predicts()
-        rows = self._model.get_output_embeddings().weight
-        norms = [module for module in self._model.get_decoder().children() if "Norm" in type(module).__name__]
-        if not norms or rows.shape[1] != self.width:
-            raise BsfError(f"{self.repository.name} has no logit lens: it does not end in a norm and one matrix.")
+        """Reads the gain from what reaches the head when chosen vectors leave the last layer, and checks it on another.
+
+        So it does not matter which module is the final norm, or how that stores its gain.
+        """
         # These have mean 0 and variance 1, so only the gain changes them.
         signs = np.resize(np.array([1, -1], np.float32), self.width)
-        ones = np.ones_like(signs)
-        probes = torch.from_numpy(1024 * np.stack([0 * ones, ones, signs]))  # large, so that epsilon does not matter
-        with torch.no_grad():
-            of_zeros, of_ones, of_signs = _to_numpy(norms[-1](probes.to(self._model.device, self._model.dtype)))
-        return _to_numpy(rows), (of_signs - of_zeros) * signs, np.allclose(of_ones, of_zeros, atol=1e-3)
+        other = np.random.default_rng(0).standard_normal(self.width, np.float32) + 1
+        head = self._model.get_output_embeddings()
+        seen = self._seen_by(head, _LARGE * np.stack([0 * signs, signs**2, signs, other]))
+        if seen and seen[0].shape[1] == self.width:
+            (of_zeros, of_ones, of_signs, _), logits = seen
+            rows = _to_numpy(head.weight)
+            gain = (of_signs - of_zeros) * signs
+            centres = np.allclose(of_ones, of_zeros, atol=1e-3)
+            expected = rows @ (gain * (other - centres * other.mean()))
+            if np.linalg.norm(_unit(logits[3] - logits[0]) - _unit(expected)) < _NORM_TOLERANCE:
+                return rows, gain, centres
+        raise BsfError(f"{self.repository.name} has no logit lens: it does not end in a norm and one matrix.")
+
+    def _seen_by(self, head: Any, residuals: Float[np.ndarray, "T d"]) -> list[np.ndarray]:
+        """Returns the head's input and its output when these leave the last layer, or nothing if it is not called."""
+        seen: list[np.ndarray] = []
+
+        def keep(_module: Any, arguments: Any, output: torch.Tensor) -> None:
+            seen[:] = [_to_numpy(tensor).reshape(len(residuals), -1) for tensor in (arguments[0], output)]
+
+        if isinstance(getattr(head, "weight", None), torch.Tensor):
+            tokens = Tokens(np.ones((1, len(residuals)), np.int32), np.ones((1, len(residuals)), bool))
+            with head.register_forward_hook(keep):
+                self._logits(tokens, Replacement(self.num_layers - 1, "residual", residuals[None]))
+        return seen
 
     @contextlib.contextmanager
     def _editing(self, edit: Edit, inputs: dict[str, Any]) -> Iterator[None]:
@@ -181,23 +200,37 @@ class TorchModel(LanguageModel):
         `inputs` are those of the coming pass. Returns the hook's handle.
         """
         count = len(next(iter(inputs.values())))
+        module = self._module_at(layer, site, inputs)
 
         def with_three_axes(output: torch.Tensor) -> torch.Tensor | None:
-            if output.shape[-1] != self.width or output.ndim not in (2, 3):
-                raise BsfError(f"The layers of {self.repository.name} give {tuple(output.shape)}, not [n, T, d].")
             changed = function(output.reshape(count, -1, self.width))
             return None if changed is None else changed.to(output).reshape(output.shape)
 
-        return hook_output(self._module_at(layer, site, inputs), with_three_axes)
+        return hook_output(module, with_three_axes)
 
     def _module_at(self, layer: int, site: str, inputs: dict[str, Any]) -> Any:
-        whole_layer = self._layers_of(self._model)[layer]
-        if site == "residual":
-            return whole_layer
-        if layer not in self._sublayers:
-            first_row = {name: tensor[:1] for name, tensor in inputs.items()}
-            self._sublayers[layer] = find_sublayers(whole_layer, lambda: self._model(**first_row))
-        return self._sublayers[layer][site]
+        """Finds a site by running the model on some tokens, or on the first image of `inputs`."""
+        if (layer, site) not in self._modules:
+            layers = find_layers(self._whole_model)
+            is_text = "input_ids" in inputs
+            sample = self._inputs(_SOME_TOKENS) if is_text else {"pixel_values": inputs["pixel_values"][:1]}
+            run_model = functools.partial(self._model, **sample)
+            check_layer(layers[layer], run_model, self.width, tokens=_SOME_TOKENS.ids.size if is_text else None)
+            if not self._modules:
+                check_chained(layers, run_model)
+            found = {"residual": layers[layer]} if site == "residual" else find_sublayers(layers[layer], run_model)
+            self._modules |= {(layer, name): module for name, module in found.items()}
+        return self._modules[layer, site]
+
+    @functools.cached_property
+    def _ignores_padding(self) -> bool:
+        """Whether the mask hides padding wholly. It does not from a convolution that looks ahead, for one."""
+        layers = [min(1, self.num_layers - 1)]
+        ids = _SOME_TOKENS.ids
+        (alone,) = self._activations(Tokens(ids[:, :4], np.ones((1, 4), bool)), layers, "residual")
+        (padded,) = self._activations(Tokens(ids, np.arange(ids.size)[None] < 4), layers, "residual")
+        errors = np.linalg.norm(padded[:, :4] - alone, axis=-1) / np.linalg.norm(alone, axis=-1)
+        return errors.max() < _PADDING_TOLERANCE[self.dtype]
 
     def _inputs(self, tokens: Tokens) -> dict[str, Any]:
         inputs = {"input_ids": tokens.ids, "attention_mask": tokens.mask}
@@ -205,9 +238,6 @@ class TorchModel(LanguageModel):
         if not tokens.mask[:, 0].all() and "position_ids" in inspect.signature(self._model.forward).parameters:
             inputs["position_ids"] = np.maximum(tokens.positions, 0)
         return {name: torch.from_numpy(array).long().to(self._model.device) for name, array in inputs.items()}
-
-    def _layers_of(self, model: Any) -> Any:
-        return find_layers(model.get_decoder() if self.predicts else model, self.num_layers)
 
     def _knows_quantization(self) -> bool:
         """transformers skips a quantization that config.json does not declare, or that it does not know."""
@@ -220,21 +250,31 @@ class TorchModel(LanguageModel):
     def _has_accelerator(self) -> bool:
         return torch.cuda.is_available()
 
-    def _check_predicts(self) -> None:
-        if not self.predicts:
-            raise BsfError(f"{self.repository.name} does not predict the next token.")
-
-    @functools.cached_property
-    def _auto_class(self) -> Any:
+    @property
+    def _has_head(self) -> bool:
+        """Of an encoder-decoder only the encoder is run, and a model of speech has no class that continues a text."""
         config = self.repository.config
-        if not any(name in str(config.architectures) for name in _PREDICTING_CLASSES):
+        continues_text = self._reads_images or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        has_own_code = self.repository.is_trusted and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+        return super()._has_head and (continues_text or has_own_code) and not config.is_encoder_decoder
+
+    @property
+    def _reads_images(self) -> bool:
+        return type(self.repository.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+    @property
+    def _auto_class(self) -> Any:
+        if not self._has_head:
             return transformers.AutoModel
-        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            return transformers.AutoModelForImageTextToText
-        return transformers.AutoModel if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        return transformers.AutoModelForImageTextToText if self._reads_images else transformers.AutoModelForCausalLM
+
+    @property
+    def _model(self) -> Any:
+        """The part that is run."""
+        return self._whole_model.get_encoder() if self.repository.config.is_encoder_decoder else self._whole_model
 
     @functools.cached_property
-    def _model(self) -> Any:
+    def _whole_model(self) -> Any:
         options = {"device_map": "auto"} if torch.cuda.is_available() else {}
         if getattr(self.config, "attn_logit_softcapping", None):  # the default attention leaves the cap out
             options["attn_implementation"] = "eager"
@@ -270,8 +310,6 @@ class TorchModel(LanguageModel):
                 f"{self.repository.name} does not fit in the free memory of this host's GPUs. If JAX holds it, "
                 f"set XLA_PYTHON_CLIENT_PREALLOCATE=false. {_TO_USE_THE_CPU}"
             )
-        if self.repository.config.is_encoder_decoder:
-            model = model.get_encoder()
         return model.eval().requires_grad_(False)
 
 
@@ -279,7 +317,13 @@ def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().to("cpu", torch.float32, copy=True).numpy()
 
 
-def _unpacked(positions: Int[np.ndarray, " N"]) -> Iterator[tuple[Int[np.ndarray, "n T"], Bool[np.ndarray, "n T"]]]:
+def _unit(vector: np.ndarray) -> np.ndarray:
+    return vector / np.linalg.norm(vector)
+
+
+def _unpacked(
+    positions: Int[np.ndarray, " N"], may_pad: bool
+) -> Iterator[tuple[Int[np.ndarray, "n T"], Bool[np.ndarray, "n T"]]]:
     """Yields passes with one window a row, longest first: where each token lies in `positions`, and the mask."""
     starts = np.flatnonzero(positions == 0)
     lengths = np.bincount(np.cumsum(positions == 0)[positions >= 0] - 1)
@@ -287,7 +331,8 @@ def _unpacked(positions: Int[np.ndarray, " N"]) -> Iterator[tuple[Int[np.ndarray
     while len(waiting):
         longest = lengths[waiting[0]]
         windows = waiting[: max(1, _POSITIONS_A_PASS // longest)]
-        windows = windows[2 * lengths[windows] >= longest]  # shorter ones would be mostly padding
+        shortest = longest / 2 if may_pad else longest  # shorter ones would be mostly padding
+        windows = windows[lengths[windows] >= shortest]
         mask = np.arange(longest) < lengths[windows, None]
         yield starts[windows, None] + np.where(mask, np.arange(longest), 0), mask
         waiting = waiting[len(windows) :]

@@ -17,10 +17,12 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
 from bsf_jax.errors import BsfError
+from bsf_jax.lm.architectures import ARCHITECTURES
 from bsf_jax.lm.fingerprint import fingerprint
 from bsf_jax.lm.repository import Repository
 
 Mask = Bool[ArrayLike, "n T"] | None  # false for padding, on either side
+_PREDICTING_CLASSES = ("CausalLM", "LMHead", "DoubleHeads", "ConditionalGeneration")
 
 
 class Edit(NamedTuple):
@@ -94,11 +96,9 @@ class LanguageModel(abc.ABC):
         num_layers: The number of layers.
         vocabulary_size: The number of token ids. 0 for a vision model.
         repository: Its files, with the tokenizer.
-        stands_for: If it is a copy of a model that earlier work names, the name and revision of that model.
     """
 
     backend: str
-    stands_for: tuple[str, str] | None = None
 
     def __init__(self, repository: Repository, dtype: str):
         if dtype not in ("auto", "float32", "bfloat16"):
@@ -189,6 +189,7 @@ class LanguageModel(abc.ABC):
             replace: A layer, and activations [n, T, d] that take the place of the model's own there.
             site: The site that `replace` is for.
         """
+        self._check_has_head()
         tokens = self._checked(token_ids, mask, [0], site)
         return self._logits(tokens, self._checked_replacement(replace, site, tokens))
 
@@ -200,6 +201,7 @@ class LanguageModel(abc.ABC):
         site: str = "residual",
     ) -> Float[np.ndarray, "n vocabulary"]:
         """Returns the logits for the token after each sequence's last. The arguments are those of `logits`."""
+        self._check_has_head()
         tokens = self._checked(token_ids, mask, [0], site)
         return self._next_logits(tokens, self._checked_replacement(replace, site, tokens))
 
@@ -225,6 +227,7 @@ class LanguageModel(abc.ABC):
             weights: The log probabilities of a sequence's targets are summed with these weights. With two targets,
                 (1, -1) gives a difference of logits.
         """
+        self._check_has_head()
         tokens = self._checked(token_ids, mask, [layer], site)
         count = len(tokens.ids)
         shape = np.shape(targets)
@@ -254,6 +257,7 @@ class LanguageModel(abc.ABC):
             temperature: 0 always takes the likeliest token.
             seed: The seed for sampling.
         """
+        self._check_has_head()
         if not len(prompts) or not all(map(len, prompts)):
             raise BsfError("Generation needs at least one prompt, and no prompt may be empty.")
         if tokens < 1 or temperature < 0:
@@ -274,6 +278,7 @@ class LanguageModel(abc.ABC):
         The final norm's gain is folded in, and so is its centring if it is a LayerNorm. Its division by the
         residual's length is not, so the result is right up to a positive factor. The JAX back end reads no layer.
         """
+        self._check_has_head()
         rows, gain, centres = self._head_and_final_norm()
         folded = rows.astype(np.float32)
         folded *= gain
@@ -300,8 +305,13 @@ class LanguageModel(abc.ABC):
 
     @property
     def predicts(self) -> bool:
-        """Whether it gives logits for the next token."""
-        return True
+        """Whether its logits predict the next token. They do not if it has no head for tokens, or sees later tokens."""
+        sees_later_tokens = any(
+            not getattr(config, "is_causal", True)
+            or getattr(config, "use_bidirectional_attention", None) in (True, "all")
+            for config in (self.config, self.repository.config)
+        )
+        return self._has_head and not sees_later_tokens
 
     @functools.cached_property
     def end_tokens(self) -> list[int]:
@@ -345,6 +355,20 @@ class LanguageModel(abc.ABC):
     @abc.abstractmethod
     def _head_and_final_norm(self) -> tuple[Float[np.ndarray, "vocabulary d"], Float[np.ndarray, " d"], bool]:
         """Returns the output matrix, the final norm's gain, and whether that norm subtracts the mean."""
+
+    @property
+    def _has_head(self) -> bool:
+        """Whether it was saved with a head for tokens. An encoder, a classifier or a reward model was not."""
+        config = self.repository.config
+        if config.architectures:
+            return any(part in name for name in config.architectures for part in _PREDICTING_CLASSES)
+        # The config does not say which class it was saved from. The architectures of JAX are all decoders.
+        known = ARCHITECTURES.get(self.config.model_type)
+        return known is not None and bool(config.tie_word_embeddings or self.repository.full_name(known.head))
+
+    def _check_has_head(self) -> None:
+        if not self._has_head:
+            raise BsfError(f"{self.repository.name} does not predict the next token: it has no head for tokens.")
 
     def _has_accelerator(self) -> bool:
         return jax.default_backend() != "cpu"

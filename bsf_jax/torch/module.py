@@ -13,6 +13,7 @@ from bsf_jax.analysis.dictionary import load_dictionary
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.paths import PathLike
+from bsf_jax.formats.site import Delimiters
 
 _WORKING_FLOATS = 2**25  # the most codes that exist at once, for tokens times latents: 128 MiB in float32
 
@@ -123,7 +124,8 @@ class DictionaryModule(torch.nn.Module):
 
         Args:
             x: Raw activations.
-            where: True for the tokens to replace. By default, all but the first of each sequence, which is BOS.
+            where: True for the tokens to replace. By default, each sequence is taken for a whole window, and its
+                delimiters are left out. For most models that is only the first token, BOS.
             edit: Takes the `Codes` of all the tokens, and returns those to decode in their place.
             keep_error: Add back what the dictionary fails to reconstruct, so that only `edit` changes anything.
         """
@@ -131,7 +133,7 @@ class DictionaryModule(torch.nn.Module):
         if where is None:
             if x.ndim < 2:
                 raise BsfError(f"Without `where`, x must have shape [..., T, d], not {tuple(x.shape)}.")
-            is_replaced[..., :1] = False
+            is_replaced &= self._between_delimiters(x.shape[-2]).to(x.device)
         elif isinstance(where, Tensor) and where.shape == is_replaced.shape:
             is_replaced &= where.to(is_replaced)
         else:
@@ -147,6 +149,12 @@ class DictionaryModule(torch.nn.Module):
         if keep_error:
             replacement = x + (replacement - self.decode(codes)).to(x.device)
         return torch.where(is_replaced, replacement.to(x), x)
+
+    def _between_delimiters(self, length: int) -> Bool[Tensor, " T"]:
+        delimiters = self.site and self.site.delimiters
+        opening, closing = map(len, delimiters) if isinstance(delimiters, Delimiters) else (1, 0)
+        positions = torch.arange(length)
+        return (positions >= opening) & (positions < length - closing)
 
     def _encode_rows(self, x: Float[Tensor, "N d"]) -> Codes:
         encoder = self.frames if self.encoder is None else self.encoder
