@@ -4,7 +4,7 @@
 |---------------|----------------------------------------------------|-----------|------------------------------|
 | Bad input     | `BsfError`, a path that cannot be used, no memory  | 2         | ends the job                 |
 | Damage        | `Damaged`                                          | 2         | ends the job                 |
-| Passing fault | any other `OSError`: a timeout, a 503, a full disk | 74        | restarts it, a few times     |
+| Passing fault | any other `OSError`: a 503, a full disk, a bad GPU | 74        | restarts it, a few times     |
 | Crash         | any other exception                                | 1         | restarts it, a few times     |
 | Signal        | `Stopped`                                          | 75        | requeues it, if it can       |
 | `bsf cancel`  | `Cancelled`                                        | 3         | ends the job                 |
@@ -21,7 +21,8 @@ PASSING_FAULT = 74  # EX_IOERR
 STOPPED = 75  # EX_TEMPFAIL
 
 _BAD_PATHS = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)
-_BAD_PATH_NUMBERS = (errno.ENAMETOOLONG, errno.ELOOP, errno.EROFS)  # these have no class of their own
+UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV)  # what a file system answers if it can never do that
+_BAD_PATH_NUMBERS = (errno.ENAMETOOLONG, errno.ELOOP, errno.EROFS, *UNSUPPORTED)  # these have no class of their own
 
 
 class BsfError(ValueError):

@@ -8,14 +8,21 @@ from pathlib import Path
 
 import psutil
 
+from bsf_jax.config import load_config
 from tests.helpers import small_settings
 
 BSF = str(Path(sys.executable).parent / "bsf")
 ANY_MESH = {"mesh__data": 0, "mesh__model": 0}
+RECOMMENDED = "--config=recommended"
 
 
 def train_flags(data, workdir, **overrides):
     return [f"--workdir={workdir}", *(f"--config.{k}={v}" for k, v in small_settings(data, **overrides).items())]
+
+
+def small_recommended(data, **overrides):
+    """The config of a command with `RECOMMENDED` and the same `train_flags`."""
+    return load_config("recommended", small_settings(data, **overrides))
 
 
 def bsf(*arguments, code=0, **options):
@@ -49,7 +56,8 @@ def logged(workdir):
 
 
 def saved_steps(workdir):
-    return sorted(int(path.name) for path in workdir.glob("checkpoints/*") if path.name.isdigit())
+    steps = [path.name for path in workdir.glob("checkpoints/*") if (path / "commit_success.txt").exists()]
+    return sorted(int(step) for step in steps if step.isdigit())
 
 
 def is_gone(process):

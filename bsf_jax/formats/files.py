@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from bsf_jax.errors import BsfError, Damaged, reworded
+from bsf_jax.errors import UNSUPPORTED, BsfError, Damaged, reworded
 from bsf_jax.formats.paths import bucket_client, bucket_errors, is_remote, upload
 from bsf_jax.formats.tensor_header import make_header
 
@@ -33,7 +33,10 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
                 os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise reworded(error, f"Cannot write {path}: {error.strerror or error}.") from error
+        message = f"Cannot write {path}: {error.strerror or error}."
+        if error.errno in UNSUPPORTED:
+            message += " Its file system must be able to rename a file. Use a disk, or give a bucket as a gs:// URL."
+        raise reworded(error, message) from error
     finally:
         with contextlib.suppress(OSError):  # it must not hide the error above
             partial.unlink()

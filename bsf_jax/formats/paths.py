@@ -18,14 +18,19 @@ def is_remote(path: PathLike) -> bool:
     return os.fspath(path).startswith("gs://")
 
 
+def check_scheme(path: PathLike) -> None:
+    """Refuses any URL but a bucket's. `Path` would make a local folder named "s3:"."""
+    if "://" in os.fspath(path) and not is_remote(path):
+        raise BsfError(f"{path} is neither a local path nor a gs:// URL.")
+
+
 def to_path(path: PathLike) -> Path:
     """Returns a local path, or one in a bucket that can be reached.
 
     A bucket's path has the methods of `Path`, except `resolve`, `rglob` and `stat().st_*`.
     """
     if not is_remote(path):
-        if "://" in os.fspath(path):  # Path would make a local folder named "s3:"
-            raise BsfError(f"{path} is neither a local path nor a gs:// URL.")
+        check_scheme(path)
         return Path(path).expanduser()
     with bucket_errors("reach", path):
         bucket_client().exists(os.fspath(path))
@@ -56,7 +61,8 @@ def bucket_errors(verb: str, path: PathLike) -> Iterator[None]:
         raise FileNotFoundError(f"Cannot {verb} {path}: {cause}.") from error
     except Exception as error:  # credentials, HTTP and the network each fail in their own way
         message = f"Cannot {verb} {path}: {' '.join(cause_of(error).split())}"
-        if getattr(error, "code", None) == 401 or str(error).startswith("Forbidden"):
+        # A 401 is no such refusal. A token has expired or could not be fetched, and the next start asks for a new one.
+        if str(error).startswith("Forbidden"):
             raise PermissionError(message) from error
         if isinstance(error, ValueError):  # a request that the server calls bad, or credentials that do not parse
             raise BsfError(message) from error
@@ -71,10 +77,13 @@ def make_folder(folder: Path) -> None:
 
 def check_space(folder: Path, needed: int, subject: str) -> None:
     """Raises `BsfError` if a folder's disk has fewer than `needed` bytes free. The message begins with `subject`."""
-    if not is_remote(folder) and needed > (free := shutil.disk_usage(folder).free):
+    if is_remote(folder):
+        return
+    disk = shutil.disk_usage(folder)
+    if disk.total and needed > disk.free:  # a mounted bucket may give its size as 0
         from tqdm import tqdm
 
-        sizes = [tqdm.format_sizeof(count, "B") for count in (needed, free)]
+        sizes = [tqdm.format_sizeof(count, "B") for count in (needed, disk.free)]
         raise BsfError(f"{subject} needs {sizes[0]} more, and the disk of {folder} has {sizes[1]} free.")
 
 
@@ -96,14 +105,24 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def move_folder(folder: Path, destination: Path) -> None:
-    """Renames a folder. A bucket cannot, so there every object is copied before any is deleted."""
+    """Moves a folder, a file at a time. A bucket cannot rename a folder, even where it is mounted as a disk."""
+    for path in files_under(folder):
+        moved = destination / path.relative_to(folder)
+        if is_remote(folder):
+            with bucket_errors("move", folder):
+                bucket_client().cp_file(str(path), str(moved))
+        else:
+            make_folder(moved.parent)
+            path.rename(moved)
+    remove_folder(folder)
+
+
+def remove_folder(folder: Path) -> None:
+    """Deletes a folder, and all that it holds."""
     if not is_remote(folder):
-        make_folder(destination.parent)
-        folder.rename(destination)
+        shutil.rmtree(folder)
         return
-    with bucket_errors("move", folder):
-        for path in files_under(folder):
-            bucket_client().cp_file(str(path), str(destination / path.relative_to(folder)))
+    with bucket_errors("delete", folder):
         for name in bucket_client().find(str(folder)):
             bucket_client().rm_file(name)
 

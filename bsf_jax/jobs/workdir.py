@@ -8,7 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bsf_jax.config import FIELDS, flatten, with_inherited
+from bsf_jax.config import CONFIG_VERSION, FIELDS, flatten, resumed_settings
 from bsf_jax.formats import codes, dictionary, files, paths
 
 FORMAT_VERSION = 1
@@ -78,8 +78,10 @@ class Workdir:
         return complete_steps(self.checkpoints)
 
     def settings(self, config: ConfigDict) -> dict[str, Any]:
-        """Returns the config's settings, with the recorded value of each that a warm start leaves to its dictionary."""
-        return with_inherited(config, self.record["config"]) if "config" in self.record else flatten(config)
+        """Returns the config's settings, with the recorded value of each that it leaves to the run."""
+        if "config" not in self.record:
+            return flatten(config)
+        return resumed_settings(config, self.record["config"], self.record.get("config_version", 1))
 
     def check_config(self, config: ConfigDict) -> None:
         """Refuses a config that differs from the recorded one, in a field that may not change during a run."""
@@ -100,11 +102,13 @@ class Workdir:
         A run that resumes keeps the settings that were derived at its first start, even if a release changes the rules.
         """
         self._refuse_changes("data", data)
-        first = self.record if self.is_used else {"id": uuid.uuid4().hex[:16], "derived": derived}
+        new = {"id": uuid.uuid4().hex[:16], "derived": derived, "config_version": CONFIG_VERSION}
+        first = self.record if self.is_used else new
         record = {
             "format_version": FORMAT_VERSION,
             "id": first["id"],
             "derived": first["derived"],
+            "config_version": first.get("config_version", 1),
             "config": flatten(config),
             "data": data,
             "checksums": checksums,
@@ -140,9 +144,8 @@ class Workdir:
 def complete_steps(folder: Path) -> list[int]:
     """Returns the steps whose checkpoints are written to their end, oldest first."""
     steps = sorted(int(name) for name in paths.names_in(folder) if name.isdigit())
-    if paths.is_remote(folder):  # there, a checkpoint has its final name from the start
-        return [step for step in steps if _COMMITTED in paths.names_in(folder / str(step))]
-    return steps
+    # A checkpoint has its final name from the start, since a bucket cannot rename a folder.
+    return [step for step in steps if _COMMITTED in paths.names_in(folder / str(step))]
 
 
 def workdir_around(name: str) -> str | None:

@@ -13,6 +13,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint
+import tensorstore
 from etils import epath
 from jaxtyping import Array, UInt32
 from orbax.checkpoint import v1 as ocp
@@ -24,7 +25,10 @@ from bsf_jax.jobs.workdir import complete_steps
 from bsf_jax.training.state import TrainState
 
 _log = logging.getLogger(__name__)
-_SET_ASIDE = "damaged"  # beside the checkpoints, since in a bucket Orbax deletes any stranger among them
+_SET_ASIDE = "damaged"
+_CHECKPOINT_NAME = re.compile(
+    r"[1-9]\d*(\.orbax-checkpoint-tmp)?"
+)  # releases up to 0.2 gave unfinished ones that suffix
 _RETRY_SECONDS = (1, 4)
 # The fields of the state that have another name in a checkpoint.
 _STORED_NAMES = {"second_moment": "power", "candidate_row": "scout", "candidate_worth": "scout_worth"}
@@ -40,13 +44,16 @@ class Checkpoints:
         self._saving: Any = None
         context = ocp.Context()
         context.array.saving.use_compression = False  # weights hardly shrink, and it takes cores from training
+        context.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE  # a mounted bucket cannot rename a folder
+        # Replicas may differ in their last bits. The checksum is the first replica's, so that one is saved whole.
+        context.array.saving.use_replica_parallel = False
         context.multiprocessing.barrier_sync_key_prefix = name
+        hosts.on_first(lambda: _prepare(folder))
         with self._writing():
             self._checkpointer = ocp.training.Checkpointer(
                 paths.absolute(folder),
                 context=context,
                 preservation_policy=ocp.training.preservation_policies.LatestN(keep),
-                cleanup_tmp_directories=True,
             )
 
     def __enter__(self) -> Self:
@@ -88,6 +95,31 @@ class Checkpoints:
             cause = "the disk is full" if "No space left" in str(error) else cause_of(error)
             advice = "The earlier ones are whole, and the same command resumes."
             raise OSError(f"Cannot write a checkpoint to {self._folder}: {cause}. {advice}") from error
+
+
+def _prepare(folder: Path) -> None:
+    """Checks that checkpoints can be written, and deletes unfinished ones. Orbax would delete a user's folders too."""
+    paths.make_folder(folder)
+    if not paths.is_remote(folder):
+        _check_locks(folder)
+    complete = [str(step) for step in complete_steps(folder)]
+    for name in paths.names_in(folder):
+        if _CHECKPOINT_NAME.fullmatch(name) and name not in complete:
+            _log.info(f"Deleting {folder / name}, a checkpoint that was never finished.")
+            paths.remove_folder(folder / name)
+
+
+def _check_locks(folder: Path) -> None:
+    """Refuses a file system without locks. TensorStore, which writes for Orbax, locks a file as it writes it."""
+    try:
+        files = tensorstore.KvStore.open({"driver": "file", "path": f"{folder.resolve()}/"}).result()
+        files[".trial"] = b""
+        del files[".trial"]
+    except Exception as error:  # its kind follows from the error's number
+        if "Failed to lock" not in str(error):
+            raise OSError(f"Cannot write to {folder}: {cause_of(error)}") from error
+        advice = "Mount it with locks, as Lustre's option `flock` does, or choose another workdir."
+        raise BsfError(f"Checkpoints need file locks, and the file system of {folder} has none. {advice}") from error
 
 
 def restore(folder: Path, like: TrainState) -> TrainState | None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -72,13 +73,16 @@ class MetricsLog:
             self.publish()
 
     def publish(self) -> None:
-        """Uploads the files, if the workdir is in a bucket. A failure ends no run, since each upload holds it all."""
-        if self._local != self._workdir:
-            try:
+        """Makes the lines so far outlive this machine. A failure ends no run, since the next call stores them all."""
+        try:
+            if self._local == self._workdir:
+                os.fsync(self._lines.fileno())  # a mounted bucket uploads an open file only then
+            else:
                 for path in paths.files_under(self._local):
                     paths.upload(path, self._workdir / path.relative_to(self._local))
-            except OSError as error:
-                _log.warning(f"The metrics in the bucket are behind, until an upload succeeds. {error}")
+        except OSError as error:
+            place = "bucket" if paths.is_remote(self._workdir) else "workdir"
+            _log.warning(f"The metrics in the {place} are behind, until a write succeeds. {error}")
         self._published_at = time.monotonic()
 
     def _add_to_tensorboard(self, metrics: Mapping[str, float]) -> None:
