@@ -3,24 +3,34 @@
 import importlib.metadata
 import logging
 import os
+import re
+import socket
 
 import jax
 
 from bsf_jax.errors import BsfError, cause_of
 
-_PASSING_STATUSES = ("DEADLINE_EXCEEDED", "UNAVAILABLE")  # as when another host is late, or has gone
+# How JAX, CUDA and libtpu say that software is missing or does not fit, or that the machine is of another kind.
+_MISTAKES = re.compile(
+    r"not in the list of known backends|No module named|cannot open shared object|Failed to open \S*libtpu"
+    r"|Is it installed|issues with CUDA components|Mismatched PJRT|too old|INSUFFICIENT_?DRIVER|version is insufficient"
+    r"|COMPAT_NOT_SUPPORTED|No jellyfish device",
+    re.IGNORECASE,
+)
 
 
 def start() -> None:
-    """Starts JAX's back end. Raises if an accelerator was asked for, or is installed and present, and fails."""
+    """Starts JAX's back end. Raises if an accelerator was asked for, or is installed and present, and fails.
+
+    A mistake in the setup raises `BsfError`. Any other failure raises `OSError`, so that a launcher tries again: a
+    busy device may come free, and a scheduler may find a healthy machine.
+    """
     plugin_errors = _PluginErrors()
     jax_log = logging.getLogger("jax._src.xla_bridge")
     jax_log.addFilter(plugin_errors)
     try:
         platform = jax.default_backend()
     except (RuntimeError, AssertionError) as error:  # JAX asserts if it skipped every platform that was named
-        if any(status in str(error) for status in _PASSING_STATUSES):
-            raise OSError(f"The devices did not start. {cause_of(error)}") from error
         raise _not_started(plugin_errors.first or str(error)) from error
     finally:
         jax_log.removeFilter(plugin_errors)
@@ -65,9 +75,7 @@ def _expects_accelerator() -> bool:
     """Returns whether an accelerator was asked for, or whether a GPU and JAX's plugin for it are both here."""
     if platforms := _platforms_asked_for():  # JAX itself sets it where it finds libtpu and a TPU
         return not platforms.startswith("cpu")
-    are_gpus_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    has_plugin = any("cuda" in plugin.value for plugin in importlib.metadata.entry_points(group="jax_plugins"))
-    if are_gpus_hidden or not has_plugin:
+    if not _is_set_up_for_gpus():
         return False
 
     from jax._src import hardware_utils  # no public function finds a GPU that failed to start
@@ -75,12 +83,34 @@ def _expects_accelerator() -> bool:
     return hardware_utils.has_visible_nvidia_gpu()
 
 
-def _not_started(cause: str) -> BsfError:
+def _is_set_up_for_gpus() -> bool:
+    """Returns whether JAX's plugin for CUDA is installed, and the user has not hidden the GPUs."""
+    has_plugin = any("cuda" in plugin.value for plugin in importlib.metadata.entry_points(group="jax_plugins"))
+    return has_plugin and not _are_gpus_hidden()
+
+
+def _are_gpus_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
+def _not_started(cause: str) -> BsfError | OSError:
     """Returns the error for accelerators that did not start, with our advice in place of JAX's."""
-    cause = cause.partition(" (set JAX_PLATFORMS")[0]
-    cause = " ".join(cause.split()).rstrip(".") or "JAX found no such device"
-    if "tpu" in _platforms_asked_for():
-        advice = "Install the `tpu` extra, and check that no other process holds the TPU."
+    cause = re.split(r" \((set JAX_PLATFORMS|you may need to uninstall)", cause)[0]
+    cause = " ".join(cause.split()).rstrip(".")
+    is_tpu = "tpu" in _platforms_asked_for()
+    if cause:
+        is_mistake = bool(_MISTAKES.search(cause)) or (_are_gpus_hidden() and not is_tpu)
+    else:  # JAX gives no cause if it sees no GPU, as on a machine whose driver has failed
+        is_mistake = not _is_set_up_for_gpus()
+
+    if is_tpu and is_mistake:
+        advice = "Run on a TPU VM, with the `tpu` extra installed."
+    elif is_tpu:
+        advice = "Check that no other process holds the TPU."
+    elif is_mistake:
+        advice = "Check CUDA_VISIBLE_DEVICES, and install the `cuda` extra, or `cuda12` for a driver older than 580."
     else:
-        advice = "Check `nvidia-smi`, and install the `cuda` extra, or `cuda12` for a driver older than 580."
-    return BsfError(f"The accelerators did not start: {cause}. {advice} To use the CPU, set JAX_PLATFORMS=cpu.")
+        advice = f"Check `nvidia-smi` on {socket.gethostname()}."
+    failure = f"The accelerators did not start: {cause or 'JAX found no such device'}."
+    message = f"{failure} {advice} To use the CPU, set JAX_PLATFORMS=cpu."
+    return BsfError(message) if is_mistake else OSError(message)

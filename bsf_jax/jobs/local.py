@@ -113,7 +113,7 @@ def _run_with_restarts(command: list[str], processes: int, restarts: int, signal
 
 def _describe_failure(code: int) -> str:
     if code == PASSING_FAULT:
-        return "A process could not read or write, for a cause that may pass."
+        return "A process met a fault that may pass."
     if code < 0:
         return f"A process was killed by {signal.Signals(-code).name}."
     return f"A process crashed with code {code}."

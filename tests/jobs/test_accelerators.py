@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import types
 
 import jax
 import pytest
@@ -41,6 +42,44 @@ def test_a_plugin_that_fails_beside_a_gpu_ends_the_job_with_its_cause(environmen
     assert done.returncode == 2
     assert "The driver is too old" in message and "JAX_PLATFORMS=cpu" in message
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("platform", "cause", "code"),
+    [
+        ("cuda", "FAILED_PRECONDITION: No visible GPU devices.", 74),
+        ("cuda", "INTERNAL: CUDA_ERROR_ECC_UNCORRECTABLE: uncorrectable ECC error encountered", 74),
+        ("cuda", "DEADLINE_EXCEEDED: GetKeyValue() timed out", 74),
+        ("tpu", "ABORTED: The TPU is already in use by process with pid 7.", 74),
+        ("tpu", "UNKNOWN: TPU initialization failed: open(/dev/vfio/0): Device or resource busy", 74),
+        ("cuda", "CUDA driver version is insufficient for CUDA runtime version", 2),
+        ("cuda", "Backend 'cuda' is not in the list of known backends: ['cpu', 'tpu'].", 2),
+        ("tpu", "INTERNAL: Failed to open libtpu.so: libtpu.so: cannot open shared object file", 2),
+    ],
+)
+def test_a_sick_or_busy_device_is_tried_again_and_a_wrong_setup_is_not(
+    run, environment, monkeypatch, platform, cause, code
+):
+    def fail():
+        raise RuntimeError(f"Unable to initialize backend '{platform}': {cause} (set JAX_PLATFORMS='' to choose one)")
+
+    monkeypatch.setattr(jax, "default_backend", fail)
+    monkeypatch.setattr(type(jax.config), "jax_platforms", f"{platform},cpu")
+    found, _, errors = run("train", "--workdir=unused")
+    assert found == code
+    assert cause.rstrip(".") in errors and "JAX_PLATFORMS=''" not in errors
+
+
+@pytest.mark.parametrize(("visible", "code"), [("0", 74), ("", 2)])
+def test_a_node_that_has_lost_its_gpus_is_tried_again_unless_they_were_hidden(
+    run, environment, monkeypatch, visible, code
+):
+    plugin = types.SimpleNamespace(value="jax_plugins.xla_cuda13")
+    monkeypatch.setattr("importlib.metadata.entry_points", lambda group: [plugin])
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(type(jax.config), "jax_platforms", "cuda,cpu")
+    environment["CUDA_VISIBLE_DEVICES"] = visible
+    assert run("train", "--workdir=unused")[0] == code
 
 
 @pytest.mark.parametrize(("platforms", "is_refused"), [("cuda,cpu", True), ("tpu,cpu", True), ("cpu", False)])
