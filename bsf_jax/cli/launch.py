@@ -5,16 +5,20 @@ import dataclasses
 import re
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bsf_jax.cli import encode, harvest, sweep, train
 from bsf_jax.cli.arguments import count_from, overrides_in, pair, refuse
-from bsf_jax.config import checked, load_config, shipped_configs
+from bsf_jax.config import check_count, checked, from_settings, load_config, shipped_configs
+from bsf_jax.errors import BsfError
 from bsf_jax.jobs import local
 from bsf_jax.jobs.commands import task_command, train_command
 
+if TYPE_CHECKING:
+    from bsf_jax.jobs.preflight import Devices
+
 _LAUNCHABLE = ("train", "harvest", "encode", "sweep")
-_RESTARTS_HELP = "how many times to restart after a crash, or a failed read or write (default: 3)"
+_RESTARTS_HELP = "how many times to restart after a crash or a passing fault (default: 3)"
 
 
 def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
@@ -60,12 +64,12 @@ def _add_slurm(launchers: Any) -> argparse.ArgumentParser:
         default=120,
         help="save and requeue this long before the time limit (default: 120)",
     )
-    add("--restarts", type=count_from(0), default=100, help="how many times to requeue, for any cause (default: 100)")
+    add("--restarts", type=count_from(0), default=100, help="how many times the job may requeue itself (default: 100)")
     add(
         "--retries",
         type=count_from(0),
         default=3,
-        help="how many times in a row to requeue after a crash, or a failed read or write (default: 3)",
+        help="how many times in a row to requeue after a crash or a passing fault (default: 3)",
     )
     add(
         "--sbatch",
@@ -116,7 +120,12 @@ def _add_jobset(launchers: Any) -> argparse.ArgumentParser:
     add("--namespace", help="the Kubernetes namespace (default: kubectl's)")
     add("--service-account", help="a service account that may read and write the job's bucket")
     add("--secret", help="a Kubernetes secret whose keys, such as HF_TOKEN, become environment variables")
-    add("--restarts", type=count_from(0), default=20, help="how many times to restart, for any cause (default: 20)")
+    add(
+        "--restarts",
+        type=count_from(0),
+        default=20,
+        help="how many times to restart, not counting preemptions (default: 20)",
+    )
     return parser
 
 
@@ -147,7 +156,7 @@ def format_result(result: dict[str, Any]) -> str:
 
 
 def _run_here(arguments: argparse.Namespace, inner: argparse.Namespace, inner_extras: list[str]) -> dict[str, Any]:
-    commands = _commands(arguments.job, inner, inner_extras)
+    commands = _commands(arguments.job, inner, inner_extras, devices=None)
     if arguments.json:
         commands = [[*command, "--json"] for command in commands]
     if arguments.dry_run:
@@ -164,9 +173,10 @@ def _submit(arguments: argparse.Namespace, inner: argparse.Namespace, inner_extr
     scheduler_type = SCHEDULERS[arguments.launcher]
     options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(scheduler_type)}
     scheduler = scheduler_type(**options)
-    folder = inner.out if inner.module in (harvest, encode) else inner.workdir
+    folder = _folder_of(inner)
     scheduler.check(folder, has_own_template=bool(arguments.template))
-    commands = _commands(arguments.job, inner, inner_extras)
+    devices = None if arguments.template else scheduler.devices  # the user's template may ask for others
+    commands = _commands(arguments.job, inner, inner_extras, devices)
     if not commands:  # a sweep with no run left to train
         return {"script": ""} if arguments.dry_run else sweep.write_results(folder)
 
@@ -181,17 +191,38 @@ def _submit(arguments: argparse.Namespace, inner: argparse.Namespace, inner_extr
     return {"name": job.name, "submitted": [submission.submit() for submission in submissions], "folder": folder}
 
 
-def _commands(words: list[str], inner: argparse.Namespace, extras: list[str]) -> list[list[str]]:
+def _commands(
+    words: list[str], inner: argparse.Namespace, extras: list[str], devices: "Devices | None"
+) -> list[list[str]]:
     """Returns the arguments of `bsf` for each task of the job. It checks them now, before the job waits in a queue."""
+    from bsf_jax.jobs.preflight import check_paths, check_training
+
+    check_paths([_folder_of(inner)])
     if inner.module is sweep:
-        return [task_command(inner.workdir, group) for group in sweep.prepare(inner, extras)]
-    if inner.module is not train:
-        refuse(extras)
-        return [words]
-    config = checked(load_config(inner.config, overrides_in(extras)))
-    if inner.config in shipped_configs():
-        return [words]
-    return [train_command(inner.workdir, config)]
+        return [task_command(inner.workdir, group) for group in sweep.prepare(inner, extras, devices)]
+    if inner.module is train:
+        config = checked(load_config(inner.config, overrides_in(extras)))
+        check_training(config, devices)
+        return [words if inner.config in shipped_configs() else train_command(inner.workdir, config)]
+    refuse(extras)
+    if inner.module is harvest:
+        _check_harvest(inner)
+        check_paths(inner.text or inner.images)
+    else:
+        check_paths([*inner.data, *inner.text])
+    return [words]
+
+
+def _check_harvest(flags: argparse.Namespace) -> None:
+    check_count(flags.tokens)
+    if min(flags.layers) < 0:
+        raise BsfError(f"Layers are counted from 0, so there is no layer {min(flags.layers)}.")
+    from_settings({"data.context_length": flags.context_length})
+
+
+def _folder_of(inner: argparse.Namespace) -> str:
+    """Returns the folder that the job writes to."""
+    return inner.out if inner.module in (harvest, encode) else inner.workdir
 
 
 def _dns_label(text: str) -> str:

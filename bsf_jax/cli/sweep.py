@@ -1,18 +1,21 @@
 """`bsf sweep`."""
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bsf_jax.cli.arguments import add_config, cell, count_from, overrides_in, pair, refuse, table
 from bsf_jax.jobs.commands import task_command
 from bsf_jax.jobs.local import run_locally
+
+if TYPE_CHECKING:
+    from bsf_jax.jobs.preflight import Devices
 
 _RESTARTS = 3  # of each task, after a passing fault or a crash
 _COLUMNS = ("State", "Active blocks", "Active latents", "Held-out FVU", "Best", "Dead", "Cause of failure")
 _LEGEND = """\
 Active blocks, Active latents: how many a token uses, on average. A latent is one dimension of a block.
 Held-out FVU: the fraction of variance unexplained on tokens that were not trained on. 0 is perfect.
-Best: * marks the lowest FVU among the runs with as many active latents.
+Best: * marks the lowest FVU among the runs with as many active latents, at the same site and on the same data.
 Dead: the share of blocks that no longer fire."""
 
 
@@ -55,7 +58,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     if arguments.task:
         refuse(extras)
         return {"exit_code": _run_task(arguments.workdir, arguments.task)}
-    groups = prepare(arguments, extras)
+    groups = prepare(arguments, extras, devices=None)
     if arguments.dry_run:
         return {"tasks": groups}
     commands = [task_command(arguments.workdir, group) for group in groups]
@@ -63,7 +66,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     return write_results(arguments.workdir) | {"exit_code": exit_code}
 
 
-def prepare(arguments: argparse.Namespace, extras: list[str]) -> list[list[str]]:
+def prepare(arguments: argparse.Namespace, extras: list[str], devices: "Devices | None") -> list[list[str]]:
     """Checks every run, and writes their configs. Returns the names of the runs that each task must train."""
     from bsf_jax.formats.paths import to_path
     from bsf_jax.jobs import sweep
@@ -71,7 +74,7 @@ def prepare(arguments: argparse.Namespace, extras: list[str]) -> list[list[str]]
     over: dict[str, list[str]] = {}
     for key, values in arguments.over:  # a field that is given twice takes both lists
         over.setdefault(key, []).extend(value.strip() for value in values.split(",") if value.strip())
-    members = sweep.expand(arguments.config, overrides_in(extras), over)
+    members = sweep.expand(arguments.config, overrides_in(extras), over, devices)
     return sweep.prepare(to_path(arguments.workdir), members, arguments.together, arguments.dry_run)
 
 
@@ -96,10 +99,18 @@ def format_result(result: dict[str, Any]) -> str:
     """Returns a table of the runs with its legend, or for a dry run a line for each task."""
     if "tasks" in result:
         return "\n".join(" ".join(names) for names in result["tasks"])
+
+    from bsf_jax.jobs.sweep_results import by_site
+
     runs = result["runs"]
     fields = list(runs[0]["settings"])
     header = ["Run", *fields, *_COLUMNS]
-    rows = [[run["run"], *(_setting(run["settings"][field]) for field in fields), *_outcome(run)] for run in runs]
+    rows: list[list[str]] = []
+    for rivals in by_site(runs):
+        if rows and len(rivals) > 1:
+            rows.append([""] * len(header))
+        for run in rivals:
+            rows.append([run["run"], *(_setting(run["settings"][field]) for field in fields), *_outcome(run)])
     lines = [table(header, rows), "", _LEGEND, "", f"Table: {result['table']}"]
     if result["plot"]:
         lines.append(f"Plot: {result['plot']}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
-from bsf_jax.config import FIELDS, flatten
+from bsf_jax.config import FIELDS, flatten, given_keys
 
 
 def train_command(workdir: str, config: ConfigDict) -> list[str]:
@@ -12,7 +12,9 @@ def train_command(workdir: str, config: ConfigDict) -> list[str]:
 
     So the hosts need no copy of the user's config file, and a later edit of that file does not reach a restart.
     """
-    flags = [f"--config.{key}={value}" for key, value in flatten(config).items() if value != FIELDS[key].default]
+    given = given_keys(config)  # a warm start tells a value that was given from an equal default
+    settings = {key: value for key, value in flatten(config).items() if key in given or value != FIELDS[key].default}
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
     return ["train", f"--workdir={workdir}", *flags]
 
 

@@ -19,6 +19,7 @@ import jinja2
 import yaml
 
 from bsf_jax.errors import BsfError
+from bsf_jax.jobs.preflight import Devices
 
 # Values of JAX_PLATFORMS. `bsf` refuses to go on without the first. JAX's callbacks need the CPU beside it.
 _GPU_PLATFORMS = "cuda,cpu"
@@ -55,6 +56,7 @@ class Submission:
 
     arguments: list[str]
     standard_input: str = ""
+    advice: str = ""  # for when the program refuses the job
 
     def __str__(self) -> str:
         """Returns the call as a shell would run it."""
@@ -73,7 +75,7 @@ class Submission:
             raise BsfError(f"{program} is not installed here. --dry-run prints what it would be given.")
         done = subprocess.run(self.arguments, input=self.standard_input or None, stdout=subprocess.PIPE, text=True)
         if done.returncode:
-            raise BsfError(f"{program} refused the job, with exit code {done.returncode}.")
+            raise BsfError(f"{program} refused the job, with exit code {done.returncode}. {self.advice}".strip())
         return done.stdout.strip()
 
 
@@ -95,6 +97,14 @@ class Slurm:
         """Refuses options that do not fit together."""
         if self.gpus_per_node and self.processes_per_node not in (1, self.gpus_per_node):
             raise BsfError("A node runs one process for all of its GPUs, or one for each: change --processes-per-node.")
+
+    @property
+    def devices(self) -> Devices | None:
+        """The job's GPUs, unless none are asked for, or a flag for sbatch may ask for others."""
+        if not self.gpus_per_node or any(re.match(r"--nodes|-N|--gpus|-G|--gres", flag) for flag in self.sbatch):
+            return None
+        processes = self.nodes * self.processes_per_node
+        return Devices(self.nodes * self.gpus_per_node, node_size=self.gpus_per_node, hosts=processes)
 
     def submissions(self, job: Job) -> list[Submission]:
         """Returns the call to sbatch, with its script."""
@@ -140,6 +150,10 @@ class Tpu:
                 f"{folder} would lie on each worker's own disk. Give a gs:// URL, or the full path of a mount."
             )
 
+    @property
+    def devices(self) -> None:
+        """A TPU's name does not say how many chips it has."""
+
     def submissions(self, job: Job) -> list[Submission]:
         """Returns a call to gcloud for each TPU that has work."""
         submissions = []
@@ -176,6 +190,12 @@ class JobSet:
         if not (folder.startswith("gs://") or is_mounted or has_own_template):
             raise BsfError(f"{folder} would be lost with its pod. Give a gs:// URL, or a path inside a --volume.")
 
+    @property
+    def devices(self) -> Devices | None:
+        """The job's GPUs or TPU chips, unless none are asked for."""
+        count = self.hosts * (self.gpus_per_host or self.tpus_per_host)
+        return Devices(count, node_size=self.gpus_per_host, hosts=self.hosts) if count else None
+
     def submissions(self, job: Job) -> list[Submission]:
         """Returns the call to kubectl, with its manifests."""
         environment = {}
@@ -205,7 +225,12 @@ class JobSet:
             secret=self.secret,
             restarts=self.restarts,
         )
-        return [Submission(["kubectl", "create", *_flags({"namespace": self.namespace}), "--filename=-"], manifests)]
+        advice = (
+            "It needs JobSet 0.10 or later. If a JobSet of this name has ended, it is kept for its logs: "
+            "remove it with `kubectl delete jobset NAME`, or give another --name."
+        )
+        arguments = ["kubectl", "create", *_flags({"namespace": self.namespace}), "--filename=-"]
+        return [Submission(arguments, manifests, advice)]
 
 
 SCHEDULERS: dict[str, type[Slurm | Tpu | JobSet]] = {"slurm": Slurm, "tpu": Tpu, "jobset": JobSet}

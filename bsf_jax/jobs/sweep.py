@@ -19,12 +19,15 @@ from bsf_jax.config import (
     data_settings,
     flatten,
     from_settings,
+    kept_settings,
     load_config,
     load_sweep,
+    with_settings,
 )
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.jobs.outputs import refuse_overwriting
+from bsf_jax.jobs.preflight import Devices, check_training
 from bsf_jax.jobs.status import CANCEL, observe_all
 from bsf_jax.jobs.workdir import Workdir
 
@@ -45,13 +48,16 @@ class Member:
     config: ConfigDict
 
 
-def expand(name_or_file: str, overrides: Mapping[str, Any], over: Mapping[str, list[Any]]) -> dict[str, Member]:
+def expand(
+    name_or_file: str, overrides: Mapping[str, Any], over: Mapping[str, list[Any]], devices: Devices | None = None
+) -> dict[str, Member]:
     """Returns the runs of a sweep by their names, after checking the config of each.
 
     Args:
         name_or_file: A config. Its `get_sweep()`, if it has one, gives grids of settings.
         overrides: Settings that all the runs share.
         over: More fields to sweep, with their values. They are added to each grid.
+        devices: Those that each run will get, if they are known.
     """
     grids = []
     for grid in load_sweep(name_or_file) or [{}]:
@@ -59,11 +65,12 @@ def expand(name_or_file: str, overrides: Mapping[str, Any], over: Mapping[str, l
     if not any(grids):
         raise BsfError(f"There is nothing to sweep: {name_or_file} has no get_sweep(), and no --over is given.")
     _check_grids(grids, overrides)
-    base = flatten(load_config(name_or_file, overrides))
+    base = load_config(name_or_file, overrides)
     members = {}
     for point in _points(grids):
         try:
-            config = checked(from_settings(base | point))
+            config = checked(with_settings(base, point))
+            check_training(config, devices)
         except BsfError as error:
             raise BsfError(f"In the run with {point}: {error}") from None
         settings = {key: value for key, value in flatten(config).items() if key in point}
@@ -107,7 +114,10 @@ def write_sweep(folder: Path, members: Mapping[str, Member]) -> None:
         # A finished run keeps the config that it was trained with.
         if not (name in earlier and Workdir(folder / name).is_finished):
             paths.make_folder(folder / name)
-            files.write_json(folder / name / _CONFIG, flatten(member.config))
+            settings = flatten(member.config)
+            if name in earlier and (folder / name / _CONFIG).exists():  # a default may have changed since
+                settings |= kept_settings(member.config, flatten(config_of(folder / name)))
+            files.write_json(folder / name / _CONFIG, settings)
     runs = {name: settings for name, settings in earlier.items() if name in names}  # less those that the user deleted
     runs |= {name: member.settings for name, member in members.items()}
     files.write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "runs": runs, "latest": list(members)})
@@ -142,16 +152,32 @@ def settings_by_run(folder: Path) -> dict[str, dict[str, Any]]:
     return settings
 
 
+def earlier_of(workdir: Workdir, config: ConfigDict) -> dict[str, Any]:
+    """Returns a run's `Workdir.earlier`. A sweep's run that has not begun takes that of one that has read its data.
+
+    So all the runs get the same commit of the model, and the same sample of the text.
+    """
+    return (_first_reader(workdir.folder, config) or workdir).earlier
+
+
 def check_same_data(run: Path, config: ConfigDict, data: Mapping[str, Any]) -> None:
     """Refuses a run of a sweep if its data has changed since another run read it. The table would compare the two."""
+    if other := _first_reader(run, config):
+        name = other.folder.name
+        advice = f"The data has changed since the sweep's run {name}. Undo the change, or choose a new workdir."
+        files.refuse_changes(other.record["data"], data, advice)
+
+
+def _first_reader(run: Path, config: ConfigDict) -> Workdir | None:
+    """For a sweep's run that has not begun, returns one that has, and whose settings for the data are the same."""
     if Workdir(run).is_used or not (run.parent / MANIFEST).exists():
-        return
+        return None
     settings = data_settings(config)
     for name in read_sweep(run.parent):
         other = Workdir(run.parent / name)
-        if other.is_used and all(other.record["config"].get(key) == value for key, value in settings.items()):
-            advice = f"The data has changed since the sweep's run {name}. Undo the change, or choose a new workdir."
-            return files.refuse_changes(other.record["data"], data, advice)
+        if other.is_used and data_settings(from_settings(other.record["config"])) == settings:
+            return other
+    return None
 
 
 def read_sweep(folder: Path) -> dict[str, dict[str, Any]]:

@@ -9,7 +9,7 @@ import psutil
 from ml_collections import ConfigDict
 
 from bsf_jax import synthetic
-from bsf_jax.config import checked, flatten, from_settings, split_paths
+from bsf_jax.config import checked, split_paths, with_settings
 from bsf_jax.data.models import open_model
 from bsf_jax.data.passes import Capacity
 from bsf_jax.data.pipeline import BATCHES_AHEAD
@@ -17,6 +17,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
 from bsf_jax.formats.arrays import Arrays
 from bsf_jax.formats.paths import to_path
+from bsf_jax.jobs.preflight import Devices, check_training
 from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
 from bsf_jax.mesh import mesh_shape
 from bsf_jax.training import footprint, warm_start
@@ -129,6 +130,8 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
     """Returns a job's memory, disk and arithmetic: on `devices`, or the config's mesh, or the smallest that fits."""
     job = _resolve(config, _device(hardware))
     config = job.config
+    is_cpu = job.device.hardware.platform == "cpu"
+    check_training(config, Devices(devices, job.node_size, hosts=1) if devices and not is_cpu else None)
     sizes = job.sizes
     smallest = job.smallest_mesh()
     shape = smallest or (1, 1)
@@ -172,7 +175,7 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
 def _resolve(config: ConfigDict, device: Device) -> _Job:
     """Fills in the settings that a run would work out as it starts."""
     has_data = bool(config.data.path or config.data.text or config.data.images)
-    config = checked(from_settings(flatten(config) | ({} if has_data else {"data.path": "none"})))
+    config = checked(with_settings(config, {} if has_data else {"data.path": "none"}))
     if config.train.start_from:
         warm_start.inherit(config, warm_start.load_parent(config))
         if not config.model.k:
@@ -180,6 +183,8 @@ def _resolve(config: ConfigDict, device: Device) -> _Job:
     if config.data.dtype == "auto":
         config.data.dtype = "float32" if device.hardware.platform == "cpu" else "bfloat16"
     width, model = _inspect(config, has_data)
+    config.data.width = width
+    checked(config)
     reuse = default_reuse(config, model) if model else 1
     config.update_from_flattened_dict(derive_settings(config, width, config.train.tokens, reuse))
     sizes = sizes_of(config, width)

@@ -16,6 +16,8 @@ from tests.commands import wait_until
 
 AWKWARD = 'it\'s a "b" $(touch x) `c` $$ \\ {{ d }} # é😀\nEND\n; *'
 TRAIN = ["--workdir=gs://bucket/My Run", f"--config.data.path={AWKWARD}"]
+STREAM = "--config=gpt2 --config.data.text=corpus --workdir=gs://bucket/run"
+HARVEST = "harvest --model=m --layer=1 --text=corpus --tokens=1e6 --out=store"
 RECORDER = """#!{python}
 import json, os, sys
 given = sys.stdin.read() if "{name}" in ("sbatch", "kubectl") else ""
@@ -57,7 +59,7 @@ def test_a_dry_run_prints_exactly_what_is_submitted(calls, launch, launcher):
     assert printed[:2] == submitted[:2]
 
 
-@pytest.mark.parametrize(("code", "restarts", "requeues"), [(0, 0, 0), (2, 0, 0), (3, 0, 0), (75, 0, 1), (75, 100, 0)])
+@pytest.mark.parametrize(("code", "restarts", "requeues"), [(0, 0, 0), (2, 0, 0), (3, 0, 0), (75, 0, 1), (75, 500, 1)])
 def test_slurm_keeps_values_and_requeues_after_a_stop(calls, launch, code, restarts, requeues):
     launch("slurm", "--bsf=bsf", "--gpus-per-node=8", "--time=1:00:00", "--", *TRAIN)
     arguments, script, _ = calls()[0]
@@ -83,6 +85,17 @@ def test_slurm_requeues_after_a_few_faults_in_a_row(calls, launch, tmp_path):
     assert not list(tmp_path.glob(".slurm*"))
 
 
+@pytest.mark.parametrize("can_write", [True, False])
+def test_slurm_bounds_the_requeues_that_the_job_asks_for(calls, launch, tmp_path, can_write):
+    launch("slurm", "--bsf=bsf", "--restarts=2", "--", *TRAIN)
+    if not can_write:
+        (tmp_path / ".slurm-7.ends").mkdir()
+    for count, code in enumerate((75, 74, 143)):
+        env = os.environ | {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(count), "EXIT_CODE": str(code)}
+        subprocess.run(["bash", "-c", calls()[0][1]], env=env)
+    assert [call[0][1] for call in calls()[1:]] == ["train", "requeue", "train", "requeue", "train"]
+
+
 @pytest.mark.parametrize(("code", "starts"), [(0, 1), (2, 1), (3, 1), (75, 1), (74, 3), (1, 3)])
 def test_this_machine_and_a_tpu_restart_only_after_a_fault(calls, launch, tmp_path, monkeypatch, code, starts):
     launch("tpu", "--tpu=pod", "--restarts=2", "--", *TRAIN)
@@ -105,6 +118,39 @@ def test_a_jobset_on_gpus_asks_for_them_and_for_a_host_to_feed_them(calls, launc
     assert (variables["JAX_PLATFORMS"], variables["LD_LIBRARY_PATH"]) == ("cuda,cpu", "/usr/local/nvidia/lib64")
     assert container["resources"] == {"requests": {"cpu": "32", "memory": "500Gi"}, "limits": {"nvidia.com/gpu": "8"}}
     assert job["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"] == [BAD_INPUT, CANCELLED]
+
+
+def jobset_action(spec, exit_code, is_disrupted):
+    """Follows a pod's failure through the Job's policy and then the JobSet's, with Kubernetes' own messages."""
+    reason, message = "BackoffLimitExceeded", "Job has reached the specified backoff limit"
+    for index, rule in enumerate(spec["replicatedJobs"][0]["template"]["spec"]["podFailurePolicy"]["rules"]):
+        if exit_code in rule.get("onExitCodes", {}).get("values", ()):
+            event = f"Container bsf for pod default/job-75 failed with exit code {exit_code}"
+        elif is_disrupted and {"type": "DisruptionTarget", "status": "True"} in rule.get("onPodConditions", ()):
+            event = "Pod default/job-75 has condition DisruptionTarget"
+        else:
+            continue
+        assert rule["action"] == "FailJob"
+        reason, message = "PodFailurePolicy", f"{event} matching FailJob rule at index {index}"
+        break
+    for rule in spec["failurePolicy"]["rules"]:
+        patterns = rule.get("onJobFailureMessagePatterns", [""])
+        if reason in rule["onJobFailureReasons"] and any(re.search(pattern, message) for pattern in patterns):
+            return rule["action"]
+    return "RestartJobSet"
+
+
+def test_a_jobset_counts_faults_but_not_preemptions_and_keeps_its_logs(calls, launch):
+    launch("jobset", "--image=i", "--", *TRAIN)
+    spec = yaml.safe_load(calls()[0][1])["spec"]
+    failures = {
+        "FailJobSet": [(2, False), (3, False)],
+        "RestartJobSet": [(1, False), (74, False), (137, False)],
+        "RestartJobSetAndIgnoreMaxRestarts": [(75, False), (75, True), (143, False), (137, True), (None, True)],
+    }
+    for action, cases in failures.items():
+        assert {jobset_action(spec, *case) for case in cases} == {action}
+    assert "ttlSecondsAfterFinished" not in spec
 
 
 def test_a_tpu_worker_gets_the_values(calls, launch):
@@ -153,6 +199,8 @@ def test_a_config_file_travels_as_flags(calls, launch, tmp_path):
     )
     script = launch("local", "--dry-run", "--", "--config=mine.py", "--workdir=w", "--config.data.path=x")[1]
     assert "train --workdir=w --config.data.path=x --config.model.k=3 &" in script
+    flags = "--config=mine.py", "--workdir=w", "--config.data.path=x", "--config.train.start_from=y"
+    assert "--config.model.k=16 " in launch("local", "--dry-run", "--", *flags, "--config.model.k=16")[1]
 
 
 @pytest.mark.parametrize(
@@ -163,9 +211,34 @@ def test_a_config_file_travels_as_flags(calls, launch, tmp_path):
         ("tpu --tpu=t -- --workdir=w --config.data.path=x", "own disk"),
         ("jobset --image=i -- --workdir=/w --config.data.path=x", "lost with its pod"),
         ("jobset --image=i --volume=v=/a --volume=v=/b -- --workdir=/a/w --config.data.path=x", "two values"),
+        (f"slurm -- {STREAM} --config.train.tokens=5e9", "4,294,967,296 tokens"),
+        (f"slurm -- sweep {STREAM} --over=train.tokens=1e9,5e9", "4,294,967,296 tokens"),
+        (f"slurm -- {HARVEST} --tokens=5e9", "4,294,967,296 tokens"),
+        (f"slurm -- {HARVEST} --context-length=1", "context_length must be"),
+        (f"slurm -- {HARVEST} --layer=-1", "no layer -1"),
+        (f"slurm -- {HARVEST} --text=s3://bucket/text", "neither a local path nor"),
+        (f"slurm -- {STREAM} --workdir=s3://bucket/run", "neither a local path nor"),
+        (f"slurm -- {STREAM} --config.mesh.model=3", "does not divide among mesh.model=3"),
+        (f"slurm --nodes=3 --gpus-per-node=8 -- {STREAM}", "multiple of 3"),
+        (f"slurm --nodes=3 --gpus-per-node=8 -- sweep {STREAM} --over=train.batch_size=96,64", "64 does not divide"),
+        (f"slurm --gpus-per-node=8 -- {STREAM} --config.kernels.select=numba", "needs a CPU"),
+        (f"jobset --image=i --hosts=2 --tpus-per-host=4 -- {STREAM} --config.mesh.model=16", "there are 8"),
     ],
 )
 def test_bad_jobs_are_refused_before_they_are_submitted(calls, launch, arguments, message):
     code, _, errors = launch(*arguments.split())
     assert (code, calls()) == (2, [])
     assert message in errors
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        f"slurm --nodes=3 --gpus-per-node=8 -- {STREAM} --config.train.batch_size=3072",
+        f"slurm --gpus-per-node=8 --sbatch=--nodes=2 -- {STREAM} --config.mesh.model=16",
+        f"tpu --tpu=t -- {STREAM} --config.mesh.model=16 --config.data.text=dataset:a/b",
+        "slurm -- --workdir=w --config.data.path=store --config.train.tokens=5e9",
+    ],
+)
+def test_jobs_that_may_work_are_submitted(calls, launch, arguments):
+    assert (launch(*arguments.split())[0], len(calls())) == (0, 1)

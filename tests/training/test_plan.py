@@ -63,3 +63,16 @@ def test_the_27b_job_is_planned_from_its_config_alone(tmp_path):
 def test_what_is_missing_is_named(name, hardware, message):
     with pytest.raises(BsfError, match=message):
         plan(load_config(name), hardware)
+
+
+@pytest.mark.parametrize(
+    ("settings", "devices", "message"),
+    [
+        ({"data.text": "corpus", "data.model": "some/model", "data.layer": 1, "train.tokens": 5e9}, 8, "4,294,967,296"),
+        ({"data.width": 64, "train.batch_size": 4096}, 24, "does not divide among mesh.data=3"),
+        ({"data.path": "synthetic:subspaces:width=32", "model.block_size": 33}, 8, "more than the data's width"),
+    ],
+)
+def test_a_job_that_would_not_start_has_no_plan(settings, devices, message):
+    with pytest.raises(BsfError, match=message):
+        plan(load_config("base", settings), "h100", devices)
