@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from bsf_jax import downloads
 from bsf_jax.analysis import load_dictionary
 from bsf_jax.cli.arguments import overrides_in
 from bsf_jax.config import flatten
@@ -105,6 +106,31 @@ def test_the_table_marks_the_best_run_and_shows_derived_settings(run, tmp_path):
     assert given.split()[1:] == ["0.5", "finished", "16", "32", "0.7500"]
 
 
+@pytest.mark.parametrize(
+    ("shared", "field", "values", "best"),
+    [
+        ({"data.text": "a.txt"}, "data.layer", "1,5", [True, False, True, False]),
+        ({"data.text": "a.txt"}, "data.site", "mlp,residual", [True, False, True, False]),
+        ({}, "data.path", "layer-1,layer-5", [True, False, True, False]),
+        ({"eval.path": "held-out"}, "data.path", "small,large", [True, False, False, False]),
+    ],
+)
+def test_only_runs_of_one_site_are_rivals(run, tmp_path, shared, field, values, best):
+    (tmp_path / "mine.py").write_text("from bsf_jax.configs.gpt2 import get_config")  # without that config's grid
+    config, folder = str(tmp_path / "mine.py"), tmp_path / "sweep"
+    members = sweep.expand(config, shared, {field: values.split(","), "seed": [0, 1]})
+    sweep.write_sweep(folder, members)
+    for name, fvu in zip(members, (0.1, 0.2, 0.3, 0.4), strict=True):
+        finish(folder / name, eval_fvu=fvu)
+    flags = [f"--config.{key}={value}" for key, value in shared.items()]
+    out = run(
+        "sweep", f"--config={config}", f"--workdir={folder}", *flags, f"--over={field}={values}", "--over=seed=0,1"
+    )[1]
+    assert [line.endswith("*") for line in out.splitlines() if " finished " in line] == best
+    with (folder / "results.csv").open() as file:
+        assert [row["best"] == "True" for row in csv.DictReader(file)] == best
+
+
 def test_a_sweep_of_warm_starts_shows_and_keeps_what_its_runs_inherited(run, trained, store, tmp_path):
     flags = train_flags(store.folder, tmp_path, train__start_from=trained, train__tokens=128 * 4)
     flags = [flag for flag in flags if "config.model." not in flag]
@@ -172,3 +198,21 @@ def test_a_later_run_is_refused_if_the_data_has_changed(run, planted_file, tmp_p
     np.save(data, np.load(data)[::-1])
     with pytest.raises(BsfError, match="data has changed since the sweep's run k=1"):
         train(members["k=2"].config, tmp_path / "sweep/k=2")
+
+
+def test_a_later_run_takes_the_models_commit_from_an_earlier_one(run, streaming, tiny_gpt2, tmp_path, monkeypatch):
+    first, later = 40 * "a", 40 * "b"
+    for commit in (first, later):
+        shutil.copytree(tiny_gpt2[0], tmp_path / "snapshots" / commit)
+    main_branch = [first]
+    monkeypatch.setattr(
+        downloads,
+        "download",
+        lambda name, patterns, revision, _: tmp_path / "snapshots" / (revision or main_branch[-1]),
+    )
+    flags = train_flags("", tmp_path / "sweep", **streaming | {"data__model": "some/model"}, train__tokens=512)
+    sweep.write_sweep(tmp_path / "sweep", sweep.expand("base", overrides_in(flags[1:]), {"seed": [0, 1]}))
+    assert run("sweep", flags[0], "--task", "seed=0")[0] == 0
+    main_branch.append(later)
+    assert run("sweep", flags[0], "--task", "seed=1")[0] == 0
+    assert load_dictionary(tmp_path / "sweep/seed=1").site.revision == first
