@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.commands import ANY_MESH, BSF, is_gone, on, saved_steps, train_flags, wait_until
+from tests.commands import ANY_MESH, BSF, RECOMMENDED, is_gone, on, saved_steps, train_flags, wait_until
 
 EXPORTED = ("export/dictionary.safetensors", "export/dictionary.json", "summary.json")
 MOMENTS = ["save", "harvest", "export", "training", "save", "any", "save", "harvest", "export", "training"]
@@ -92,7 +92,7 @@ def inject(folder, model, text, tokens, kills, seed=0):
 
     def train(store, name):
         sizes = {"train__tokens": 128 * steps, "model__num_blocks": 512, "checkpoint__every_steps": 8}
-        return Job(train_flags(folder / store, folder / name, **sizes, **ANY_MESH), rng)
+        return Job([RECOMMENDED, *train_flags(folder / store, folder / name, **sizes, **ANY_MESH)], rng)
 
     harvest("whole-store").finish()
     train("whole-store", "whole").finish()
@@ -106,10 +106,14 @@ def inject(folder, model, text, tokens, kills, seed=0):
     job, run = train("whole-store", "run"), folder / "run"
     moments = [moment for moment in ("save", "training", "any") for _ in range(wanted[moment])]
     for moment in rng.sample(moments, len(moments)):
-        triggers = {"save": ("checkpoints/*tmp*", 0.03), "training": ("checkpoints/*[0-9]", 0.2), "any": (".lock", 0)}
-        condition, delay = appears(run, triggers[moment][0]), triggers[moment][1]
-        if job.kill_when(*((lambda: True, 8) if moment == "any" else (condition, delay))):
-            landed["in a save" if files_in(run, "checkpoints/*tmp*") else "in start-up or training"] += 1
+        triggers = {
+            "save": (appears(run, "checkpoints/*/state"), 0.03),
+            "training": (appears(run, "checkpoints/*/commit_success.txt"), 0.2),
+            "any": (lambda: True, 8),
+        }
+        if job.kill_when(*triggers[moment]):
+            is_unfinished = len(files_in(run, "checkpoints/*")) > len(saved_steps(run))
+            landed["in a save" if is_unfinished else "in start-up or training"] += 1
     for turn in range(wanted["export"]):
         with held_export(run, turn % len(EXPORTED)) as is_held:
             if job.kill_when(is_held):

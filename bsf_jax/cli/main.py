@@ -18,6 +18,7 @@ import socket
 import sys
 import traceback
 import types
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -43,7 +44,7 @@ from bsf_jax.cli import (
 )
 from bsf_jax.cli.arguments import overrides_in
 from bsf_jax.config import load_config
-from bsf_jax.errors import CRASHED, BsfError, Stopped, cause_of, exit_code_of
+from bsf_jax.errors import BAD_INPUT, CRASHED, BsfError, Stopped, cause_of, exit_code_of
 from bsf_jax.jobs.local import end_with_launcher
 
 _DESCRIPTION = """\
@@ -99,6 +100,9 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `bsf`, and returns its exit code."""
     arguments, extras = make_parser().parse_known_args(argv)
+    if not importlib.util.find_spec("fcntl"):  # the module for file locks, which Windows lacks
+        print(f"{arguments.prog}: error: bsf runs on Linux. On Windows, run it inside WSL 2.", file=sys.stderr)
+        return BAD_INPUT
     _prepare_process()
     if _may_run_pytorch(arguments, extras):
         # JAX starts before we know whether PyTorch is needed, and would take three quarters of each GPU.
@@ -224,6 +228,8 @@ def _prepare_process() -> None:
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{cache}/bsf_jax/compiled")
     os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    # Where the cache cannot be used, JAX compiles anew, and would say so for every program.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
     for library in ("absl", "gcsfs"):  # Orbax and gcsfs log a traceback for errors that they also raise
         logging.getLogger(library).disabled = True
     sys.unraisablehook = _ignore_abandoned_reads

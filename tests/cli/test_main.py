@@ -11,7 +11,7 @@ import time
 import pytest
 
 from bsf_jax.cli.main import make_parser
-from tests.commands import BSF, train_flags
+from tests.commands import BSF, RECOMMENDED, train_flags
 
 
 def train_arguments(data, workdir, **overrides):
@@ -22,6 +22,21 @@ def test_help_imports_nothing_heavy():
     program = "import sys, bsf_jax.cli.main; print({'jax', 'numpy', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
     assert "--config.model.k=16" in subprocess.check_output([BSF, "train", "--help"], text=True)
+
+
+def test_without_fcntl_the_command_names_the_system_and_numpy_still_applies_a_dictionary(trained):
+    program = f"""
+import sys
+sys.modules["fcntl"] = None  # as on Windows
+from bsf_jax.analysis import load_dictionary
+from bsf_jax.cli.main import main
+dictionary = load_dictionary({str(trained)!r})
+print(dictionary.decode(dictionary.encode(dictionary.frames[:3, 0])).shape)
+sys.exit(main(["train", "--workdir=unused"]))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "(3, 32)\n"), done.stderr
+    assert done.stderr == "bsf train: error: bsf runs on Linux. On Windows, run it inside WSL 2.\n"
 
 
 def test_help_lists_every_command_in_the_order_of_the_work():
@@ -72,7 +87,9 @@ def test_bad_input_gets_one_line(run, planted_file, tmp_path, extra, message):
 def test_the_export_is_bit_identical_after_kills(planted_file, tmp_path):
     """With a checkpoint every other step, most kills land inside a save or a deletion."""
     settings = {"train__tokens": 128 * 60, "checkpoint__every_steps": 2, "model__num_blocks": 256}
-    whole, killed = ([BSF, *train_arguments(planted_file, tmp_path / name, **settings)] for name in ("whole", "killed"))
+    whole, killed = (
+        [BSF, *train_arguments(planted_file, tmp_path / name, **settings), RECOMMENDED] for name in ("whole", "killed")
+    )
     subprocess.run(whole, check=True, capture_output=True)
     rng, checkpoints = random.Random(0), tmp_path / "killed/checkpoints"
     for step in (2, 20, 40):

@@ -19,8 +19,19 @@ from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.training import train
 from bsf_jax.training.checkpoint_export import read_checkpoint
 from tests import faults
-from tests.commands import ANY_MESH, bsf, is_gone, logged, on, saved_steps, start, train_flags, wait_until
-from tests.helpers import small_config
+from tests.commands import (
+    ANY_MESH,
+    RECOMMENDED,
+    bsf,
+    is_gone,
+    logged,
+    on,
+    saved_steps,
+    small_recommended,
+    start,
+    train_flags,
+    wait_until,
+)
 
 ENDLESS = {"train__tokens": 1e9, "train__dead_after_tokens": 1e4, "checkpoint__every_steps": 10**6, **ANY_MESH}
 
@@ -88,7 +99,7 @@ def assert_same_training(found, expected):
 @pytest.fixture(scope="module")
 def alone(planted_file, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("alone")
-    train(small_config(planted_file), workdir)
+    train(small_recommended(planted_file), workdir)
     return workdir
 
 
@@ -96,7 +107,7 @@ def alone(planted_file, tmp_path_factory):
 def test_two_and_four_hosts_train_as_one_does_and_resume_each_other(alone, planted_file, tmp_path):
     """The FVU of every line is compared, so a batch that was repeated or skipped would show."""
     run = tmp_path / "run"
-    done = bsf(*on(4, "--json"), *train_flags(planted_file, run, mesh__data=2, mesh__model=2))
+    done = bsf(*on(4, "--json"), RECOMMENDED, *train_flags(planted_file, run, mesh__data=2, mesh__model=2))
     assert json.loads(done.stdout)["metrics"]["step"] == 40
     assert_same_training(run, alone)
 
@@ -106,7 +117,7 @@ def test_two_and_four_hosts_train_as_one_does_and_resume_each_other(alone, plant
     for path in (run / "checkpoints/40").rglob("*process_0/d/*"):
         path.unlink()
     flags = train_flags(planted_file, run, checkpoint__every_minutes=1e-9, **ANY_MESH)
-    coordinator, first = on_two_hosts(SWAPPED_BSF, "train", *flags)
+    coordinator, first = on_two_hosts(SWAPPED_BSF, "train", RECOMMENDED, *flags)
     assert (coordinator[0], first[0]) == (0, 0), (coordinator, first)
     assert "Going back to step 30" in first[2]
     assert_same_training(run, alone)
@@ -119,11 +130,11 @@ def test_two_and_four_hosts_train_as_one_does_and_resume_each_other(alone, plant
 def test_a_stream_that_two_hosts_began_goes_on_alike_on_one(tiny_gpt2, text_file, tmp_path):
     stream = {"data__text": text_file, "data__model": tiny_gpt2[0], "data__layer": 1, "data__context_length": 32}
     run, whole = tmp_path / "run", tmp_path / "whole"
-    bsf(*on(2), *train_flags("", run, **stream, **ANY_MESH))
+    bsf(*on(2), RECOMMENDED, *train_flags("", run, **stream, **ANY_MESH))
     shutil.rmtree(run / "export")
     shutil.rmtree(run / "checkpoints/40")
     for workdir in (run, whole):
-        train(small_config("", **stream), workdir)
+        train(small_recommended("", **stream), workdir)
     # Hosts pack other windows together, so a few activations round to the next bfloat16.
     lines = [[(line["step"], line["fvu"]) for line in logged(each) if "fvu" in line] for each in (run, whole)]
     np.testing.assert_allclose(*lines, rtol=2e-3)
@@ -136,7 +147,7 @@ def test_an_error_keeps_its_kind_across_hosts_and_all_end_with_its_code():
 
 
 def test_a_signal_to_any_one_host_saves_and_stops_all(planted_file, tmp_path):
-    launcher = start(*on(2), *train_flags(planted_file, tmp_path, **ENDLESS))
+    launcher = start(*on(2), RECOMMENDED, *train_flags(planted_file, tmp_path, **ENDLESS))
     wait_until(lambda: logged(tmp_path))
     hosts = launcher.children()
     listening = [each.laddr.ip for host in hosts for each in host.net_connections() if each.status == "LISTEN"]
