@@ -3,12 +3,12 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from bsf_jax import left_out
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.opening import uncompressed_name
+from bsf_jax.formats.opening import suffix_of, uncompressed_name
 from bsf_jax.formats.paths import (
     PathLike,
     absolute,
@@ -35,9 +35,13 @@ _ABOUT_THE_DATA = re.compile(
 )
 _LICENCE_FOLDERS = {"licences", "licenses"}
 _DATASETS_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")  # `Dataset.map` leaves these copies beside a saved set
-_TRAIN = {"train", "training"}
-_OTHER_SPLITS = {"dev", "eval", "evaluation", "heldout", "holdout", "test", "testing", "val", "valid", "validation"}
-_LAST_WORDS = re.compile(r"([a-z]+)(?:[-_](?:data|set|split|sft|shard|part|chunk))?(?![a-z]|[-_ ][a-z])")
+_SPLIT = re.compile(
+    r"""
+    (?P<before>.*) (?<![a-z]) (?P<split>train|test|val|valid|validation|dev|eval)
+    ([-_](data|set|split|shard|part|chunk))? (?![a-z]) (?P<after>[^\d.]*)  # any number or suffix may follow
+    """,
+    re.VERBOSE,
+)
 _NOT_TRAIN = "in a split other than train, which is read only if you name it"
 
 
@@ -47,7 +51,7 @@ def find_files(
     """Expands files, globs and folders, and reports the files that it leaves out. A file that is named is always taken.
 
     Of a folder, it takes the `wanted` files at any depth, except those that are hidden or only describe the data.
-    With `train_only`, a folder that has a train split also loses its other splits.
+    With `train_only`, a train split's other splits are left out too.
     """
     taken: dict[str, Path] = {}
     causes: dict[Path, str] = {}
@@ -87,10 +91,10 @@ def _files_of(folder: Path, wanted: Callable[[Path], bool], train_only: bool) ->
         if not causes[path] and not wanted(path):
             causes[path] = "its suffix is not one that is read"
     if train_only:
+        data = {path: inside[path] for path, cause in causes.items() if not cause}
         dataset_dicts = {relative.parent for relative in inside.values() if relative.name == "dataset_dict.json"}
-        splits = {path: _split_of(inside[path], dataset_dicts) for path, cause in causes.items() if not cause}
-        if "train" in splits.values():
-            causes |= {path: _NOT_TRAIN for path, split in splits.items() if split == "other"}
+        others = _other_splits(data.values(), dataset_dicts)
+        causes |= {path: _NOT_TRAIN for path, relative in data.items() if others & {relative, *relative.parents}}
     return causes
 
 
@@ -105,22 +109,26 @@ def _why_not_data(relative: Path) -> str:
     return ""
 
 
-def _split_of(relative: Path, dataset_dicts: set[Path]) -> str | None:
-    """Returns "train", "other" or None, from the outermost part of the path that names a split."""
-    folders = list(reversed(relative.parents))[1:]  # outermost first, without "."
-    for part in [*folders, relative]:
-        words = set(re.findall("[a-z]+", part.name.lower()))
-        if part.parent in dataset_dicts:
-            return "train" if words & _TRAIN else "other"
-        # A folder such as `val2017` is a split, and one such as ImageNet's `test_tube` is not.
-        if part == relative:  # likewise `wiki.test.raw` and `test-00-of-08.parquet`, and not `blood_test_results.csv`
-            words = set(_LAST_WORDS.findall(part.name.lower()))
-        if part == relative or len(words) == 1:
-            if words & _TRAIN:
-                return "train"
-            if words & _OTHER_SPLITS:
-                return "other"
-    return None
+def _other_splits(files: Collection[Path], dataset_dicts: set[Path]) -> set[Path]:
+    """Returns the files and folders that lie beside a train split, and are named like it.
+
+    `wiki.test.raw` or `test.raw` beside `wiki.train.raw` is one. `blood-test.txt` beside `night-train.txt` is not.
+    """
+    trains = set()
+    others = {}
+    for path in {*files, *(folder for file in files for folder in file.parents[:-1])}:
+        match = _SPLIT.match(path.name.lower())
+        if path.parent in dataset_dicts:  # all of its folders are splits
+            before = after = ""
+        elif match and suffix_of(path) != ".md":  # a page of Markdown is a document, whatever its title
+            before, after = (re.sub(r"[\W\d_]", "", words) for words in match.group("before", "after"))
+        else:
+            continue
+        if match and match["split"] == "train":
+            trains |= {(path.parent, before, after), (path.parent, "", after)}
+        else:
+            others[path] = path.parent, before, after
+    return {path for path, likeness in others.items() if likeness in trains}
 
 
 def _glob(pattern: Path) -> list[Path]:
