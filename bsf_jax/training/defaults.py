@@ -11,13 +11,18 @@ from bsf_jax.model import CLASSES
 _BUCKET_READ_BYTES = 2**22
 _BUFFER_BYTES = 2**30
 _REUSED_BUFFER_BYTES = 2**31
+_LEAST_WINDOWS = 1024  # in a buffer, as in the smallest one at a context of 128
+_LONG_CONTEXT_BUFFER_BYTES = 2**32
 _WARM_START_SHARE = 0.1  # of the usual learning rate, which would undo what the dictionary has learnt
 
 
-def derive_settings(config: ConfigDict, width: int, available_tokens: int, reuse: int = 1) -> dict[str, Any]:
+def derive_settings(
+    config: ConfigDict, width: int, available_tokens: int, reuse: int = 1, context_length: int = 0
+) -> dict[str, Any]:
     """Returns a value for each setting that may be left at 0. None depends on the hardware.
 
     `reuse` stands in for a `data.reuse` of 0. For a stream, it comes from `training.reuse`.
+    `context_length` is that of saved activations, if they have one.
     """
     reuse = config.data.reuse or reuse
     train = config.train
@@ -33,7 +38,7 @@ def derive_settings(config: ConfigDict, width: int, available_tokens: int, reuse
     return {
         "data.read_tokens": _read_tokens(config, width),
         "data.reuse": reuse,
-        "data.shuffle_tokens": shuffle_tokens(config, width, reuse),
+        "data.shuffle_tokens": shuffle_tokens(config, width, reuse, context_length),
         "model.total_dimensions": config.model.total_dimensions or _total_dimensions(config.model),
         "train.batch_size": batch_size,
         "train.learning_rate": train.learning_rate or turn / math.sqrt(width),
@@ -41,13 +46,16 @@ def derive_settings(config: ConfigDict, width: int, available_tokens: int, reuse
     }
 
 
-def shuffle_tokens(config: ConfigDict, width: int, reuse: int) -> int:
+def shuffle_tokens(config: ConfigDict, width: int, reuse: int, context_length: int = 0) -> int:
     """Returns the size of the shuffle buffer."""
     if config.data.shuffle_tokens:
         return config.data.shuffle_tokens
     tokens = max(2**17, min(_BUFFER_BYTES // (2 * width), 2**19), 256 * _read_tokens(config, width))
+    # The tokens of a window are alike, so a buffer mixes only as well as it has many windows.
+    enough_windows = _LEAST_WINDOWS * (context_length or config.data.context_length)
+    tokens = max(tokens, min(enough_windows, _LONG_CONTEXT_BUFFER_BYTES // (2 * width)))
     if config.data.text:  # a long stream's buffer still fills a pass on each of 64 devices
-        tokens = max(tokens, min(config.train.tokens // 256, 2**20))
+        tokens = max(tokens, min(config.train.tokens // 256, max(2**20, enough_windows)))
     if reuse > 1:  # the more tokens lie between two uses of one, the less it is overfitted
         tokens = max(tokens, min(_REUSED_BUFFER_BYTES // (2 * width), 2**20))
     return min(tokens, 2**26)
