@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 from jaxtyping import Float, Int
 
-from bsf_jax.data.sources import Source, Split, TextSource, whole
+from bsf_jax.data.sources import Source, Split, TextSource, arrays_of, chunk_hashes, whole
 from bsf_jax.errors import BsfError
+from bsf_jax.formats.windows import edges_of
 
 _LARGEST_SHARE = 0.1
 _FEWEST_TOKENS = 128  # a score on fewer would mean little
@@ -20,46 +21,61 @@ class HeldOut:
     token_ids: Int[np.ndarray, " N"] | None
 
 
-def hold_out(source: Source, tokens: int) -> tuple[Split, Split]:
+def hold_out(source: Source, tokens: int, by_hash: bool = False) -> tuple[Split, Split]:
     """Returns the training part, and whole documents to hold out: enough for `tokens`, or a tenth if that is fewer.
 
-    They are the last documents. If those would take over a fifth of the data, the long one among them is left to
-    training, and the first documents make up for it.
+    They are the last documents in the order of their hashes, which is the order of a store or a stream. Users' arrays
+    are put in that order here, unless `by_hash` is off. If the last documents would take over a fifth of the data, the
+    long one among them is left to training, and the first documents make up for it.
     """
-    training = last_held_out(source, tokens)
-    edges = source.chunk_edges
+    by_hash = by_hash and arrays_of(source) is not None
+    edges, cuts = _in_order_of_hashes(source) if by_hash else (source.chunk_edges, source.cuts)
+    start = 0
+    stop = _last_cut(edges, cuts, tokens)
     total = int(edges[-1])
     wanted = min(tokens, _LARGEST_SHARE * total)
     most = 2 * _LARGEST_SHARE * total
-    if total - training.tokens > most:
-        cuts = np.array([0, *source.cuts, len(edges) - 1])
-        stop = cuts[cuts > training.stop][0]
-        tail = total - edges[stop]
-        heads = cuts[(cuts < stop) & (tail + edges[cuts] <= most)]
-        start = heads[min(np.searchsorted(tail + edges[heads], wanted), len(heads) - 1)]
-        if tail + edges[start] >= min(wanted, _FEWEST_TOKENS):
-            training = Split(source, int(start), int(stop))
+    if total - edges[stop] > most:
+        cuts = np.array([0, *cuts, len(edges) - 1])
+        next_cut = cuts[cuts > stop][0]
+        tail = total - edges[next_cut]
+        heads = cuts[(cuts < next_cut) & (tail + edges[cuts] <= most)]
+        head = heads[min(np.searchsorted(tail + edges[heads], wanted), len(heads) - 1)]
+        if tail + edges[head] >= min(wanted, _FEWEST_TOKENS):
+            start = int(head)
+            stop = int(next_cut)
+    training = Split(source, start, stop, by_hash=by_hash)
     return training, rest_of(training)
 
 
 def last_held_out(source: Source, tokens: int) -> Split:
     """Returns the training part that is left if just the last documents are held out, however long they are."""
-    if not len(source.cuts):
+    return Split(source, 0, _last_cut(source.chunk_edges, source.cuts, tokens))
+
+
+def rest_of(training: Split) -> Split:
+    """Returns the chunks that are not in the training part."""
+    everything = whole(training.source)
+    return dataclasses.replace(everything, only=np.delete(everything.chunks, training.chunks))
+
+
+def _in_order_of_hashes(source: Source) -> tuple[Int[np.ndarray, " chunks+1"], Int[np.ndarray, " cuts"]]:
+    """Returns the `chunk_edges` and the `cuts` that the source would have in that order."""
+    hashes = chunk_hashes(source)
+    order = np.argsort(hashes, kind="stable")
+    return edges_of(np.diff(source.chunk_edges)[order]), 1 + np.flatnonzero(np.diff(hashes[order]))
+
+
+def _last_cut(edges: Int[np.ndarray, " chunks+1"], cuts: Int[np.ndarray, " cuts"], tokens: int) -> int:
+    """Returns the last cut that has enough tokens after it."""
+    if not len(cuts):
         raise BsfError(
             "The data is a single document or chunk, so none can be held out. "
             "Add more, or set eval.path, or set eval.tokens=0 to train without evaluation."
         )
-    total = source.chunk_edges[-1]
-    large_enough = source.cuts[total - source.chunk_edges[source.cuts] >= min(tokens, _LARGEST_SHARE * total)]
-    return Split(source, 0, int(large_enough[-1] if len(large_enough) else source.cuts[0]))
-
-
-def rest_of(training: Split) -> Split:
-    """Returns the chunks that lie before and after the training part."""
-    end = whole(training.source).stop
-    if not training.start:
-        return Split(training.source, training.stop, end)
-    return Split(training.source, 0, end, np.r_[: training.start, training.stop : end])
+    total = edges[-1]
+    large_enough = cuts[total - edges[cuts] >= min(tokens, _LARGEST_SHARE * total)]
+    return int(large_enough[-1] if len(large_enough) else cuts[0])
 
 
 def check_separate(training: Source, evaluation: Source) -> None:

@@ -28,6 +28,7 @@ Batches = Generator[Float[Array, "B d"], None, None]
 def batches(split: Split, order: Order, steps: range, sharding: NamedSharding) -> Batches:
     """Yields the global [B, d] batches of `steps`. This host reads or computes only the rows that its devices hold."""
     share = _HostShare(sharding, (order.batch_size, split.source.width))
+    chunks = split.chunks
 
     def buffers(prepare: Callable[[Int[np.ndarray, " chunks"]], Any]) -> grain.IterDataset:
         """For each buffer: what `prepare` makes of its chunks, and the rows to pick from it at each step."""
@@ -36,7 +37,7 @@ def batches(split: Split, order: Order, steps: range, sharding: NamedSharding) -
             buffer = order.buffer(index, share.rows)
             first_step = order.first_step(index)
             picks = buffer.picks[max(0, steps.start - first_step) : steps.stop - first_step]
-            return prepare(split.start + buffer.chunks), picks
+            return prepare(chunks[buffer.chunks]), picks
 
         first = order.buffer_at(steps.start)
         indices = grain.MapDataset.range(first, order.buffer_at(steps[-1]) + 1 if steps else first)
@@ -88,17 +89,12 @@ def _shuffled_on_host(buffers: grain.IterDataset, share: _HostShare) -> Batches:
 def _shuffled_on_devices(stream: "Stream", buffers: Callable[..., grain.IterDataset], share: _HostShare) -> Batches:
     """Grain's thread packs the tokens. The model and the training then take turns on the devices, a buffer each."""
     # transformers takes seconds to import, which runs from disk need not wait for.
-    from bsf_jax.data.capture import pack_for
     from bsf_jax.data.device_buffer import DeviceBuffer
-
-    def passes_of(windows: Int[np.ndarray, " n"]) -> Any:
-        lengths = stream.layout.lengths_of(windows)
-        return pack_for(stream.model, stream.read(windows, "token_ids"), lengths, stream.layout.context_length)
 
     # The model runs on all of the host's devices, and the mesh may have only one of them.
     any_places = next(iter(share.places.values()))
     places = np.stack([share.places.get(device, any_places) for device in jax.local_devices()])
-    with contextlib.closing(iter(buffers(passes_of))) as iterator:
+    with contextlib.closing(iter(buffers(stream.passes_of))) as iterator:
         for passes, picks_by_step in iterator:
             buffer = DeviceBuffer(stream.model, stream.contents.site, passes)
             for picks in picks_by_step:

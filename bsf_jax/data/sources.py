@@ -1,13 +1,14 @@
 """A stream, a store, users' arrays and synthetic data, behind one interface: rows that are read a chunk at a time."""
 
 import dataclasses
+import functools
 import itertools
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt64
 from tqdm import tqdm
 
 from bsf_jax import hosts, synthetic
@@ -23,7 +24,10 @@ from bsf_jax.formats.windows import edges_of, ranges
 if TYPE_CHECKING:
     from bsf_jax.data.stream import Stream
 
+BY_HASH = "by_hash"
 _SYNTHETIC_CHUNK = 1024
+_FEWEST_SEQUENCES = 10  # of fewer, one is too much to hold out, so each chunk is hashed alone
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # 2^64 divided by it
 
 
 class Source(Protocol):
@@ -124,32 +128,61 @@ class SyntheticSource:
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """A part of a source: the chunks from `start` up to `stop`, or `only` some of them. Training never uses `only`."""
+    """A part of a source: the chunks from `start` up to `stop`, or `only` some of them. Training never uses `only`.
+
+    With `by_hash`, `start` and `stop` count the chunks in the order of their `chunk_hashes`.
+    """
 
     source: Source
     start: int
     stop: int
     only: Int[np.ndarray, " chunks"] | None = dataclasses.field(default=None, compare=False)
+    by_hash: bool = False
+
+    @classmethod
+    def from_record(cls, source: Source, record: Sequence[Any]) -> "Split":
+        """Undoes `record`."""
+        return cls(source, start=record[0], stop=record[1], by_hash=BY_HASH in record)
 
     @property
+    def record(self) -> tuple[Any, ...]:
+        """What a run writes down of its training part."""
+        return (self.start, self.stop, BY_HASH) if self.by_hash else (self.start, self.stop)
+
+    @functools.cached_property
     def chunks(self) -> Int[np.ndarray, " chunks"]:
         """The numbers of its chunks in the source."""
-        return np.arange(self.start, self.stop) if self.only is None else self.only
+        if self.only is not None:
+            return self.only
+        if self.by_hash:
+            return np.sort(np.argsort(chunk_hashes(self.source), kind="stable")[self.start : self.stop])
+        return np.arange(self.start, self.stop)
 
     @property
     def chunk_lengths(self) -> Int[np.ndarray, " chunks"]:
         """The rows in each of its chunks."""
-        edges = self.source.chunk_edges
-        if self.only is None:
-            return np.diff(edges[self.start : self.stop + 1])
-        return edges[self.only + 1] - edges[self.only]
+        return np.diff(self.source.chunk_edges)[self.chunks]
 
     @property
     def tokens(self) -> int:
         """The number of its rows."""
-        if self.only is None:
-            return int(self.source.chunk_edges[self.stop] - self.source.chunk_edges[self.start])
         return int(self.chunk_lengths.sum())
+
+
+def chunk_hashes(source: Source) -> UInt64[np.ndarray, " chunks"]:
+    """Returns a hash for each chunk of users' arrays. Chunks that begin in the same sequence get the same one.
+
+    It is the hash of the sequence's token ids, if there are any. Otherwise it is the Fibonacci hash of its number,
+    whose largest values lie evenly spread over the files. Runs record their split by these, so never change them.
+    """
+    if isinstance(source, TextSource):
+        layout = source.windows.layout
+        return layout.document_hashes.repeat(np.diff(layout.first_windows()))
+    assert isinstance(source, ArraySource)
+    sequences, numbers = np.unique(source.arrays.chunk_sequences, return_inverse=True)
+    if len(sequences) < _FEWEST_SEQUENCES:
+        numbers = np.arange(len(numbers))
+    return (numbers.astype(np.uint64) + np.uint64(1)) * _GOLDEN_RATIO
 
 
 def whole(source: Source) -> Split:

@@ -31,6 +31,7 @@ class Arrays:
         dtype: The type that rows are read as.
         file_edges: The rows at which the files begin and end.
         chunk_edges: The rows at which the chunks begin and end.
+        chunk_sequences: The sequence in which each chunk begins. In a file of shape [N, d], each row counts as one.
         sequence_length: The longest T of the files of shape [sequences, T, d], or 0 if there is none.
         place: The layer and the kind of site, if the tensors are named after a TransformerLens hook.
         has_token_ids: Whether any file has token ids.
@@ -68,6 +69,11 @@ class Arrays:
         self.file_edges = edges_of(np.array([math.prod(shape[:-1]) for shape in shapes]))
         starts = [np.arange(start, stop, CHUNK_ROWS) for start, stop in itertools.pairwise(self.file_edges)]
         self.chunk_edges = np.append(np.concatenate(starts), self.file_edges[-1])
+        lengths = [shape[1] if len(shape) == 3 else 1 for shape in shapes]
+        first_sequences = edges_of(np.array([shape[0] for shape in shapes]))
+        self.chunk_sequences = np.concatenate(
+            [first_sequences[i] + (starts[i] - self.file_edges[i]) // lengths[i] for i in range(len(shapes))]
+        )
 
     def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
         """Returns the rows of some chunks, in the order given."""

@@ -4,17 +4,16 @@ The choice follows from sizes alone, never from timing or hardware, and a run ke
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ml_collections import ConfigDict
 
-from bsf_jax.config import data_settings
-from bsf_jax.jobs import sweep
 from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.training import footprint
 from bsf_jax.training.build import sizes_of
 from bsf_jax.training.defaults import shuffle_tokens
+from bsf_jax.training.peers import with_peers
 
 if TYPE_CHECKING:
     from bsf_jax.lm import LanguageModel
@@ -48,18 +47,8 @@ def shared_reuse(runs: Sequence[tuple[ConfigDict, Workdir]], model: "LanguageMod
     The other runs of their sweep that have the same data count too, so that its table compares like with like.
     """
     configs = []
-    for config, workdir in _with_peers(runs):
+    for config, workdir in with_peers(runs):
         if workdir.is_used:
             return workdir.record["derived"].get("data.reuse", 1)  # the first release had no reuse
         configs.append(config)
     return min(default_reuse(config, model) for config in configs)
-
-
-def _with_peers(runs: Sequence[tuple[ConfigDict, Workdir]]) -> Iterator[tuple[ConfigDict, Workdir]]:
-    yield from runs
-    config, workdir = runs[0]
-    folder = workdir.folder.parent
-    if (folder / sweep.MANIFEST).exists() and workdir.folder.name in (names := sweep.read_sweep(folder)):
-        for run in (folder / name for name in names):
-            if run.exists() and data_settings(other := sweep.config_of(run)) == data_settings(config):
-                yield other, Workdir(run)
