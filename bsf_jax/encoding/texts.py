@@ -1,7 +1,6 @@
 """Runs the language model for an analysis: over a few texts, or over windows that were encoded earlier."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,7 +8,8 @@ from jaxtyping import Float, Int
 
 from bsf_jax.analysis import Dictionary, EncodedCorpus, Family
 from bsf_jax.data.capture import capture
-from bsf_jax.data.tokenizer import Tokenizer
+from bsf_jax.data.special_tokens import delimiters_of
+from bsf_jax.data.tokenizer import tokenizer_of
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.encoding.request import USUAL_CONTEXT
 from bsf_jax.errors import BsfError
@@ -21,7 +21,6 @@ from bsf_jax.formats.windows import Layout, edges_of, ranges
 from bsf_jax.lm import LanguageModel
 
 _ENCODED_AT_ONCE = 2**15
-_tokenizer_of = functools.lru_cache(maxsize=1)(Tokenizer)  # its vocabulary takes seconds to decode
 
 
 def encode_documents(
@@ -31,12 +30,13 @@ def encode_documents(
 
     They are cut into windows of the context length that the dictionary was trained on.
     """
-    tokenizer = _tokenizer_of(model.repository)
+    tokenizer = tokenizer_of(model.repository)
     tokenized = list(tokenizer.tokenize(documents))
     ids = np.arange(len(tokenized))
     token_ids = np.concatenate([each.token_ids for each in tokenized])
     edges = edges_of(np.array([len(each.token_ids) for each in tokenized]))
-    layout = Layout(ids, ids.astype(np.uint64), edges, _context(dictionary))
+    added = added_positions(dictionary, model)
+    layout = Layout(ids, ids.astype(np.uint64), edges, _context(dictionary), added_positions=added)
     x = _activations(dictionary, model, token_ids, np.diff(layout.window_edges))
     rows = np.arange(len(token_ids))
     codes = encode_rows(dictionary, x, token_ids, layout.documents_at(rows), layout.positions_at(rows))
@@ -48,6 +48,11 @@ def encode_documents(
         return x[rows].astype(np.float32)
 
     return EncodedCorpus(dictionary, codes, documents, vocabulary, activations_at, spelling=spelling), x
+
+
+def added_positions(dictionary: Dictionary, model: LanguageModel) -> int:
+    """Returns how many positions of each window hold its delimiters, and so no token of the text."""
+    return delimiters_of(model.repository, dictionary.site.delimiters if dictionary.site else None).positions
 
 
 def encode_rows(dictionary: Dictionary, x: Float[np.ndarray, "N d"], *ids: Int[np.ndarray, " N"]) -> PackedCodes:
@@ -75,12 +80,16 @@ def encode_templates(dictionary: Dictionary, model: LanguageModel, family: Famil
 
 def with_residuals(encoded: EncodedCorpus, load_model: Callable[[], LanguageModel]) -> EncodedCorpus:
     """Returns the same codes, with a way to get raw activations that no store holds: the model computes them again."""
+    positions = encoded.codes.positions
+    window_edges = np.append(np.flatnonzero(positions == 1), len(positions))
 
     def activations_at(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
-        lengths = encoded.codes.positions[rows]  # of each row's window, up to that row
-        token_ids = encoded.codes.token_ids[ranges(rows + 1 - lengths, rows + 1)]
-        x = _activations(encoded.dictionary, load_model(), token_ids, lengths)
-        return x[lengths.cumsum() - 1].astype(np.float32)
+        # Whole windows are run, since an encoder also reads the tokens after a row.
+        windows, window_of_row = np.unique(np.searchsorted(window_edges, rows, side="right") - 1, return_inverse=True)
+        starts, stops = window_edges[windows], window_edges[windows + 1]
+        token_ids = encoded.codes.token_ids[ranges(starts, stops)]
+        x = _activations(encoded.dictionary, load_model(), token_ids, stops - starts)
+        return x[edges_of(stops - starts)[window_of_row] + positions[rows] - 1].astype(np.float32)
 
     return dataclasses.replace(encoded, residuals=activations_at, samples=16)
 
@@ -90,8 +99,7 @@ def _activations(
 ) -> Float[np.ndarray, "N d"]:
     if not dictionary.site or model.width != dictionary.frames.shape[2]:
         raise BsfError(f"{dictionary} does not read {model.repository.name}, whose width is {model.width}.")
-    longest = max(_context(dictionary), int(lengths.max()) + 1)
-    return capture(model, dictionary.site, token_ids, lengths, longest)
+    return capture(model, dictionary.site, token_ids, lengths)
 
 
 def _context(dictionary: Dictionary) -> int:

@@ -15,11 +15,12 @@ from tqdm import tqdm
 from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary
 from bsf_jax.data.chat import render_chat
-from bsf_jax.data.corpus import tokenize
+from bsf_jax.data.tokenizer import tokenizer_of
 from bsf_jax.encoding.request import USUAL_CONTEXT
-from bsf_jax.encoding.texts import encode_documents
+from bsf_jax.encoding.texts import added_positions, encode_documents
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
+from bsf_jax.formats.conversations import RefusedChat
 from bsf_jax.formats.labels import Answer
 from bsf_jax.formats.text import Document
 from bsf_jax.formats.windows import ranges
@@ -69,7 +70,9 @@ def align(repository: Repository, answer: Answer) -> Aligned:
     """Finds the tokens that each span overlaps. A token's own white space does not count."""
     is_chat = bool(answer.before and repository.tokenizer.chat_template)
     text, pieces = _as_chat(repository, answer) if is_chat else _as_plain_text(answer)
-    offsets = tokenize(repository.tokenizer, [text], is_chat, return_offsets_mapping=True)["offset_mapping"][0]
+    offsets = tokenizer_of(repository).encode([text])[0].offsets
+    if offsets is None:
+        raise BsfError(f"Labels cannot be placed, since the tokenizer of {repository.name} gives no offsets.")
     answer_start = pieces[0].start + pieces[0].shift if pieces else len(text)
     answer_offsets = [(start, stop) for start, stop in offsets if stop > answer_start]
     tokens = [text[start:stop] for start, stop in answer_offsets]
@@ -101,9 +104,10 @@ def encode_answers(
     The model reads windows of the dictionary's context length. With `whole`, it reads windows as long as it can.
     """
     lengths = np.array([each.prompt_tokens + each.answer_tokens for each in aligned])
+    positions = lengths + added_positions(dictionary, model)
     context = _trained_context(dictionary)
-    if whole and dictionary.site and lengths.max() >= context:
-        needed = 2 ** int(lengths.max()).bit_length()
+    if whole and dictionary.site and positions.max() > context:
+        needed = 2 ** int(positions.max() - 1).bit_length()
         longer = min(needed, getattr(model.config, "max_position_embeddings", None) or needed)
         _log.warning(
             f"So that the model sees the long prompts, it reads up to {longer:,} tokens at once. The dictionary was "
@@ -112,8 +116,8 @@ def encode_answers(
         context = longer
         dictionary = dataclasses.replace(dictionary, site=dataclasses.replace(dictionary.site, context_length=context))
     with left_out.Counts() as omitted:
-        for each, length in zip(aligned, lengths, strict=True):
-            if each.prompt_tokens and length >= context:
+        for each, length in zip(aligned, positions, strict=True):
+            if each.prompt_tokens and length > context:
                 cause = f"the model reads {context:,} tokens at a time, so the end of the answer is read without it"
                 omitted.add("prompt", cause, each.answer.origin)
 
@@ -173,7 +177,7 @@ def _as_chat(repository: Repository, answer: Answer) -> tuple[str, list[_Piece]]
         pieces.append(_Piece(start, stop, len(text) - start))
         text += answer.text[start:stop]
     if not render(answer.text.strip()).startswith(text):
-        raise BsfError("The chat template changes the answer, so its spans cannot be placed.")
+        raise RefusedChat("The chat template changes the answer, so its spans cannot be placed.")
     return text, pieces
 
 

@@ -17,6 +17,7 @@ from bsf_jax.encoding.texts import encode_rows
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.answers import Aligned, EncodedAnswers, align, encode_answers, has_long_prompts, rows_of
 from bsf_jax.formats.codes import PackedCodes
+from bsf_jax.formats.conversations import RefusedChat
 from bsf_jax.formats.label_words import FILLER, LEFT_OUT, Concept
 from bsf_jax.formats.labels import Answer, Labelled
 from bsf_jax.lm import LanguageModel
@@ -111,7 +112,7 @@ def align_all(repository: Repository, labelled: Sequence[Answer]) -> list[Aligne
         for answer in labelled:
             try:
                 aligned = align(repository, answer)
-            except BsfError as error:
+            except RefusedChat as error:
                 refusals.append(f"{answer.origin} ({error})")
                 continue
             if aligned.answer_tokens:

@@ -21,7 +21,7 @@ POSITIVE = 2
 
 Kind = Literal["two_classes", "many_classes", "number"]
 
-NO_LABEL = {"", "#n/a", "<na>", "n/a", "na", "nan", "null", "unknown"}
+NO_LABEL = {"", "#n/a", "<na>", "n/a", "n.a", "na", "nan", "null", "unknown"}
 _PERHAPS_NO_LABEL = {"none", "missing", "-", "?"}  # beside other words, each may also be a class
 _FEWEST_GROUPS_OF_A_CLASS = 10
 RARE_CLASS = f"its class is in fewer than {_FEWEST_GROUPS_OF_A_CLASS} documents or groups"
@@ -180,27 +180,27 @@ def choose_concept(found: Mapping[str, Usage], meaning: Meaning, has_spans: bool
     may_be_number = meaning.label_type is None and len(found) > 2 and len(numbers) > len(found) / 2
     if meaning.is_number or may_be_number:
         return _number(found, meaning)
+    if meaning.label_type is None and _is_about_claims(found) and not _is_yes_or_no(found):
+        odd = next(usage for word, usage in found.items() if unabbreviated(word) not in _VERDICTS)
+        raise BsfError(
+            f"{odd.first}: the label {odd.written!r:.60} stands among labels such as 'supported'. Correct it, or "
+            "name the label to detect with --positive, or add --label-type classes."
+        )
     if len(found) > 2 and not _is_yes_or_no(found):
-        if meaning.label_type is None and _is_about_claims(found):
-            odd = next(usage for word, usage in found.items() if unabbreviated(word) not in _VERDICTS)
-            raise BsfError(
-                f"{odd.first}: the label {odd.written!r:.60} stands among labels such as 'supported'. Correct it, or "
-                "name the label to detect with --positive, or add --label-type classes."
-            )
         found = _common_classes(found)
     if _is_yes_or_no(found):
         detects_no = _is_about_claims(found) or (has_spans and "false" in found) or not found.keys() & _YES
         return _two_classes(found, _on_side(found, _NO if detects_no else _YES))
     if len(found) <= 2:
         return _two_classes(found, {_usual_positive(found, meaning)})
-    words = sorted(found, key=lambda word: [int(part) if part.isdecimal() else part for part in _parts(word)])
+    words = sorted(found, key=_natural_order)
     labels = {word: i for i, word in enumerate(words, start=1)}
     return Concept("many_classes", labels, [_name(word, found[word]) for word in words])
 
 
-def _parts(word: str) -> list[str]:
-    """Splits a word into text and digits by turns, so that 3.9 sorts before 3.10."""
-    return re.split(r"(\d{1,18})", word)
+def _natural_order(word: str) -> str:
+    """Pads a word's digits, so that 3.9 sorts before 3.10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), word)
 
 
 def _is_about_claims(found: Mapping[str, Usage]) -> bool:
@@ -310,8 +310,8 @@ def _read_numbers(found: Mapping[str, Usage], decimal_mark: str | None) -> dict[
     for word, usage in found.items():
         if word not in best:
             raise BsfError(
-                f"{usage.first}: the label {usage.written!r:.60} is not a number like the others. Write it as they "
-                "are, or name it with --no-label. If the labels are classes, add --label-type classes."
+                f"{usage.first}: the label {usage.written!r:.60} is not a plain number. Write it as in 1234.5, "
+                "or name it with --no-label. If the labels are classes, add --label-type classes."
             )
         if any(len(other) == len(found) and other[word] != best[word] for other in readings):
             raise BsfError(

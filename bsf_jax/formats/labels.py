@@ -12,31 +12,12 @@ from typing import Any, NamedTuple
 
 from bsf_jax import left_out
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import records
+from bsf_jax.formats import label_records, label_words, records
 from bsf_jax.formats.conversations import Messages
 from bsf_jax.formats.finding import find_files
 from bsf_jax.formats.label_fields import Fields
-from bsf_jax.formats.label_records import (
-    Record,
-    Row,
-    Sources,
-    as_prompt,
-    holds_sources,
-    holds_spans,
-    read_annotated,
-    read_fields,
-)
-from bsf_jax.formats.label_words import (
-    LEFT_OUT,
-    RARE_CLASS,
-    Concept,
-    Meaning,
-    Usage,
-    as_number,
-    as_word,
-    choose_concept,
-    missing_words,
-)
+from bsf_jax.formats.label_records import Record, Row, Sources
+from bsf_jax.formats.label_words import LEFT_OUT, RARE_CLASS, Concept, Meaning, Usage, as_number, as_word
 from bsf_jax.formats.listing import listed
 from bsf_jax.formats.paths import PathLike
 
@@ -112,20 +93,21 @@ def read_labels(
     prompt_fields = [prompt_field] if isinstance(prompt_field, str) else prompt_field
     named = Fields(text=text_field, label=label_field, prompt=prompt_fields, group=group_by)
     found = find_files(patterns, lambda path: records.suffix_of(path) in records.SUFFIXES, "labels")
-    source_files = [path for path in found if holds_sources(path)]
+    source_files = [path for path in found if label_records.holds_sources(path)]
     entries: list[_Entry] = []
     for path in found:
         if path not in source_files:
             entries += _LabelFile(path, named).entries(Sources(path, source_files))
 
     usages = _usages(entries)
-    missing = missing_words(usages, stated)
+    missing = label_words.missing_words(usages, stated)
     usages = {word: usage for word, usage in usages.items() if word not in missing}
     if not usages:
         raise BsfError(f"There is no labelled text in {listed([str(pattern) for pattern in patterns])}.")
     has_spans = not all(entry.row.is_whole for entry in entries)
     field = next(iter(usages.values())).field
-    labelled = Labelled(choose_concept(usages, stated, has_spans), "label" if has_spans else field, has_spans)
+    concept = label_words.choose_concept(usages, stated, has_spans)
+    labelled = Labelled(concept, "label" if has_spans else field, has_spans)
     _add_answers(entries, labelled, missing)
     return labelled
 
@@ -155,22 +137,25 @@ class _LabelFile:
         prompt_fields = self._prompt_fields(rows)
         entries = []
         for (line, _), record, row in zip(self._records, parsed, rows, strict=True):
-            before = row.before or as_prompt("\n\n".join(filter(None, map(record.text, prompt_fields))))
+            prompt_parts = filter(None, map(record.text, prompt_fields))
+            before = row.before or label_records.as_prompt("\n\n".join(prompt_parts))
             entries.append(_Entry(row, before, self._group_of(record, row, before), self._path, line))
         return entries
 
     def _rows_of(self, parsed: Sequence[Record], sources: Sources) -> list[Row]:
         """Reads each record in the annotated format that it has, or else as a text with its labels."""
         is_named = self._named.text or self._named.label
-        annotated = [None if is_named else read_annotated(record, sources) for record in parsed]
+        annotated = [None if is_named else label_records.read_annotated(record, sources) for record in parsed]
         plain = [record.fields for record, row in zip(parsed, annotated, strict=True) if row is None]
         if not plain:
             return list(filter(None, annotated))
         text_field, label_field = self._named.text_and_label(_names_in(plain), self._path)
         _log.info(f"{self._path.name}: the text is in {text_field!r}, and the labels are in {label_field!r}.")
-        has_spans = holds_spans(fields.get(label_field) for fields in plain)
-        pairs = zip(parsed, annotated, strict=True)
-        return [row or read_fields(record, text_field, label_field, has_spans) for record, row in pairs]
+        has_spans = label_records.holds_spans(fields.get(label_field) for fields in plain)
+        return [
+            row or label_records.read_fields(record, text_field, label_field, has_spans)
+            for record, row in zip(parsed, annotated, strict=True)
+        ]
 
     def _prompt_fields(self, rows: Sequence[Row]) -> Sequence[str]:
         """Returns the prompt's fields, and names the other fields of text, which the model will not read."""

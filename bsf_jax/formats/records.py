@@ -66,10 +66,10 @@ def read_records(
         elif suffix == ".json":
             yield from _JsonFile(file, path).records()
         else:
-            yield from _json_lines(file, path, counts)
+            yield from json_lines(file, path, counts)
 
 
-def _lines(file: IO[str], path: Path) -> Iterator[str]:
+def _lines(file: IO[str], path: Path | str) -> Iterator[str]:
     """Yields the file's lines, and refuses one that is too long before it is all in memory."""
     number = 0
     while line := file.readline(MAX_LINE_CHARACTERS + 1):
@@ -79,7 +79,8 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _json_lines(file: IO[str], path: Path, counts: left_out.Counts) -> Numbered:
+def json_lines(file: IO[str], path: Path | str, counts: left_out.Counts) -> Numbered:
+    """Yields the object on each line of an open file. `path` names it in messages."""
     advice = "Each line must hold one whole object. A list of objects, or objects of many lines, go in a .json file."
     for number, line in enumerate(_lines(file, path), start=1):
         if not line.strip():

@@ -13,12 +13,12 @@ from bsf_jax.formats.listing import listed
 
 Rows = list[list[str]]
 
-_MEMBER_HEADING = re.compile(r"(\w+_)?(member|name|word|label|token|month|weekday|season|colou?r|planet)s?:?")
+_MEMBER_HEADING = re.compile(r"(\w+_)?(member|name|word|label|token|month|weekday|season|colou?r)s?:?")
 _SPELLING_HEADING = re.compile(r"(.+[ _])?((spelling|synonym|abbreviation|variant)s?|alias(es)?|abbr)[ _]?\d*")
 # Words that often head a column, and that may also be a first member, as in "day, night".
 _PERHAPS_A_HEADING = re.compile(
     r"(.+ name|value|item|term|text|letter|phrase|number|digit|size|day|week|year|decade|element|category|class|level"
-    r"|family|entry|concept|id|index)s?"
+    r"|sentence|planet|family|entry|concept|id|index)s?"
 )
 # A comment, Excel's "sep=;", or a Markdown fence.
 _IGNORED_LINE = re.compile(r'"?(#\s|sep=.$|```)')
@@ -48,7 +48,7 @@ def read_members(path: Path) -> Rows:
         left_out.report(count, "line", f"the heading of {path}", listed(_filled(filled[0])))
         filled = _spelling_columns(rows[header], filled[count:], path)
     elif filled:
-        _refuse_odd_first_line(filled, path)
+        _refuse_odd_first_line(rows, path)
     return [list(dict.fromkeys(_filled(row))) for row in filled if any(row)]
 
 
@@ -114,7 +114,8 @@ def _find_header(rows: Rows) -> int | None:
         if _member_columns(row) and (is_wide or not any(above) or not above[-1]):
             if is_wide or "member" in map(str.lower, row):
                 return place
-            header = place
+            is_double_spaced = any(above) and not any(map(any, rows[place + 1 : place + 2]))
+            header = None if is_double_spaced else place
         if is_wide or sum(above) >= _MOST_TITLE_LINES:
             break
     # Beside "day" or "year", a lone "month" may be a member.
@@ -143,9 +144,10 @@ def _spelling_columns(header: list[str], rows: Rows, path: Path) -> Rows:
 
 
 def _refuse_odd_first_line(rows: Rows, path: Path) -> None:
-    """Refuses a first line that may be a heading: it has a word that often is one, or is unlike all the others."""
-    first, *others = map(_filled, rows)
-    is_odd = bool(_member_columns(first))
+    """Refuses a first line that may be a heading: it has a word that often is one, or stands out from the others."""
+    first, *others = (_filled(row) for row in rows if any(row))
+    is_set_apart = re.fullmatch(r" *x +x+ *", "".join("x" if any(row) else " " for row in rows))
+    is_odd = bool(_member_columns(first) or is_set_apart)
     for column, word in enumerate(first):
         styles = {_style(row[column]) for row in others if column < len(row)}
         is_odd |= len(styles) == 1 and _style(word) not in styles and (column == 0 or styles == {"number"})

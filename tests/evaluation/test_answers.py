@@ -1,7 +1,7 @@
 """Labels must fall on the tokens that they were given for, and those that do not count must be counted."""
 
 import copy
-import types
+import dataclasses
 
 import numpy as np
 import pytest
@@ -28,11 +28,17 @@ def tokenizer():
     return transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
+@dataclasses.dataclass(eq=False)
+class FakeRepository:
+    name: str
+    tokenizer: transformers.PreTrainedTokenizerBase
+
+
 def repository_with(tokenizer, answer_template):
     """The tokenizer, with a chat template that writes an answer as given, or with none."""
     tokenizer = copy.copy(tokenizer)
     tokenizer.chat_template = answer_template and TURNS.replace("ANSWER", answer_template)
-    return types.SimpleNamespace(name="a model", tokenizer=tokenizer)
+    return FakeRepository("a model", tokenizer)
 
 
 def answer_with(text, *quotes):
@@ -44,7 +50,7 @@ def said(repository, aligned, last_only=False):
     """The text of the filler, the negative and the positive tokens."""
     labels = label_tokens(aligned, last_only, left_out.Counts())
     ids = repository.tokenizer(aligned.document.text, add_special_tokens=False, return_tensors="np")["input_ids"][0]
-    return [repository.tokenizer.decode(ids[aligned.prompt_tokens :][labels == label]).strip() for label in (0, 1, 2)]
+    return [repository.tokenizer.decode(ids[-len(labels) :][labels == label]).strip() for label in (0, 1, 2)]
 
 
 @pytest.mark.parametrize("template", [None, "{{ m.content }}"])

@@ -99,7 +99,7 @@ def test_statements_as_people_save_them(tmp_path):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"statement": "x", "label": "maybe"}, "'maybe', 'supported'.*--positive"),
+        ({"statement": "x", "label": "maybe"}, "line 2: the label 'maybe'.*--positive"),
         ({"statement": "x", "label": ["a", "b"]}, "line 2: 'label' must be one label"),
         ({"answer": "short", "spans": [{"start": 0.5, "end": 2, "label": 1}]}, "'start' must be a whole number"),
         ({"answer": "short", "spans": [{"start": 2, "end": 9, "label": 1}]}, "line 2: a span runs from 2 to 9"),
@@ -300,8 +300,8 @@ def test_a_number_survives_as_a_word(number):
         (["M", "F"], {}, "--positive"),
         ([1, 2], {}, "--positive"),
         (["none", "mild", "severe"], {}, "line 1: the label 'none' may be a class.*--no-label"),
-        ([1900, 1950, "ca. 1970", 2000], {}, "line 3: the label 'ca. 1970' is not a number"),
-        ([0, 1, "skip"], {}, "line 3: the label 'skip' is not a number.*--no-label"),
+        ([1900, 1950, "ca. 1970", 2000], {}, "line 3: the label 'ca. 1970' is not a plain number"),
+        ([0, 1, "skip"], {}, "line 3: the label 'skip' is not a plain number.*--no-label"),
         (["1,200", "1,300", "950"], {}, "line 1: the label '1,200' may be 1200 or 1.2.*--decimal-mark"),
         (["850", "45.000", "999"], {"label_type": "number"}, "line 2: the label '45.000' may be 45 or 45000"),
         ([7, 7], {"label_type": "number"}, "Every label is 7"),
