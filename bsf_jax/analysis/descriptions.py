@@ -94,14 +94,14 @@ def describe_blocks(
     described = [trial for trial, answer in zip(trials, answers, strict=True) if answer]
     descriptions = [" ".join(answer.split()) for answer in answers if answer]
     if not described:
-        raise BsfError(f"Every description from {explainer.model} was empty or cut off. Try another judge.")
+        raise BsfError(f"Every description from {explainer.model} was refused, empty or cut off. Try another judge.")
     chosen = _choose_domains(descriptions, domains, explainer)
     rows: list[dict[str, Any]] = [
         {"block": trial.block, "description": description, "domain": domain}
         for trial, description, domain in zip(described, descriptions, chosen, strict=True)
     ]
     unusable = {"descriptions": len(trials) - len(described), "domains": chosen.count(None)}
-    left_out.report(unusable["descriptions"], "block", "the judge's description was empty or cut off")
+    left_out.report(unusable["descriptions"], "block", "the judge's description was refused, empty or cut off")
     left_out.report(unusable["domains"], "domain", "the judge named none, or several")
     result: dict[str, Any] = {
         "labels": "model-labelled",

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from bsf_jax import left_out
 from bsf_jax.errors import BsfError, cause_of
 from bsf_jax.formats.paths import PathLike
 
 _RETRIES = 5
+_ADVICE = "The answers so far are kept, and the same command resumes."
 _SPARE_TOKENS = 512  # for a model that says more than it was asked to
 _THINKING_TOKENS = 16384
 _BUSY_STATUSES = (408, 409, 429)  # HTTP statuses that are worth a later try, as are all from 500
+_REFUSING_STATUSES = (400, 403, 413, 422, 451)  # these may be about one question, as from a content filter
 _THINKING_STARTS = re.compile(r"<(?:\w+:)?think(?:ing)?>|\[THINK\]")
 _THINKING_ENDS = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]")
 
@@ -37,7 +40,7 @@ class Judge:
         endpoint: The server's URL, which usually ends in /v1. Nothing is sent until a question is asked.
         model: The model's name on that server.
         cache: The file in which answers are saved, and from which they are reused.
-        api_key: The server's key. No key is taken from the environment.
+        api_key: The server's key. No key or other header is taken from the environment.
         concurrency: How many requests to make at once.
 
     >>> Judge("http://127.0.0.1:8000/v1", "my-model", "answers.jsonl").model
@@ -53,19 +56,25 @@ class Judge:
         self._endpoint = endpoint
         self._cache = Path(cache).expanduser()
         self._concurrency = concurrency
-        # Left unset, these would be taken from the environment, and sent to whatever the endpoint is.
-        hidden: Any = {"OpenAI-Organization": openai.omit, "OpenAI-Project": openai.omit}
-        self._client = openai.OpenAI(
-            base_url=endpoint, api_key=api_key or "none", max_retries=_RETRIES, default_headers=hidden
-        )
+        self._client = openai.OpenAI(base_url=endpoint, api_key=api_key or "none", max_retries=_RETRIES)
+        # The client fills its default headers from the environment, so each request drops them all, and sets its own.
+        own = {
+            "Accept": "application/json",
+            "Content-Type": "application/json",
+            "Authorization": f"Bearer {api_key}" if api_key else openai.omit,
+        }
+        dropped = {name: openai.omit for name in self._client.default_headers if name not in own}
+        self._headers: dict[str, Any] = dropped | own
         self._answers = _read_cache(self._cache)
         self._thinks: bool | None = None  # None until a reply shows which
-        self._refused: set[str] = set()  # the options that the endpoint does not take
+        self._refused_options: set[str] = set()
+        self._has_answered = False
 
     def ask(self, questions: Sequence[str], most_tokens: int, title: str) -> list[str]:
         """Returns an answer for each question.
 
-        A reply that is empty or cut off gives "". It is not saved, so a later call asks again.
+        A question that the server refuses gives "", and so does a reply that is empty or cut off. Neither is saved, so
+        a later call asks again. It is an error if the server refuses every question.
 
         Args:
             questions: Each is sent as a chat of one message.
@@ -76,6 +85,7 @@ class Judge:
 
         answers = {question: self._saved_answer(question, most_tokens) for question in questions}
         unanswered = [question for question, answer in answers.items() if not answer]
+        refusals: dict[str, str] = {}
         self._cache.parent.mkdir(parents=True, exist_ok=True)
         with (
             self._cache.open("ab", buffering=0) as cache,
@@ -83,7 +93,12 @@ class Judge:
         ):
 
             def fetch(question: str) -> None:
-                answers[question] = self._answer(question, most_tokens)
+                try:
+                    answers[question] = self._answer(question, most_tokens)
+                except openai.APIStatusError as error:
+                    if error.status_code not in _REFUSING_STATUSES:
+                        raise
+                    refusals[question] = cause_of(error)
                 if answers[question]:
                     self._answers[self._key(question)] = answers[question]
                     cache.write(_cache_line(self._key(question), answers[question]))
@@ -91,10 +106,20 @@ class Judge:
             try:
                 list(tqdm(pool.map(fetch, unanswered), total=len(unanswered), desc=title, unit="call", delay=1))
             except openai.OpenAIError as error:
-                advice = "The answers so far are kept, and the same command resumes."
                 kind = ConnectionError if _may_work_later(error) else BsfError
-                raise kind(f"The judge at {self._endpoint} failed ({cause_of(error)}). {advice}") from error
+                raise kind(f"The judge at {self._endpoint} failed ({cause_of(error)}). {_ADVICE}") from error
+        self._has_answered |= any(answers.values())
+        self._report_refusals([refusals[question] for question in unanswered if question in refusals], len(answers))
         return [answers[question] for question in questions]
+
+    def _report_refusals(self, causes: Sequence[str], num_questions: int) -> None:
+        """Counts the questions that the server refused. Raises if it refused all, as for a wrong model's name."""
+        if not causes:
+            return
+        is_lone_refusal = len(causes) == 1 and self._has_answered
+        if len(causes) == num_questions and not is_lone_refusal:
+            raise BsfError(f"The judge at {self._endpoint} refused every question ({causes[0]}). {_ADVICE}")
+        left_out.report(len(causes), "question", f"refused by the judge ({causes[0]})")
 
     def _key(self, *request: object) -> str:
         return hashlib.sha256(json.dumps([self._endpoint, self.model, *request]).encode()).hexdigest()
@@ -134,10 +159,13 @@ class Judge:
         """Makes one request. It drops an option that the endpoint refuses, and tries again."""
         import openai
 
-        options = {name: value for name, value in wanted.items() if name not in self._refused}
+        options = {name: value for name, value in wanted.items() if name not in self._refused_options}
         try:
             completion = self._client.chat.completions.create(
-                model=self.model, messages=[{"role": "user", "content": question}], **options
+                model=self.model,
+                messages=[{"role": "user", "content": question}],
+                extra_headers=self._headers,
+                **options,
             )
         except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
             if "output limit was reached" in str(error):  # OpenAI's error when reasoning takes the whole budget
@@ -146,8 +174,9 @@ class Judge:
             name = "temperature" if "temperature" in str(error) else "max_completion_tokens"
             if name not in options or not re.search("temperature|token", str(error)):
                 raise
-            self._refused.add(name)
-            return self._call(question, wanted)
+            reply = self._call(question, {other: value for other, value in options.items() if other != name})
+            self._refused_options.add(name)  # only a reply shows that the option was at fault, and not the question
+            return reply
         if not getattr(completion, "choices", None):
             raise BsfError(f"{self._endpoint} did not answer with a chat completion. Its URL usually ends in /v1.")
         return _read_reply(completion)
@@ -173,7 +202,7 @@ def _read_cache(path: Path) -> dict[str, str]:
 def _read_reply(completion: Any) -> _Reply:
     """Reads a chat completion. Thinking may be in its text, in a field of its own (vLLM), or only counted (OpenAI)."""
     choice = completion.choices[0]
-    text = choice.message.content or ""
+    text = getattr(choice.message, "content", None) or ""  # a filtered reply may have no message
     details = getattr(completion.usage, "completion_tokens_details", None)
     signs = [
         _THINKING_STARTS.search(text) or _THINKING_ENDS.search(text),

@@ -75,7 +75,8 @@ def judge_in(arguments: argparse.Namespace, codes: str, model: str | None = None
         raise BsfError("A judge needs both --endpoint and --judge.")
     if paths.is_remote(codes):
         raise BsfError("The judge's answers are saved beside the codes, so copy the codes to a local disk first.")
-    is_openai = urllib.parse.urlsplit(arguments.endpoint).hostname == "api.openai.com"
+    address = urllib.parse.urlsplit(arguments.endpoint)
+    is_openai = (address.scheme, address.hostname) == ("https", "api.openai.com")
     variable = arguments.api_key_env or ("OPENAI_API_KEY" if is_openai else "")
     key = os.environ.get(variable)
     if variable and not key:

@@ -10,6 +10,7 @@ import threading
 
 import pytest
 
+from bsf_jax import left_out
 from bsf_jax.analysis import Judge, describe_blocks, discover_manifolds, judge_families
 from bsf_jax.analysis.descriptions import merge_descriptions
 from bsf_jax.errors import BsfError
@@ -225,6 +226,36 @@ def test_a_busy_judge_is_a_passing_fault(server, tmp_path, reply, kind):
         Judge(server.url, "one", tmp_path / "cache").ask(["a"], 4, "Asking")
 
 
+@pytest.mark.parametrize(
+    "refused", [refusal("Filtered."), refusal("Over 4096 tokens."), refusal("Flagged.", 403), refusal("Long.", 413)]
+)
+def test_a_question_that_is_refused_is_unanswered_at_every_run(server, tmp_path, refused):
+    server.answer = str
+    server.reply = lambda _, answer: refused if "rude" in answer else completion(answer)
+    for _ in range(2):
+        judge = Judge(server.url, "one", tmp_path / "cache", concurrency=1)
+        with left_out.collecting() as omissions:
+            assert judge.ask(["rude", "a", "b"], 4, "Asking") == ["", "a", "b"]
+        assert [(each.count, each.unit) for each in omissions] == [(1, "question")]
+    # The refusal was the question's fault, so the others keep their limit.
+    assert all(budget_of(each) < 1000 for each in server.requests if each["messages"][0]["content"] != "rude")
+    assert judge.ask(["rude"], 4, "Asking") == [""]
+    with pytest.raises(BsfError, match=f"refused every question.*{refused[1]['error']['message']}"):
+        judge.ask(["rude", "ruder"], 4, "Asking")
+
+
+def test_a_refused_passage_is_left_out_of_the_score(planted, server, tmp_path):
+    options = {"blocks": [6, 9], "per_decile": 1}
+    describe_blocks(planted, Judge(server.url, "first", tmp_path / "cache"), **options)
+    passage = next(call.partition("Passage:")[2] for call in server.calls if "Passage:" in call)
+    server.answer = lambda question: 400 if question.endswith(passage) else oracle(question)
+    server.calls = []
+    result = describe_blocks(planted, Judge(server.url, "second", tmp_path / "cache"), **options)
+    refused = sum(call.endswith(passage) for call in server.calls)
+    assert result["unusable"]["score"] + result["unusable"]["shuffled"] == refused >= 2
+    assert result["score"]["accuracy"] == 1
+
+
 def test_the_headline_covers_every_block_described(run, codes, server, tmp_path):
     shutil.copytree(codes, tmp_path / "codes", ignore=shutil.ignore_patterns("descriptions.json", "answers.jsonl"))
     command = "describe", tmp_path / "codes", "--endpoint", server.url, "--per-decile=1", "--json"
@@ -255,11 +286,17 @@ def test_the_judge_is_asked_about_families(planted, server, tmp_path):
 
 
 def test_the_command_sends_no_key_unless_asked(run, codes, server, monkeypatch):
-    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID"):
+    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
         monkeypatch.setenv(name, "secret")
+    names = ["Authorization", "authorization", "X-Api-Key", "openai-project", "User-Agent", "content-type"]
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "\n".join(f"{name}: secret" for name in names))
+    monkeypatch.setenv("MY_KEY", "mine")
     server.answer = lambda question: "yes, law"
     command = "describe", codes, "--endpoint", server.url, "--per-decile=1", "--count=2"
     assert "Balanced accuracy: 0.500" in run(*command, "--judge=one")[1]
     assert "secret" not in "".join(server.headers)
-    assert run(*command, "--judge=two", "--api-key-env=OPENAI_API_KEY")[0] == 0
-    assert "Bearer secret" in server.headers[-1]
+    assert run(*command, "--judge=two", "--api-key-env=MY_KEY")[0] == 0
+    assert {"authorization: bearer mine", "content-type: application/json"} <= set(
+        server.headers[-1].lower().split("\n")
+    )
+    assert "secret" not in "".join(server.headers)
