@@ -87,7 +87,8 @@ def test_the_hashes_and_the_models_name_are_added_only_if_asked(run, trained, tm
     shared = load_dictionary(tmp_path)
     np.testing.assert_array_equal(shared.trained_on.hashes, load_dictionary(trained).trained_on.hashes)
     assert (shared.site.model, shared.site.revision) == ("some/model", "")
-    assert huggingface_hub.ModelCard.load(tmp_path / "README.md").data.base_model == "some/model"
+    card = huggingface_hub.ModelCard.load(tmp_path / "README.md")
+    assert (card.data.base_model, card.data.base_model_relation) == ("some/model", "adapter")
 
 
 @pytest.mark.parametrize("format", ["bsf", "saelens"])

@@ -76,19 +76,18 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     """Reads the dictionary, and writes it to a new folder."""
     refuse(extras)
 
-    from bsf_jax.formats.importers import written_names
     from bsf_jax.formats.paths import to_path
 
     out = to_path(arguments.out)
-    for path in (out, *(out / name for name in written_names(arguments.format))):
-        if path.is_file():
-            raise BsfError(f"{path} would be overwritten. Choose another folder.")
     return {"path": str(out), "format": arguments.format} | arguments.run_command(arguments, out)
 
 
 def format_result(result: dict[str, Any]) -> str:
-    """Says what was written, and for a shared folder how to upload it."""
+    """Says what was written, how to run it in SAELens, and for a shared folder how to upload it."""
     lines = [f"Wrote {result['dictionary']} to {result['path']}."]
+    if "program" in result:
+        lines.append("By default SAELens also rebuilds BOS and masked tokens, which ruins the loss. Run it like this:")
+        lines.append(f"\n{result['program']}")
     if "files" in result:
         upload = shlex.join(["hf", "upload", "OWNER/NAME", result["path"], "."])
         lines.append(f"It holds {', '.join(result['files'])}.")
@@ -97,38 +96,56 @@ def format_result(result: dict[str, Any]) -> str:
 
 
 def _export(arguments: argparse.Namespace, out: Path) -> dict[str, Any]:
-    from bsf_jax.analysis.dictionary import as_dictionary
-    from bsf_jax.formats.hub import locate
-    from bsf_jax.formats.importers import write_as
+    from bsf_jax.formats import paths
+    from bsf_jax.formats.importers import saelens_usage
 
-    if not arguments.share and (arguments.model or arguments.license or arguments.keep_training_hashes):
+    dictionary = _share(arguments, out) if arguments.share else _copy(arguments, out)
+    result: dict[str, Any] = {"dictionary": repr(dictionary)}
+    if arguments.format == "saelens":
+        result["program"] = saelens_usage.program(dictionary, repr(str(out)))
+    if arguments.share:
+        result["files"] = paths.names_in(out)
+    return result
+
+
+def _copy(arguments: argparse.Namespace, out: Path) -> Any:
+    """Writes the dictionary with all that it records, and returns it."""
+    from bsf_jax.formats.hub import locate
+    from bsf_jax.formats.importers import write_as, written_names
+    from bsf_jax.formats.staging import staged
+
+    if arguments.model or arguments.license or arguments.keep_training_hashes:
         raise BsfError("--model, --license and --keep-training-hashes are only for --share.")
     source = locate(arguments.source)
-    dictionary = as_dictionary(_read_state(source, arguments.step))
-    if arguments.share:
-        return _share(arguments, source, dictionary, out)
-    write_as(arguments.format, out, dictionary)
-    return {"dictionary": repr(dictionary)}
+    with staged(out, written_names(arguments.format)) as stage:
+        dictionary = _read_state(source, arguments.step)
+        write_as(arguments.format, stage, dictionary)
+    return dictionary
 
 
-def _share(arguments: argparse.Namespace, source: Path, dictionary: Any, out: Path) -> dict[str, Any]:
+def _share(arguments: argparse.Namespace, out: Path) -> Any:
+    """Writes a folder to publish, and returns the dictionary as it is there."""
     from bsf_jax.analysis import load_codes
     from bsf_jax.cli.studies import DESCRIPTIONS, saved
-    from bsf_jax.formats import codes, paths
+    from bsf_jax.formats import codes
+    from bsf_jax.formats.hub import locate
+    from bsf_jax.formats.staging import staged
     from bsf_jax.sharing import Options, share
 
     options = Options(arguments.format, arguments.model, arguments.license, arguments.keep_training_hashes)
     options.check(out)
-    if (source / codes.HEADER).exists() and codes.CodesFolder(source).header["has_text"]:
-        shared = share(dictionary, out, options, load_codes(source), saved(str(source), DESCRIPTIONS))
-    else:
+    source = locate(arguments.source)
+    with staged(out, options.names) as stage:
+        dictionary = _read_state(source, arguments.step)
+        if (source / codes.HEADER).exists() and codes.CodesFolder(source).header["has_text"]:
+            return share(dictionary, stage, options, load_codes(source), saved(str(source), DESCRIPTIONS))
         _log.info("To share each block's top tokens too, run `bsf encode` on text, and export the folder of its codes.")
-        shared = share(dictionary, out, options)
-    return {"dictionary": repr(shared), "files": paths.names_in(out)}
+        return share(dictionary, stage, options)
 
 
 def _read_state(folder: Path, step: int | None) -> Any:
     """Reads a finished dictionary, or else the checkpoint of a run that `step` or the folder's name gives."""
+    from bsf_jax.analysis.dictionary import as_dictionary
     from bsf_jax.formats.importers import read_any
     from bsf_jax.jobs.workdir import Workdir
 
@@ -137,21 +154,34 @@ def _read_state(folder: Path, step: int | None) -> Any:
         folder = folder.parent.parent
     workdir = Workdir(folder)
     if step is None and (workdir.is_finished or not workdir.record):
-        return read_any(folder)
+        return as_dictionary(read_any(folder))
 
     from bsf_jax.training.checkpoint_export import read_checkpoint
 
-    return read_checkpoint(workdir, step)
+    return as_dictionary(read_checkpoint(workdir, step))
 
 
 def _import(arguments: argparse.Namespace, out: Path) -> dict[str, Any]:
     from bsf_jax.analysis.dictionary import as_dictionary
-    from bsf_jax.formats.dictionary import write_dictionary
     from bsf_jax.formats.hub import locate
-    from bsf_jax.formats.importers import Hints, read_any
-    from bsf_jax.formats.importers.common import UNCHANGED
+    from bsf_jax.formats.importers import lacks_owner, read_any, write_as, written_names
+    from bsf_jax.formats.staging import staged
 
     path = locate(arguments.source)
+    with staged(out, written_names("bsf")) as stage:
+        dictionary = as_dictionary(read_any(path, _hints(arguments)))
+        site = dictionary.site
+        if site and not arguments.model and lacks_owner(site):
+            raise BsfError(f"{path} names its model only as {site.model!r}. Give --model: OWNER/NAME, or a folder.")
+        write_as("bsf", stage, dictionary)
+    return {"dictionary": repr(dictionary)}
+
+
+def _hints(arguments: argparse.Namespace) -> Any:
+    """Returns what the flags of `bsf import` add to a dictionary's files."""
+    from bsf_jax.formats.importers import Hints
+    from bsf_jax.formats.importers.common import UNCHANGED
+
     hints = Hints(
         model=arguments.model,
         layer=arguments.layer,
@@ -170,6 +200,4 @@ def _import(arguments: argparse.Namespace, out: Path) -> dict[str, Any]:
         if site := source.site:  # a store of its training data says where it reads
             layer = site.layer if hints.layer is None else hints.layer
             hints = hints._replace(model=hints.model or site.model, layer=layer, site=hints.site or site.kind)
-    dictionary = as_dictionary(read_any(path, hints))
-    write_dictionary(out, dictionary)
-    return {"dictionary": repr(dictionary)}
+    return hints

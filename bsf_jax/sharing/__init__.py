@@ -10,8 +10,8 @@ from typing import Any
 from bsf_jax.analysis.dictionary import Dictionary
 from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import files, paths
-from bsf_jax.formats.importers import UNKNOWN_SITE_ADVICE, write_as
+from bsf_jax.formats import files, paths, staging
+from bsf_jax.formats.importers import UNKNOWN_SITE_ADVICE, write_as, written_names
 from bsf_jax.sharing.blocks import summarize_blocks
 from bsf_jax.sharing.card import model_card
 from bsf_jax.sharing.privacy import is_hub_name, public_copy
@@ -30,10 +30,15 @@ class Options:
     license: str | None = None
     keep_training_hashes: bool = False
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The files that a shared folder may have, in the order in which they are written."""
+        return *written_names(self.format), BLOCKS, CARD
+
     def check(self, folder: Path) -> None:
         """Refuses options that cannot be met, and a folder whose other files would be uploaded too."""
-        if names := paths.names_in(folder):
-            raise BsfError(f"{folder} already holds {names[0]}, which would be uploaded too. Choose an empty folder.")
+        if others := [name for name in paths.names_in(folder) if name not in (*self.names, staging.STAGE)]:
+            raise BsfError(f"{folder} already holds {others[0]}, which would be uploaded too. Choose an empty folder.")
         if self.model and not is_hub_name(self.model):
             raise BsfError(f"--model must be a name on the Hub, such as openai-community/gpt2, not {self.model}.")
         if self.license and not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", self.license):
@@ -53,8 +58,8 @@ def share(
 
     Args:
         dictionary: The dictionary to share.
-        folder: Where to write. `options.check` must have accepted it.
-        options: The user's choices.
+        folder: An empty folder to write in.
+        options: The user's choices, which have passed their `check`.
         encoded: The dictionary's codes for some text, from which to take each block's top tokens.
         descriptions: What `bsf describe` saved for those codes.
     """

@@ -7,6 +7,7 @@ import numpy as np
 import yaml
 
 from bsf_jax.analysis.dictionary import Dictionary
+from bsf_jax.formats.importers import saelens_usage
 
 _EXAMPLE_BLOCKS = 12
 _EXAMPLE_TOKENS = 6
@@ -14,27 +15,16 @@ _ABOUT_A_BSF = """\
 A [Block-Sparse Featurizer](https://arxiv.org/abs/2606.25234) (BSF) writes each of a model's activations as a sum of a
 few blocks. A block is a small subspace, so its code says how strongly a feature is present, and also which variant."""
 _ABOUT_AN_SAE = "A sparse autoencoder (SAE) writes each of a model's activations as a sum of a few directions."
-_USE = {
-    "bsf": """\
-```python
+_USE = """\
 from bsf_jax.analysis import load_dictionary
 from bsf_jax.torch import load_module
 
-dictionary = load_dictionary("hf://OWNER/NAME")  # this repository
+dictionary = load_dictionary("hf://OWNER/NAME")
 codes = dictionary.encode(x)  # x holds raw activations, as a NumPy array [tokens, width]
 reconstruction = dictionary.decode(codes)
 
 module = load_module(dictionary)  # the same, as a torch.nn.Module
-```""",
-    "saelens": """\
-```python
-from huggingface_hub import snapshot_download
-from sae_lens import SAE
-
-sae = SAE.load_from_disk(snapshot_download("OWNER/NAME"))  # this repository
-reconstruction = sae(x)  # x holds raw activations, from a model loaded with no weight processing
-```""",
-}
+"""
 _PLACES = {
     "residual": "the residual stream that leaves",
     "mlp": "what the MLP adds to the residual stream in",
@@ -65,15 +55,24 @@ def model_card(dictionary: Dictionary, blocks: Mapping[str, Any] | None, format:
         f"---\n{yaml.safe_dump(_front_matter(dictionary, format, license), sort_keys=False)}---",
         f"# {title}",
         _ABOUT_AN_SAE if is_sae else _ABOUT_A_BSF,
+        "It is a tool for studying a model. It holds none of the model's weights, and does not change them.",
         _table(["Property", "Value"], list(_facts(dictionary).items())),
         "## Use",
-        _USE[format],
+        "Put the name of this repository in place of OWNER/NAME.",
+        f"```python\n{_program(dictionary, format)}```",
     ]
     if np.isfinite(max_norm := dictionary.normalization.max_norm):
         parts.append(f"Training left out activations with a norm above {max_norm:.4g}. Leave those unchanged.")
     if blocks:
         parts += ["## Blocks", *_about_blocks(blocks)]
     return "\n\n".join(parts) + "\n"
+
+
+def _program(dictionary: Dictionary, format: str) -> str:
+    if format == "bsf":
+        return _USE
+    imports = "from huggingface_hub import snapshot_download"
+    return saelens_usage.program(dictionary, 'snapshot_download("OWNER/NAME")', imports)
 
 
 def _front_matter(dictionary: Dictionary, format: str, license: str | None) -> dict[str, Any]:
@@ -84,6 +83,8 @@ def _front_matter(dictionary: Dictionary, format: str, license: str | None) -> d
     }
     if dictionary.site and "/" in dictionary.site.model:  # the Hub accepts only a full name here
         front["base_model"] = dictionary.site.model
+        # The Hub knows finetune, merge, quantized and adapter. Only an adapter leaves the model's weights as they are.
+        front["base_model_relation"] = "adapter"
     if license:
         front["license"] = license
     return front

@@ -226,6 +226,25 @@ def test_short_model_names_mean_what_they_do_in_transformer_lens(releases, tmp_p
     assert load_dictionary(tmp_path).site.model == "EleutherAI/pythia-70m-deduped"
 
 
+def test_a_name_without_its_owner_is_resolved_or_asked_for(run, tmp_path):
+    from transformer_lens.supported_models import OFFICIAL_MODEL_NAMES
+
+    text = importlib.resources.files("sae_lens").joinpath("pretrained_saes.yaml").read_text()
+    released = set(re.findall(r"^  model: (\S+/\S+)", text, re.MULTILINE))
+    for full in released | {name for name in OFFICIAL_MODEL_NAMES if "/" in name}:
+        owner, short = full.split("/")
+        must_resolve = full in released and owner in ("meta-llama", "google", "Qwen", "deepseek-ai", "openai")
+        assert hub_name(short).lower() in ([full.lower()] if must_resolve else [full.lower(), short.lower()])
+    assert hub_name("Llama-3.1-8B-Instruct") == "meta-llama/Llama-3.1-8B-Instruct"
+    assert hub_name("gemma-tuned/step-100") == "gemma-tuned/step-100"
+
+    save_saelens(tmp_path / "theirs", metadata={"model_name": "Llama-3.1-8B-Instruct-tuned"})
+    command = "import", tmp_path / "theirs", "--out", tmp_path / "ours"
+    assert "only as 'Llama-3.1-8B-Instruct-tuned'. Give --model" in run(*command)[2]
+    assert run(*command, "--model=someone/tuned")[0] == 0
+    assert load_dictionary(tmp_path / "ours").site.delimiters is None
+
+
 def save_sparsify(folder):
     import sparsify
 
@@ -358,7 +377,7 @@ def test_a_tensor_that_is_not_understood_is_refused(run, tmp_path, save):
     assert run("import", path, *flags, "--out", tmp_path / "plain")[0] == 0
     safetensors.numpy.save_file(safetensors.numpy.load_file(path) | {"skip": np.eye(12, dtype="f")}, path)
     exit_code, _, errors = run("import", path, *flags, "--out", tmp_path / "skipping")
-    assert exit_code == 2 and "not understood: skip" in errors
+    assert exit_code == 2 and "not understood: 'skip'" in errors
 
 
 @pytest.mark.parametrize(
@@ -447,7 +466,7 @@ def test_our_own_from_the_hub_and_a_typo_that_stays_local(hub, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("status", "is_bad_input"), [(401, True), (404, True), (429, False), (500, False), (503, False), (None, False)]
+    ("status", "is_bad_input"), [(401, False), (404, True), (429, False), (500, False), (503, False), (None, False)]
 )
 def test_a_hub_that_is_down_is_a_passing_fault(tmp_path, monkeypatch, status, is_bad_input):
     class Hub(http.server.BaseHTTPRequestHandler):

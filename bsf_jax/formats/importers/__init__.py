@@ -6,13 +6,22 @@ from pathlib import Path
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import paths
-from bsf_jax.formats.dictionary import HEADER, TENSORS, DictionaryRecord, find_export, read_dictionary, write_dictionary
+from bsf_jax.formats.dictionary import (
+    HEADER,
+    TENSORS,
+    TRAINED_ON,
+    DictionaryRecord,
+    find_export,
+    read_dictionary,
+    write_dictionary,
+)
 from bsf_jax.formats.importers import dictionary_learning, gemma_scope, paper, saelens, sparsify
 from bsf_jax.formats.importers.common import Hints, with_centred_input
+from bsf_jax.formats.importers.model_names import hub_name
 from bsf_jax.formats.importers.places import site_at
 from bsf_jax.formats.site import Site
 
-__all__ = ["UNKNOWN_SITE_ADVICE", "Hints", "read_any", "write_as", "written_names"]
+__all__ = ["UNKNOWN_SITE_ADVICE", "Hints", "lacks_owner", "read_any", "write_as", "written_names"]
 
 UNKNOWN_SITE_ADVICE = (
     "`bsf import` it with --model, --layer and --site: --site=residual for the stream that leaves the layer, or mlp or "
@@ -56,6 +65,12 @@ def read_any(path: Path, hints: Hints = Hints()) -> DictionaryRecord:  # noqa: B
     return with_centred_input(record) if hints.centred else record
 
 
+def lacks_owner(site: Site) -> bool:
+    """Returns whether another tool's files name the model by a short name that is neither known nor a folder here."""
+    is_short = bool(site.model) and "/" not in hub_name(site.model)
+    return is_short and not site.revision and not Path(site.model).is_dir()
+
+
 def write_as(format: str, folder: Path, record: DictionaryRecord) -> None:
     """Writes a dictionary in our format, "bsf", or in SAELens's, "saelens"."""
     if format == "saelens":
@@ -64,9 +79,11 @@ def write_as(format: str, folder: Path, record: DictionaryRecord) -> None:
         write_dictionary(folder, record)
 
 
-def written_names(format: str) -> tuple[str, str]:
-    """Returns the names of the weights and the config that `write_as` writes."""
-    return (saelens.WEIGHTS, saelens.CONFIG) if format == "saelens" else (TENSORS, HEADER)
+def written_names(format: str) -> tuple[str, ...]:
+    """Returns the names of the files that `write_as` may write, in its order."""
+    if format == "saelens":
+        return saelens.WEIGHTS, saelens.PROGRAM, saelens.CONFIG
+    return TENSORS, TRAINED_ON, HEADER
 
 
 def _find_marker(path: Path) -> Path | None:
@@ -97,4 +114,7 @@ def _site_with_hints(path: Path, site: Site | None, hints: Hints) -> Site | None
         raise BsfError(f"--site is {hints.site}, but {path} says that it reads {site.describe()}.")
     if hints.layer is not None:
         site = dataclasses.replace(site, layer=hints.layer)
-    return dataclasses.replace(site, model=hints.model, revision="") if hints.model else site
+    if not hints.model:
+        return site
+    model = hints.model if Path(hints.model).is_dir() else hub_name(hints.model)
+    return dataclasses.replace(site, model=model, revision="")

@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import DictionaryRecord
+from bsf_jax.formats.listing import listed
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Site
 
@@ -47,9 +48,9 @@ def check_tensors(
 ) -> None:
     """Refuses a file that lacks a tensor, or has one that we would ignore: that one may change the codes."""
     if unknown := set(tensors) - {*needed, *optional}:
-        raise BsfError(f"{path} has tensors that are not understood: {', '.join(sorted(unknown))}.")
+        raise BsfError(f"{path} has tensors that are not understood: {listed(sorted(unknown))}.")
     if missing := set(needed) - set(tensors):
-        raise BsfError(f"{path} lacks the tensors {', '.join(sorted(missing))}.")
+        raise BsfError(f"{path} lacks the tensors {listed(sorted(missing))}.")
 
 
 def check_options(path: Path, options: Any, known: Collection[str], supported: Mapping[str, Any] | None = None) -> None:

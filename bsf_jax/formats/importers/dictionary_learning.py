@@ -10,7 +10,6 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.importers.common import Autoencoder, check_tensors, from_gated, to_record, with_unit_decoder
-from bsf_jax.formats.importers.model_names import hub_name
 from bsf_jax.formats.importers.places import not_a_site, site_of_hook
 from bsf_jax.formats.importers.state_dicts import read_state_dict
 from bsf_jax.formats.site import Site
@@ -104,4 +103,4 @@ def _site(folder: Path, config: dict[str, Any]) -> Site | None:
     if not found or buffer.get("io", "out") != "out":
         return None
     module = f"layers.{found['layer']}{_MODULE_OF_STREAM[found['stream']]}"  # it reads modules of transformers
-    return site_of_hook(module, hub_name(trainer.get("lm_name") or ""), None, buffer.get("ctx_len"))
+    return site_of_hook(module, trainer.get("lm_name"), None, buffer.get("ctx_len"))

@@ -2,7 +2,8 @@
 
 import re
 
-# A short name of TransformerLens's, in lower case, and the name on the Hub. `\1` is the first group in brackets.
+# A short name in lower case, and the name on the Hub. `\1` is the first group in brackets.
+# TransformerLens has aliases, and SAELens drops the owner from the names of some releases.
 _HUB_NAMES = {
     r"gpt2(-small)?": "openai-community/gpt2",
     r"(gpt2-(medium|large|xl))": r"openai-community/\1",
@@ -12,12 +13,22 @@ _HUB_NAMES = {
     r"gpt-neo-(1\.3|2\.7)b": r"EleutherAI/gpt-neo-\1B",
     r"gpt-?j(-6b)?": "EleutherAI/gpt-j-6b",
     r"(gpt-)?neox(-20b)?": "EleutherAI/gpt-neox-20b",
-    r"((med)?gemma-.+)": r"google/\1",
+    r"((med)?gemma-([\d.]+n?-)?e?\d+[bm](-a\d+b)?(-text)?(-it|-pt)?)": r"google/\1",
+    r"(bert-(base|large)-(un)?cased)": r"google-bert/\1",
+    r"(distilbert-base-(un)?cased)": r"distilbert/\1",
     r"(opt-[\d.]+[mb])": r"facebook/\1",
-    r"(bloom-.+)": r"bigscience/\1",
+    r"(bloom-\d+[bm]\d?)": r"bigscience/\1",
     r"(phi-(1|1_5|2|4))": r"microsoft/\1",
     r"phi-3(-mini-4k-instruct)?": "microsoft/Phi-3-mini-4k-instruct",
     r"llama-2-(\d+b(-chat)?)(-hf)?": r"meta-llama/Llama-2-\1-hf",
+    r"(meta-)?llama-3-(8|70)b": r"meta-llama/Meta-Llama-3-\2B",
+    r"(meta-)?llama-3-(8|70)b-instruct": r"meta-llama/Meta-Llama-3-\2B-Instruct",
+    r"(meta-)?llama-(3\.\d-\d+)b": r"meta-llama/Llama-\2B",
+    r"(meta-)?llama-(3\.\d-\d+)b-instruct": r"meta-llama/Llama-\2B-Instruct",
+    r"deepseek-r1-distill-llama-(\d+)b": r"deepseek-ai/DeepSeek-R1-Distill-Llama-\1B",
+    r"deepseek-r1-distill-qwen-([\d.]+)b": r"deepseek-ai/DeepSeek-R1-Distill-Qwen-\1B",
+    r"mistral-7b-(v0\.\d)": r"mistralai/Mistral-7B-\1",
+    r"mistral-7b-instruct-(v0\.\d)": r"mistralai/Mistral-7B-Instruct-\1",
     r"mistral-7b": "mistralai/Mistral-7B-v0.1",
     r"mistral-7b-instruct": "mistralai/Mistral-7B-Instruct-v0.1",
     r"mistral-nemo-base-2407": "mistralai/Mistral-Nemo-Base-2407",
@@ -27,7 +38,10 @@ _HUB_NAMES = {
     r"qwen([\d.]+-[\d.]+|-7|-14)b-chat": r"Qwen/Qwen\1B-Chat",
     r"qwen([\d.]+-[\d.]+)b-instruct": r"Qwen/Qwen\1B-Instruct",
     r"qwen([\d.]+-[\d.]+)b-base": r"Qwen/Qwen\1B-Base",
+    r"qwen([\d.]+-\d+)b-a(\d+)b": r"Qwen/Qwen\1B-A\2B",
+    r"qwen([\d.]+-\d+)b-a(\d+)b-base": r"Qwen/Qwen\1B-A\2B-Base",
     r"gpt-oss(-20b)?": "openai/gpt-oss-20b",
+    r"gpt-oss-120b": "openai/gpt-oss-120b",
     r"olmo-([17])b": r"allenai/OLMo-\1B-hf",
     r"olmo-2-1b": "allenai/OLMo-2-0425-1B",
     r"olmo-2-7b": "allenai/OLMo-2-1124-7B",

@@ -9,6 +9,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.importers.common import UNCHANGED, Autoencoder, Hints, check_tensors, to_record
 from bsf_jax.formats.importers.state_dicts import read_state_dict
+from bsf_jax.formats.listing import listed
 from bsf_jax.formats.normalization import Normalization
 
 _THETA_GAIN = 10.0  # the default of the group lasso's `gain`, which the state dict does not hold
@@ -35,7 +36,7 @@ def _check_names(path: Path, tensors: dict[str, np.ndarray]) -> None:
     if "B_raw" in tensors:
         check_tensors(path, tensors, ("B_raw", "log_gamma" if "log_gamma" in tensors else "gamma"))
     elif "W_dec" not in tensors or "b_dec" in tensors:
-        raise BsfError(f"{path} is not a state dict of the paper's featurizers. It holds {list(tensors)[:10]}.")
+        raise BsfError(f"{path} is not a state dict of the paper's featurizers. It holds {listed(tensors)}.")
     elif "raw_theta" in tensors:
         check_tensors(path, tensors, (*_UNTIED_TENSORS, "raw_theta"), optional=_TRAINING_TENSORS)
     else:

@@ -6,7 +6,7 @@ A site is the residual stream that leaves a layer, or exactly what the layer's M
 import re
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.importers.model_names import adds_plain_sublayer_outputs, has_norms_after_sublayers
+from bsf_jax.formats.importers.model_names import adds_plain_sublayer_outputs, has_norms_after_sublayers, hub_name
 from bsf_jax.formats.site import HOOKS, Site
 
 _INSIDE_A_LAYER = re.compile(
@@ -29,8 +29,9 @@ def site_of_hook(hook: str, model: str | None, revision: str | None, context_len
     It raises for a place that is no site. It returns None if that depends on the model, and the model is not known.
 
     >>> site_of_hook("blocks.3.hook_mlp_out", "gpt2", None, 128).describe()
-    'the MLP output of layer 3 of gpt2'
+    'the MLP output of layer 3 of openai-community/gpt2'
     """
+    model = hub_name(model or "")
     found = _INSIDE_A_LAYER.fullmatch(hook)
     if not found:
         raise not_a_site(hook)
@@ -38,7 +39,7 @@ def site_of_hook(hook: str, model: str | None, revision: str | None, context_len
     part = found["part"] or ""
     if part in _LAYER_INPUTS and layer > 0:  # what enters a layer is what left the one before
         return site_at(model, revision, layer - 1, context_length, "residual")
-    kind = _kind_of(hook, part, model or "")
+    kind = _kind_of(hook, part, model)
     return site_at(model, revision, layer, context_length, kind) if kind else None
 
 
@@ -50,6 +51,7 @@ def site_at(model: str | None, revision: str | None, layer: int, context_length:
         "layer": layer,
         "context_length": context_length or 0,
         "site": kind,
+        "delimiters": None,  # other tools do not record them
     }
     return Site.from_header(header)
 

@@ -16,9 +16,10 @@ from bsf_jax.formats.importers.common import (
     with_unit_decoder,
 )
 from bsf_jax.formats.importers.saelens_config import Config, read_config
-from bsf_jax.formats.importers.saelens_export import CONFIG, WEIGHTS, write
+from bsf_jax.formats.importers.saelens_export import CONFIG, PROGRAM, WEIGHTS, write
+from bsf_jax.formats.normalization import Normalization
 
-__all__ = ["CONFIG", "WEIGHTS", "read", "write"]
+__all__ = ["CONFIG", "PROGRAM", "WEIGHTS", "read", "write"]
 
 # Each architecture of SAELens, and our kind of dictionary that encodes in the same way.
 _KINDS = {
@@ -51,7 +52,7 @@ def read(path: Path) -> DictionaryRecord:
         config={"saelens": config.as_written},
     )
     scale = np.float32(config.input_scale)
-    normalization = record.normalization._replace(mean=record.normalization.mean / scale, scale=scale)
+    normalization = Normalization(record.normalization.mean / scale, scale, np.float32(config.max_norm))
     record = dataclasses.replace(record, normalization=normalization)
     return with_centred_input(record) if config.is_centred else record
 

@@ -1,6 +1,7 @@
 """Reads SAELens's `cfg.json`, of any version, and corrects it as SAELens does for some published dictionaries."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.importers.common import check_options
-from bsf_jax.formats.importers.model_names import has_rms_norm, hub_name
+from bsf_jax.formats.importers.model_names import has_rms_norm
 from bsf_jax.formats.importers.places import site_of_hook
-from bsf_jax.formats.site import Site
+from bsf_jax.formats.site import Site, delimiters_in
 
 # Options that this file reads, or that only repeat the tensors' shapes.
 _READ = """
@@ -74,6 +75,7 @@ class Config:
     rescales_by_decoder_norm: bool
     input_scale: float  # activations are multiplied by it on the way in, and divided on the way out
     is_centred: bool  # it was trained on activations whose entries have a mean of zero
+    max_norm: float  # the limit of the mask, which only our own exports record
     site: Site | None
     as_written: dict[str, Any]
 
@@ -97,6 +99,7 @@ def read_config(path: Path, architectures: Collection[str]) -> Config:
         rescales_by_decoder_norm="topk" in architecture and bool(written.get("rescale_acts_by_decoder_norm")),
         input_scale=_input_scale(folder, options),
         is_centred=_is_centred(folder, options, loading),
+        max_norm=options.get("max_norm") or math.inf,
         site=_site(options, loading),
         as_written=written,
     )
@@ -154,4 +157,6 @@ def _site(options: dict[str, Any], loading: dict[str, Any]) -> Site | None:
     if not (hook := options.get("hook_name") or options.get("hook_point")):
         return None
     revision = options.get("model_revision") or loading.get("revision")
-    return site_of_hook(hook, hub_name(options.get("model_name") or ""), revision, options.get("context_size"))
+    site = site_of_hook(hook, options.get("model_name"), revision, options.get("context_size"))
+    is_our_export = "model_revision" in options
+    return dataclasses.replace(site, delimiters=delimiters_in(options)) if site and is_our_export else site
