@@ -27,10 +27,21 @@ class _Line(NamedTuple):
         return cell(value, self.style)
 
 
+_SITE_LINES = (
+    _Line("Site", ["site"], "", "What the run reads. Each site is measured on its own data.", is_headline=True),
+    _Line("Tokens", ["tokens"], ",", "How many tokens FVU is measured on.", is_headline=True),
+    _Line("Masked", ["masked"], ".2%", "The share of those that were masked for outlying norms.", is_headline=True),
+    _Line("Own loss", ["clean_loss"], ".4f", "The model's loss on the tokens that were spliced.", is_headline=True),
+)
+
+
 def format_evaluation(result: dict[str, Any]) -> str:
     """Returns the table, its legend, and a note on the tokens."""
     rows = result["dictionaries"]
+    has_several_sites = result.get("sites", 1) > 1
     sections = {"": _reconstruction_lines(result["distortion"])}
+    if has_several_sites:
+        sections[""] = [*_SITE_LINES, *sections[""]]
     for key, title, make_lines in (
         ("agreement", "Agreement", _agreement_lines),
         ("members", "Members told apart", _member_lines),
@@ -42,7 +53,7 @@ def format_evaluation(result: dict[str, Any]) -> str:
             sections[title] = make_lines(measured)
     sections = {title: [line for line in lines if any(map(line.cell, rows))] for title, lines in sections.items()}
     layout = _row_for_each_run if "best" in rows[0] else _column_for_each_dictionary
-    return f"{layout(rows, sections)}\n\n{_about_the_tokens(result)}"
+    return f"{layout(rows, sections)}\n\n{_about_the_tokens(result, has_several_sites)}"
 
 
 def _column_for_each_dictionary(rows: Sequence[Row], sections: dict[str, list[_Line]]) -> str:
@@ -126,11 +137,11 @@ def _member_lines(measured: Sequence[Row]) -> list[_Line]:
 
 
 def _probing_lines(measured: Sequence[Row]) -> list[_Line]:
-    meaning = "Held-out {} of a probe that reads only so many units or dimensions, at the last token of each label."
+    meaning = "Held-out {metric} of a probe that reads only so many units or dimensions, on {examples}."
     lines = []
     for file, scores in measured[0].items():
         for number, (key, label, limit) in enumerate(_budgets(scores)):
-            text = "" if number else meaning.format(scores["metric"])
+            text = "" if number else meaning.format_map(scores)
             lines.append(_Line(f"{file}, {label}", ["probing", file, key, limit], ".3f", text, is_headline=not number))
         lines.append(_Line(f"{file}, shuffled", ["probing", file, "shuffled"], ".3f"))
     return lines
@@ -188,13 +199,17 @@ def _interpretability_lines(measured: Sequence[Row]) -> list[_Line]:
     ]
 
 
-def _about_the_tokens(result: dict[str, Any]) -> str:
+def _about_the_tokens(result: dict[str, Any], has_several_sites: bool) -> str:
+    """Returns the note below the table. With several sites, each row has its own figures, and the note has none."""
     which = "tokens that training held out" if result["held_out"] else "tokens"
-    count = f"{result['tokens']:,}" if result.get("sites", 1) == 1 else f"at least {result['tokens']:,}"
-    lines = [f"FVU is measured on {count} {which}. {result['masked']:.2%} were masked for their outlying norms."]
+    if has_several_sites:
+        lines = [f"FVU is measured on {which}."]
+    else:
+        masked = f"{result['masked']:.2%} were masked for their outlying norms."
+        lines = [f"FVU is measured on {result['tokens']:,} {which}. {masked}"]
     if unknown := result["training_data_unknown"]:
         lines.append(f"They may include training data of {', '.join(unknown)}.")
-    if "spliced_tokens" in result and "clean_loss" in result["dictionaries"][0]:
+    if not has_several_sites and "spliced_tokens" in result and "clean_loss" in result["dictionaries"][0]:
         clean_loss = result["dictionaries"][0]["clean_loss"]
         lines.append(f"Splicing used {result['spliced_tokens']:,} tokens. The model's own loss is {clean_loss:.4f}.")
     return "\n".join(lines)

@@ -11,6 +11,8 @@ from bsf_jax.jobs import sweep
 from bsf_jax.jobs.sweep_results import best_at_each_sparsity
 from bsf_jax.jobs.workdir import Workdir
 
+_OF_A_SITE = ("tokens", "masked", "spliced_tokens")  # the figures of a result that differ from site to site
+
 
 def is_sweep(name: str) -> bool:
     """Says whether a path is the folder of a sweep."""
@@ -23,7 +25,7 @@ def evaluate_sweeps(
     """Evaluates the runs of sweeps, beside any other dictionaries, and adds `run`, `settings` and `best` to each row.
 
     A sweep may cover several layers. `evaluate` is called once for the dictionaries of each site, and only those are
-    rivals. The counts of tokens in the result are then the smallest of any site.
+    rivals. So each row also has its `site`, and that site's `tokens`, `masked` and `spliced_tokens`.
     """
     settings: dict[str, dict[str, Any]] = {}
     for name in names:
@@ -38,7 +40,7 @@ def evaluate_sweeps(
             site[name] = dictionary
 
     results = [evaluate(dictionaries) for dictionaries in sites]
-    for result in results:
+    for result, site_name in zip(results, _site_names(sites), strict=True):
         rows = result["dictionaries"]
         fvus = [None if row["refitted"] else row["fvu"] for row in rows]
         for row, is_best in zip(
@@ -48,6 +50,8 @@ def evaluate_sweeps(
             row["run"] = name if name in names else to_path(name).name
             row["settings"] = settings[name]
             row["best"] = is_best
+            row["site"] = site_name
+            row |= {key: result[key] for key in _OF_A_SITE if key in result}
     return _joined(results)
 
 
@@ -66,12 +70,38 @@ def _finished_runs(name: str) -> dict[str, dict[str, Any]]:
 def _read_the_same(first: Dictionary, second: Dictionary) -> bool:
     if first.site and second.site:
         return first.site.matches(second.site)
-    return first.frames.shape[2] == second.frames.shape[2]
+    # Arrays do not say where they were taken, so each run's own files stand for a site.
+    files = {_data_path(first), _data_path(second)} - {""}
+    return first.frames.shape[2] == second.frames.shape[2] and len(files) < 2
+
+
+def _data_path(dictionary: Dictionary) -> str:
+    return dictionary.config.get("data", {}).get("path", "")
+
+
+def _site_names(sites: Sequence[Mapping[str, Dictionary]]) -> list[str]:
+    """Returns a short name for each group's site, such as "residual 6". It names the model only if models differ."""
+    firsts = [next(iter(dictionaries.values())) for dictionaries in sites]
+    models = {(first.site.model, first.site.revision) for first in firsts if first.site}
+    names = []
+    for first in firsts:
+        if not first.site:
+            names.append(_data_path(first) or f"width {first.frames.shape[2]}")
+        elif len(models) > 1:
+            names.append(first.site.describe())
+        else:
+            names.append(f"{first.site.kind} {first.site.layer}")
+    return names
 
 
 def _joined(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Joins the results of several sites, with the rows of each in order of sparsity, and then of FVU."""
+    """Joins the results of several sites, with the rows of each in order of sparsity, and then of FVU.
+
+    Its counts of tokens are those of the site with fewest. No one masked share holds for several sites, so it is None.
+    """
     joined = dict(min(results, key=lambda result: result["tokens"]))
+    if len(results) > 1:
+        joined["masked"] = None
     joined["sites"] = len(results)
     joined["held_out"] = all(result["held_out"] for result in results)
     joined["training_data_unknown"] = [name for result in results for name in result["training_data_unknown"]]
