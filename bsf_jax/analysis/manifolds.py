@@ -22,6 +22,7 @@ from jaxtyping import Bool, Float, Int
 from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.analysis.families import Family, Occurrences, Unmeasurable, firing_rates, split_family
 
+LEVEL = 0.05  # a family counts as found if its p-value is below this
 _LEAST_FIRING = 0.25  # a candidate fires on this share of the average member. A latent needs it on one member only.
 _MOST_CANDIDATES = 512
 _RUNNERS_UP = 3
@@ -70,6 +71,11 @@ class Manifold:
     runners_up: Sequence[RunnerUp] = ()
 
     @property
+    def is_found(self) -> bool:
+        """Whether the order passes the control: shuffled members rarely do as well."""
+        return self.p_value < LEVEL
+
+    @property
     def labels(self) -> list[str]:
         """The first spelling of each member that was scored."""
         return [self.family.labels[member] for member in self.members]
@@ -107,6 +113,7 @@ class Manifold:
             "runners_up": [vars(each) for each in self.runners_up],
             "chance_order": self.chance_order,
             "p_value": self.p_value,
+            "is_found": self.is_found,
             "plane_share": share,
             "plane_ratio": None if share is None else share * width / size,
             "points": self.points.tolist(),

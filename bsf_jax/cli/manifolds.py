@@ -11,6 +11,7 @@ from bsf_jax.errors import BsfError
 
 _KNOWN_COLUMNS = {
     "Members": "How many of the family's members occur often enough to be scored.",
+    "Found": "Whether the order passes the control, with p below 0.05.",
     "Block": "The best block, chosen on half of the documents and scored on the others. For an SAE, its best latents.",
 }
 _KNOWN_METRICS = {
@@ -84,7 +85,10 @@ def _find_known(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.figure:
         from bsf_jax.report.figures import manifolds_figure
 
-        studies.save_figure(manifolds_figure(found), arguments.figure)
+        # As in the table, one family's rows lie together, so that the folders can be compared.
+        order = sorted(range(len(rows)), key=lambda place: rows[place]["family"])
+        figure = manifolds_figure([found[place] for place in order], [rows[place]["codes"] for place in order])
+        studies.save_figure(figure, arguments.figure)
     return {"manifolds": sorted(rows, key=lambda row: row["family"]), "skipped": skipped}
 
 
@@ -108,7 +112,7 @@ def _find_new(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.figure and found:
         from bsf_jax.report.figures import candidates_figure
 
-        studies.save_figure(candidates_figure(found), arguments.figure)
+        studies.save_figure(candidates_figure(found, [row["codes"] for row in rows]), arguments.figure)
     return {"candidates": rows, "found": counts}
 
 
@@ -119,8 +123,9 @@ def _format_known(result: dict[str, Any]) -> str:
     rows = []
     for row in result["manifolds"]:
         members = f"{len(row['labels'])} of {row['family_size']}"
-        rows.append([row["family"], row["codes"], members, _block_ids(row), *numbers(row)])
-        rows += [["", "runner-up", "", str(other["block"]), *numbers(other)] for other in row["runners_up"]]
+        found = "yes" if row["is_found"] else "no"
+        rows.append([row["family"], row["codes"], members, found, _block_ids(row), *numbers(row)])
+        rows += [["", "runner-up", "", "", str(other["block"]), *numbers(other)] for other in row["runners_up"]]
     meanings = _KNOWN_COLUMNS | {metric.label: metric.meaning for metric in _KNOWN_METRICS.values()}
     lines = [table(["Family", "Codes", *meanings], rows), legend(meanings)]
     if result["skipped"]:

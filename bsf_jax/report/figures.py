@@ -1,6 +1,7 @@
 """Figures for notebooks and for `--figure`. Each is a Matplotlib `Figure`, which a notebook shows as it is."""
 
 import itertools
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ from bsf_jax.report.drawing import (
 )
 
 _NAMED_TOKENS = 24
+_NAME_WIDTH = 44  # the letters of a title that fit above one panel
+_GREY = "#80858f"
 
 
 def manifold_views(manifold: Manifold) -> dict[str, Float[np.ndarray, "m 2"]]:
@@ -35,13 +38,13 @@ def manifold_views(manifold: Manifold) -> dict[str, Float[np.ndarray, "m 2"]]:
 
     The first view is the block's codes. The other two need raw activations.
     """
-    name = ("Block " if len(manifold.blocks) == 1 else "Latents ") + ", ".join(map(str, manifold.blocks))
+    name = _units_name(manifold.blocks)
     if len(manifold.members) < len(manifold.family.members):
-        name += f", {len(manifold.members)} of {len(manifold.family.members)} members"
+        name += f" ({len(manifold.members)} of {len(manifold.family.members)} members)"
     views = {
         f"{name}: mean codes": manifold.points,
         "The model's own mean activations": manifold.means,
-        "Those means, projected onto the block": manifold.projected_means,
+        f"The model's means, projected onto {_units_name(manifold.blocks).lower()}": manifold.projected_means,
     }
     reference = principal_plane(manifold.points if manifold.means is None else manifold.means)
     return {
@@ -49,37 +52,47 @@ def manifold_views(manifold: Manifold) -> dict[str, Float[np.ndarray, "m 2"]]:
     }
 
 
-def manifolds_figure(manifolds: Sequence[Manifold]) -> Figure:
+def manifolds_figure(manifolds: Sequence[Manifold], sources: Sequence[str] = ()) -> Figure:
     """Draws a row for each manifold: the block's codes, the model's own activations, and those seen by the block.
+
+    A block whose order fails the control is marked as not found, and its points are grey and not joined.
 
     Args:
         manifolds: What `find_manifold` returned.
+        sources: For each manifold, the name of the codes that it is from.
 
     >>> from bsf_jax.analysis import FAMILIES, find_manifold, toy_codes
     >>> figure = manifolds_figure([find_manifold(toy_codes(), FAMILIES["months"])])
-    >>> figure.axes[0].get_title()
-    'Block 0: mean codes'
+    >>> print(figure.axes[0].get_title())
+    months: found, p = 0.0002
+    Block 0: mean codes
     """
     columns = 3 if all(manifold.means is not None for manifold in manifolds) else 1
-    figure, axes = panels(columns * len(manifolds), columns)
-    for row, manifold in enumerate(manifolds):
+    figure, axes = panels(columns * len(manifolds), 3, height=3.6)
+    for row, (manifold, source) in enumerate(zip(manifolds, sources or [""] * len(manifolds), strict=True)):
         row_panels = axes[row * columns : (row + 1) * columns]
-        for panel, (title, points) in zip(row_panels, manifold_views(manifold).items(), strict=False):
-            draw_path(panel, points, manifold.captions, manifold.family.is_ring)
-            panel.set_title(title, size=9)
+        verdict = "found" if manifold.is_found else "not found"
+        heading = f"{manifold.family.name}: {verdict}, p = {manifold.p_value:.2g}"
+        for panel, (view, points) in zip(row_panels, manifold_views(manifold).items(), strict=False):
+            draw_path(panel, points, manifold.captions, manifold.family.is_ring, is_joined=manifold.is_found)
+            _set_title(panel, source, heading, view)
+            if not manifold.is_found:
+                _grey_out(panel)
     return figure
 
 
-def candidates_figure(candidates: Sequence[Candidate]) -> Figure:
+def candidates_figure(candidates: Sequence[Candidate], sources: Sequence[str] = ()) -> Figure:
     """Draws the words of each new manifold.
 
     Args:
         candidates: What `discover_manifolds` returned, or some of it.
+        sources: For each candidate, the name of the codes that it is from.
     """
-    figure, axes = panels(len(candidates), 3, 3.6, 3.4)
-    for panel, candidate in zip(axes, candidates, strict=True):
+    figure, axes = panels(len(candidates), 3, 3.6, 3.6)
+    for panel, candidate, source in zip(axes, candidates, sources or [""] * len(candidates), strict=True):
         draw_path(panel, candidate.points, candidate.labels, candidate.shape == "ring", is_joined=False)
-        panel.set_title(f"Block {candidate.blocks[0]}: {candidate.shape}, score {candidate.score:.1f}", size=9)
+        evidence = f"score {candidate.score:.1f}, p = {candidate.p_value:.2g}"
+        _set_title(panel, source, f"{_units_name(candidate.blocks)}: {candidate.shape}", evidence)
     return figure
 
 
@@ -162,6 +175,23 @@ def probes_figure(task: Mapping[str, Any]) -> Figure:
     charts.probe_scores(scores, task)
     charts.probe_curves(curves, task)
     return figure
+
+
+def _units_name(blocks: Sequence[int]) -> str:
+    return ("Block " if len(blocks) == 1 else "Latents ") + ", ".join(map(str, blocks))
+
+
+def _set_title(panel: Axes, *lines: str) -> None:
+    """Gives a panel a title of several lines. Long ones are wrapped, and empty ones are dropped."""
+    wrapped = [piece for line in lines for piece in textwrap.wrap(line, _NAME_WIDTH)]
+    panel.set_title("\n".join(wrapped), size=9, parse_math=False)
+
+
+def _grey_out(panel: Axes) -> None:
+    for points in panel.collections:
+        points.set_facecolor(_GREY)
+    for text in (panel.title, *panel.texts):
+        text.set_color(_GREY)
 
 
 def _draw_map(panel: Axes, places: Float[np.ndarray, "G 2"], labels: Labels, domains: Sequence[str]) -> None:
