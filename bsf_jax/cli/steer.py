@@ -18,7 +18,8 @@ Move: what is added to the word's activation.
   curve            the difference between the two members, along their curve inside the block
   straight line    as many steps along a straight line, towards the opposite member
   random subspace  the curve's move, turned into random directions: a control
-  whole residual   the difference between the two members in all dimensions: the most that a block could do
+  whole residual   the difference between the two members in all dimensions: the most that a block could do.
+                   Its strength is 1, unless you give --strength.
 As intended: the share of trials in which the model answers as if the prompt held the new member.
 KL elsewhere: how much the prediction changes for tokens outside the family, in nats. Lower is better."""
 
@@ -39,7 +40,12 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
         type=count_from(0, 2**24),
         help="the block to steer (default: the one that `bsf manifolds` finds for the family)",
     )
-    parser.add_argument("--strength", type=finite, default=1.0, help="multiply each move by this (default: 1)")
+    parser.add_argument(
+        "--strength",
+        type=finite,
+        help="multiply each move by this; at 1 it just reaches its goal "
+        "(default: enough to show an effect, which is printed; with --direction, 1)",
+    )
     parser.add_argument("--tokens", type=count_from(1), default=20, help="how many tokens to generate (default: 20)")
     _add_block_flags(parser.add_argument_group("any block: give --block and --prompt, and no family"))
     family = parser.add_argument_group("a family of words, which is the months unless you name another")
@@ -118,7 +124,7 @@ def _given(arguments: argparse.Namespace, names: tuple[str, ...]) -> list[str]:
 
 
 def _steer_block(arguments: argparse.Namespace) -> dict[str, Any]:
-    if arguments.ablate and arguments.strength != 1:
+    if arguments.ablate and arguments.strength not in (None, 1):
         raise BsfError("--ablate removes the whole contribution, so it takes no --strength.")
 
     from bsf_jax.lens import Lens
@@ -137,7 +143,7 @@ def _steer_block(arguments: argparse.Namespace) -> dict[str, Any]:
         found = lens.steer(arguments.prompt, arguments.block, **move, **options)
     return {
         "blocks": [arguments.block],
-        "strength": arguments.strength,
+        "strength": found.strength,
         "change": found.description,
         "prompt": arguments.prompt,
         "changed_tokens": [token for token, changed in zip(found.tokens, found.changed, strict=True) if changed],
@@ -163,7 +169,7 @@ def _format_block(result: dict[str, Any]) -> str:
 
 def _steer_family(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import find_manifold, load_family
-    from bsf_jax.evaluation.steering import measure_steering, steer
+    from bsf_jax.evaluation.steering import default_strength, measure_steering, steer
 
     family = load_family(arguments.family or "months", arguments.ring)
     load_model = studies.model_loader(arguments)
@@ -171,15 +177,16 @@ def _steer_family(arguments: argparse.Namespace) -> dict[str, Any]:
     site = encoded.dictionary.site
     model = load_model(site)
     manifold = find_manifold(encoded, family, arguments.latents, arguments.block)
+    strength = default_strength(manifold) if arguments.strength is None else arguments.strength
     result = {
         "family": family.name,
         "blocks": manifold.blocks,
-        "strength": arguments.strength,
+        "strength": strength,
         "labels": manifold.labels,
         "family_size": len(family.members),
     }
     if arguments.prompt is None:
         return result | measure_steering(model, site, manifold, arguments.strength)
     by = 1.0 if arguments.by is None else arguments.by
-    texts = steer(model, site, manifold, arguments.prompt, by, arguments.strength, arguments.tokens)
+    texts = steer(model, site, manifold, arguments.prompt, by, strength, arguments.tokens)
     return result | {"prompt": arguments.prompt, "by": by} | texts

@@ -21,7 +21,7 @@ from bsf_jax.lens import checks, display
 from bsf_jax.lens.corpus import label_of
 from bsf_jax.lens.reading import Reading, readings_of
 from bsf_jax.lens.resources import Resources
-from bsf_jax.lens.texts import Tokens, with_bos
+from bsf_jax.lens.texts import Tokens, with_opening
 
 _MOST_ROWS = 8  # ablations in one pass of the model
 _MOST_POSITIONS = 4096  # in one pass, unless the prompt alone is longer
@@ -53,7 +53,8 @@ class Attribution:
         effects: For each slot of `reading.blocks`, its effect. An empty slot has 0.
         is_measured: True where the effect is from a real ablation, and false where it is from `estimates`.
         estimates: Every effect as the gradient estimates it.
-        error_effects: The gradient's estimate for each token's reconstruction error, which no block accounts for.
+        error_effects: The gradient's estimate for each token's reconstruction error, which no block accounts for. A
+            masked token has no blocks, so its whole effect is here.
     """
 
     reading: Reading
@@ -82,6 +83,8 @@ class Attribution:
             line = f"{pair.effect:+8.3f}  block {pair.block:<6} on token {pair.position} {pair.token!r}"
             lines.append(line if pair.is_measured else f"{line} (estimated)")
         lines.append(f"{self.error_effects.sum():+8.3f}  the reconstruction's error, on all tokens (estimated)")
+        if masked := self._masked_tokens():
+            lines.append(f"{self._masked_effect():+8.3f}  of that is on masked tokens: {display.quoted(masked)}")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -95,7 +98,21 @@ class Attribution:
         labels = {pair.block: label_of(self._resources, pair.block, 5) for pair in pairs}
         largest = max(float(np.abs(self.effects).max()), 1e-30)
         values = {"question": self._question(), "spans": spans, "pairs": pairs, "labels": labels, "largest": largest}
-        return display.html("attribution", versus=self.versus, error=float(self.error_effects.sum()), **values)
+        return display.html(
+            "attribution",
+            versus=self.versus,
+            error=float(self.error_effects.sum()),
+            masked=self._masked_tokens(),
+            masked_effect=self._masked_effect(),
+            **values,
+        )
+
+    def _masked_tokens(self) -> list[str]:
+        """Returns the first few of the tokens that the mask leaves out."""
+        return [self.reading.tokens[position] for position in np.flatnonzero(~self.reading.kept)[:_SHOWN_PAIRS]]
+
+    def _masked_effect(self) -> float:
+        return float(self.error_effects[~self.reading.kept].sum())
 
     def _question(self) -> str:
         if self.versus is None:
@@ -106,12 +123,13 @@ class Attribution:
 def attribute(resources: Resources, prompt: Tokens, target_ids: list[int], measure: int) -> Attribution:
     """Attributes the log probability of one next token, or the difference between those of two."""
     site = resources.site
-    token_ids = with_bos(resources, prompt.ids)[None]
+    token_ids = with_opening(resources, prompt.ids)[None]
     targets = np.array([target_ids])
     found = resources.model.gradient(token_ids, targets, site.layer, site=site.kind, weights=_weights(target_ids))
     score = float(found.log_probability[0])
-    (reading,) = readings_of(resources, [prompt], found.activations[0, 1:])
-    gradient = found.gradient[0, 1:]
+    first = len(resources.delimiters.opening)
+    (reading,) = readings_of(resources, [prompt], found.activations[0, first:])
+    gradient = found.gradient[0, first:]
     estimates = _along_contributions(resources, reading, gradient)
 
     effects = estimates.copy()
@@ -146,20 +164,21 @@ def _largest(reading: Reading, effects: Float[np.ndarray, "T k"], count: int) ->
 def _scores_without(
     resources: Resources,
     reading: Reading,
-    clean: Float[np.ndarray, "1 T+1 d"],
+    clean: Float[np.ndarray, "1 longer d"],
     places: list[tuple[int, int]],
     target_ids: list[int],
 ) -> Iterator[float]:
     """Yields the prediction's score with each pair removed in turn. `clean` has the activations, with BOS."""
     site = resources.site
+    first = len(resources.delimiters.opening)
     rows = min(_MOST_ROWS, max(1, _MOST_POSITIONS // clean.shape[1]))
-    token_ids = np.tile(with_bos(resources, reading.token_ids), (rows, 1))
+    token_ids = np.tile(with_opening(resources, reading.token_ids), (rows, 1))
     for start in tqdm(range(0, len(places), rows), desc="Ablating", unit="pass", delay=5, leave=False):
         some = places[start : start + rows]
         ablated = clean.repeat(rows, axis=0)  # a last, smaller batch would be compiled anew
         for row, (position, slot) in enumerate(some):
             block = reading.blocks[position, slot]
-            ablated[row, 1 + position] -= resources.contribution(block, reading.coordinates[position, slot])
+            ablated[row, first + position] -= resources.contribution(block, reading.coordinates[position, slot])
         logits = resources.model.next_logits(token_ids, replace=(site.layer, ablated), site=site.kind)
         yield from scipy.special.log_softmax(logits[: len(some)], axis=1)[:, target_ids] @ _weights(target_ids)
 

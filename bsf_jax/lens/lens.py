@@ -35,8 +35,8 @@ Where = Literal["all", "active"] | int | Sequence[int] | np.ndarray
 class Lens:
     """A dictionary with its language model, for research on your own prompts. Every result displays itself in Jupyter.
 
-    It adds BOS, applies the mask of training, and pads and batches for you. Positions count a text's tokens from 0,
-    without BOS. `docs/lens.md` has examples.
+    It adds BOS, and pads and batches for you. Positions count a text's tokens from 0, without BOS.
+    `docs/lens.md` has examples.
 
     Args:
         dictionary: A workdir, an export, a folder of codes, another tool's folder, or a Hub repository. Or what
@@ -150,7 +150,7 @@ class Lens:
         resources = self._resources
         tokens = texts.tokenize_prompt(resources, prompt)
         if target is None:
-            target = int(self.model.next_logits(texts.with_bos(resources, tokens.ids)[None]).argmax())
+            target = int(self.model.next_logits(texts.with_opening(resources, tokens.ids)[None]).argmax())
         target_ids = [resources.token_id("target", target)]
         if versus is not None:
             target_ids.append(resources.token_id("versus", versus))
@@ -163,7 +163,7 @@ class Lens:
         towards: str | Example | ArrayLike | None = None,
         *,
         direction: ArrayLike | None = None,
-        strength: float = 1.0,
+        strength: float | None = None,
         at: Where = "all",
         tokens: int = 20,
         temperature: float = 0.0,
@@ -181,6 +181,7 @@ class Lens:
                 whose strongest code is taken.
             direction: In place of `towards`, b numbers to add to the code, such as the difference of two codes.
             strength: Multiplies the move. At 1, the code reaches `towards`. More overshoots, and a negative moves away.
+                By default a move to `towards` overshoots enough to show an effect, and `direction` is added as it is.
             at: Which tokens to change. "all", or "active" for those on which the block fires: both go on into the new
                 tokens. Or a position in the prompt, or a list of them, where -1 is the last. Or a boolean mask, with
                 an entry for each token of the prompt.
@@ -189,19 +190,22 @@ class Lens:
             seed: The seed for sampling.
         """
         block = self._resources.block_id(block)
-        strength = checks.finite_number("strength", strength)
+        if strength is not None:
+            strength = checks.finite_number("strength", strength)
+        elif direction is not None:
+            strength = 1.0
         sampling = _sampling(tokens, temperature, seed)
         if towards is not None and direction is not None:
             raise BsfError("Give towards or direction, not both.")
         tokenized = texts.tokenize_prompt(self._resources, prompt)
         if direction is not None:
             step = checks.code("direction", direction, self.dictionary.frames.shape[1])
-            description = f"Block {block} moved by {_written(step)} at strength {strength:g}"
-            change = Change(description, [block], lambda codes: strength * np.broadcast_to(step, codes.shape), at)
+            description = f"Block {block} moved by {_written(step)} at strength {{strength:g}}"
+            change = Change(description, [block], lambda codes: np.broadcast_to(step, codes.shape), at, strength)
         else:
             goal = self._goal(block, towards, tokenized)
-            description = f"Block {block} moved towards {_written(goal)} at strength {strength:g}"
-            change = Change(description, [block], lambda codes: strength * (goal - codes), at)
+            description = f"Block {block} moved towards {_written(goal)} at strength {{strength:g}}"
+            change = Change(description, [block], lambda codes: goal - codes, at, strength)
         return steering.intervene(self._resources, tokenized, change, sampling)
 
     def ablate(
@@ -224,7 +228,7 @@ class Lens:
             raise BsfError("block is an empty list, so there is nothing to ablate.")
         sampling = _sampling(tokens, temperature, seed)
         description = f"Block {blocks[0]} removed" if len(blocks) == 1 else f"Blocks {reprlib.repr(blocks)} removed"
-        change = Change(description, blocks, np.negative, at)
+        change = Change(description, blocks, np.negative, at, is_removal=True)
         return steering.intervene(self._resources, texts.tokenize_prompt(self._resources, prompt), change, sampling)
 
     def __repr__(self) -> str:
@@ -237,7 +241,7 @@ class Lens:
         if towards is None:
             if self._resources.has_examples(block):
                 return self.block(block).examples(1)[0].code
-            return self.read(prompt.ids).norms.max() * np.eye(size, dtype=np.float32)[0]
+            return _strongest_norm(self.dictionary, self.read(prompt.ids)) * np.eye(size, dtype=np.float32)[0]
         if isinstance(towards, Example):
             if towards.block != block:
                 raise BsfError(f"towards is an example of block {towards.block}, and block {block} is being steered.")
@@ -250,6 +254,13 @@ class Lens:
                 )
             return codes[np.linalg.norm(codes, axis=1).argmax()]
         return checks.code("towards", towards, size)
+
+
+def _strongest_norm(dictionary: Dictionary, reading: Reading) -> float:
+    """Returns the norm of a text's strongest code. Masked tokens are encoded for this only if there are no others."""
+    if reading.kept.any():
+        return float(reading.norms.max())
+    return float(np.linalg.norm(dictionary.encode(reading.activations).coordinates, axis=-1).max(initial=0))
 
 
 def _check_type(name: str, value: Any, kind: type, is_optional: bool = False) -> None:

@@ -13,7 +13,7 @@ from bsf_jax.analysis import Codes
 from bsf_jax.analysis.axes import BlockAxes
 from bsf_jax.analysis.encoded import Firing
 from bsf_jax.data.passes import Capacity, pack
-from bsf_jax.formats.normalization import MASKED
+from bsf_jax.errors import BsfError
 from bsf_jax.formats.windows import edges_of
 from bsf_jax.lens import display
 from bsf_jax.lens.corpus import label_of
@@ -24,6 +24,7 @@ _SHOWN_BLOCKS = 4  # for each token
 _SHOWN_TOKENS = 256
 _PRINTED_TOKENS = 32
 _HIGHLIGHTED_TOKENS = 4096
+NO_BLOCKS = "masked for an outlying norm, so no block is active there, and the activation counts as error"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +36,8 @@ class Reading:
         token_ids: Each token's id.
         blocks: Each token's active blocks, strongest first. An empty slot holds -1.
         coordinates: The code of each of those blocks.
-        kept: False for a token that the mask leaves out, such as an attention sink. All its slots are empty.
+        kept: False for a token that the mask leaves out, such as an attention sink. The dictionary was not trained on
+            such tokens, so all their slots are empty.
         activations: What the model computed at the dictionary's site.
     """
 
@@ -54,9 +56,8 @@ class Reading:
 
     @functools.cached_property
     def errors(self) -> Float[np.ndarray, "T d"]:
-        """Each activation minus its reconstruction. A masked token is not reconstructed, and gets zeros."""
-        reconstruction = self._resources.dictionary.decode(Codes(self.blocks, self.coordinates))
-        return np.where(self.kept[:, None], self.activations - reconstruction, 0)
+        """Each activation minus its reconstruction. That of a masked token is only the dictionary's mean."""
+        return self.activations - self._resources.dictionary.decode(Codes(self.blocks, self.coordinates))
 
     def code(self, block: int) -> Float[np.ndarray, "T b"]:
         """Returns one block's code on every token, with zeros where it is not active."""
@@ -131,8 +132,10 @@ def code_of(codes: Codes, block: int) -> Float[np.ndarray, "N b"]:
 
 
 def read(resources: Resources, texts: Sequence[Tokens], context_length: int) -> list[Reading]:
-    """Reads texts as training did: in windows of `context_length` positions, each of which opens with BOS."""
-    window = context_length - 1
+    """Reads texts as training did: in windows of `context_length` positions, each with its own delimiters."""
+    window = context_length - resources.delimiters.positions
+    if window < 1:
+        raise BsfError(f"context_length must be over {resources.delimiters.positions}, which the delimiters take.")
     lengths = [min(window, len(text.ids) - start) for text in texts for start in range(0, len(text.ids), window)]
     token_ids = np.concatenate([text.ids for text in texts])
     return readings_of(resources, texts, _activations(resources, token_ids, np.array(lengths), context_length))
@@ -141,7 +144,7 @@ def read(resources: Resources, texts: Sequence[Tokens], context_length: int) -> 
 def readings_of(resources: Resources, texts: Sequence[Tokens], activations: Float[np.ndarray, "N d"]) -> list[Reading]:
     """Encodes the activations of several texts, which lie one after another."""
     codes, kept = resources.encode(activations)
-    left_out.report(int((~kept).sum()), "token", MASKED)
+    left_out.report(int((~kept).sum()), "token", NO_BLOCKS)
     edges = edges_of(np.array([len(text.ids) for text in texts]))
     readings = []
     for text, rows in zip(texts, map(slice, edges[:-1], edges[1:]), strict=True):
@@ -157,9 +160,9 @@ def _activations(
     model = resources.model
     site = resources.site
     capacity = Capacity.of_this_host()
-    enough = 2 ** (len(token_ids) + len(lengths) - 1).bit_length()
+    enough = 2 ** (len(token_ids) + len(lengths) * resources.delimiters.positions - 1).bit_length()
     capacity = capacity._replace(positions=min(capacity.positions, enough))
-    passes = pack(token_ids, lengths, model.repository.opening_token, context_length, capacity)
+    passes = pack(token_ids, lengths, resources.delimiters, context_length, capacity)
     activations = np.empty((len(token_ids), model.width), np.float32)
     for each in tqdm(passes, desc="Running the model", unit="pass", delay=5, leave=False):
         (found,) = model.packed_activations(each.token_ids, each.positions, [site.layer], site.kind)

@@ -1,10 +1,11 @@
 """Changes blocks' codes while the model runs, and compares what it then predicts and writes.
 
 Only the difference is added to an activation, so the other blocks and the reconstruction's error stay as they were.
-BOS and masked tokens are never changed.
+BOS is never changed. A masked token is steered like any other on which the block is silent.
 """
 
 import dataclasses
+import itertools
 import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,23 +14,31 @@ import numpy as np
 import scipy
 from jaxtyping import Bool, Float
 
+from bsf_jax import left_out
 from bsf_jax.errors import BsfError
 from bsf_jax.lens import checks, display
-from bsf_jax.lens.reading import code_of
+from bsf_jax.lens.reading import NO_BLOCKS, code_of
 from bsf_jax.lens.resources import Resources
-from bsf_jax.lens.texts import Tokens, with_bos
+from bsf_jax.lens.texts import Tokens, with_opening
 from bsf_jax.lm import Edit
 
 _SHOWN_TOKENS = 5  # of the likeliest next tokens, with and without the change
+# A block holds only a part of a concept. At a strength of 1, the rest of the activation outweighs it.
+_DEFAULT_STRENGTH = 3.0  # for a move of a few tokens
+# By default, a move of every token has this share of an activation's distance from the mean. More makes text loop.
+_DEFAULT_SHARE = 0.75
+_MOST_DEFAULT_STRENGTH = 4.0
 
 
 class Change(NamedTuple):
     """What to do to some blocks."""
 
-    description: str
+    description: str  # {strength} stands for the strength that is used
     blocks: list[int]
     shift: Callable[[Float[np.ndarray, "N b"]], Float[np.ndarray, "N b"]]  # from a block's codes to what is added
     at: Any  # "all", "active", positions in the prompt, or a mask over it
+    strength: float | None = 1.0  # multiplies the shift; None chooses one that shows an effect
+    is_removal: bool = False  # it can do nothing where the block is silent
 
 
 class Sampling(NamedTuple):
@@ -46,6 +55,7 @@ class Steering:
 
     Attributes:
         description: The change, in words.
+        strength: What the move was multiplied by.
         tokens: The prompt.
         changed: Which of those tokens were changed.
         plain: The continuation without the change.
@@ -54,6 +64,7 @@ class Steering:
     """
 
     description: str
+    strength: float
     tokens: list[str]
     changed: Bool[np.ndarray, " T"]
     plain: str
@@ -93,21 +104,31 @@ def intervene(resources: Resources, prompt: Tokens, change: Change, sampling: Sa
     model = resources.model
     site = resources.site
     is_chosen = _chosen_positions(change.at, len(prompt.ids))
-    token_ids = with_bos(resources, prompt.ids)
+    token_ids = with_opening(resources, prompt.ids)
+    text = slice(len(resources.delimiters.opening), None)
     model.check_site(site.layer, len(token_ids) + sampling.tokens)
 
     clean = np.asarray(model.activations(token_ids[None], site.layer, site=site.kind))[0]
+    kept = resources.dictionary.keeps(clean[text])
+    if change.is_removal or _is_named(change.at, "active"):
+        left_out.report(int((is_chosen & ~kept).sum()), "token", NO_BLOCKS)
+    moves = _differences(resources, change, clean[text]) * is_chosen[:, None]
+    strength = change.strength
+    if strength is None:
+        strength = _default_strength(resources, change.at, clean[text], moves)
     edited = clean.copy()
-    edited[1:] += _differences(resources, change, clean[1:]) * is_chosen[:, None]
+    edited[text] += strength * moves
     both = np.stack([clean, edited])
     logits = model.next_logits(np.stack([token_ids, token_ids]), replace=(site.layer, both), site=site.kind)
 
+    calls = itertools.count()
+
     def edit(activations: Float[np.ndarray, "1 T d"], _token_ids: np.ndarray) -> Float[np.ndarray, "1 T d"]:
-        is_prompt = activations.shape[1] > 1  # later calls bring one new token each
+        is_prompt = next(calls) == 0  # later calls bring one new token each
         if is_prompt:
             return activations + (edited - clean)
         if isinstance(change.at, str):
-            return activations + _differences(resources, change, activations[0])
+            return activations + strength * _differences(resources, change, activations[0])
         return activations
 
     def continuation(edit: Edit | None) -> str:
@@ -117,9 +138,10 @@ def intervene(resources: Resources, prompt: Tokens, change: Change, sampling: Sa
         return _text_after(resources, prompt, new_ids)
 
     return Steering(
-        description=change.description,
+        description=change.description.format(strength=strength),
+        strength=strength,
         tokens=prompt.strings,
-        changed=(edited != clean)[1:].any(1),
+        changed=(edited != clean)[text].any(1),
         plain=continuation(None),
         steered=continuation(Edit(site.layer, edit, site.kind)),
         log_probabilities=scipy.special.log_softmax(logits, axis=1),
@@ -127,17 +149,38 @@ def intervene(resources: Resources, prompt: Tokens, change: Change, sampling: Sa
     )
 
 
+def _default_strength(
+    resources: Resources, at: Any, activations: Float[np.ndarray, "T d"], moves: Float[np.ndarray, "T d"]
+) -> float:
+    """Returns a strength that usually changes the prediction, and leaves the text readable. It is at least 1.
+
+    A few tokens can be moved far. A move of every token is sized by the prompt's activations.
+    """
+    if not _is_named(at, "all"):
+        return _DEFAULT_STRENGTH
+    distances = np.linalg.norm(activations - resources.dictionary.normalization.mean, axis=1)
+    kept = resources.dictionary.keeps(activations)
+    usual_distance = np.median(distances[kept] if kept.any() else distances)
+    usual_move = max(np.linalg.norm(moves, axis=1).mean(), 1e-30)
+    strength = float(_DEFAULT_SHARE * usual_distance / usual_move)
+    return round(min(max(strength, 1.0), _MOST_DEFAULT_STRENGTH), 1)
+
+
 def _differences(
     resources: Resources, change: Change, activations: Float[np.ndarray, "N d"]
 ) -> Float[np.ndarray, "N d"]:
-    """Returns what the change adds to each activation."""
-    codes, kept = resources.encode(activations)
+    """Returns what the change adds to each activation, at a strength of 1."""
+    codes, _ = resources.encode(activations)
     differences = np.zeros_like(activations)
-    only_where_active = isinstance(change.at, str) and change.at == "active"
     for block in change.blocks:
-        is_changed = (codes.blocks == block).any(1) if only_where_active else kept
+        is_changed = (codes.blocks == block).any(1) if _is_named(change.at, "active") else slice(None)
         differences[is_changed] += resources.contribution(block, change.shift(code_of(codes, block)[is_changed]))
     return differences
+
+
+def _is_named(at: Any, name: str) -> bool:
+    """Returns whether the argument `at`, which may be an array, is this word."""
+    return isinstance(at, str) and at == name
 
 
 def _chosen_positions(at: Any, count: int) -> Bool[np.ndarray, " T"]:

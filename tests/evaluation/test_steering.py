@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from bsf_jax import lm
-from bsf_jax.analysis import FAMILIES, find_manifold, load_codes
+from bsf_jax.analysis import FAMILIES, Curve, find_manifold, load_codes
 from bsf_jax.encoding.texts import encode_templates, with_residuals
 from bsf_jax.errors import BsfError
-from bsf_jax.evaluation.steering import measure_steering, steer
+from bsf_jax.evaluation.steering import default_strength, measure_steering, steer
 from bsf_jax.formats.site import Site
 from tests.helpers import random_dictionary, worst_token_error
 
@@ -29,15 +29,15 @@ def months():
 
 
 def test_a_steered_month_is_the_one_generated(months):
-    texts = steer(*months, "The party is in November. The party is in", by=-5, tokens=1)
+    texts = steer(*months, "The party is in November. The party is in", by=-5, strength=1, tokens=1)
     assert texts == {"plain": " November", "steered": " June"}
     with pytest.raises(BsfError, match="none of the months"):
-        steer(*months, "It may be", by=1)
+        steer(*months, "It may be", by=1, strength=1)
 
 
 @pytest.mark.long
 def test_the_curve_beats_a_straight_line_and_a_random_subspace(months):
-    ways = {name: way["as_intended"] for name, way in measure_steering(*months)["ways"].items()}
+    ways = {name: way["as_intended"] for name, way in measure_steering(*months, 1)["ways"].items()}
     assert ways["curve"] > 0.9 and ways["straight line"] < 0.4 and ways["random subspace"] < 0.05
 
 
@@ -54,12 +54,20 @@ def test_steering_is_scored_by_the_answers(months, monkeypatch):
         return logits
 
     monkeypatch.setattr(model, "next_logits", read_the_month)
-    found = measure_steering(*months)
+    found = measure_steering(*months, strength=1)
     ways = {name: way["as_intended"] for name, way in found["ways"].items()}
     assert found["trials"] == 12 * 6
     assert ways["curve"] == ways["whole residual"] == 1
     assert ways["straight line"] < 0.4 and ways["random subspace"] < 0.05
     assert {way["kl_elsewhere"] for way in found["ways"].values()} == {0}
+
+    # A block that holds a quarter of each difference needs a greater strength, and the whole residual does not.
+    assert default_strength(manifold) == 1.25
+    monkeypatch.setattr(Curve, "at", lambda curve, places, at=Curve.at: at(curve, places) / 4)
+    assert default_strength(manifold) == 5
+    assert measure_steering(*months, strength=1)["ways"]["curve"]["as_intended"] == 0
+    by_default = measure_steering(*months)["ways"]
+    assert by_default["curve"]["as_intended"] == by_default["whole residual"]["as_intended"] == 1
 
 
 def test_the_model_gives_the_activations_that_the_store_does(codes, tiny_gpt2):
@@ -76,4 +84,5 @@ def test_the_commands_take_a_file_and_templates(run, trained, codes, tmp_path):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     steered = json.loads(run("steer", trained, *family, "--prompt=gg a hh", "--by=0")[1])
     assert steered["plain"] == steered["steered"] and steered["blocks"] == found["blocks"]
+    assert 1 < steered["strength"] <= 6
     assert "Only 0 of the months" in run("manifolds", codes, "--family=months")[2]

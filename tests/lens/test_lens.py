@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from bsf_jax import Lens, lm
+from bsf_jax import Lens, left_out, lm
 from bsf_jax.analysis import load_codes, toy_codes
 from bsf_jax.data.tokenizer import Tokenizer
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.site import SITE_KINDS, Site
+from bsf_jax.formats.site import SITE_KINDS, Delimiters, Site
 from bsf_jax.formats.spelling import Spelling
 from bsf_jax.kinds import KINDS
 from bsf_jax.lens.texts import Tokens
@@ -77,7 +77,7 @@ def contributions(dictionary, reading):
 @pytest.mark.parametrize("site", SITE_KINDS)
 def test_texts_of_any_length_are_read_as_the_model_reads_each_window_alone(model, tiny_gpt2, site):
     lens = random_lens(model, site=site)
-    texts = [PROMPT, "a", "é<|endoftext|> 中文 " + PROMPT * 3]
+    texts = [PROMPT, "a", "é<|endoftext|> 中文 " + PROMPT * 4]
     readings = lens.read(texts)
     assert len(readings[2]) > 30
     for text, reading in zip(texts, readings, strict=True):
@@ -151,6 +151,24 @@ def test_steered_generation_matches_pytorch(model, tiny_gpt2, at):
     assert found.steered != found.plain
 
 
+@pytest.mark.parametrize("opening", [(), (5, 6)])
+def test_positions_count_from_the_text_whatever_opens_it(model, tiny_gpt2, opening):
+    dictionary = random_lens(model).dictionary
+    site = dataclasses.replace(dictionary.site, delimiters=Delimiters(opening))
+    lens = Lens(dataclasses.replace(dictionary, site=site), model=model)
+    found = lens.attribute([20, 21, 22], 7, measure=1)
+    np.testing.assert_allclose(lens.read([20, 21, 22]).activations, found.reading.activations, atol=1e-4)
+    (pair,) = [pair for pair in found.top() if pair.is_measured]
+    removed = torch.zeros(len(opening) + 3, 32)
+    code = found.reading.code(pair.block)[pair.position]
+    removed[len(opening) + pair.position] = torch.tensor(code @ dictionary.frames[pair.block] / 3)
+    with hooked(tiny_gpt2[1], "residual", lambda x: x - removed):
+        expected = tiny_gpt2[1](torch.tensor([[*opening, 20, 21, 22]])).logits[0, -1].log_softmax(-1)[7].item()
+    assert found.score - pair.effect == pytest.approx(expected, abs=1e-4)
+    ablated = lens.ablate([20, 21, 22], pair.block, at=pair.position, tokens=0)
+    assert ablated.log_probabilities[1, 7] == pytest.approx(expected, abs=1e-4)
+
+
 def test_no_change_samples_the_same_text(lens):
     found = lens.steer(PROMPT, 3, direction=[0, 0], tokens=4, temperature=2.0, seed=5)
     assert found.plain == found.steered and not found.changed.any()
@@ -168,21 +186,60 @@ def test_the_ways_to_name_a_goal_agree(lens):
     np.testing.assert_allclose(plain, steered, atol=1e-4)
 
 
-def test_masked_tokens_have_no_blocks_and_are_never_changed(model):
+def test_the_default_strength_sizes_a_move_and_a_given_one_is_kept(model):
+    lens = random_lens(model)
+    reading = lens.read(PROMPT)
+    block = next(block for block in range(20) if block not in reading.blocks)
+    distance = np.median(np.linalg.norm(reading.activations - lens.dictionary.normalization.mean, axis=1))
+
+    def steer(share, **options):
+        """Steers to a code whose contribution has this share of an activation's distance from the mean."""
+        return lens.steer(PROMPT, block, [share * distance * 3, 0, 0], tokens=0, **options)
+
+    assert [steer(share).strength for share in (0, 0.01, 0.3, 5)] == [4, 4, 2.5, 1]
+    np.testing.assert_array_equal(steer(0.3).log_probabilities, steer(0.3, strength=2.5).log_probabilities)
+    assert "at strength 2.5" in repr(steer(0.3))
+    assert [steer(0.3, at=at).strength for at in ("active", -1)] == [3, 3]
+    assert [steer(0.3, strength=given).strength for given in (0, 1, -2)] == [0, 1, -2]
+    assert lens.steer(PROMPT, block, direction=[1, 0, 0], tokens=0).strength == 1
+
+
+@pytest.mark.parametrize("num_kept", [0, 3])
+def test_masked_tokens_count_as_error_and_are_steered(model, tiny_gpt2, num_kept):
     norms = np.linalg.norm(random_lens(model).read(PROMPT).activations, axis=1)
-    limit = np.sort(norms)[2:4].mean()
+    limit = np.sort([0, *norms])[num_kept : num_kept + 2].mean()
     lens = random_lens(model, max_norm=limit)
-    found = lens.attribute(PROMPT)
+    found = lens.attribute(PROMPT, 7)
     is_masked = norms > limit
     np.testing.assert_array_equal(found.reading.kept, ~is_masked)
     assert (found.reading.blocks[is_masked] == -1).all()
-    assert not found.effects[is_masked].any() and not found.error_effects[is_masked].any()
-    np.testing.assert_array_equal(lens.steer(PROMPT, 0, tokens=0).changed, ~is_masked)
+
+    token_ids = found.reading.token_ids
+    added = torch.zeros(found.reading.activations.shape, requires_grad=True)
+    x, log_probabilities = run_reference(tiny_gpt2[1], token_ids, added=added)
+    gradient = torch.autograd.grad(log_probabilities[7], added)[0].numpy()
+    whole = ((x - lens.dictionary.normalization.mean) * gradient).sum(1)
+    np.testing.assert_allclose(found.estimates.sum(1) + found.error_effects, whole, atol=1e-4)
+    for shown in (repr(found), found._repr_html_()):
+        assert f"{found.error_effects[is_masked].sum():+.3f}" in shown and "on masked tokens" in shown
+
+    position = int(np.flatnonzero(is_masked)[-1])
+    move = np.zeros_like(x)
+    move[position] = np.array([90, 0, 0]) @ lens.dictionary.frames[0] / 3
+    expected = run_reference(tiny_gpt2[1], token_ids, added=torch.tensor(move))[1].detach()
+    steered = lens.steer(PROMPT, 0, [90, 0, 0], strength=1, at=position, tokens=0)
+    np.testing.assert_allclose(steered.log_probabilities[1], expected, atol=1e-4)
+    assert lens.steer(PROMPT, 0, tokens=0).changed.all()
+
+    with left_out.collecting() as omissions:
+        assert not lens.ablate(PROMPT, range(20), at=position, tokens=0).changed.any()
+    assert [(each.count, each.unit) for each in omissions] == [(1, "token")]
 
 
 def test_a_chat_is_rendered_and_a_prompt_ends_where_the_assistant_writes(tiny_gpt2, tmp_path):
     shutil.copytree(tiny_gpt2[0], tmp_path / "chat")
     template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|endoftext|>{% endfor %}"
+    template += "{% if add_generation_prompt %}a:{% endif %}"
     (tmp_path / "chat/chat_template.jinja").write_text(template)
     lens = random_lens(lm.load(tmp_path / "chat"))
     chat = [{"role": "user", "content": "ab"}]
