@@ -21,7 +21,7 @@ class HeldOut:
     token_ids: Int[np.ndarray, " N"] | None
 
 
-def hold_out(source: Source, tokens: int, by_hash: bool = False) -> tuple[Split, Split]:
+def hold_out(source: Source, tokens: int, by_hash: bool = True) -> tuple[Split, Split]:
     """Returns the training part, and whole documents to hold out: enough for `tokens`, or a tenth if that is fewer.
 
     They are the last documents in the order of their hashes, which is the order of a store or a stream. Users' arrays

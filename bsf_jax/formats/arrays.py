@@ -20,6 +20,7 @@ from bsf_jax.formats.windows import edges_of
 
 CHUNK_ROWS = 128
 _SCAN_BYTES = 2**25
+_LONGEST_SEQUENCE = 2**13  # that is kept together. A held-out part would have too few of any longer ones.
 
 
 class Arrays:
@@ -31,7 +32,7 @@ class Arrays:
         dtype: The type that rows are read as.
         file_edges: The rows at which the files begin and end.
         chunk_edges: The rows at which the chunks begin and end.
-        chunk_sequences: The sequence in which each chunk begins. In a file of shape [N, d], each row counts as one.
+        chunk_sequences: For each chunk, the first row of the sequence in which it begins.
         sequence_length: The longest T of the files of shape [sequences, T, d], or 0 if there is none.
         place: The layer and the kind of site, if the tensors are named after a TransformerLens hook.
         has_token_ids: Whether any file has token ids.
@@ -69,11 +70,7 @@ class Arrays:
         self.file_edges = edges_of(np.array([math.prod(shape[:-1]) for shape in shapes]))
         starts = [np.arange(start, stop, CHUNK_ROWS) for start, stop in itertools.pairwise(self.file_edges)]
         self.chunk_edges = np.append(np.concatenate(starts), self.file_edges[-1])
-        lengths = [shape[1] if len(shape) == 3 else 1 for shape in shapes]
-        first_sequences = edges_of(np.array([shape[0] for shape in shapes]))
-        self.chunk_sequences = np.concatenate(
-            [first_sequences[i] + (starts[i] - self.file_edges[i]) // lengths[i] for i in range(len(shapes))]
-        )
+        self.chunk_sequences = np.concatenate(list(map(_sequence_starts, starts, shapes)))
 
     def read(self, chunks: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
         """Returns the rows of some chunks, in the order given."""
@@ -118,6 +115,12 @@ class Arrays:
             checksum = zlib.crc32(rows.view(np.uint8).data, checksum)
             on_rows(len(rows))
         return checksum
+
+
+def _sequence_starts(chunk_starts: Int[np.ndarray, " chunks"], shape: tuple[int, ...]) -> Int[np.ndarray, " chunks"]:
+    """Returns the first row of the sequence in which each chunk of a file begins. With no sequences, it is its own."""
+    length = shape[1] if len(shape) == 3 and shape[1] <= _LONGEST_SEQUENCE else 1
+    return chunk_starts - (chunk_starts - chunk_starts[:1]) % length
 
 
 def _common_type(dtypes: set[np.dtype]) -> np.dtype:

@@ -80,7 +80,9 @@ def test_conversations_go_through_the_template(tmp_path, tiny_gpt2):
     model = lm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     stream, expected = TextStream(model, 0, [tmp_path], 1000), model.repository.tokenizer.apply_chat_template(CHAT)
     for window in (0, 1):
-        assert [model.repository.opening_token, *stream.read(np.array([window]), "token_ids")] == expected["input_ids"]
+        assert [*stream.contents.site.delimiters.opening, *stream.read(np.array([window]), "token_ids")] == expected[
+            "input_ids"
+        ]
     with pytest.raises(BsfError, match=r"record 1.*no chat template"):
         TextStream(lm.load(tiny_gpt2[0]), 0, [tmp_path], 1000, 32)
 

@@ -27,10 +27,19 @@ def test_batches_do_not_depend_on_the_first_step_or_the_mesh(planted_file):
     np.testing.assert_array_equal(read(source, range(37, 141), mesh=(2, 2)), everything[37:141])
 
 
+def test_an_epoch_of_arrays_has_every_row_but_those_held_out(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(6400, dtype=np.float32).repeat(2).reshape(-1, 2))
+    training, evaluation = hold_out(open_source([tmp_path]), 640)
+    order = Order(training.chunk_lengths, 0, 64, 1000)
+    epoch = batches(training, order, range(order.steps_per_epoch), NamedSharding(make_mesh(4, 1, 1), BY_TOKEN))
+    rows = np.concatenate([*epoch, read_held_out(evaluation, 640).activations])
+    assert sorted(rows[:, 0]) == list(range(6400))
+
+
 @pytest.mark.parametrize("tokens", [1, 200, 10**6])
 def test_held_out_documents_are_not_trained_on(store, tokens):
     training, evaluation = hold_out(TextSource(store), tokens)
-    ids = [set(store.read(np.arange(split.start, split.stop), "document_ids")) for split in (training, evaluation)]
+    ids = [set(store.read(split.chunks, "document_ids")) for split in (training, evaluation)]
     assert not ids[0] & ids[1]
     assert training.tokens + evaluation.tokens == store.contents.tokens
     assert min(tokens, store.contents.tokens / 10) <= evaluation.tokens < store.contents.tokens / 7

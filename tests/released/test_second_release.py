@@ -5,6 +5,7 @@ Never write either again. The model `qwen` declares its special tokens as Qwen's
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 from bsf_jax import Lens
 from bsf_jax.analysis import load_codes, load_dictionary, load_probe
+from bsf_jax.cli import sweep
 from bsf_jax.formats.store import Store
 from tests.released.helpers import check_arrays, check_dictionary
 
@@ -45,6 +47,12 @@ def check_scores(found, expected):
     (row,), (expected_row,) = found["dictionaries"], expected["dictionaries"]
     for score in ("fvu", "active_blocks", "clean_loss", "loss_rise"):
         assert row.get(score) == pytest.approx(expected_row.get(score), abs=2e-3), score
+
+
+def data_of(workdir):
+    """Returns what tells a run's tokens, and which of them it trains on."""
+    record = json.loads(Path(workdir, "run.json").read_text("utf-8"))
+    return [record["data"].get(key) for key in ("data token_digest", "data checksum")], record["training_chunks"]
 
 
 @pytest.mark.parametrize("name", VALUES["stores"])
@@ -139,3 +147,20 @@ def test_the_sweep_goes_on_to_the_same_end(bsf):
     assert [(row["run"], row["state"]) for row in bsf(*command)["runs"]] == [("k=2", "finished"), ("k=3", "finished")]
     check_ending("sweep/k=3", VALUES["sweep"])
     assert load_dictionary(Path("sweep/k=2")).digest == VALUES["dictionaries"]["sweep/k=2"]["digest"]
+
+
+@pytest.mark.parametrize("name", ["arrays", "mixed_stream"])
+def test_a_run_of_a_sweep_that_had_not_begun_gets_the_data_of_one_that_had(name, bsf, monkeypatch):
+    monkeypatch.setattr(sweep, "run_locally", lambda *_, **__: 0)
+    bsf("sweep", "--workdir=late", "--over=train.revive=true,false", *VALUES["runs"][name]["arguments"])
+    late, begun = sorted(Path("late").glob("*=*"))
+    shutil.copytree(f"runs/{name}", begun, dirs_exist_ok=True)
+    bsf("sweep", "--workdir=late", "--task", late.name)
+    assert data_of(late) == data_of(begun)
+
+
+def test_a_warm_start_on_the_same_arrays_holds_out_the_rows_that_its_parent_did(bsf):
+    arguments = VALUES["runs"]["arrays"]["arguments"]
+    bsf("train", "--workdir=runs/arrays", *arguments)
+    bsf("train", "--workdir=child", *arguments, "--config.train.start_from=runs/arrays")
+    assert data_of("child") == data_of("runs/arrays")
