@@ -75,10 +75,14 @@ def fit_to_data(config: ConfigDict, parent: Dictionary, data: Split) -> None:
 
 
 def with_parents_data(trained_on: TrainedOn, parent: Dictionary) -> TrainedOn:
-    """Returns the hashes of all that the new dictionary will have seen, so that `bsf eval` leaves it all out."""
-    if not parent.trained_on or parent.trained_on.unit != trained_on.unit:
-        return trained_on
-    return trained_on._replace(hashes=np.union1d(trained_on.hashes, parent.trained_on.hashes))
+    """Adds the hashes of the parent's data, so that `bsf eval` leaves that out too, or says that it cannot."""
+    theirs = parent.trained_on
+    if theirs and theirs.unit == trained_on.unit:
+        hashes = np.union1d(trained_on.hashes, theirs.hashes)
+        trained_on = TrainedOn(theirs.unit, hashes, includes_parents=theirs.covers(parent.config, theirs.unit))
+    if not trained_on.includes_parents:
+        _log.warning("It cannot be checked whether the held-out tokens include training data of train.start_from.")
+    return trained_on
 
 
 def warm_state(trainer: Trainer, parent: Dictionary, normalization: Normalization, sample: jax.Array) -> TrainState:

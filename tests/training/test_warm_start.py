@@ -6,8 +6,9 @@ import pytest
 
 from bsf_jax.analysis import load_dictionary
 from bsf_jax.config import load_config
+from bsf_jax.encoding.request import Request, open_unseen
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.dictionary import write_dictionary
+from bsf_jax.formats.dictionary import TrainedOn, write_dictionary
 from bsf_jax.training import train
 from tests.helpers import planted_data, random_dictionary, relative_error, small_config, small_settings
 
@@ -23,8 +24,10 @@ def test_a_warm_start_improves_on_its_parent_remembers_its_data_and_resumes_with
     np.save(tmp_path / "more.npy", planted_data(9000)[0])
     config = warm_config(tmp_path / "more.npy", tmp_path / "parent", train__tokens=128 * 20)
     child = train(config, tmp_path / "child")
-    assert child.metrics["eval_fvu"] < parent.metrics["eval_fvu"]
     before, after = (load_dictionary(each.export) for each in (parent, child))
+    x = planted_data(2000)[0]
+    error_before, error_after = (((each.decode(each.encode(x)) - x) ** 2).sum() for each in (before, after))
+    assert error_after < error_before
     assert np.abs(after.frames @ before.frames.mT).max((1, 2)).min() > 0.7  # no rare block was taken for dead
     assert (after.frames.shape, after.k) == (before.frames.shape, before.k)
     assert set(before.trained_on.hashes) < set(after.trained_on.hashes)
@@ -32,6 +35,23 @@ def test_a_warm_start_improves_on_its_parent_remembers_its_data_and_resumes_with
     shutil.rmtree(tmp_path / "parent")
     shutil.copytree(tmp_path / "child", tmp_path / "again", ignore=shutil.ignore_patterns("20", "export"))
     assert load_dictionary(train(config, tmp_path / "again").export).digest == after.digest
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "is_known"),
+    [
+        (TrainedOn("chunk", np.arange(3, dtype=np.uint64)), True),
+        (TrainedOn("document", np.arange(3, dtype=np.uint64)), False),  # arrays cannot be compared with text
+        (None, False),  # as in a shared or imported dictionary, or one of the first release
+    ],
+)
+def test_tokens_count_as_held_out_only_if_every_ancestors_data_is_known(trained_on, is_known, planted_file, tmp_path):
+    first = dataclasses.replace(random_dictionary(width=48), site=None, trained_on=trained_on)
+    write_dictionary(tmp_path / "first", first)
+    for parent, name in (("first", "second"), ("second", "third")):
+        train(warm_config(planted_file, tmp_path / parent, train__tokens=128), tmp_path / name)
+        _, unknown = open_unseen({name: load_dictionary(tmp_path / name)}, Request([str(planted_file)]), 512)
+        assert unknown == ([] if is_known else [name])
 
 
 @pytest.mark.parametrize("kind", ["vanilla", "jumprelu_sae", "anchored"])
