@@ -25,7 +25,8 @@ from tests.helpers import float64_forward, random_frames, relative_error, small_
 DATA = "synthetic:subspaces:factors=12:active=2:width=64"
 ADAPTIVE = {"model__adaptive": True, "model__num_blocks": 24, "model__block_size": 6, "train__batch_size": 256}
 QUIET = {"checkpoint__every_steps": 1000, "log__every_steps": 1000}
-SHORT = ADAPTIVE | {"train__tokens": 256 * 60, "checkpoint__every_steps": 28, "checkpoint__keep": 3}
+SAVING = {"checkpoint__every_steps": 58, "checkpoint__keep": 3, "checkpoint__snapshots": 1}
+SHORT = ADAPTIVE | SAVING | {"train__tokens": 256 * 120}
 
 
 @pytest.fixture(scope="module")
@@ -47,19 +48,25 @@ def test_each_planted_subspace_gets_one_block_of_its_size(tmp_path):
 
 
 def test_quiet_latched_dimensions_are_kept(tmp_path):
-    """A claim's direction of falsehood has about 1% of its energy."""
-    name = "synthetic:latching:epsilon=0.2:features=16:width=32"
+    """A claim's direction of falsehood has about 1% of its energy, and saves five times its price.
+
+    The claim may take one block of two rows, or else a row for its true tokens and a row for its false ones.
+    """
+    name = "synthetic:latching:epsilon=0.2:rho=40:features=16:width=32"
     settings = ADAPTIVE | QUIET | {"model__block_size": 4, "model__k": 1, "train__tokens": 128_000}
     train(small_config(name, **settings), tmp_path)
-    dictionary, falsehoods = load_dictionary(tmp_path), synthetic.parse(name).directions[16:]
-    held = ((dictionary.subspaces @ falsehoods.T) ** 2).sum(1)
-    assert (held.max(0) > 0.95).all()
-    assert np.bincount(dictionary.sizes).tolist() == [8, 12, 4]
-    assert (dictionary.sizes[held.argmax(0)] == 2).all()
+    dictionary, model = load_dictionary(tmp_path), synthetic.parse(name)
+    x, feature, is_false = model.sample(4000, np.random.default_rng(0))
+    reconstruction = dictionary.decode(dictionary.encode(x))
+    for claim, falsehood in enumerate(model.directions[16:]):
+        false, true = (reconstruction[(feature == claim) & side].mean(0) for side in (is_false, ~is_false))
+        assert (false - true) @ falsehood == pytest.approx(model.epsilon * model.rho, rel=0.15)
+    assert dictionary.sizes.sum() == model.features + model.claims
+    assert dictionary.sizes.max() == 2
 
 
 def test_it_resumes_exactly_in_the_middle_of_gathering_evidence(short, tmp_path):
-    shutil.copytree(short, tmp_path / "run", ignore=shutil.ignore_patterns("56", "60", "export"))
+    shutil.copytree(short, tmp_path / "run", ignore=shutil.ignore_patterns("116", "120", "export"))
     train(small_config(DATA, **SHORT), tmp_path / "run")
     assert load_dictionary(tmp_path / "run").digest == load_dictionary(short).digest
     reviews = [[line["dimensions"] for line in logged(each) if "split" in line] for each in (short, tmp_path / "run")]
@@ -76,20 +83,16 @@ def train_on_two_hosts(workdir, **settings):
 
 @pytest.mark.parametrize("train_elsewhere", [train_on_a_mesh, pytest.param(train_on_two_hosts, marks=pytest.mark.long)])
 def test_a_mesh_and_two_hosts_decide_alike(short, tmp_path, train_elsewhere):
-    """Every row agrees, with its sign, after a whole run of reviews.
+    """They take over at step 58, gather the rest of the evidence, and review at step 60. Every row and sign agrees.
 
-    In about one run in forty, rounding breaks a near tie in a token's top k the other way, and then two runs part for
-    good, even with fixed blocks. A fault parts them for every seed, so one of two seeds must agree.
+    Whole runs cannot be compared: once rounding breaks a near tie in a token's top k, two runs part for good.
     """
-
-    def error(one, seed):
-        assert all(sum(line.get(change, 0) for line in logged(one)) for change in ("grown", "shrunk"))
-        train_elsewhere(tmp_path / str(seed), **SHORT, seed=seed)
-        return np.abs(load_dictionary(tmp_path / str(seed)).frames - load_dictionary(one).frames).max()
-
-    if error(short, seed=0) >= 1e-3:
-        train(small_config(DATA, **SHORT, seed=1), tmp_path / "one")
-        assert error(tmp_path / "one", seed=1) < 1e-3
+    (review,) = (line for line in logged(short) if line["step"] == 60 and "split" in line)
+    assert review["grown"] and review["shrunk"]
+    shutil.copytree(short, tmp_path / "run", ignore=shutil.ignore_patterns("116", "120", "export", "snapshots"))
+    train_elsewhere(tmp_path / "run", **SHORT)
+    found, expected = (load_dictionary(each / "snapshots/60").frames for each in (tmp_path / "run", short))
+    np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 def test_a_split_reaches_a_free_block_on_another_shard():
@@ -158,6 +161,13 @@ def test_a_block_grows_unless_another_needs_the_dimension_more():
     for budget, sizes in ((9, [2, 2]), (3, [1, 2])):
         _, changes, _ = decided(axes([0], [2], [], []), x, budget, may_grow=True, steps=8)
         assert changes.mixing.any(-1).sum(1).tolist() == [*sizes, 0, 0]
+
+
+def test_a_review_of_pure_noise_does_not_free_every_block():
+    frames = axes([0, 1], [2], [], [])
+    rows, _, counts = decided(frames, np.random.default_rng(0).standard_normal((900, 8)), k=2)
+    np.testing.assert_array_equal(rows, frames)
+    assert (counts["freed"], counts["dimensions"]) == (0, 3)
 
 
 @pytest.mark.parametrize("change", ["split", "shrunk"])

@@ -12,17 +12,29 @@ from bsf_jax.analysis import load_dictionary
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.table import evaluate
 from bsf_jax.kernels.choice import Kernels, Sizes
+from bsf_jax.kinds import KINDS
 from bsf_jax.training import train
-from tests.helpers import new_dictionary, relative_error, small_config
+from tests.helpers import new_dictionary, planted_data, relative_error, small_config
 
-SHAPES = {
-    "anchored": {"model__kind": "anchored", "model__num_blocks": 128},
-    "vanilla": {"model__kind": "vanilla"},
-    "group_lasso": {"model__kind": "group_lasso"},
-    "batch_topk": {"model__kind": "batch_topk"},
-    "sae": {"model__kind": "sae", "model__block_size": 1, "model__num_blocks": 128, "model__k": 4},
-    "jumprelu_sae": {"model__kind": "jumprelu_sae", "model__block_size": 1, "model__num_blocks": 128, "model__k": 4},
-}
+
+def shape_of(kind):
+    """Every kind gets 64 latents, of which 4 are active."""
+    single = {"model__block_size": 1, "model__num_blocks": 64, "model__k": 4}
+    return {"model__kind": kind} | (single if KINDS[kind].is_rectified else {})
+
+
+def fvu_of_the_planted_frames(is_anchored):
+    """The FVU if each token is projected onto two planted planes, chosen by the kind's own rule.
+
+    An anchor sees one coordinate, and planted codes are as likely to be small along it as along any other. So even
+    with each plane twice, once for each sign, anchors often choose a wrong one: the FVU is 0.23, against 0.07 by norm.
+    """
+    x, frames = planted_data(8192)
+    x = x - x.mean(0, dtype=np.float64)
+    codes = np.einsum("gbd,nd->ngb", frames, x)
+    scores = np.abs(codes[..., 0]) if is_anchored else np.linalg.norm(codes, axis=-1)
+    is_chosen = scores >= np.sort(scores)[:, -2:-1]
+    return ((x - np.einsum("ng,ngb,gbd->nd", is_chosen, codes, frames)) ** 2).sum() / (x**2).sum()
 
 
 @pytest.mark.parametrize(("decode", "mesh"), [("dense", (1, 1)), ("sparse", (2, 2))])
@@ -53,24 +65,32 @@ def test_gradients_match_plain_autodiff(kind, decode, mesh):
     assert all(relative_error(found[name], expected[name]) < 1e-4 for name in params)
 
 
-@pytest.mark.parametrize("kind", SHAPES)
+@pytest.mark.parametrize("kind", ["anchored", "vanilla", "group_lasso", "batch_topk", "sae", "jumprelu_sae"])
 def test_each_learns_and_exports_what_it_reports(kind, planted_file, tmp_path):
-    config = small_config(planted_file, train__tokens=128 * 600, checkpoint__every_steps=300, **SHAPES[kind])
+    settings = {"train__tokens": 128 * 600, "checkpoint__every_steps": 300, "eval__tokens": 2048}
+    config = small_config(planted_file, **settings, **shape_of(kind))
     metrics = train(config, tmp_path).metrics
-    (row,) = evaluate({kind: load_dictionary(tmp_path)}, tokens=512)["dictionaries"]
+    (row,) = evaluate({kind: load_dictionary(tmp_path)}, tokens=2048)["dictionaries"]
     assert row["fvu"] == pytest.approx(metrics["eval_fvu"], rel=1e-3)
-    assert row["fvu"] < 0.15
+    assert row["fvu"] < fvu_of_the_planted_frames(KINDS[kind].is_anchored) + 0.08
     assert row["active_blocks"] == pytest.approx(config.model.k, rel=0.05)
 
 
 @pytest.mark.parametrize("kind", ["anchored", "group_lasso", "batch_topk", "sae"])
 def test_meshes_and_resuming_give_the_same_training(kind, planted_file, tmp_path):
-    settings = SHAPES[kind] | {"train__noise": 0.1, "train__tokens": 128 * 20}
+    settings = shape_of(kind) | {"train__noise": 0.1, "train__tokens": 128 * 20}
     train(small_config(planted_file, **settings), tmp_path / "one")
     shutil.copytree(tmp_path / "one", tmp_path / "four", ignore=shutil.ignore_patterns("20", "export"))
     train(small_config(planted_file, mesh__data=2, mesh__model=2, **settings), tmp_path / "four")
     one, four = (load_dictionary(tmp_path / name).tensors for name in ("one", "four"))
     assert all(relative_error(four[name], one[name]) < 1e-3 for name in one)
+
+
+@pytest.mark.parametrize(("width", "size"), [(1, 1), (3, 2)])
+def test_anchored_blocks_train_on_data_too_narrow_to_have_a_loud_axis(width, size, tmp_path):
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).uniform(-1, 1, (4096, width)))
+    config = small_config(tmp_path / "x.npy", model__kind="anchored", model__block_size=size, model__k=1)
+    assert train(config, tmp_path / "run").metrics["eval_fvu"] < 0.2
 
 
 def test_denoising_shrinks_the_gain_as_a_wiener_filter_does(tmp_path):

@@ -59,6 +59,9 @@ def decide(
 
     bidders = np.flatnonzero(~is_split & (sizes > 0))
     changes.mixing[bidders] = _auction(evidence, bidders, sizes[bidders], budget - sizes[is_split].sum(), may_grow)
+    if not changes.mixing.any():  # no row earns its price, as in pure noise: keep them all, and not none
+        for block, size in enumerate(sizes):
+            changes.mixing[block, :size, :size] = np.eye(size)
 
     new_sizes = changes.mixing.any(-1).sum(1)
     before = sizes[bidders]
