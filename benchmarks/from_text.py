@@ -71,7 +71,8 @@ def run(arguments):
 
 def _test_activations(model, layer, text, tokens):
     """Raw activations of windows from all over the test text, without those that training would mask."""
-    from bsf_jax.data.stream import MAX_TOKENS, TextStream
+    from bsf_jax.config import MAX_TOKENS
+    from bsf_jax.data.stream import TextStream
 
     split = whole(TextSource(TextStream(model, layer, text, MAX_TOKENS, CONTEXT_LENGTH)))
     x = read_held_out(split, tokens).activations.astype(np.float32)

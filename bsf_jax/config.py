@@ -105,7 +105,7 @@ FIELDS = {
     "data.shuffle_tokens": Field(
         0,
         "The size of the shuffle buffer, in tokens. "
-        "0 (automatic): 131,072 to 524,288, or more for a bucket, a long stream or reuse.",
+        "0 (automatic): 131,072 to 524,288, or more for a long context, a bucket, a long stream or reuse.",
         most=2**26,
     ),
     "data.reuse": Field(
@@ -176,7 +176,7 @@ FIELDS = {
     ),
     "train.revive": Field(True, "Restart dead blocks on tokens that are badly reconstructed."),
     "eval.path": Field(
-        "", "A store or array files to evaluate on. Empty holds out the last documents of the data.", may_change=True
+        "", "A store or array files to evaluate on. Empty holds out a fair sample of the data.", may_change=True
     ),
     "eval.tokens": Field(32768, "Held-out tokens to evaluate on, kept in memory. 0 turns evaluation off.", most=2**24),
     "eval.every_steps": Field(

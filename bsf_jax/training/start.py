@@ -31,6 +31,7 @@ from bsf_jax.training.defaults import derive_settings
 from bsf_jax.training.evaluate import evaluate_state
 from bsf_jax.training.export import Result
 from bsf_jax.training.feed import Feed
+from bsf_jax.training.peers import shared_earlier
 from bsf_jax.training.reuse import shared_reuse
 from bsf_jax.training.run import Run
 
@@ -98,11 +99,11 @@ def _fill_in_settings(config: ConfigDict, workdir: Workdir) -> Dictionary | None
 def _open_data(claims: Sequence[_Claim]) -> tuple[Inputs, int]:
     """Returns the data that the runs share, and its reuse."""
     config = claims[0].config
-    earlier = claims[0].workdir.earlier
+    runs = [(each.config, each.workdir) for each in claims]
+    earlier = hosts.on_first(lambda: shared_earlier(runs))
     model = open_streamed_model(config, earlier)
     reuse = config.data.reuse
     if model and not reuse:
-        runs = [(each.config, each.workdir) for each in claims]
         reuse = hosts.on_first(lambda: shared_reuse(runs, model))
     return open_inputs(config, earlier, model), reuse or 1
 
@@ -121,9 +122,10 @@ def _record_start(inputs: Inputs, reuse: int, mesh: Mesh, held: _Claim) -> _Clai
     _check_hosts_agree(flatten(config) | identity)
     hosts.on_first(lambda: sweep.check_same_data(workdir.folder, config, identity))
 
-    derived = derive_settings(config, source.width, inputs.training.tokens, reuse)
+    context_length = source.site.context_length if source.site else 0
+    derived = derive_settings(config, source.width, inputs.training.tokens, reuse, context_length)
     checksums = inputs.checksums()
-    chunks = inputs.training.start, inputs.training.stop
+    chunks = inputs.training.record
     fingerprint = source.site.fingerprint if source.site else ""
     workdir.record = hosts.on_first(lambda: workdir.begin(config, derived, identity, checksums, chunks, fingerprint))
     config.update_from_flattened_dict(derived | workdir.record["derived"])
