@@ -51,6 +51,13 @@ class _WordMap(NamedTuple):
     document_share: float
 
 
+class Discovery(NamedTuple):
+    """What a search for shapes found, and how many blocks it could test."""
+
+    candidates: list[Candidate]
+    tested: int  # the others have too few frequent words, or words that differ only by noise
+
+
 def discover_manifolds(encoded: EncodedCorpus, latents: int = 4, level: float = 0.01) -> list[Candidate]:
     """Finds the blocks whose main words lie on a ring, on a line or in clusters.
 
@@ -66,6 +73,11 @@ def discover_manifolds(encoded: EncodedCorpus, latents: int = 4, level: float = 
     >>> [(found.blocks, found.shape) for found in discover_manifolds(toy_codes())]
     [([0], 'ring')]
     """
+    return search_for_shapes(encoded, latents, level).candidates
+
+
+def search_for_shapes(encoded: EncodedCorpus, latents: int = 4, level: float = 0.01) -> Discovery:
+    """Does `discover_manifolds`, and counts the blocks that were tested."""
     groups = np.arange(encoded.num_blocks)[:, None]
     if encoded.dictionary.frames.shape[1] == 1:
         groups = np.concatenate([groups, encoded.neighbours(latents - 1, groups[:, 0]).blocks], axis=1)
@@ -76,7 +88,7 @@ def discover_manifolds(encoded: EncodedCorpus, latents: int = 4, level: float = 
             word_maps.append(word_map)
             p_values.append(shape_p_values(word_map.points, min(word_map.thinnest, THINNEST_CLOUD)))
     if not word_maps:
-        return []
+        return Discovery([], tested=0)
 
     # Each shape is adjusted by itself, so that a crowd of clusters makes it no easier to pass as a ring.
     adjusted = len(SHAPES) * scipy.stats.false_discovery_control(p_values, axis=0)
@@ -85,7 +97,8 @@ def discover_manifolds(encoded: EncodedCorpus, latents: int = 4, level: float = 
         for word_map, its_p_values in zip(word_maps, adjusted, strict=True)
         if its_p_values.min() < level
     ]
-    return sorted(candidates, key=lambda candidate: (candidate.shape == "clusters", -candidate.score))
+    candidates.sort(key=lambda candidate: (candidate.shape == "clusters", -candidate.score))
+    return Discovery(candidates, tested=len(word_maps))
 
 
 def judge_families(candidates: Sequence[Candidate], judge: Judge) -> list[Candidate]:

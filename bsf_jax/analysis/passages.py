@@ -28,7 +28,7 @@ class Passages:
 
     def __init__(self, encoded: EncodedCorpus, length: int = PASSAGE_TOKENS):
         self._encoded = encoded
-        is_first = (encoded.codes.positions - 1) % length == 0  # position 0 is BOS, which has no row
+        is_first = (encoded.codes.positions - 1) % length == 0  # positions are counted from 1
         self.edges = np.append(np.flatnonzero(is_first), len(is_first))
         self.of_row = is_first.cumsum() - 1
 

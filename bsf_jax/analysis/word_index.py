@@ -7,14 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.formats.windows import edges_of, ranges
 
-_LONGEST_WORD = 12  # in tokens. A longer run of letters is a hash, or a clause in a script that has no spaces.
+_FEWEST_USES_OF_A_PHRASE = 5  # so that the index gives away no sentence
+_MOST_PHRASES = 10_000
+_LONGEST_PHRASE = 4  # in words and marks: "U.S." has four
+_LONGEST_WORD = 12  # in tokens. A longer run of letters is a hash.
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces, so a run of their letters is a clause, and no word.
+_UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 # Python's \w leaves out accents and the Indic vowel signs.
-_LETTER = re.compile(r"[\w\u0300-\u036f\u0900-\u0963\u0970-\u0dff]")
+_LETTER = re.compile(rf"(?![{_UNSPACED}])[\w\u0300-\u036f\u0900-\u0963\u0970-\u0dff]")
 
 
 class Hits(NamedTuple):
@@ -26,9 +31,9 @@ class Hits(NamedTuple):
 
 
 class WordIndex:
-    """An index of every token of encoded text, and of every word that takes several tokens, at its last token.
+    """An index of every token and word of encoded text, and of its common phrases, such as "U.S." or "United States".
 
-    Letter case and the white space around a word are ignored.
+    What takes several tokens counts at its last. Letter case and the white space around a word are ignored.
 
     >>> from bsf_jax.analysis import toy_codes
     >>> hits = WordIndex(toy_codes()).search("march")
@@ -36,15 +41,21 @@ class WordIndex:
     ([0], [1.0])
     """
 
-    def __init__(self, encoded: EncodedCorpus):
+    def __init__(self, encoded: EncodedCorpus, with_phrases: bool = True):
         self._encoded = encoded
-        long_words, last_rows = _long_words(encoded)
-        self.words: list[str] = sorted({*encoded.words.pieces, *long_words})
+        has_text = np.array([bool(token) for token in encoded.tokens(slice(None))])
+        units = _units(encoded, has_text)
+        long_words = [units.texts[text].strip() for text in units.ids[units.is_long]]
+        phrases = _common_phrases(units, encoded.codes.document_ids) if with_phrases else []
+        self.words: list[str] = sorted({*encoded.words.pieces, *long_words, *(phrase for phrase, _ in phrases)})
         number_of = {word: number for number, word in enumerate(self.words)}
-        of_tokens = np.array([number_of[word] for word in encoded.words.pieces], np.int32)[encoded.words.ids]
+
+        of_tokens = np.array([number_of[word] for word in encoded.words.pieces], np.int32)[encoded.words.ids[has_text]]
         of_long_words = np.array([number_of[word] for word in long_words], np.int32)
-        numbers = np.concatenate([of_tokens, of_long_words])
-        rows = np.concatenate([np.arange(encoded.num_tokens), last_rows])
+        of_phrases = [np.full(len(its_rows), number_of[phrase], np.int32) for phrase, its_rows in phrases]
+        numbers = np.concatenate([of_tokens, of_long_words, *of_phrases])
+        rows_of_phrases = [its_rows for _, its_rows in phrases]
+        rows = np.concatenate([np.flatnonzero(has_text), units.last_rows[units.is_long], *rows_of_phrases])
         self.counts: Int[np.ndarray, " words"] = np.bincount(numbers, minlength=len(self.words))
         self._rows_by_word = rows[np.argsort(numbers, kind="stable")]
         self._edges = edges_of(self.counts)
@@ -73,16 +84,60 @@ class WordIndex:
             yield Hits(sums.indices[order], means.real, means.imag)
 
 
-def _long_words(encoded: EncodedCorpus) -> tuple[list[str], Int[np.ndarray, " n"]]:
-    """Returns each use of a word that takes several tokens, and the row of its last token."""
+class _Units(NamedTuple):
+    """Text cut into words and other tokens. The tokens of one character are never parted."""
+
+    texts: list[str]  # the distinct ones, in lower case, with any white space before them
+    ids: Int[np.ndarray, " n"]  # each unit's place in `texts`
+    last_rows: Int[np.ndarray, " n"]
+    is_long: Bool[np.ndarray, " n"]  # it takes several tokens that have text
+
+
+def _units(encoded: EncodedCorpus, has_text: Bool[np.ndarray, " N"]) -> _Units:
     labels = encoded.labels
-    starts_with_letter = np.array([bool(_LETTER.match(piece[:1])) for piece in labels.pieces])[labels.ids]
-    ends_with_letter = np.array([bool(_LETTER.match(piece[-1:])) for piece in labels.pieces])[labels.ids]
-    is_joined_to_next = ends_with_letter[:-1] & starts_with_letter[1:] & (np.diff(encoded.codes.document_ids) == 0)
-    lasts = np.flatnonzero(np.append(~is_joined_to_next, True))
+    rows = np.flatnonzero(has_text)
+    token_ids = labels.ids[rows]
+    starts_with_letter = np.array([bool(_LETTER.match(piece[:1])) for piece in labels.pieces])[token_ids]
+    ends_with_letter = np.array([bool(_LETTER.match(piece[-1:])) for piece in labels.pieces])[token_ids]
+    is_same_document = np.diff(encoded.codes.document_ids[rows]) == 0
+    is_last = np.append(~(ends_with_letter[:-1] & starts_with_letter[1:] & is_same_document), True)
+    run_lengths = np.diff(np.flatnonzero(is_last), prepend=-1)
+    is_last |= np.repeat(run_lengths > _LONGEST_WORD, run_lengths)
+    lasts = np.flatnonzero(is_last)
     firsts = np.append(0, lasts[:-1] + 1)
-    is_long = (firsts < lasts) & (lasts - firsts < _LONGEST_WORD)
-    firsts = firsts[is_long]
-    lasts = lasts[is_long]
-    words = (encoded.tokens(slice(first, last + 1)) for first, last in zip(firsts, lasts, strict=True))
-    return ["".join(tokens).strip().lower() for tokens in words], lasts
+
+    numbers: dict[str, int] = {}
+    ids = np.array([numbers.setdefault(piece.lower(), len(numbers)) for piece in labels.pieces])[token_ids[lasts]]
+    for unit in np.flatnonzero(firsts < lasts).tolist():
+        word = "".join(encoded.tokens(rows[firsts[unit] : lasts[unit] + 1]))
+        ids[unit] = numbers.setdefault(word.lower(), len(numbers))
+    return _Units(list(numbers), ids, rows[lasts], firsts < lasts)
+
+
+def _common_phrases(units: _Units, document_ids: Int[np.ndarray, " N"]) -> list[tuple[str, Int[np.ndarray, " uses"]]]:
+    """Returns the commonest phrases, each with the last row of each of its uses."""
+    documents = np.append(document_ids[units.last_rows], -1)
+    names, name_of_text = np.unique(np.array([text.strip() for text in units.texts], object), return_inverse=True)
+    ends = np.arange(len(units.ids))  # the last unit of each use of a phrase that is still growing
+    phrase_of_use = name_of_text[units.ids]
+    phrases = names.tolist()
+    found = []
+    for _ in range(_LONGEST_PHRASE - 1):
+        goes_on = documents[ends + 1] == documents[ends]
+        ends = ends[goes_on] + 1
+        pairs = phrase_of_use[goes_on].astype(np.int64) * len(units.texts) + units.ids[ends]
+        pairs, pair_of_use, counts = np.unique(pairs, return_inverse=True, return_counts=True)
+        common = np.flatnonzero(counts >= _FEWEST_USES_OF_A_PHRASE)
+        shorter, added = np.divmod(pairs[common], len(units.texts))
+        phrases = [phrases[start] + units.texts[unit] for start, unit in zip(shorter, added, strict=True)]
+        is_common = counts[pair_of_use] >= _FEWEST_USES_OF_A_PHRASE
+        ends = ends[is_common]
+        phrase_of_use = np.searchsorted(common, pair_of_use[is_common])
+        rows = np.split(units.last_rows[ends[np.argsort(phrase_of_use, kind="stable")]], counts[common].cumsum())
+        found += [(phrase, its_rows) for phrase, its_rows in zip(phrases, rows, strict=False) if _is_phrase(phrase)]
+    return sorted(found, key=lambda phrase: -len(phrase[1]))[:_MOST_PHRASES]
+
+
+def _is_phrase(text: str) -> bool:
+    """Says whether a text is two words, such as "united states", or has no space, such as "u.s." or "c++"."""
+    return bool(re.fullmatch(r"\S+|\w\S* \S*\w", text))

@@ -19,6 +19,21 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
         help="a second dictionary, such as one from another seed; each block shows how well it comes back there",
     )
     parser.add_argument("--probe", help="a folder that `bsf probe --out` wrote; the report gets a tab for that probe")
+    passages = parser.add_mutually_exclusive_group()
+    passages.add_argument(
+        "--quoted-share",
+        type=float,
+        default=0.25,
+        metavar="SHARE",
+        help="the largest share of the text or images that the page's passages may cover, up to 1 (default: 0.25)",
+    )
+    passages.add_argument(
+        "--no-passages",
+        dest="quoted_share",
+        action="store_const",
+        const=0.0,
+        help="leave out all passages, phrases and pictures; the page still lists single words",
+    )
     add_model(parser)
     return [parser]
 
@@ -37,10 +52,21 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     load_model = studies.model_loader(arguments)
     encoded = studies.open_codes(arguments.codes, load_model)
     baseline = studies.open_codes(arguments.baseline, load_model) if arguments.baseline else None
-    write_report(out, encoded, baseline, studies.saved(arguments.codes, studies.DESCRIPTIONS), probe, compare)
-    return {"path": str(out)}
+    write_report(
+        out,
+        encoded,
+        baseline,
+        studies.saved(arguments.codes, studies.DESCRIPTIONS),
+        probe,
+        compare,
+        baseline_descriptions=studies.saved(arguments.baseline, studies.DESCRIPTIONS) if baseline else None,
+        quoted_share=arguments.quoted_share,
+    )
+    return {"path": str(out), "quoted_share": arguments.quoted_share}
 
 
 def format_result(result: dict[str, Any]) -> str:
     """Returns the line that is printed without --json."""
-    return f"Open {result['path']} in a browser. It holds the text or the pictures that were encoded."
+    share = result["quoted_share"]
+    holds = f"passages from at most {100 * share:g}% of the corpus" if share else "no passages"
+    return f"Open {result['path']} in a browser. It holds {holds}, and a list of the corpus's words."

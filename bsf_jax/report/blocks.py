@@ -3,21 +3,18 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from bsf_jax.analysis import EncodedCorpus
 from bsf_jax.analysis.axes import BlockAxes
 from bsf_jax.analysis.encoded import Firing
-from bsf_jax.analysis.passages import Passages
 from bsf_jax.analysis.tokens import main_tokens
-from bsf_jax.formats.pictures import patch_grid
-from bsf_jax.report.corpus import TOKENS_AFTER, TOKENS_BEFORE
+from bsf_jax.formats.windows import ranges
+from bsf_jax.report.examples import choose_examples
 from bsf_jax.report.packing import rounded
+from bsf_jax.report.quotes import NOT_QUOTED, Quotes, Surroundings
 
-# The bands from which examples are drawn after the strongest, as shares of the block's passages in order of strength.
-_BANDS = {"Top tenth": (0, 0.1), "Upper half": (0.1, 0.5), "Lower half": (0.5, 1)}
 _POINTS_IN_ALL = 2_000_000  # the blocks share these, so that a large dictionary's page stays quick to open
-_EXAMPLES_IN_ALL = 16_384  # likewise, for each band
 _MOST_AXES = 8
 _STEPS = 250  # an offset is kept as a whole number of steps, of which the largest has this many
 _BINS = 24
@@ -32,84 +29,105 @@ class Summary(NamedTuple):
     dimensions: float  # the effective number: (Σλ)² / Σλ², of the energies along its principal axes
     peak: float  # its largest norm
     strength: float  # its mean norm where it is active
+    word_strength: float  # the same, counting 0 on tokens that are not words
 
 
 class BlockPages:
-    """Works out each block's page from its codes."""
+    """Works out each block's page from its codes.
 
-    def __init__(self, encoded: EncodedCorpus):
+    Attributes:
+        quotes: The excerpts that the pages show. They are at most `quoted_share` of the corpus.
+    """
+
+    def __init__(self, encoded: EncodedCorpus, quoted_share: float):
         self._encoded = encoded
-        self._is_images = patch_grid(encoded.vocabulary) is not None
-        self._passages = Passages(encoded, len(encoded.vocabulary)) if self._is_images else Passages(encoded)
+        self._surroundings = Surroundings(encoded)
         self._points = int(np.clip(_POINTS_IN_ALL // encoded.num_blocks, 50, 400))
-        self._examples = int(np.clip(_EXAMPLES_IN_ALL // encoded.num_blocks, 2, 6))
+        self._is_word = np.array([_is_word(piece) for piece in encoded.labels.pieces])
+        wishes = [self._wishes(block) for block in range(encoded.num_blocks)]
+        self.quotes = Quotes(encoded, self._surroundings, wishes, quoted_share)
 
     def page(self, block: int) -> tuple[Summary, dict[str, Any]]:
         """Returns a block's summary and its page. The page of a block that never fires is empty."""
-        firing = self._encoded.firing(block)
+        rows, coordinates = self._encoded.firing(block)
+        firing = Firing(rows, coordinates[:, : self._encoded.dictionary.sizes[block]])
         norms = firing.norms
         if not norms.any():
-            return Summary([], 0.0, 0.0, 0.0), {}
-        size = self._encoded.dictionary.sizes[block]
-        rng = np.random.default_rng(block)
+            return Summary([], 0.0, 0.0, 0.0, 0.0), {}
         axes = BlockAxes.of(firing)
         peak = float(norms.max())
-        bands = self._bands(firing, norms, rng)
-        plotted = _sample_favouring_strong(norms, self._points, rng)
-        quoted = self._quoted(firing, np.concatenate(list(bands.values())))
-
-        offsets = axes.offsets(firing.coordinates)[:, : min(size, _MOST_AXES)]
+        offsets = axes.offsets(firing.coordinates)[:, :_MOST_AXES]
         step = max(float(np.abs(offsets).max()), 1e-6) / _STEPS
+        has_passage = self.quotes.has_passage[rows]
 
-        def codes(uses: Int[np.ndarray, " n"], axis_count: int) -> dict[str, Any]:
+        def codes(uses: Int[np.ndarray, " n"], places: Int[np.ndarray, " n"], axis_count: int) -> dict[str, Any]:
+            in_order = np.lexsort((norms[uses], places))  # and not in the order of the corpus
+            uses = uses[in_order]
             return {
-                "rowSteps": np.diff(firing.rows[uses], prepend=0).tolist(),
+                "placeSteps": np.diff(places[in_order], prepend=0).tolist(),
                 "percents": rounded(100 * norms[uses] / peak),
                 "offsets": rounded(offsets[uses, :axis_count].T / step),
+                "tokens": self._encoded.labels.at(rows[uses]),
             }
 
-        energies = np.linalg.eigvalsh((firing.coordinates.T @ firing.coordinates).astype(np.float64))[::-1][:size]
-        shares = energies.clip(0) / energies.sum()
+        plotted = _sample_points(norms, has_passage, self._points, np.random.default_rng(block))
+        plotted_places = np.where(has_passage[plotted], self.quotes.place_of_row[rows[plotted]], NOT_QUOTED)
+        examples, marked = self._examples(block, rows, norms)
+        marks = codes(marked, self.quotes.place_of_row[rows[marked]], axis_count=2)
+        del marks["tokens"]  # the excerpts have them
+
+        on_axes = firing.coordinates.astype(np.float64) @ axes.axes.T
+        moments = on_axes.T @ on_axes / (on_axes**2).sum()
         main = self._main_tokens(firing, norms)
         page = {
             "step": step,
-            "centre": rounded((axes.axes @ axes.centre)[: offsets.shape[1]], 4),
-            "spreads": rounded(axes.spreads[: offsets.shape[1]], 4),
-            "points": codes(plotted, _MOST_AXES) | {"tokens": self._encoded.labels.at(firing.rows[plotted])},
-            "quoted": codes(quoted, 2),
-            "bands": {name: rows.tolist() for name, rows in bands.items() if len(rows)},
+            "centre": rounded((axes.axes @ axes.centre)[:_MOST_AXES], 4),
+            "spread": rounded(axes.spreads[0], 4),
+            "variations": rounded((axes.spreads**2 / max((axes.spreads**2).sum(), 1e-30))[:_MOST_AXES], 3),
+            "moments": rounded(moments[:_MOST_AXES, :_MOST_AXES], 3),
+            "points": codes(plotted, plotted_places, _MOST_AXES),
+            "marks": marks,
+            **examples,
             "histogram": np.bincount(np.minimum(_BINS * norms / peak, _BINS - 1).astype(int)).tolist(),
-            "energies": rounded(100 * shares, 1),
             "main": main,
         }
         if self._encoded.effects:
             page["effects"] = self._effects(block, axes)
-        dimensions = float(1 / (shares**2).sum())
-        return Summary(main["tokens"][:_LISTED_TOKENS], dimensions, peak, float(norms.mean())), page
+        is_word = self._is_word[self._encoded.labels.ids[rows]]
+        summary = Summary(
+            tokens=main["tokens"][:_LISTED_TOKENS],
+            dimensions=float(1 / (moments**2).sum()),
+            peak=peak,
+            strength=float(norms.mean()),
+            word_strength=float((norms * is_word).mean()),
+        )
+        return summary, page
 
-    def _bands(
-        self, firing: Firing, norms: Float[np.ndarray, " n"], rng: np.random.Generator
-    ) -> dict[str, Int[np.ndarray, " examples"]]:
-        """Chooses examples, each from a passage of its own, and returns the row of each one's strongest token."""
-        by_strength = firing.rows[np.argsort(-norms)]
-        _, firsts = np.unique(self._passages.of_row[by_strength], return_index=True)
-        peaks = by_strength[np.sort(firsts)]
-        strongest = self._examples + 2
-        bands = {"Strongest": peaks[:strongest]}
-        for name, (start, stop) in _BANDS.items():
-            pool = peaks[max(strongest, int(start * len(peaks))) : int(stop * len(peaks))]
-            bands[name] = pool[np.sort(rng.choice(len(pool), min(len(pool), self._examples), replace=False))]
-        return bands
+    def _wishes(self, block: int) -> Int[np.ndarray, " examples"]:
+        """Returns the rows of the examples that a block would show if the whole corpus were quoted."""
+        firing = self._encoded.firing(block)
+        peaks = self._surroundings.peaks(firing.rows, firing.norms)
+        bands = choose_examples(np.ones(len(peaks), bool), block, self._encoded.num_blocks)
+        return firing.rows[peaks[np.concatenate(list(bands.values()))]]
 
-    def _quoted(self, firing: Firing, peaks: Int[np.ndarray, " examples"]) -> Int[np.ndarray, " n"]:
-        """Returns the block's uses that the examples show, as places in `firing`."""
-        if self._is_images:
-            images = self._passages.of_row[peaks]
-            bounds = self._passages.edges[[images, images + 1]]
-        else:
-            bounds = np.array([peaks - TOKENS_BEFORE, peaks + TOKENS_AFTER + 1])
-        starts, stops = np.searchsorted(firing.rows, bounds)
-        return np.unique(np.concatenate(list(map(np.arange, starts, stops))))
+    def _examples(
+        self, block: int, rows: Int[np.ndarray, " n"], norms: Float[np.ndarray, " n"]
+    ) -> tuple[dict[str, Any], Int[np.ndarray, " marked"]]:
+        """Returns a block's examples for its page, and the uses that they mark, as indices into `rows`."""
+        peaks = self._surroundings.peaks(rows, norms)
+        chosen = choose_examples(self.quotes.has_passage[rows[peaks]], block, self._encoded.num_blocks)
+        bands = {
+            name: {
+                "ranks": (ranks + 1).tolist(),
+                "places": self.quotes.place_of_row[rows[peaks[ranks]]].tolist(),
+                "strengths": rounded(norms[peaks[ranks]], 2),
+            }
+            for name, ranks in chosen.items()
+            if len(ranks)
+        }
+        shown = rows[peaks[np.concatenate(list(chosen.values()))]]
+        near = np.unique(ranges(*np.searchsorted(rows, self._surroundings.passages(shown))))
+        return {"passages": len(peaks), "bands": bands}, near[self.quotes.place_of_row[rows[near]] != NOT_QUOTED]
 
     def _main_tokens(self, firing: Firing, norms: Float[np.ndarray, " n"]) -> dict[str, Any]:
         labels = self._encoded.labels
@@ -124,7 +142,7 @@ class BlockPages:
         vocabulary = self._encoded.vocabulary
         return [
             {
-                "direction": rounded((axes.axes @ direction)[:_MOST_AXES], 2),
+                "direction": rounded((axes.axes @ direction[: len(axes.axes)])[:_MOST_AXES], 2),
                 "promoted": [vocabulary[token] for token in promoted],
                 "suppressed": [vocabulary[token] for token in suppressed],
             }
@@ -133,9 +151,17 @@ class BlockPages:
         ]
 
 
-def _sample_favouring_strong(
-    norms: Float[np.ndarray, " n"], count: int, rng: np.random.Generator
+def _is_word(token: str) -> bool:
+    """Says whether a token is a word to read: four letters after a space, or any letters of another script."""
+    letters = token.strip()
+    if letters.isascii():
+        return letters.isalpha() and len(letters) >= 4 and token[0].isspace()
+    return letters[0].isalpha()
+
+
+def _sample_points(
+    norms: Float[np.ndarray, " n"], has_passage: Bool[np.ndarray, " n"], count: int, rng: np.random.Generator
 ) -> Int[np.ndarray, " count"]:
-    """Samples uses without replacement, in proportion to their squared norms. Weak uses are many, and say little."""
-    keys = rng.exponential(size=len(norms)) / (norms**2 + 1e-30)
-    return np.sort(np.argpartition(keys, min(count, len(norms) - 1))[:count])
+    """Samples uses in proportion to their squared norms: first those that have a passage, and then the others."""
+    lots = rng.exponential(size=len(norms)) / (norms**2 + 1e-30)
+    return np.lexsort((lots, ~has_passage))[:count]

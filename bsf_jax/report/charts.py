@@ -57,12 +57,12 @@ def enrichment(panel: Axes, clusterings: Mapping[str, Mapping[str, Any]]) -> Non
 def description_scores(panel: Axes, descriptions: Mapping[str, Any]) -> None:
     """Draws how well descriptions predict firing, for each tenth of a block's strength."""
     deciles = range(1, 11)
-    for key, label, colour in (("score", "descriptions", PALETTE[0]), ("shuffled", "shuffled", PALETTE[1])):
+    for key, label, colour in (("score", "its own description", PALETTE[0]), ("shuffled", "another's", PALETTE[1])):
         intervals = np.array([interval or [np.nan, np.nan] for interval in descriptions[key]["decile_intervals"]])
         panel.plot(deciles, np.array(descriptions[key]["by_decile"], float), "o-", c=colour, label=label)
         panel.fill_between(deciles, *intervals.T, color=colour, alpha=0.15, lw=0)
     panel.set(xlabel="Activation decile", ylabel="Balanced accuracy", ylim=(0, 1), xticks=deciles)
-    panel.legend(frameon=False, fontsize=8)
+    panel.legend(frameon=False, fontsize=8, title="With 95% intervals", title_fontsize=8)
 
 
 def probe_scores(panel: Axes, task: Mapping[str, Any]) -> None:
@@ -72,8 +72,8 @@ def probe_scores(panel: Axes, task: Mapping[str, Any]) -> None:
         panel.plot(task["intervals"][name], [row, row], c=colour, lw=4, alpha=0.4, solid_capstyle="butt")
         panel.plot(score, row, "o", c=colour)
         panel.annotate(f"{score:.3f}", (1, row), xycoords=("axes fraction", "data"), va="center", size=8)
-    panel.set_yticks(range(len(scores)), [name.replace("_", " ") for name in scores])
-    panel.set(xlabel="AUROC", ylim=(len(scores) - 0.5, -0.5))
+    panel.set_yticks(range(len(scores)), list(scores))
+    panel.set(xlabel="AUROC, with a 95% interval. Dotted is chance.", ylim=(len(scores) - 0.5, -0.5))
     panel.axvline(0.5, c="grey", ls=":", lw=1)
 
 
@@ -82,8 +82,9 @@ def probe_curves(panel: Axes, task: Mapping[str, Any]) -> None:
     for (name, score), colour in zip(task["auroc"].items(), PALETTE, strict=False):
         if points := task["curves"].get(name):
             units = [point["units"] for point in points]
-            panel.plot(units, [point["auroc"] for point in points], "o-", c=colour, ms=4)
+            panel.plot(units, [point["auroc"] for point in points], "o-", c=colour, ms=4, label=name)
             panel.set_xticks(units)
         else:
-            panel.axhline(score, c=colour, ls="--", lw=1)
-    panel.set(xlabel="Units that the probe reads", ylabel="AUROC")
+            panel.axhline(score, c=colour, ls="--", lw=1, label=name)
+    panel.set(xlabel="Blocks, latents or dimensions read", ylabel="AUROC")
+    panel.legend(frameon=False, fontsize=7, loc="center left", bbox_to_anchor=(1, 0.5))

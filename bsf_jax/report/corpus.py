@@ -1,8 +1,10 @@
-"""The encoded text or images, as the page holds them. A passage is then only the number of a row."""
+"""The quoted text or images, as the page holds them, and what the page says of the corpus. No folder is named."""
 
 import collections
 import dataclasses
+import re
 from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,27 @@ from bsf_jax.analysis.domains import domain_of
 from bsf_jax.formats.pictures import patch_grid
 from bsf_jax.formats.spelling import Spelling
 from bsf_jax.report.packing import data_url
+from bsf_jax.report.quotes import TOKENS_AFTER, TOKENS_BEFORE, Quotes
 
-TOKENS_BEFORE = 20  # a passage shows this many tokens before the one that it is about
-TOKENS_AFTER = 8
-ROWS_PER_PART = 4096
+PLACES_PER_PART = 4096
 _LISTED = 12
+_NAME_ON_THE_HUB = re.compile(r"\w[\w.-]*/[\w.:-]+")
+
+
+def file_name(path: str) -> str:
+    """Returns the last part of a path, or of an origin such as "data/news.jsonl:17"."""
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+
+
+def model_name(name: str, is_local: bool = False) -> str:
+    """Returns a model's name on the Hub as it is, and only the last part of a model's folder.
+
+    >>> model_name("openai-community/gpt2"), model_name("/home/ada/models/gpt2/")
+    ('openai-community/gpt2', 'gpt2')
+    """
+    if is_local or not _NAME_ON_THE_HUB.fullmatch(name) or Path(name).exists():
+        return file_name(name)
+    return name
 
 
 def with_folder_names(encoded: EncodedCorpus) -> EncodedCorpus:
@@ -26,28 +44,30 @@ def with_folder_names(encoded: EncodedCorpus) -> EncodedCorpus:
     return dataclasses.replace(encoded, spelling=spelling)
 
 
-def text_parts(encoded: EncodedCorpus) -> Iterator[dict[str, Any]]:
-    """Yields the tokens, a few thousand at a time. Parts overlap, so that each holds the whole passages of its rows."""
-    for start in range(0, encoded.num_tokens, ROWS_PER_PART):
-        rows = slice(max(0, start - TOKENS_BEFORE), start + ROWS_PER_PART + TOKENS_AFTER)
-        documents = encoded.codes.document_ids[rows]
-        firsts = np.flatnonzero(np.diff(documents, prepend=-1))
+def text_parts(encoded: EncodedCorpus, quotes: Quotes) -> Iterator[dict[str, Any]]:
+    """Yields the quoted tokens, a few thousand at a time. Parts overlap, so that each holds its passages whole."""
+    for start in range(0, len(quotes.rows), PLACES_PER_PART):
+        places = slice(max(0, start - TOKENS_BEFORE), start + PLACES_PER_PART + TOKENS_AFTER)
+        rows = quotes.rows[places]
+        firsts = np.flatnonzero(np.diff(quotes.excerpts[places], prepend=-1))
+        documents = encoded.codes.document_ids[rows[firsts]]
         yield {
-            "firstRow": rows.start,
+            "firstPlace": places.start,
             "tokens": encoded.tokens(rows),
             "starts": firsts.tolist(),
-            "origins": [encoded.documents[document].origin for document in documents[firsts]],
+            "origins": [file_name(encoded.documents[document].origin) for document in documents],
         }
 
 
-def image_parts(encoded: EncodedCorpus) -> Iterator[dict[str, Any]]:
-    """Yields each image in the order of the rows. Its `url` is None if the codes hold no picture of it."""
-    for document in encoded.codes.document_ids[:: len(encoded.vocabulary)].tolist():
+def image_parts(encoded: EncodedCorpus, quotes: Quotes) -> Iterator[dict[str, Any]]:
+    """Yields each quoted image. Its `url` is None if the codes hold no picture of it."""
+    for document in encoded.codes.document_ids[quotes.rows[:: len(encoded.vocabulary)]].tolist():
         jpeg = encoded.pictures(document) if encoded.pictures else b""
-        yield {"origin": encoded.documents[document].origin, "url": data_url(jpeg, "image/jpeg") if jpeg else None}
+        origin = file_name(encoded.documents[document].origin)
+        yield {"origin": origin, "url": data_url(jpeg, "image/jpeg") if jpeg else None}
 
 
-def corpus_facts(encoded: EncodedCorpus) -> dict[str, Any]:
+def corpus_facts(encoded: EncodedCorpus, quotes: Quotes) -> dict[str, Any]:
     """Returns what the first page says of the corpus: its size, and its largest domains and files by tokens."""
     tokens = np.bincount(encoded.codes.document_ids)
     domains = collections.Counter[str]()
@@ -60,6 +80,7 @@ def corpus_facts(encoded: EncodedCorpus) -> dict[str, Any]:
     return {
         "documents": np.count_nonzero(tokens),
         "masked": int((~encoded.codes.kept).sum()),
+        "quoted_share": len(quotes.rows) / encoded.num_tokens,
         "domains": domains.most_common(_LISTED),
         "domain_count": len(domains),
         "sources": [source for source, _ in sources.most_common(3)],
@@ -68,6 +89,7 @@ def corpus_facts(encoded: EncodedCorpus) -> dict[str, Any]:
 
 
 def _source_of(origin: str, is_image: bool) -> str:
-    """Returns the folder of an image's path, or the file's name in an origin such as "data/news.jsonl:17"."""
-    folder, _, name = origin.rpartition("/")
-    return folder.rpartition("/")[2] if is_image else name.partition(":")[0]
+    """Returns the name of an image's own folder, or of the file in an origin such as "data/news.jsonl:17"."""
+    if is_image:
+        return PureWindowsPath(origin).parent.name  # which takes both kinds of slash
+    return re.sub(r"(:|, row )\d+$", "", file_name(origin))

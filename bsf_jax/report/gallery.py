@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from bsf_jax.analysis import FAMILIES, EncodedCorpus, discover_manifolds
-from bsf_jax.analysis.discovery import Candidate
+from bsf_jax.analysis import FAMILIES, EncodedCorpus
+from bsf_jax.analysis.discovery import Candidate, search_for_shapes
 from bsf_jax.analysis.manifolds import Manifold, find_manifolds
 from bsf_jax.formats.pictures import patch_grid
 from bsf_jax.report.figures import manifold_views
 from bsf_jax.report.packing import rounded
-
-LEVEL = 0.05  # a family is shown as found if its p-value is below this
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +22,7 @@ class Gallery:
     baseline: dict[str, Manifold]  # by the family's name
     skipped: list[str]  # why each of the other families could not be measured
     new: list[Candidate]
+    tested: int  # how many blocks could be tested for a new shape
 
     @classmethod
     def of(cls, encoded: EncodedCorpus, baseline: EncodedCorpus | None) -> "Gallery":
@@ -35,39 +34,47 @@ class Gallery:
         if baseline:
             latents = max(2, encoded.dictionary.frames.shape[1])  # as many as a block has dimensions
             others, _ = find_manifolds(lambda _: baseline, [manifold.family for manifold in known], latents)
-        return cls(known, {other.family.name: other for other in others}, skipped, discover_manifolds(encoded))
+        new, tested = search_for_shapes(encoded)
+        return cls(known, {other.family.name: other for other in others}, skipped, new, tested)
 
     @property
     def found(self) -> list[Manifold]:
         """The known families whose order is better than chance."""
-        return [manifold for manifold in self.known if manifold.p_value < LEVEL]
+        return [manifold for manifold in self.known if manifold.is_found]
 
     def shapes(self) -> list[dict[str, Any]]:
         """Returns every shape that a block holds, for the page: first the known families, and then the new shapes."""
         known = [
-            plots(manifold)[0] | {"block": block, "family": manifold.family.name, "order": manifold.order}
+            plots(manifold)[0] | {"blocks": manifold.blocks, "family": manifold.family.name, "order": manifold.order}
             for manifold in self.found
-            for block in manifold.blocks
         ]
         return known + [_new_shape(candidate) for candidate in self.new]
 
 
-def plots(manifold: Manifold) -> list[dict[str, Any]]:
-    """Returns what the page needs to draw each view of a known manifold."""
-    shape = "ring" if manifold.family.is_ring else "line"
+def plots(manifold: Manifold, owner: str = "") -> list[dict[str, Any]]:
+    """Returns what the page needs to draw each view of a known manifold. `owner` names a baseline in their titles."""
+    family = manifold.family
+    subject = f"The {family.name} in {owner}" if owner else f"The {family.name}"
+    shared = {
+        "shape": "ring" if family.is_ring else "line",
+        "labels": manifold.captions,
+        "placesInFamily": rounded(manifold.members / len(family.members), 3),
+    }
     return [
-        {"title": title, "shape": shape, "labels": manifold.captions, "points": _scaled(points), "isJoined": True}
-        for title, points in manifold_views(manifold).items()
+        shared | {"title": f"{subject}. {caption}", "caption": caption, "points": _scaled(points)}
+        for caption, points in manifold_views(manifold).items()
     ]
 
 
 def _new_shape(candidate: Candidate) -> dict[str, Any]:
+    holder = ("Block " if len(candidate.blocks) == 1 else "Latents ") + ", ".join(map(str, candidate.blocks))
     return {
-        "title": f"Block {candidate.blocks[0]}: {candidate.shape}",
+        "title": f"{holder}. A new shape: {candidate.shape}",
+        "caption": "Each point is a word's mean direction",
         "shape": candidate.shape,
         "labels": candidate.labels,
         "points": _scaled(candidate.points),
-        "block": candidate.blocks[0],
+        "blocks": candidate.blocks,
         "score": round(candidate.score, 2),
         "p": candidate.p_value,
         "documentShare": round(candidate.document_share, 3),

@@ -6,7 +6,8 @@ modules there, from packed parts. `assets/data.js` lists the parts.
 
 import importlib.resources
 import json
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,32 +16,43 @@ import numpy as np
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from bsf_jax.analysis import Dictionary, EncodedCorpus, Probe, compare_dictionaries, domains
+from bsf_jax import left_out
+from bsf_jax.analysis import Dictionary, EncodedCorpus, Probe, compare_dictionaries
 from bsf_jax.analysis.agreement import CLEAR_MARGIN, Agreement
+from bsf_jax.analysis.domains import NEIGHBOURS
 from bsf_jax.analysis.geometry import Neighbours
+from bsf_jax.analysis.manifolds import LEVEL
 from bsf_jax.analysis.probing import meanings
 from bsf_jax.analysis.word_index import WordIndex
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.pictures import patch_grid
-from bsf_jax.report import catalogue, charts, corpus, drawing, gallery, search
+from bsf_jax.kinds import KINDS
+from bsf_jax.report import catalogue, charts, corpus, drawing, gallery, quotes, search
 from bsf_jax.report.blocks import BlockPages, Summary
+from bsf_jax.report.domains import Descriptions, labellings
 from bsf_jax.report.packing import data_url, pack, rounded
 from bsf_jax.report.probe_figure import probe_figure
 
 SIGNATURE = '<meta name="generator" content="bsf_jax">'
 _BLOCKS_PER_PART = 32
+_PLACES = {"residual": "layer", "mlp": "MLP output of layer", "attention": "attention output of layer"}
 
 
 def write_report(
     path: paths.PathLike,
     encoded: EncodedCorpus,
     baseline: EncodedCorpus | None = None,
-    descriptions: Mapping[str, Any] | None = None,
+    descriptions: Descriptions | None = None,
     probe: Probe | None = None,
     compare: Dictionary | None = None,
+    *,
+    baseline_descriptions: Descriptions | None = None,
+    quoted_share: float = 0.25,
 ) -> None:
-    """Writes one HTML file in which to explore a dictionary. It holds the encoded text.
+    """Writes one HTML file in which to explore a dictionary.
+
+    Of the encoded text, it holds the passages that it shows, and an index of words. It names no folder.
 
     Args:
         path: The file to write. An existing file is replaced only if it is a report.
@@ -49,6 +61,9 @@ def write_report(
         descriptions: What `describe_blocks` returned.
         probe: A probe on the same dictionary, which gets a tab.
         compare: A second dictionary, such as one from another seed. Each block shows how well it comes back there.
+        baseline_descriptions: The baseline's descriptions, with which it is compared on model-labelled domains.
+        quoted_share: The largest share of the text or images that the passages may cover. With 0, the report holds
+            no passage, phrase or picture, not even of a probe's texts.
 
     >>> import tempfile
     >>> from bsf_jax.analysis import toy_codes
@@ -56,41 +71,48 @@ def write_report(
     ...     write_report(f"{folder}/report.html", toy_codes())
     """
     target = paths.to_path(path)
-    _check(target, encoded, probe)
+    _check(target, encoded, probe, quoted_share)
     agreement = compare_dictionaries(encoded.dictionary, compare) if compare else None
     paths.make_folder(target.parent)
     grid = patch_grid(encoded.vocabulary)
     if grid:
         encoded = corpus.with_folder_names(encoded)
 
-    labels, labelled_by = _domains(encoded, descriptions)
-    neighbours = encoded.neighbours(domains.NEIGHBOURS, np.flatnonzero(encoded.dictionary.sizes))
+    all_domains = labellings(encoded, descriptions, baseline, baseline_descriptions)
+    shown_domains = all_domains[0]
+    neighbours = encoded.neighbours(NEIGHBOURS, np.flatnonzero(encoded.dictionary.sizes))
     manifolds = gallery.Gallery.of(encoded, baseline)
-    summaries, block_parts = _block_pages(encoded, neighbours, agreement)
-    words = WordIndex(encoded)
+    pages = BlockPages(encoded, quoted_share)
+    summaries, block_parts = _block_pages(encoded, pages, neighbours, agreement)
+    words = WordIndex(encoded, with_phrases=quoted_share > 0 and not grid)
     index = {
         **_settings(encoded),
         **catalogue.block_columns(encoded, summaries),
-        **catalogue.map_columns(encoded, summaries, neighbours),
-        **catalogue.label_columns(labels, descriptions),
-        "margins": rounded(agreement.margins, 2) if agreement else None,
+        **catalogue.map_columns(encoded, summaries, neighbours, shown_domains.labels),
+        **catalogue.label_columns(shown_domains.labels, descriptions),
+        **catalogue.agreement_columns(agreement),
+        "domainsAreModelLabelled": shown_domains.model is not None,
+        "hasPassages": quoted_share > 0,
         "shapes": manifolds.shapes(),
     }
+    quoted_parts = corpus.image_parts if grid else corpus.text_parts
     parts = {
         "words": pack({"words": words.words, "counts": words.counts.tolist()}),
         **_numbered("hits", map(pack, search.hit_parts(words))),
-        **_numbered("corpus", map(pack, corpus.image_parts(encoded) if grid else corpus.text_parts(encoded))),
+        **_numbered("quotes", map(pack, quoted_parts(encoded, pages.quotes))),
         **_numbered("blocks", block_parts),
     }
     page = _template().stream(
+        title=_title(encoded.dictionary),
         encoded=encoded,
         dictionary=encoded.dictionary,
+        baseline_name=baseline and _baseline_name(baseline.dictionary),
         is_images=bool(grid),
-        corpus=corpus.corpus_facts(encoded),
+        has_passages=quoted_share > 0,
+        corpus=corpus.corpus_facts(encoded, pages.quotes),
         manifolds=manifolds,
         log=_training_log(encoded),
-        clusterings=_clusterings(encoded, labels, baseline),
-        labelled_by=labelled_by,
+        labellings=all_domains,
         descriptions=descriptions,
         agreement=agreement and agreement.summary(),
         probe=probe,
@@ -101,26 +123,33 @@ def write_report(
         page.dump(str(partial), "utf-8")
 
 
-def _check(target: Path, encoded: EncodedCorpus, probe: Probe | None) -> None:
+def _check(target: Path, encoded: EncodedCorpus, probe: Probe | None, quoted_share: float) -> None:
+    if not 0 <= quoted_share <= 1:
+        raise BsfError(f"The quoted share must be from 0 to 1, and it is {quoted_share}.")
     if target.exists() and (target.is_dir() or SIGNATURE.encode() not in paths.read_range(target, 0, 1024)):
         raise BsfError(f"{target} is not a report, and would be overwritten. Choose another name.")
     if probe and probe.dictionary.digest != encoded.dictionary.digest:
         raise BsfError("The probe was fitted on another dictionary than the one that wrote these codes.")
 
 
-def _domains(encoded: EncodedCorpus, descriptions: Mapping[str, Any] | None) -> tuple[domains.Labels, str]:
-    """Returns the blocks' domains, and where they are from. The judge's are used if it has labelled more blocks."""
-    options = [(domains.document_domains(encoded), "the documents' domain field")]
-    if descriptions:
-        options.append((domains.judged_domains(encoded, descriptions), f"{descriptions['explainer']} (model-labelled)"))
-    return max(options, key=lambda option: sum(map(bool, option[0])))
+def _title(dictionary: Dictionary) -> str:
+    site = dictionary.site
+    if not site:
+        return "A dictionary"
+    return f"{corpus.model_name(site.model, site.is_local) or 'A model'}, {_PLACES[site.kind]} {site.layer}"
+
+
+def _baseline_name(baseline: Dictionary) -> str:
+    if KINDS[baseline.kind].is_rectified:
+        return "the baseline SAE"
+    return f"the baseline dictionary ({baseline.kind})"
 
 
 def _block_pages(
-    encoded: EncodedCorpus, neighbours: Neighbours, agreement: Agreement | None
+    encoded: EncodedCorpus, pages: BlockPages, neighbours: Neighbours, agreement: Agreement | None
 ) -> tuple[list[Summary], list[str]]:
     """Returns each block's summary, and the packed parts that hold the blocks' pages."""
-    pages = BlockPages(encoded)
+    without_examples = 0
     sizes = encoded.dictionary.sizes
     place_in_neighbours = np.cumsum(sizes > 0) - 1  # empty blocks have none
     summaries = []
@@ -132,11 +161,15 @@ def _block_pages(
             page["neighbours"] = neighbours.blocks[place_in_neighbours[block]].tolist()
             page["overlaps"] = rounded(neighbours.overlaps[place_in_neighbours[block]], 2)
             page["match"] = agreement and catalogue.match_of(agreement, block)
+        without_examples += page.get("bands") == {}
         summaries.append(summary)
         part.append(page)
         if len(part) == _BLOCKS_PER_PART or block == encoded.num_blocks - 1:
             parts.append(pack(part))
             part = []
+    if len(pages.quotes.rows):
+        cause = "a block's passages lie outside the quoted share of the corpus, which --quoted-share raises"
+        left_out.report(without_examples, "example list", cause)
     return summaries, parts
 
 
@@ -149,9 +182,9 @@ def _settings(encoded: EncodedCorpus) -> dict[str, Any]:
         "patchGrid": patch_grid(encoded.vocabulary),
         "blocksPerPart": _BLOCKS_PER_PART,
         "wordsPerPart": search.WORDS_PER_PART,
-        "rowsPerPart": corpus.ROWS_PER_PART,
-        "tokensBefore": corpus.TOKENS_BEFORE,
-        "tokensAfter": corpus.TOKENS_AFTER,
+        "placesPerPart": corpus.PLACES_PER_PART,
+        "tokensBefore": quotes.TOKENS_BEFORE,
+        "tokensAfter": quotes.TOKENS_AFTER,
         "palette": drawing.PALETTE,
         "wheel": rounded(255 * drawing.direction_colours(wheel)),  # by distance from the centre, and then by angle
     }
@@ -168,23 +201,17 @@ def _training_log(encoded: EncodedCorpus) -> charts.Log:
     return [json.loads(line) for line in whole_lines]
 
 
-def _clusterings(encoded: EncodedCorpus, labels: domains.Labels, baseline: EncodedCorpus | None) -> dict[str, Any]:
-    """Returns the domain clustering of the dictionary and of the baseline, where enough blocks have a domain."""
-    labelled = {encoded.dictionary.kind: (encoded, labels)}
-    if baseline:
-        labelled[f"{baseline.dictionary.kind} (baseline)"] = (baseline, domains.document_domains(baseline))
-    return {
-        name: domains.cluster(codes, its_labels)
-        for name, (codes, its_labels) in labelled.items()
-        if domains.has_enough(its_labels)
-    }
-
-
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("bsf_jax.report", "assets"), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["shown"] = _shown
+    environment.filters |= {
+        "shown": _shown,
+        "percent": _percent,
+        "upper_first": lambda text: text[:1].upper() + text[1:],
+        "file_name": corpus.file_name,
+        "model_name": corpus.model_name,
+    }
     environment.globals |= {
         "charts": charts,
         "chart_url": _chart_url,
@@ -193,7 +220,7 @@ def _template() -> jinja2.Template:
         "meanings": meanings,
         "plots": gallery.plots,
         "import_map": _import_map(),
-        "LEVEL": gallery.LEVEL,
+        "LEVEL": LEVEL,
         "CLEAR_MARGIN": CLEAR_MARGIN,
     }
     return environment.get_template("page.html")
@@ -203,9 +230,21 @@ def _shown(value: Any, style: str) -> str:
     return "\N{EN DASH}" if value is None else format(value, style)
 
 
-def _chart_url(draw: Callable[..., None], *data: Any) -> str:
+def _percent(share: float | None) -> str:
+    """Returns a share as a percentage, with enough digits that only none is 0% and only all is 100%.
+
+    >>> _percent(0.25), _percent(1 / 1024), _percent(0.9996), _percent(1.0)
+    ('25%', '0.098%', '99.96%', '100%')
+    """
+    if share is None or not 0 < share < 1:
+        return _shown(share, ".0%")
+    decimals = max(0, 1 - math.floor(math.log10(100 * min(share, 1 - share))))
+    return f"{round(100 * share, decimals):g}%"
+
+
+def _chart_url(draw: Callable[..., None], *data: Any, width: float = 4.2) -> str:
     """Draws one of `charts`, and returns it as the URL of an SVG file."""
-    figure, (panel,) = drawing.panels(1, 1, width=4.2, height=3)
+    figure, (panel,) = drawing.panels(1, 1, width=width, height=3)
     draw(panel, *data)
     return _figure_url(figure)
 

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from bsf_jax.analysis.probing.meanings import task_title
 from bsf_jax.report.drawing import PALETTE, UNLABELLED, inert, panels
 
 _PATH_POINTS = 10
@@ -43,7 +44,8 @@ def probe_figure(comparison: Mapping[str, Any]) -> Figure:
     else:
         names = ["no label", comparison.get("negative", "negative"), comparison.get("positive", "positive")]
         _draw_classes(codes, points, labels, names, [UNLABELLED, PALETTE[0], PALETTE[2]])
-        task = list(comparison["tasks"].values())[-1]  # the picture's
+        task_name, task = list(comparison["tasks"].items())[-1]  # the picture's
+        figure.suptitle(task_title(comparison, task_name), size=10, parse_math=False)
         _draw_scores(scores, task["auroc"], task["intervals"], "AUROC", chance=0.5)
 
     codes.set_title(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from bsf_jax.analysis.word_index import Hits, WordIndex
-from bsf_jax.report.packing import rounded
+from bsf_jax.report.packing import percents, rounded
 
 WORDS_PER_PART = 256
 _MOST_HITS = 50
@@ -24,5 +24,5 @@ def _strongest(hits: Hits, uses: int) -> dict[str, Any]:
         "total": len(hits.blocks),
         "blocks": hits.blocks[kept].tolist(),
         "strengths": rounded(hits.strengths[kept], 2),
-        "percents": rounded(100 * hits.shares[kept]),
+        "percents": percents(hits.shares[kept]),
     }

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from bsf_jax.analysis import toy_codes
+from bsf_jax.analysis import Codes, toy_codes
 from bsf_jax.analysis.word_index import WordIndex
 from bsf_jax.formats.codes import PackedCodes
 from tests.helpers import as_dense, random_dictionary
@@ -25,3 +25,28 @@ def test_tokens_and_whole_words_get_their_blocks_mean_norms(kind):
         np.testing.assert_allclose(hits.strengths, on_word.mean(0)[hits.blocks], rtol=1e-4)
         np.testing.assert_allclose(hits.shares, (on_word > 0).mean(0)[hits.blocks])
     assert not len(index.search("19war").blocks) and not len(index.search("zzz").blocks)
+
+
+def indexed(documents, **options):
+    """Indexes lists of tokens. Block 1 fires on the last token of each, and block 0 on the others."""
+    vocabulary, ids = np.unique(np.array([token for each in documents for token in each], object), return_inverse=True)
+    document_ids = np.repeat(np.arange(len(documents)), list(map(len, documents)))
+    is_last = np.diff(document_ids, append=-1) != 0
+    codes = Codes(1 * is_last[:, None], np.ones((len(ids), 1, 3), "f"))
+    packed = PackedCodes.pack(codes, ids >= 0, ids, document_ids, ids * 0 + 1)
+    return WordIndex(dataclasses.replace(toy_codes(), codes=packed, vocabulary=vocabulary.tolist()), **options)
+
+
+def test_common_phrases_count_at_their_last_token_and_rare_ones_are_not_kept():
+    states = [[" the", " United", " St", "ates"], ["United", " States"]]
+    documents = 3 * states + 5 * [[" in", " the", " U", ".", "S", "."]] + 4 * [[" a", " secret", " plan"]]
+    index = indexed(documents)
+    for phrase, uses in (("United States", 6), ("U.S.", 5)):
+        assert index.search(phrase).blocks.tolist() == [1] and index.counts[index.words.index(phrase.lower())] == uses
+    assert not {"secret plan", "states united", "in the u"} & set(index.words)
+    assert "united states" not in indexed(documents, with_phrases=False).words
+
+
+def test_a_clause_in_a_script_with_no_spaces_is_not_a_word():
+    index = indexed(5 * [["", "", "中", "国"]] + [["他", "在", "北", "京"]])
+    assert {word for word in index.words if len(word) > 1} == {"中国"} and index.counts[index.words.index("中")] == 5

@@ -15,6 +15,7 @@ from bsf_jax.formats.codes import PICTURES, CodesFolder, PackedCodes
 from bsf_jax.formats.pictures import open_pictures
 from bsf_jax.formats.text import Document
 from bsf_jax.report.page import write_report
+from tests.report.planted import unpacked
 
 
 def test_top_patches_and_heat_maps_line_up_with_the_cropped_images(browse, tmp_path, monkeypatch):
@@ -41,6 +42,10 @@ def test_top_patches_and_heat_maps_line_up_with_the_cropped_images(browse, tmp_p
         pictures=open_pictures(tmp_path / PICTURES),
     )
     write_report(tmp_path / "report.html", encoded)
+    parts, everything = unpacked(tmp_path / "report.html")
+    assert sum(name.startswith("quotes-") for name in parts) == 4 and str(tmp_path) not in everything
+
+    write_report(tmp_path / "report.html", encoded, quoted_share=1)
     with browse(tmp_path / "report.html", "search=cats&block=1") as page:
         expect(page.locator("[data-result-block]")).to_have_count(2)
         for patch in page.locator(".patch").all()[:3]:
@@ -50,6 +55,6 @@ def test_top_patches_and_heat_maps_line_up_with_the_cropped_images(browse, tmp_p
         cells = page.locator(".heat-maps rect[fill^=rgb]")
         assert cells.count() > 10 and len(set(cells.evaluate_all("all => all.map(c => c.getAttribute('fill'))"))) > 5
         for heat_map in page.locator(".heat-maps figure > svg").all()[:3]:
-            row, column = divmod(int(heat_map.get_attribute("aria-label").split()[-1]), 4)
+            row, column = divmod(int(heat_map.get_attribute("aria-label").split()[-1].removesuffix(".png")), 4)
             cell = heat_map.locator("rect[fill^=rgb]")
             assert (cell.get_attribute("x"), cell.get_attribute("y")) == (str(column), str(row))

@@ -1,5 +1,7 @@
 // The address holds the whole view, as in #blocks&search=war&block=12. Controls change it, and the page follows it.
 
+import { html } from "dom.js";
+
 const listeners = [];
 
 /** Returns the view: its `tab`, and each of its settings as a string. */
@@ -17,26 +19,31 @@ export function numbers(name, fallback) {
   return given?.length === fallback.length && given.every(Number.isFinite) ? given : fallback;
 }
 
-/** Returns the address of this view with some settings changed. A setting of null is removed. */
-export function address(changes) {
-  const { tab, ...settings } = { ...view(), ...changes };
+/** Returns the address of a view. A setting of null is left out. */
+function address({ tab, ...settings }) {
   const given = Object.entries(settings).filter(([, value]) => value !== null && value !== "");
   const pairs = given.map(([name, value]) => `&${encodeURIComponent(name)}=${encodeURIComponent(value)}`);
   return `#${tab}${pairs.join("").replaceAll("%2C", ",")}`;
 }
 
 /** The settings that belong to one block, and are dropped when another opens. */
-export const NO_BLOCK = { block: null, point: null, axes: null, turn: null, lengths: null };
+const NO_BLOCK = { block: null, point: null, axes: null, turn: null, lengths: null };
 
-/** Returns those settings as one string, by which to tell whether the block's page must be built again. */
-export const blockSettings = () => JSON.stringify(Object.keys(NO_BLOCK).map((name) => view()[name]));
+/** Returns what a block's page depends on as one string, by which to tell whether it must be built again. */
+export const blockSettings = () => JSON.stringify([...Object.keys(NO_BLOCK), "search"].map((name) => view()[name]));
 
 /** Returns the changes that open a block. */
 export const opening = (block) => ({ ...NO_BLOCK, tab: "blocks", block });
 
+/** Returns the changes that start a search. It drops every setting but how the map looks, so no filter hides a result. */
+export function searching(search) {
+  const dropped = Object.keys(view()).filter((name) => !["map", "colour"].includes(name));
+  return { ...Object.fromEntries(dropped.map((name) => [name, null])), tab: "blocks", search };
+}
+
 /** Changes the view, as a step that Back undoes. */
 export function go(changes) {
-  location.hash = address(changes);
+  location.hash = address({ ...view(), ...changes });
 }
 
 /** Changes the view, with no step in the history. */
@@ -47,7 +54,8 @@ export function adjust(changes) {
 
 /** Writes into the address what the page already shows. */
 export function record(changes) {
-  history.replaceState(null, "", address(changes));
+  const changed = address({ ...view(), ...changes });
+  if (changed !== location.hash) history.replaceState(history.state, "", changed);
 }
 
 /** Calls `listener` whenever the view changes. */
@@ -55,3 +63,26 @@ export function onChange(listener) {
   listeners.push(listener);
   addEventListener("hashchange", listener);
 }
+
+/**
+ * Makes a link change the view as it is when the link is followed. `changes()` returns the changes.
+ * Its own address holds only those, so it cannot bring back a setting that was in force when it was made.
+ */
+export function leadTo(anchor, changes) {
+  anchor.href = address(changes());
+  anchor.onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    go(changes());
+  };
+  return anchor;
+}
+
+/** Returns a link to a tab. */
+export const tabLink = (tab, ...children) => leadTo(html("a", {}, children), () => ({ tab }));
+
+/** Returns a link that starts a search. */
+export const searchLink = (query, attributes, ...children) => leadTo(html("a", attributes, children), () => searching(query));
+
+/** Returns a link that opens a block. */
+export const blockLink = (block, attributes, ...children) => leadTo(html("a", attributes, children), () => opening(block));

@@ -4,15 +4,18 @@
 
 import { blockSettings, numbers, record, view } from "address.js";
 import { GREY, useColour, wheelColour } from "colours.js";
-import { index, tokenNoun } from "data.js";
-import { byId, count, fill, html, keepingFocus, menu, note, percent, shownAlone, significant, sum } from "dom.js";
-import { figure, rule, smallText, ticks } from "figure.js";
+import { index, isImages, tokenNoun } from "data.js";
+import { byId, count, fill, html, keepingFocus, menu, note, percent, shownAlone, significant, sum, svg } from "dom.js";
+import { figure, rule, ticks } from "figure.js";
 import { AROUND, dot, fit, labels, ring } from "marks.js";
 import { interact } from "pointer.js";
+import { soughtText } from "search.js";
+import { smallText, wrapped } from "text.js";
 
 const MAIN_NAMES = 16;
 const MOST_NAMES = 120; // the others are named only where there is plenty of room
 const DEGREES_PER_PIXEL = 0.5;
+const hasPassage = (use) => use.place >= 0;
 const radiusOf = (strength) => 1.3 + 3.7 * strength;
 
 /** Returns the plot with its controls. `showUse(use)` is called with the point that is picked. */
@@ -23,19 +26,29 @@ export function codePlot(block, page, showUse) {
   const flat = [0, 1, 2].map((axis) => axis % axisCount);
   const given = numbers("axes", flat.map((axis) => axis + 1)).map((axis) => axis - 1);
   const state = {
-    axes: given.every((axis) => axis in page.centre) ? given : flat,
+    axes: given.every((axis) => axis in page.centre) && new Set(given).size === new Set(flat).size ? given : flat,
     turn: numbers("turn", [0, 0]),
     hasLengths: "lengths" in view(),
-    picked: weakestFirst.find((use) => `${use.row}` === view().point),
+    picked: weakestFirst.find((_, i) => `${i}` === view().point),
   };
   let places = [];
+  const readable = weakestFirst.filter(hasPassage);
+  const hasFaintPoints = readable.length > 0 && readable.length < weakestFirst.length;
+  const opacityOf = (use) => (hasFaintPoints && !hasPassage(use) ? 0.35 : 0.8);
+  const sample = [
+    `Each point is one ${tokenNoun}. `,
+    page.points.length < index.uses[block] && `These are ${page.points.length} of ${count(index.uses[block])}, with strong and quoted ones favoured. `,
+    hasFaintPoints && `The report holds no ${isImages ? "picture" : "passage"} for the faint ones. `,
+  ].filter(Boolean).join("");
 
   const { element, drawing, redraw } = figure(`Codes of block ${block}`, (width) => {
     const plot = hasDirections ? directions(page, weakestFirst, state, width) : strengths(block, page, weakestFirst, width);
     places = plot.places;
-    const points = weakestFirst.map((use, i) => dot(places[i], radiusOf(use.strength), useColour(page, use), 0.75));
+    const points = weakestFirst.map((use, i) => dot(places[i], radiusOf(use.strength), useColour(page, use), opacityOf(use)));
     const picked = state.picked && ring(places[weakestFirst.indexOf(state.picked)], 8);
-    return { height: plot.height, children: [plot.below, points, plot.above, picked] };
+    const children = [plot.below, svg("g", { class: "points" }, points), plot.above, picked];
+    const key = `${sample}${picked ? `The ring marks “${shownAlone(state.picked.token)}”.` : ""}`;
+    return { height: plot.height, children, title: plot.title && `Codes of block ${block}: ${plot.title}`, key };
   });
   drawing.id = "codes";
 
@@ -45,7 +58,7 @@ export function codePlot(block, page, showUse) {
       axes: `${state.axes}` === `${flat}` ? null : state.axes.map((axis) => axis + 1),
       turn: isFlat ? null : state.turn.map(Math.round),
       lengths: state.hasLengths ? 1 : null,
-      point: state.picked?.row ?? null,
+      point: state.picked ? weakestFirst.indexOf(state.picked) : null,
     });
     byId("block").dataset.shows = blockSettings();
   }
@@ -56,9 +69,15 @@ export function codePlot(block, page, showUse) {
     redraw();
   }
 
-  function pick(i) {
-    change({ picked: weakestFirst.at(i % weakestFirst.length) });
-    showUse(state.picked);
+  function pick(use) {
+    change({ picked: use });
+    showUse(use);
+  }
+
+  /** Picks a weaker or a stronger point. It skips those with no passage, unless none has one. */
+  function step(by) {
+    const uses = readable.length ? readable : weakestFirst;
+    pick(uses.at((Math.max(uses.indexOf(state.picked), 0) + by) % uses.length));
   }
 
   function move(right, down) {
@@ -67,17 +86,17 @@ export function codePlot(block, page, showUse) {
     redraw();
   }
 
-  const place = () => (state.picked ? weakestFirst.indexOf(state.picked) : 0);
   const describe = (i) => `“${shownAlone(weakestFirst[i].token)}” at ${percent(weakestFirst[i].strength)} of the peak`;
-  const keys = { n: () => pick(place() - 1), p: () => pick(place() + 1) };
-  interact(drawing, { places: () => places, describe, pick, move, settle: save, keys });
+  const keys = { n: () => step(-1), p: () => step(1) };
+  const favoured = () => places.map((place, i) => hasPassage(weakestFirst[i]) && place);
+  interact(drawing, { places: () => places, favoured, describe, pick: (i) => pick(weakestFirst[i]), move, settle: save, keys });
   if (state.picked) showUse(state.picked);
 
   const caption = note(
-    `Each point is one ${tokenNoun}. These are ${page.points.length} of ${count(index.uses[block])}, with strong ones favoured. `,
+    sample,
     hasDirections && "Directions vary most along axis 1, and then along axis 2. ",
     axisCount > 2 && "Drag, or use the arrow keys, to turn the block. ",
-    "Click a point, or press N or P, to see where it is from.",
+    readable.length > 0 && "Click a point, or press N or P, to see where it is from.",
   );
   return [element, hasDirections && controls(state, flat, axisCount, change), caption];
 }
@@ -121,7 +140,7 @@ function project(vector, { axes, turn }) {
 
 /** Lays out the codes of a block that has two dimensions or more. */
 function directions(page, uses, state, width) {
-  const height = Math.min(0.85 * width, 440);
+  const height = Math.min(0.85 * width, 440, Math.max(0.45 * innerHeight, 220));
   const projected = uses.map((use) => {
     const length = state.hasLengths ? use.strength : 1;
     return project(use.offsets.map((offset, axis) => length * (offset + page.centre[axis])), state);
@@ -131,15 +150,31 @@ function directions(page, uses, state, width) {
   const origin = state.hasLengths && [ring(toPixels([0, 0]), 3, 1), labels([{ text: "0", place: toPixels([0, 0]) }], width, height, AROUND)];
   const names = labels(tokenLabels(uses, places), width, height, [[0, -10], [0, 11]]);
   const legend = key(page, state, width, height + 32);
-  return { places, height: height + 64, below: origin, above: [names, legend] };
+  const lines = wrapped(shares(page, state), width, 11).map((line, i) => smallText(width / 2, height + 72 + 14 * i, line, "middle"));
+  const [across, up] = state.axes.map((axis) => axis + 1);
+  const turned = state.turn.some(Boolean) ? `, turned ${state.turn.map(Math.round).join("° and ")}°` : "";
+  const title = `${state.hasLengths ? "whole codes" : "directions"} on axes ${across} and ${up}${turned}`;
+  return { places, height: height + 64 + 14 * lines.length, below: origin, above: [names, legend, lines], title };
 }
+
+/** Says how much of the block the plane on the screen holds. */
+function shares(page, state) {
+  const onScreen = page.centre.map((_, axis) => project(unit(page, axis), state));
+  const overlap = (a, b) => onScreen[a][0] * onScreen[b][0] + onScreen[a][1] * onScreen[b][1];
+  const energy = sum(page.moments.flatMap((row, a) => row.map((moment, b) => moment * overlap(a, b))));
+  const variation = sum(page.variations.map((share, axis) => share * overlap(axis, axis)));
+  const whole = (share) => (share < 0.005 ? "under 1%" : `${Math.min(Math.round(100 * share), 100)}%`);
+  return `This view holds ${whole(variation)} of the variation in direction, and ${whole(energy)} of the energy.`;
+}
+
+const unit = (page, axis) => page.centre.map((_, other) => Number(other === axis));
 
 /** Names the sought word and the main tokens, each at its own point that lies nearest to the middle of its points. */
 function tokenLabels(uses, places) {
   const groups = [...Map.groupBy(uses.keys(), (i) => shownAlone(uses[i].token))];
   const mass = (i) => (uses[i].strength + 0.01) ** 4;
   const weight = (members) => sum(members.map(mass));
-  const sought = view().search?.trim().toLowerCase();
+  const sought = soughtText(view().search ?? "");
   const priority = ([token, members]) => (token.toLowerCase() === sought ? Number.MAX_VALUE : weight(members));
   groups.sort((a, b) => priority(b) - priority(a));
   return groups.slice(0, MOST_NAMES).map(([text, members], rank) => {
@@ -153,7 +188,7 @@ function tokenLabels(uses, places) {
 /** Says which way the axes point, and what hue and size mean. */
 function key(page, state, width, y) {
   const compass = [...new Set(state.axes)].map((axis) => {
-    const [right, up] = project(page.centre.map((_, other) => Number(other === axis)), state);
+    const [right, up] = project(unit(page, axis), state);
     if (Math.hypot(right, up) < 0.2) return null; // it points at the reader
     return [rule([[30, y], [30 + 17 * right, y - 17 * up]]), smallText(30 + 24 * right, y - 24 * up + 4, `${axis + 1}`, "middle")];
   });
@@ -176,9 +211,9 @@ function strengths(block, page, uses, width) {
   const bottom = rowHeight * rows.length;
   const peak = index.peaks[block];
   const xOf = (strength) => left + (width - left - 14) * strength;
-  const places = uses.map((use) => {
+  const places = uses.map((use, i) => {
     const row = tokens.includes(use.token) ? tokens.indexOf(use.token) : tokens.length;
-    const jitter = (use.row * 0.618) % 1;
+    const jitter = (i * 0.618) % 1;
     return [xOf(use.strength), rowHeight * (row + 0.2 + 0.6 * jitter)];
   });
   const names = rows.map((name, row) => smallText(left - 8, rowHeight * (row + 0.5) + 4, [...name].slice(0, 14).join(""), "end"));

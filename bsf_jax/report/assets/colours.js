@@ -5,7 +5,10 @@ import { index } from "data.js";
 export const GREY = "#98a0ae";
 export const ACCENT = index.palette[0];
 
-export const categoryColour = (number) => (number < 0 ? GREY : index.palette[number % index.palette.length]);
+/** The commonest domains have a colour each, and the rest share the last. */
+export const COLOURED_DOMAINS = index.domains.length > index.palette.length ? index.palette.length - 1 : index.domains.length;
+export const domainColour = (domain) => (domain < 0 ? GREY : index.palette[Math.min(domain, COLOURED_DOMAINS)]);
+export const regionColour = (region) => index.palette[region];
 
 /** Returns the colour at an angle, from grey at a radius of 0 to full colour at 1. */
 export function wheelColour(angle, radius = 1) {
@@ -18,12 +21,8 @@ export function wheelColour(angle, radius = 1) {
 export function useColour(page, { offsets }) {
   if (offsets.length < 2) return index.palette[1];
   const [x, y] = offsets;
-  return wheelColour(Math.atan2(y, x), Math.hypot(x, y) / Math.max(page.spreads[0], 1e-6));
+  return wheelColour(Math.atan2(y, x), Math.hypot(x, y) / Math.max(page.spread, 1e-6));
 }
 
-/** Returns the colour of the i-th of `count` points along a shape. A line's two ends differ, and a ring's meet. */
-export function orderColour(i, count, shape) {
-  if (shape === "clusters") return ACCENT;
-  const turns = shape === "ring" ? 1 : 0.7;
-  return wheelColour((2 * Math.PI * turns * i) / count);
-}
+/** Returns the colour of a place in a family, from 0 to 1. A line's two ends differ, and a ring's meet. */
+export const orderColour = (place, shape) => wheelColour(2 * Math.PI * place * (shape === "ring" ? 1 : 0.7));

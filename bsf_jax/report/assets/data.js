@@ -3,7 +3,7 @@
 //   index      The settings, and a column for each fact about all blocks (catalogue.py)
 //   words      Every word that can be searched for, and how often it occurs
 //   hits-N     The blocks that fire on those words (search.py)
-//   corpus-N   The text, or one image (corpus.py)
+//   quotes-N   The quoted text, or one image (quotes.py, corpus.py)
 //   blocks-N   The blocks' own pages (blocks.py)
 
 import { byId } from "dom.js";
@@ -34,24 +34,34 @@ export async function item(name, number, itemsPerPart) {
 export const index = await part("index");
 export const blockCount = index.uses.length;
 export const allBlocks = [...index.uses.keys()];
-export const shapesOf = Map.groupBy(index.shapes, (shape) => shape.block);
+/** The shapes that each block holds, alone or with others. */
+export const shapesOf = new Map();
+for (const shape of index.shapes) {
+  for (const block of shape.blocks) shapesOf.set(block, [...(shapesOf.get(block) ?? []), shape]);
+}
 export const isImages = index.patchGrid !== null;
 /** What a row of the codes is called. */
 export const tokenNoun = isImages ? "patch" : "token";
 export const tokensNoun = isImages ? "patches" : "tokens";
 
-/** Returns a block's page, with its `points` and `quoted` uses as lists of { row, strength, offsets, token }. */
+/** Returns a region's letter, and the trait that names it, if it has one. */
+export const regionName = (region) => [String.fromCharCode(65 + region), index.regions[region].trait].filter(Boolean).join(": ");
+
+/**
+ * Returns a block's page. Its `points`, and the `marks` in its examples, are lists of { place, strength, offsets, token }.
+ * A point that has no passage has a place of -1.
+ */
 export async function blockPage(block) {
   const page = await item("blocks", block, index.blocksPerPart);
   if (!page.points) return page;
-  return { ...page, points: uses(page.points, page.step), quoted: uses(page.quoted, page.step) };
+  return { ...page, points: uses(page.points, page.step), marks: uses(page.marks, page.step) };
 }
 
 function uses(columns, step) {
-  let row = 0;
-  return columns.rowSteps.map((rowStep, i) => {
-    row += rowStep;
+  let place = 0;
+  return columns.placeSteps.map((placeStep, i) => {
+    place += placeStep;
     const offsets = columns.offsets.map((axis) => axis[i] * step);
-    return { row, strength: columns.percents[i] / 100, offsets, token: columns.tokens?.[i] };
+    return { place, strength: columns.percents[i] / 100, offsets, token: columns.tokens?.[i] };
   });
 }

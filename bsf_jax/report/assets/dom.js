@@ -58,8 +58,9 @@ export const chip = (token) => html("code", {}, shownAlone(token));
 export const visible = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "→").replace(/[\p{Cc}\uFFFE\uFFFF]/gu, "�");
 export const shownAlone = (token) => visible(token).trim() || "␣";
 export const count = (number) => number.toLocaleString("en");
-export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const counted = (number, noun, plural = `${noun}s`) => `${count(number)} ${number === 1 ? noun : plural}`;
 export const significant = (number, digits = 3) => number.toLocaleString("en", { maximumSignificantDigits: digits });
-export const percent = (share) => `${significant(100 * share, 2)}%`;
+/** Returns a share as a percentage. Only all is 100%. */
+export const percent = (share) => (share >= 0.995 && share < 1 ? "over 99%" : `${significant(100 * share, 2)}%`);
 export const clamp = (number, least, most) => Math.min(Math.max(number, least), most);
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);

@@ -1,9 +1,8 @@
 // The gallery of new manifolds. Its settings in the address: `new` (one kind of shape) and `sheet` (the page).
 
-import { go } from "address.js";
+import { blockLink, go, record } from "address.js";
 import { index } from "data.js";
 import { byId, clamp, count, fill, html, keepingFocus, menu, note, pager, percent } from "dom.js";
-import { blockLink } from "entries.js";
 import { shapePlot } from "shape_plot.js";
 
 const PER_PAGE = 12;
@@ -11,18 +10,23 @@ const found = index.shapes.filter((shape) => !shape.family);
 
 /** Returns a sentence that explains a new shape's score. */
 export function scoreOf({ score, p, documentShare }) {
-  return `Score ${score.toFixed(1)}: p = ${p.toExponential(0)}, and ${percent(documentShare)} of its energy is from one document.`;
+  return `Score ${score.toFixed(1)}: p ${p > 1e-300 ? `= ${p.toExponential(0)}` : "< 1e-300"}, and ${percent(documentShare)} of its energy is from one document.`;
 }
+
+/** Returns links to some blocks, with commas between them. */
+export const blockLinks = (blocks) => blocks.map((block, i) => [i > 0 && ", ", blockLink(block, {}, `${block}`)]);
 
 /** Shows one page of the gallery. */
 export function showGallery(view) {
   if (!found.length) return;
-  const chosen = found.filter((shape) => !view.new || shape.shape === view.new);
+  const kind = found.some((shape) => shape.shape === view.new) ? view.new : null;
+  const chosen = found.filter((shape) => !kind || shape.shape === kind);
   const pages = Math.ceil(chosen.length / PER_PAGE);
   const page = clamp(Math.floor(Number(view.sheet)) || 1, 1, pages);
-  const kinds = [...Map.groupBy(found, (shape) => shape.shape)].map(([kind, shapes]) => [kind, `${kind} (${count(shapes.length)})`]);
+  record({ new: kind, sheet: page > 1 ? page : null });
+  const kinds = [...Map.groupBy(found, (shape) => shape.shape)].map(([name, shapes]) => [name, `${name} (${count(shapes.length)})`]);
   const controls = [
-    menu("Shape", [["", `all (${count(found.length)})`], ...kinds], view.new ?? "", (kind) => go({ new: kind, sheet: null })),
+    menu("Shape", [["", `all (${count(found.length)})`], ...kinds], kind ?? "", (name) => go({ new: name, sheet: null })),
     pager(page, pages, (to) => go({ sheet: to })),
   ];
   keepingFocus(byId("gallery-controls"), () => fill(byId("gallery-controls"), controls));
@@ -30,6 +34,6 @@ export function showGallery(view) {
 }
 
 function card(shape) {
-  const title = html("h3", {}, blockLink(shape.block, {}, `Block ${shape.block}`), ` ${shape.shape}`);
+  const title = html("h3", {}, shape.blocks.length > 1 ? "Latents " : "Block ", blockLinks(shape.blocks), `: ${shape.shape}`);
   return html("section", { class: "card" }, title, shapePlot(shape), note(scoreOf(shape)));
 }

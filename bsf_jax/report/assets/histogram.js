@@ -3,7 +3,8 @@
 import { ACCENT } from "colours.js";
 import { tokensNoun } from "data.js";
 import { count, significant, svg } from "dom.js";
-import { figure, rule, smallText, ticks } from "figure.js";
+import { figure, rule, ticks } from "figure.js";
+import { smallText } from "text.js";
 
 const HEIGHT = 96;
 const TOP = 20;
@@ -26,12 +27,12 @@ export function histogram(block, counts, peak) {
     const children = [
       bars,
       rule([[LEFT, TOP], [LEFT, bottom], [LEFT + span, bottom]]),
-      smallText(0, 10, `Number of ${tokensNoun}`),
+      smallText(0, 10, `Number of ${tokensNoun}, on a log scale`),
       powers.map((power) => smallText(LEFT - 5, yOf(power) + 4, count(power), "end")),
       ticks(0, peak).map((tick) => smallText(LEFT + (span * tick) / peak, bottom + 14, significant(tick), "middle")),
       smallText(LEFT + span / 2, bottom + 29, "Strength", "middle"),
     ];
-    return { height: bottom + 34, children };
+    return { height: bottom + 34, children, key: "Strength is the length of what the block adds to the reconstruction." };
   }
   return figure(`Strengths of block ${block}`, draw).element;
 }

@@ -1,26 +1,72 @@
 // The list of blocks, with its controls. It shows one `page` of the selection at a time.
+//
+// The controls are built once, and then only told what to show, so they keep the focus and whatever is being typed.
 
-import { NO_BLOCK, address, go } from "address.js";
-import { byId, clamp, count, counted, fill, html, keepingFocus, menu, pager, shownAlone } from "dom.js";
-import { blockLink, entry } from "entries.js";
-import { blockNamed } from "search.js";
-import { FILTERS, formatted } from "selection.js";
+import { go, searchLink } from "address.js";
+import { index, isImages } from "data.js";
+import { byId, count, counted, fill, html, keepingFocus, pager, shownAlone } from "dom.js";
+import { entry } from "entries.js";
+import { queryFor } from "search.js";
+import { FILTERS, NARROWING, PER_PAGE, formatted } from "selection.js";
 
-const PER_PAGE = 100;
+const REASONS = ["number", "description", "main words", "domain"];
+let sortInForce = null;
+
+/** Narrows the list. The map's camera is dropped, so that the map can follow. */
+const narrow = (changes) => go({ ...changes, page: null, camera: null });
+
+const sortMenu = html("select", { "aria-label": "Sort by", onchange: () => go({ sort: sortMenu.value, least: null, most: null, page: null }) });
+const orderMenu = html("select", { "aria-label": "Order", onchange: () => go({ order: orderMenu.value, page: null }) });
+const toggle = html("button", { "aria-controls": "filters", onclick: () => showFilters(byId("filters").hidden) });
+const fields = {};
+for (const [key, { name, options }] of Object.entries(FILTERS)) {
+  fields[key] = html("select", { "aria-label": name, onchange: (event) => narrow({ [key]: event.target.value }) });
+  fill(fields[key], optionsOf([["", "any"], ...options].map(([value, text]) => [value, `${name}: ${text}`])));
+}
+for (const key of ["least", "most"]) {
+  fields[key] = html("input", { type: "number", step: "any", onchange: (event) => narrow({ [key]: event.target.value, sort: sortInForce }) });
+}
+fill(orderMenu, optionsOf([["", "highest first"], ["rising", "lowest first"]]));
+fill(byId("sorting"), sortMenu, orderMenu, toggle);
+fill(byId("filters"), Object.values(fields));
+showFilters(false);
+
+function optionsOf(pairs) {
+  return pairs.map(([value, text]) => html("option", { value }, text));
+}
+
+function showFilters(isOpen) {
+  byId("filters").hidden = !isOpen;
+  toggle.ariaExpanded = isOpen;
+}
 
 /** Shows a selection, from the top. */
-export function showList(view, selection) {
-  const pages = Math.ceil(selection.blocks.length / PER_PAGE);
-  const page = clamp(Math.floor(Number(view.page)) || 1, 1, pages);
+export function showList(selection) {
+  const { page, pages } = selection;
   const blocks = selection.blocks.slice((page - 1) * PER_PAGE, page * PER_PAGE);
-  const entries = blocks.map((block) => entry(block, valueOf(block, selection), { "data-result-block": block }));
-  keepingFocus(byId("sorting"), () => fill(byId("sorting"), sorting(view, selection)));
-  keepingFocus(byId("filters"), () => fill(byId("filters"), filters(view, selection)));
+  showControls(selection);
   keepingFocus(byId("pages"), () => fill(byId("pages"), pager(page, pages, (to) => go({ page: to }))));
-  if (["least", "most", ...Object.keys(FILTERS)].some((key) => key in view)) byId("filters").parentElement.open = true;
-  fill(byId("found"), summary(view, selection));
-  fill(byId("results"), entries);
-  byId("results").scrollTop = 0;
+  fill(byId("found"), summary(selection));
+  fill(byId("results"), blocks.map((block) => entry(block, valueOf(block, selection), { "data-result-block": block })));
+  byId("listed").scrollTop = 0;
+}
+
+function showControls({ settings, measures, sort }) {
+  sortInForce = sort;
+  fill(sortMenu, optionsOf(Object.entries(measures).map(([key, { name }]) => [key, `By ${name}`])));
+  sortMenu.value = sort;
+  orderMenu.value = settings.order ?? "";
+  for (const [key, field] of Object.entries(fields)) {
+    const setting = settings[key] ?? "";
+    const isBeingTyped = field === document.activeElement && field.dataset.setting === setting;
+    if (!isBeingTyped) field.value = setting;
+    field.dataset.setting = setting;
+  }
+  fields.least.placeholder = fields.least.ariaLabel = `Least ${measures[sort].name}`;
+  fields.most.placeholder = fields.most.ariaLabel = `Most ${measures[sort].name}`;
+  const inForce = NARROWING.filter((key) => settings[key] !== null).length;
+  toggle.textContent = inForce ? `Filters (${inForce})` : "Filters";
+  if (inForce) showFilters(true);
 }
 
 /** Marks the open block. Tab reaches only its line, and the arrow keys reach the others. */
@@ -44,42 +90,38 @@ function valueOf(block, { measures, sort, found }) {
   const text = formatted(measures[sort], block);
   if (sort !== "strength") return text;
   const hit = found.hits.get(block);
-  return hit.reason ? `by ${hit.reason}` : [html("b", {}, text), ` · ${hit.percent || "<1"}%`];
+  return hit.reason ? `by ${hit.reason}` : [html("b", {}, text), ` · ${hit.percent}%`];
 }
 
-function sorting(view, { measures, sort }) {
-  const options = Object.entries(measures).map(([key, measure]) => [key, measure.name]);
-  const orders = [["", "highest first"], ["rising", "lowest first"]];
+/** Says what the list holds. Every count is taken from the selection itself. */
+function summary(selection) {
+  const { blocks, hidden, measures, sort, found } = selection;
+  const empty = blocks.filter((block) => !index.sizes[block]).length;
+  const size = [html("b", {}, counted(blocks.length, "block")), empty > 0 && ` (${count(empty)} empty)`];
+  const clear = () => narrow(Object.fromEntries(NARROWING.map((key) => [key, null])));
+  const filtered = hidden > 0 && [` Filters hide ${count(hidden)}. `, html("button", { class: "plain", onclick: clear }, "Clear them")];
+  const links = found?.similar.map((other) => searchLink(queryFor(other), {}, shownAlone(other))) ?? [];
   return [
-    menu("Sort by", options, sort, (key) => go({ sort: key, least: null, most: null, page: null })),
-    menu("Order", orders, view.order ?? "", (order) => go({ order, page: null })),
+    html("p", {}, size, found ? aboutSearch(selection) : ".", filtered),
+    links.length > 0 && html("p", { class: "also" }, "See also: ", links),
+    blocks.length > 0 && html("p", { class: "meaning" }, measures[sort].meaning),
   ];
 }
 
-function filters(view, { measures, sort }) {
-  const menus = Object.entries(FILTERS).map(([key, { name, options }]) =>
-    menu(name, [["", "any"], ...options], view[key] ?? "", (choice) => go({ [key]: choice, page: null })),
-  );
-  const limit = (key, label) => {
-    const onchange = (event) => go({ [key]: event.target.value, sort, page: null });
-    return html("label", {}, label, html("input", { type: "number", step: "any", value: view[key] ?? "", onchange }));
-  };
-  return [menus, limit("least", `Least ${measures[sort].name}`), limit("most", `Most ${measures[sort].name}`)];
-}
-
-function summary(view, { blocks, measures, sort, found }) {
-  const size = html("b", {}, counted(blocks.length, "block"));
-  const meaning = blocks.length > 0 && html("p", { class: "meaning" }, measures[sort].meaning);
-  if (!found) return [html("p", {}, size), meaning];
-  const { word, similar } = found;
-  const query = `“${view.search.trim()}”`;
-  let about = `. ${query} is not a word of the encoded text.`;
+function aboutSearch({ blocks, found: { hits, named, word }, settings }) {
+  const byReason = Map.groupBy(blocks, (block) => hits.get(block).reason ?? "firing");
+  const parts = REASONS.filter((reason) => byReason.has(reason)).map((reason) => `${count(byReason.get(reason).length)} by ${reason}`);
+  const firing = byReason.get("firing")?.length ?? 0;
   if (word) {
-    const cut = word.listed < word.total ? `, the strongest of ${count(word.total)}` : "";
-    about = `${cut}. ${query} occurs ${counted(word.uses, "time")}.`;
+    const which = firing === word.kept ? "the strongest " : "";
+    const ofTotal = firing < word.total ? `${which}${count(firing)} of the ${count(word.total)}` : `all ${count(firing)}`;
+    const occurs = isImages ? `has ${counted(word.uses, "patch", "patches")}` : `occurs ${counted(word.uses, "time")}`;
+    parts.unshift(`${ofTotal} that fire on “${word.text}”, which ${occurs}`);
   }
-  const named = blockNamed(view.search);
-  const links = similar.map((other) => html("a", { href: address({ ...NO_BLOCK, search: other, page: null }) }, shownAlone(other)));
-  if (named !== null) links.unshift(blockLink(named, {}, `block ${named}`));
-  return [html("p", {}, size, about), links.length > 0 && html("p", { class: "also" }, "See also: ", links), meaning];
+  const sentence = parts.length ? `: ${parts.join("; ")}.` : ".";
+  if (word?.isWhole || named !== null) return sentence;
+  const query = `“${settings.search.trim()}”`;
+  if (isImages) return `${sentence} No folder is called ${query}.`;
+  const phrases = index.hasPassages ? `, and common phrases of two words` : "";
+  return `${sentence} ${query} is not in the index, which holds tokens and words${phrases}.`;
 }

@@ -1,10 +1,10 @@
 // What plots of points are made of: a scale, dots and labels. All places are in pixels.
 
 import { clamp, svg } from "dom.js";
-import { FONT, rule, text } from "figure.js";
+import { rule } from "figure.js";
+import { text, widthOf } from "text.js";
 
 const LONGEST_LABEL = 26;
-const ruler = document.createElement("canvas").getContext("2d");
 
 /** Returns the `low` and `high` corners of the box around some [x, y] pairs. */
 export function bounds(places) {
@@ -62,8 +62,7 @@ export function labels(wanted, width, height, offsets = [[0, 0]], obstacles = []
   return wanted.map(({ text: whole, place, size = 12, weight = 400, room = 0 }) => {
     const letters = [...whole];
     const content = letters.length > LONGEST_LABEL ? `${letters.slice(0, LONGEST_LABEL - 1).join("")}…` : whole;
-    ruler.font = `${weight} ${size}px ${FONT}`;
-    const halfWidth = ruler.measureText(content).width / 2 + 2;
+    const halfWidth = widthOf(content, size, weight) / 2 + 2;
     const halfHeight = size / 2 + 1;
     const boxes = offsets.map(([right, down]) => ({
       x: clamp(place[0] + right, halfWidth, width - halfWidth),

@@ -2,32 +2,31 @@
 
 import { useColour } from "colours.js";
 import { index, part } from "data.js";
-import { html, significant, visible } from "dom.js";
+import { html, percent, visible } from "dom.js";
 
-/** Returns the passage around a row. `uses` maps rows to the uses of the block that are to be coloured. */
-export async function passage(block, page, row, uses) {
-  const { firstRow, tokens, starts, origins } = await part(`corpus-${Math.floor(row / index.rowsPerPart)}`);
-  const place = row - firstRow;
-  const document = starts.findLastIndex((start) => start <= place);
-  const start = Math.max(place - index.tokensBefore, starts[document]);
-  const stop = Math.min(place + index.tokensAfter + 1, starts[document + 1] ?? tokens.length);
-  const strengthOf = (use) => significant(use.strength * index.peaks[block]);
+/** Returns the passage around a place, after its `label`. `uses` maps places to the uses that are to be coloured. */
+export async function passage(block, page, place, uses, label) {
+  const { firstPlace, tokens, starts, origins } = await part(`quotes-${Math.floor(place / index.placesPerPart)}`);
+  const middle = place - firstPlace;
+  const excerpt = starts.findLastIndex((start) => start <= middle);
+  const start = Math.max(middle - index.tokensBefore, starts[excerpt]);
+  const stop = Math.min(middle + index.tokensAfter + 1, starts[excerpt + 1] ?? tokens.length);
 
   const pieces = [];
   let waiting = null; // a token that holds only the start of a character passes its colour on to the next
   for (let i = start; i < stop; i++) {
-    const use = uses.get(firstRow + i);
-    if (use && (!waiting || use.strength > waiting.strength)) waiting = use;
+    const use = uses.get(firstPlace + i);
+    if (use && (!waiting || use.strength > waiting.strength || use.place === place)) waiting = use;
     if (!tokens[i]) continue;
-    pieces.push(waiting ? highlight(tokens[i], page, waiting, waiting.row === row, strengthOf(waiting)) : visible(tokens[i]));
+    pieces.push(waiting ? highlight(tokens[i], page, waiting, waiting.place === place) : visible(tokens[i]));
     waiting = null;
   }
-  const text = html("span", { dir: "auto" }, pieces);
-  return html("p", { class: "passage", title: origins[document] }, html("b", {}, strengthOf(uses.get(row))), text);
+  return html("p", { class: "passage", title: origins[excerpt] }, label, html("span", { dir: "auto" }, pieces));
 }
 
-function highlight(token, page, use, isMain, strength) {
+function highlight(token, page, use, isMain) {
   const style = `--colour: ${useColour(page, use)}; --strength: ${use.strength}`;
+  const title = `${percent(use.strength)} of the block's peak strength`;
   const [, space, rest] = token.match(/^( ?)(.+)$/s); // a space before a word is easier to see without colour
-  return [space, html("mark", { style, class: isMain && "main", title: `Strength ${strength}` }, visible(rest))];
+  return [space, html("mark", { style, class: isMain && "main", title }, visible(rest))];
 }

@@ -2,16 +2,16 @@
 
 import { useColour } from "colours.js";
 import { index, part } from "data.js";
-import { html, significant, svg } from "dom.js";
+import { svg } from "dom.js";
 import { figure } from "figure.js";
 
 const PATCHES_AROUND = 2;
 
-/** Returns a row's image, and the column and the line of its patch. */
-function locate(row) {
+/** Returns a place's image, and the column and the line of its patch. */
+function locate(place) {
   const [lines, columns] = index.patchGrid;
-  const patch = row % (lines * columns);
-  return { image: Math.floor(row / (lines * columns)), x: patch % columns, y: Math.floor(patch / columns) };
+  const patch = place % (lines * columns);
+  return { image: Math.floor(place / (lines * columns)), x: patch % columns, y: Math.floor(patch / columns) };
 }
 
 /** Returns the picture, in units of patches. Codes that hold no pictures get a plain ground. */
@@ -23,30 +23,30 @@ function ground(url) {
 
 const square = ({ x, y }, attributes) => svg("rect", { x, y, width: 1, height: 1, ...attributes });
 
-/** Returns a row's patch, outlined, with a little of the image around it. */
+/** Returns a use's patch, outlined, with a little of the image around it. */
 export async function patch(page, use) {
-  const place = locate(use.row);
-  const { url, origin } = await part(`corpus-${place.image}`);
+  const place = locate(use.place);
+  const { url, origin } = await part(`quotes-${place.image}`);
   const side = 2 * PATCHES_AROUND + 1;
   const viewBox = [place.x - PATCHES_AROUND, place.y - PATCHES_AROUND, side, side].join(" ");
   const outline = square(place, { fill: "none", stroke: useColour(page, use), "stroke-width": 0.14 });
   return svg("svg", { viewBox, class: "patch", role: "img" }, svg("title", {}, origin), ground(url), outline);
 }
 
-/** Returns the image that holds a row, with the patches in `uses` coloured. */
-export async function heatMap(block, page, row, uses) {
-  const { image } = locate(row);
-  const { url, origin } = await part(`corpus-${image}`);
+/** Returns the image that holds a place, above its `label`, with the patches in `uses` coloured. */
+export async function heatMap(block, page, place, uses, label) {
+  const { image } = locate(place);
+  const { url, origin } = await part(`quotes-${image}`);
   const [lines, columns] = index.patchGrid;
-  const inImage = [...uses.values()].filter((use) => locate(use.row).image === image);
+  const inImage = [...uses.values()].filter((use) => locate(use.place).image === image);
 
   function draw(width) {
     const grey = svg("g", { style: "filter: grayscale(1) brightness(0.75)" }, ground(url)); // so that all colour is the block's
-    const cells = inImage.map((use) => square(locate(use.row), { fill: useColour(page, use), opacity: 0.3 + 0.65 * use.strength }));
-    const outline = square(locate(row), { fill: "none", stroke: "white", "stroke-width": 0.1 });
+    const cells = inImage.map((use) => square(locate(use.place), { fill: useColour(page, use), opacity: 0.3 + 0.65 * use.strength }));
+    const outline = square(locate(place), { fill: "none", stroke: "white", "stroke-width": 0.1 });
     const picture = svg("g", { transform: `scale(${width / columns})` }, svg("title", {}, origin), grey, cells, outline);
-    return { height: (width * lines) / columns, children: picture };
+    const key = "The block is active on the coloured patches. Hue is direction inside the block, and deeper is stronger.";
+    return { height: (width * lines) / columns, children: picture, key };
   }
-  const strength = html("b", {}, significant(uses.get(row).strength * index.peaks[block]));
-  return figure(`Block ${block} on image ${image}`, draw, strength).element;
+  return figure(`Block ${block} on picture ${image}, ${origin}`, draw, label).element;
 }

@@ -3,28 +3,21 @@
 import { byId } from "dom.js";
 
 const REACH = 14; // pixels from the pointer to a point that it picks
-const ARROWS = { ArrowLeft: [-30, 0], ArrowRight: [30, 0], ArrowUp: [0, -30], ArrowDown: [0, 30] };
+export const ARROWS = { ArrowLeft: [-30, 0], ArrowRight: [30, 0], ArrowUp: [0, -30], ArrowDown: [0, 30] };
 
 /**
  * Hovering shows `describe(i)` for the nearest of `places()`, and a click calls `pick(i)`.
- * Dragging, or an arrow key, calls `move(right, down)` in pixels, and then `settle()`. `keys` has a function for each other key.
+ * `favoured()` has the places, at the same indices, that win over others when they are close.
+ * Dragging, or an arrow key, calls `move(right, down)` in pixels, and then `settle()`. `keys` gives other keys a function.
  */
-export function interact(drawing, { places, describe, pick, move, settle, keys }) {
+export function interact(drawing, { places, favoured = () => [], describe, pick, move, settle, keys }) {
   const tip = byId("tip");
   let last = null; // where the pointer was, while its button is down
   let dragged = 0;
 
   function nearest(event) {
-    const [x, y] = pointerIn(drawing, event);
-    let best = null;
-    let least = REACH;
-    places().forEach((place, i) => {
-      const distance = place ? Math.hypot(place[0] - x, place[1] - y) : Infinity;
-      if (distance >= least) return;
-      best = i;
-      least = distance;
-    });
-    return best;
+    const pointer = pointerIn(drawing, event);
+    return nearestTo(pointer, favoured(), REACH / 2) ?? nearestTo(pointer, places(), REACH);
   }
 
   function hover(event) {
@@ -66,6 +59,19 @@ export function interact(drawing, { places, describe, pick, move, settle, keys }
     move(...ARROWS[event.key]);
     settle();
   };
+}
+
+/** Returns the index of the place that is nearest to a point, or null if none is within reach. */
+export function nearestTo([x, y], places, reach = Infinity) {
+  let best = null;
+  let least = reach;
+  places.forEach((place, i) => {
+    const distance = place ? Math.hypot(place[0] - x, place[1] - y) : Infinity;
+    if (distance >= least) return;
+    best = i;
+    least = distance;
+  });
+  return best;
 }
 
 /** Returns the pointer's place in a drawing, in pixels. */

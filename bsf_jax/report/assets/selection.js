@@ -1,23 +1,31 @@
 // Chooses and orders the blocks of the list, from the view's settings:
-// `search`, `sort`, `order`, `least`, `most`, and one for each of the filters.
+// `search`, `sort`, `order`, `page`, `least`, `most`, and one for each of the filters.
 
-import { allBlocks, index, shapesOf, tokensNoun } from "data.js";
-import { significant } from "dom.js";
+import { allBlocks, index, isImages, regionName, shapesOf, tokensNoun } from "data.js";
+import { clamp, count, significant } from "dom.js";
 import { search } from "search.js";
 
+export const PER_PAGE = 100;
 const DENSE_FROM = 10; // percent of the tokens
 
 const use = (block) => (100 * index.uses[block]) / index.tokenCount;
 const hasAny = (value) => allBlocks.some((block) => value(block) !== undefined);
+const hasWords = !isImages && index.wordStrengths.some(Boolean);
+export const USUAL_SORT = hasWords ? "words" : "mean"; // the strongest blocks of all fire on punctuation
 const hasOneSize = new Set(index.sizes).size === 1;
 const largestSize = index.sizes.reduce((a, b) => Math.max(a, b));
 
 /** What the list can be sorted by. A block may have no `value`, and then comes last. */
 export const MEASURES = Object.fromEntries(
   Object.entries({
+    words: {
+      name: "strength on words",
+      meaning: "Mean strength, counting 0 on marks, numbers and short tokens.",
+      value: (block) => (hasWords ? index.wordStrengths[block] : undefined),
+    },
     use: { name: "use", meaning: `The share of ${tokensNoun} on which it is active.`, value: use, unit: "%" },
-    mean: { name: "mean strength", meaning: "The mean length of its code, where it is active.", value: (block) => index.strengths[block] },
-    peak: { name: "peak strength", meaning: "The length of its longest code.", value: (block) => index.peaks[block] },
+    mean: { name: "mean strength", meaning: "Its mean strength, where it is active.", value: (block) => index.strengths[block] },
+    peak: { name: "peak strength", meaning: "Its largest strength.", value: (block) => index.peaks[block] },
     dimensions: {
       name: "dimensions used",
       meaning: "How many dimensions its codes fill. It is 1 if they all lie on one axis.",
@@ -31,7 +39,7 @@ export const MEASURES = Object.fromEntries(
     },
     description: {
       name: "description score",
-      meaning: "How well its model-labelled description predicts where it fires. Chance is 0.5.",
+      meaning: `How well its ${index.areWordLists ? "tokens' embedding" : "model-labelled description"} predicts where it fires. Chance is 0.5.`,
       value: (block) => index.descriptions[block]?.score ?? undefined,
     },
     margin: {
@@ -44,7 +52,9 @@ export const MEASURES = Object.fromEntries(
 );
 
 const numbered = (names) => names.map((name, number) => [`${number}`, name]);
-const distinct = (values) => [...new Set(values)].sort().map((value) => [`${value}`, `${value}`]);
+const aboutRegion = ({ trait, sharing, blocks }, region) => `${regionName(region)} (${trait ? `${count(sharing)} of its ` : ""}${count(blocks)} blocks)`;
+const inOrder = new Intl.Collator("en", { numeric: true }).compare;
+const distinct = (values) => [...new Set(values)].sort(inOrder).map((value) => [`${value}`, `${value}`]);
 
 /** What the list can be filtered by. `has(block, choice)` says whether a block passes. */
 export const FILTERS = Object.fromEntries(
@@ -55,7 +65,7 @@ export const FILTERS = Object.fromEntries(
       has: (block, choice) => ({ active: use(block) > 0, dense: use(block) > DENSE_FROM, dead: !use(block) && index.sizes[block] > 0 })[choice],
     },
     dimensions: {
-      name: "Dimensions used",
+      name: "Dimensions",
       options: largestSize > 1 ? Array.from({ length: largestSize }, (_, i) => [`${i + 1}`, `about ${i + 1}`]) : [],
       has: (block, choice) => `${Math.round(index.dimensions[block])}` === choice,
     },
@@ -67,34 +77,68 @@ export const FILTERS = Object.fromEntries(
     },
     region: {
       name: "Region",
-      options: numbered(index.regions.map((region) => region.name)),
+      options: numbered(index.regions.map(aboutRegion)),
       has: (block, choice) => `${index.regionOf[block]}` === choice,
     },
     domain: { name: "Domain", options: numbered(index.domains), has: (block, choice) => `${index.domainOf[block]}` === choice },
+    back: {
+      name: "Comes back",
+      options: index.comesBack ? [["yes", "yes"], ["no", "no"]] : [],
+      has: (block, choice) => index.sizes[block] > 0 && Boolean(index.comesBack[block]) === (choice === "yes"),
+    },
   }).filter(([, filter]) => filter.options.length),
 );
 
-/** The settings on which a selection depends. */
-export const SELECTING = ["search", "sort", "order", "least", "most", ...Object.keys(FILTERS)];
+/** The settings that hide some blocks. */
+export const NARROWING = ["least", "most", ...Object.keys(FILTERS)];
 
-/** Returns the `blocks` to list, the `measures` on offer, the key of the `sort` in force, and what a search `found`. */
+/** The settings on which a selection depends. */
+export const SELECTING = ["search", "sort", "order", "page", ...NARROWING];
+
+/**
+ * Returns the selection that a view asks for. The list, its controls, the map and the address all follow it.
+ *   settings     Each of `SELECTING` that is in force. One that is absent, or that means nothing, is null.
+ *   blocks       The blocks to list, in order, and how many more are `hidden` by filters.
+ *   page, pages  The page to show, from 1, and their number.
+ *   measures     What the list can be sorted by, and the key of the `sort` in force.
+ *   found        What a search found, or null.
+ */
 export async function select(view) {
   const found = view.search?.trim() ? await search(view.search) : null;
   const measures = found ? { strength: strengthOn(found), ...MEASURES } : MEASURES;
-  const sort = Object.hasOwn(measures, view.sort) ? view.sort : found ? "strength" : "mean";
+  const kept = (name, isValid) => (name in view && isValid(view[name]) ? view[name] : null);
+  const settings = {
+    search: view.search ?? null,
+    sort: kept("sort", (key) => Object.hasOwn(measures, key)),
+    order: kept("order", (order) => order === "rising"),
+    least: kept("least", isFinite),
+    most: kept("most", isFinite),
+  };
+  const sort = settings.sort ?? (found ? "strength" : USUAL_SORT);
   const { value } = measures[sort];
 
-  let blocks = found ? [...found.hits.keys()] : allBlocks;
-  for (const [key, filter] of Object.entries(FILTERS)) {
-    if (key in view) blocks = blocks.filter((block) => filter.has(block, view[key]));
+  const candidates = found ? [...found.hits.keys()] : allBlocks;
+  let blocks = candidates;
+  for (const [key, { options, has }] of Object.entries(FILTERS)) {
+    settings[key] = kept(key, (choice) => options.some(([option]) => option === choice));
+    if (settings[key] !== null) blocks = blocks.filter((block) => has(block, settings[key]));
   }
-  if ("least" in view) blocks = blocks.filter((block) => value(block) >= Number(view.least));
-  if ("most" in view) blocks = blocks.filter((block) => value(block) <= Number(view.most));
+  if (settings.least !== null) blocks = blocks.filter((block) => value(block) >= Number(settings.least));
+  if (settings.most !== null) blocks = blocks.filter((block) => value(block) <= Number(settings.most));
 
-  const sign = view.order === "rising" ? 1 : -1;
-  const keyed = blocks.map((block) => ({ block, key: value(block) === undefined ? Number.MAX_VALUE : sign * value(block) }));
-  keyed.sort((a, b) => a.key - b.key);
-  return { blocks: keyed.map(({ block }) => block), measures, sort, found, isNarrowed: blocks !== allBlocks };
+  const sign = settings.order ? 1 : -1;
+  const keyOf = (block) => (block === found?.named ? -Number.MAX_VALUE : value(block) === undefined ? Number.MAX_VALUE : sign * value(block));
+  const keyed = blocks.map((block) => ({ block, key: keyOf(block) })).sort((a, b) => a.key - b.key);
+  const pages = Math.max(1, Math.ceil(blocks.length / PER_PAGE));
+  const page = clamp(Math.floor(Number(view.page)) || 1, 1, pages);
+  settings.page = page > 1 ? `${page}` : null;
+  return { settings, blocks: keyed.map(({ block }) => block), hidden: candidates.length - blocks.length, page, pages, measures, sort, found };
+}
+
+/** Returns one of `NARROWING`, with its choice, as a reader would say it. */
+export function filterInWords(key, choice) {
+  if (!(key in FILTERS)) return `at ${key} ${choice}`;
+  return `${FILTERS[key].name.toLowerCase()} ${FILTERS[key].options.find(([option]) => option === choice)[1]}`;
 }
 
 /** Returns a measure's value for a block, as text. */
@@ -104,6 +148,6 @@ export function formatted(measure, block) {
 }
 
 function strengthOn(found) {
-  const meaning = "Mean strength on the word · how often it fires there.";
-  return { name: "strength on the word", meaning, value: (block) => found.hits.get(block).strength };
+  const meaning = "Mean strength on the query · how often it fires there.";
+  return { name: "strength on the query", meaning, value: (block) => found.hits.get(block).strength };
 }
