@@ -105,7 +105,8 @@ def _open_data(claims: Sequence[_Claim]) -> tuple[Inputs, int]:
     reuse = config.data.reuse
     if model and not reuse:
         reuse = hosts.on_first(lambda: shared_reuse(runs, model))
-    return open_inputs(config, earlier, model), reuse or 1
+    parent = claims[0].parent
+    return open_inputs(config, earlier, model, parent.data if parent else None), reuse or 1
 
 
 def _record_start(inputs: Inputs, reuse: int, mesh: Mesh, held: _Claim) -> _Claim | Result:
