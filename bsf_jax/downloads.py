@@ -39,11 +39,13 @@ def _may_pass(error: BaseException) -> bool:
     from huggingface_hub import constants, errors
 
     for cause in _with_causes(error):
-        if isinstance(cause, errors.RepositoryNotFoundError):  # the Hub answers 401 for a missing or gated one too
-            return False
         if isinstance(cause, ConnectionError) and constants.HF_HUB_OFFLINE:  # the user has turned the network off
             return False
-        if status := _status_of(cause):
+        status = _status_of(cause)
+        if isinstance(cause, errors.HfHubHTTPError) and status == HTTPStatus.UNAUTHORIZED:
+            # The Hub answers 401 for a missing or gated repository too.
+            return "Invalid credentials" in cause.response.headers.get("X-Error-Message", "")
+        if status:
             return status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _TRY_LATER
         if isinstance(cause, errors.HTTPError | aiohttp.ClientError | ConnectionError | TimeoutError):
             return True
