@@ -152,32 +152,16 @@ def settings_by_run(folder: Path) -> dict[str, dict[str, Any]]:
     return settings
 
 
-def earlier_of(workdir: Workdir, config: ConfigDict) -> dict[str, Any]:
-    """Returns a run's `Workdir.earlier`. A sweep's run that has not begun takes that of one that has read its data.
-
-    So all the runs get the same commit of the model, and the same sample of the text.
-    """
-    return (_first_reader(workdir.folder, config) or workdir).earlier
-
-
 def check_same_data(run: Path, config: ConfigDict, data: Mapping[str, Any]) -> None:
     """Refuses a run of a sweep if its data has changed since another run read it. The table would compare the two."""
-    if other := _first_reader(run, config):
-        name = other.folder.name
-        advice = f"The data has changed since the sweep's run {name}. Undo the change, or choose a new workdir."
-        files.refuse_changes(other.record["data"], data, advice)
-
-
-def _first_reader(run: Path, config: ConfigDict) -> Workdir | None:
-    """For a sweep's run that has not begun, returns one that has, and whose settings for the data are the same."""
     if Workdir(run).is_used or not (run.parent / MANIFEST).exists():
-        return None
+        return
     settings = data_settings(config)
     for name in read_sweep(run.parent):
         other = Workdir(run.parent / name)
         if other.is_used and data_settings(from_settings(other.record["config"])) == settings:
-            return other
-    return None
+            advice = f"The data has changed since the sweep's run {name}. Undo the change, or choose a new workdir."
+            return files.refuse_changes(other.record["data"], data, advice)
 
 
 def read_sweep(folder: Path) -> dict[str, dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import functools
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +94,7 @@ class Workdir:
         derived: Mapping[str, Any],
         data: Mapping[str, Any],
         checksums: Mapping[str, int],
-        training_chunks: tuple[int, int],
+        training_chunks: Sequence[Any],
         fingerprint: str,
     ) -> dict[str, Any]:
         """Records this start of the run, and returns the record. Refuses data that differs from an earlier start's.

@@ -182,11 +182,11 @@ def _resolve(config: ConfigDict, device: Device) -> _Job:
             raise BsfError(f"{config.train.start_from} has thresholds and no k. For a plan, set model.k.")
     if config.data.dtype == "auto":
         config.data.dtype = "float32" if device.hardware.platform == "cpu" else "bfloat16"
-    width, model = _inspect(config, has_data)
+    width, context_length, model = _inspect(config, has_data)
     config.data.width = width
     checked(config)
     reuse = default_reuse(config, model) if model else 1
-    config.update_from_flattened_dict(derive_settings(config, width, config.train.tokens, reuse))
+    config.update_from_flattened_dict(derive_settings(config, width, config.train.tokens, reuse, context_length))
     sizes = sizes_of(config, width)
     return _Job(config, sizes, choose(config.kernels, device.hardware, sizes), model, device)
 
@@ -206,22 +206,25 @@ def _device(name: str) -> Device:
     return DEVICES[name.lower()]
 
 
-def _inspect(config: ConfigDict, has_data: bool) -> tuple[int, "LanguageModel | None"]:
-    """Returns the data's width, and the model if it is streamed. It reads only headers."""
+def _inspect(config: ConfigDict, has_data: bool) -> tuple[int, int, "LanguageModel | None"]:
+    """Returns the data's width, a saved context length or 0, and the model if it is streamed. It reads only headers."""
     data = config.data
     if data.path.startswith(synthetic.PREFIX):
-        return synthetic.parse(data.path).width, None
+        return synthetic.parse(data.path).width, 0, None
     if has_data and data.path:
         first = to_path(split_paths(data.path)[0])
-        is_store = (first / store.HEADER).exists()
-        return store.Store(first).contents.width if is_store else Arrays(split_paths(data.path)).width, None
+        if (first / store.HEADER).exists():
+            contents = store.Store(first).contents
+            return contents.width, contents.site.context_length, None
+        arrays = Arrays(split_paths(data.path))
+        return arrays.width, arrays.sequence_length, None
     is_stream = data.text or data.images
     if not is_stream and data.width:
-        return data.width, None
+        return data.width, 0, None
     if not data.model:
         raise BsfError("A plan needs the data's width. Set data.path, data.model or data.width.")
     model = open_model(data)
     if not is_stream:
-        return model.width, None
+        return model.width, 0, None
     model.check_site(data.layer, data.context_length, data.site)
-    return model.width, model
+    return model.width, 0, model

@@ -28,7 +28,7 @@ def in_empty_queue(tmp_path, monkeypatch):
 
 def test_a_sweep_runs_as_an_array(planted_file, tmp_path):
     flags = train_flags(planted_file, tmp_path / "it's a sweep", **ANY_MESH)
-    bsf("launch", "slurm", "--processes-per-node=2", "--", "sweep", *flags, "--over=train.learning_rate=0.02,1e12,0.04")
+    bsf("launch", "slurm", "--processes-per-node=2", "--", "sweep", *flags, "--over=train.learning_rate=0.02,1e38,0.04")
     wait_until(lambda: not queue(), seconds=240, pause=1)
     table = (tmp_path / "it's a sweep/results.csv").read_text()
     assert (table.count("finished"), table.count("failed")) == (2, 1)

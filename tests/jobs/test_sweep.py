@@ -154,7 +154,7 @@ def test_runs_trained_together_equal_runs_trained_alone(streaming, tmp_path):
     """One is fresh, one resumes part-way, and one diverges."""
     configs = {
         tmp_path / "fresh": small_config("", **streaming, model__k=3),
-        tmp_path / "diverging": small_config("", **streaming, train__learning_rate=1e12),
+        tmp_path / "diverging": small_config("", **streaming, train__learning_rate=1e38),
         tmp_path / "resumed": small_config("", **streaming, model__block_size=3),
     }
     alone = {name: train(configs[tmp_path / name], tmp_path / f"{name}-alone") for name in ("fresh", "resumed")}
@@ -168,7 +168,7 @@ def test_runs_trained_together_equal_runs_trained_alone(streaming, tmp_path):
 
 @pytest.mark.usefixtures("without_torch")
 def test_a_sweep_on_two_hosts_goes_on_past_a_failure_and_skips_what_is_finished(streaming, tmp_path):
-    flags = [*train_flags("", tmp_path, **streaming, **ANY_MESH), "--over=train.learning_rate=1e12,0.02,0.04"]
+    flags = [*train_flags("", tmp_path, **streaming, **ANY_MESH), "--over=train.learning_rate=1e38,0.02,0.04"]
     result = json.loads(bsf(*on(2), "sweep", *flags, "--json", code=2).stdout)
     assert [row["state"] for row in result["runs"]] == ["failed", "finished", "finished"]
     with (tmp_path / "results.csv").open() as file:
@@ -176,7 +176,7 @@ def test_a_sweep_on_two_hosts_goes_on_past_a_failure_and_skips_what_is_finished(
     assert "diverged" in rows[0]["cause"]
     assert float(rows[1]["eval_fvu"]) == load_dictionary(tmp_path / "learning_rate=0.02").metrics["eval_fvu"]
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
-    assert bsf("sweep", *flags, "--dry-run").stdout == "learning_rate=1000000000000.0\n"
+    assert bsf("sweep", *flags, "--dry-run").stdout == "learning_rate=1e+38\n"
     assert "model.k: was 2, now 3" in bsf("sweep", *flags, "--config.model.k=3", code=2).stderr
 
 
