@@ -2,14 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH_VENV ?= .venv-bench
+LATEST_VENV ?= .venv-latest
 KERNEL_VENV ?= .venv-kernels
 KERNEL_PYTHON ?= python3.12
 TEST_PACKAGES := $(VENV)/.has-demo $(VENV)/.has-test $(VENV)/.has-dictionary-learning
 # The tests' programs are tiny, so optimising them takes longer than running them. `test-kernels` does optimise.
-PYTEST := JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_parallel_codegen_split_count=1 OMP_NUM_THREADS=1 \
-  $(BIN)/pytest -rfEs --numprocesses=2 --dist=worksteal
+QUICK := PYTHONDONTWRITEBYTECODE= JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_parallel_codegen_split_count=1 OMP_NUM_THREADS=1
+PYTEST := pytest -rfEs --numprocesses=2 --dist=worksteal
 
-.PHONY: demo notebook test test-long lint test-kernels test-slurm bench
+.PHONY: demo notebook test test-long test-latest test-latest-jax lint test-kernels test-slurm bench
 
 # Harvesting first runs GPT-2 once, for three passes of training and for the codes.
 demo: $(VENV)/.has-demo
@@ -26,11 +27,23 @@ notebook: demo $(VENV)/.has-notebook
 # The report is tested in the `chromium` on the PATH, or else in Playwright's own.
 test: $(TEST_PACKAGES)
 	command -v chromium || $(BIN)/playwright install chromium
-	$(PYTEST) -m 'not long'
+	$(QUICK) $(BIN)/$(PYTEST) -m 'not long'
 
 # Jobs of several processes that are killed and resumed, and steering measured on the whole of GPT-2.
 test-long: $(TEST_PACKAGES)
-	$(PYTEST) -m long
+	$(QUICK) $(BIN)/$(PYTEST) -m long
+
+# SAELens holds transformers back, so what leans on transformers or the Hub is tested again on the versions that
+# `pip install .` resolves. Delete $(LATEST_VENV) to resolve them anew.
+test-latest: $(LATEST_VENV)/.ready
+	$(QUICK) $(LATEST_VENV)/bin/$(PYTEST) -m 'not long' tests/lm tests/data tests/lens tests/test_torch.py \
+	  tests/test_sharing.py tests/formats/test_spelling.py tests/evaluation/test_answers.py bsf_jax/lm bsf_jax/torch
+
+# Python 3.11 holds jax back. These run the models, checkpoints and several hosts on the newest, and need no PyTorch.
+test-latest-jax: $(KERNEL_VENV)/.ready
+	JAX_PLATFORMS=cpu $(QUICK) $(KERNEL_VENV)/bin/$(PYTEST) -m 'not long' -k 'not bert' tests/released tests/test_mesh.py \
+	  tests/lm/test_attention.py tests/lm/test_linear_attention.py \
+	  tests/jobs/test_hosts.py::test_a_signal_to_any_one_host_saves_and_stops_all
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -59,6 +72,14 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 # Its files are a reference for our importer. Its own dependencies would clash with ours.
 $(VENV)/.has-dictionary-learning: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps dictionary-learning==0.1.0
+	touch $@
+
+# The plain installation comes first, and the tests' packages may not change its versions of the main libraries.
+$(LATEST_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(LATEST_VENV)
+	$(LATEST_VENV)/bin/python -m pip install --quiet --no-compile --editable .
+	$(LATEST_VENV)/bin/python -m pip freeze | grep -iE '^(huggingface.hub|jax|tokenizers|transformers)==' > $@.txt
+	$(LATEST_VENV)/bin/python -m pip install --quiet --no-compile --requirement $@.txt --editable '.[test-latest]'
 	touch $@
 
 $(KERNEL_VENV)/.ready: pyproject.toml

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from bsf_jax import lm
+from bsf_jax.data.special_tokens import delimiters_of
 from bsf_jax.errors import BsfError
 from tests.helpers import hf_residual, worst_token_error
 
@@ -35,7 +36,7 @@ def test_real_models_match_transformers(name):
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32").eval()
     sentences = (f"{month} has {days} days, and then it ends." for month in ("March", "June") for days in (28, 30, 31))
     text = model.repository.tokenizer(" ".join(sentences))["input_ids"]
-    tokens = [[model.repository.opening_token, *text]]
+    tokens = [[*delimiters_of(model.repository).opening, *text]]
     layers = model.num_layers // 2, model.num_layers - 1
     rounded = [hf_residual(reference, tokens, layer) for layer in layers]
     for layer, ours, theirs in zip(layers, model.residuals(tokens, layers), rounded, strict=True):
