@@ -74,8 +74,15 @@ def order_of(config: ConfigDict, chunk_lengths: Int[np.ndarray, " chunks"]) -> O
     data = config.data
     # A run that reuses reads only what it needs, so that its last buffer is served as often as the others.
     most_tokens = tokens_to_read(config) if data.reuse > 1 else None
-    sizes = config.train.batch_size, data.shuffle_tokens, data.read_tokens
-    return Order(chunk_lengths, config.seed, *sizes, data.reuse, most_tokens)
+    return Order(
+        chunk_lengths,
+        seed=config.seed,
+        batch_size=config.train.batch_size,
+        buffer_tokens=data.shuffle_tokens,
+        run_tokens=data.read_tokens,
+        reuse=data.reuse,
+        most_tokens=most_tokens,
+    )
 
 
 def _report_use(config: ConfigDict, data: Split, order: Order) -> None:
