@@ -6,6 +6,7 @@ from benchmarks.common import LARGE
 from bsf_jax.data.order import Order
 from bsf_jax.data.passes import Capacity, pack
 from bsf_jax.data.shard_writer import default_shard_tokens, shards_per_group
+from bsf_jax.formats.site import Delimiters
 from bsf_jax.formats.windows import Layout, edges_of
 from bsf_jax.training.defaults import derive_settings
 
@@ -21,7 +22,9 @@ def useful_shares(document_lengths, context, devices, most=4):
     capacity = Capacity.of("gpu", min(devices, _DEVICES_OF_A_HOST))
 
     def positions_run(lengths):
-        return sum(each.rows.size for each in pack(np.zeros(lengths.sum(), int), lengths, 0, context, capacity))
+        return sum(
+            each.rows.size for each in pack(np.zeros(lengths.sum(), int), lengths, Delimiters((0,)), context, capacity)
+        )
 
     windows_per_shard = max(1, default_shard_tokens(_TOKENS, LARGE.d) // context)
     group = windows_per_shard * shards_per_group(windows_per_shard * lengths.mean(), capacity)

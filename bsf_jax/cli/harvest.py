@@ -37,7 +37,8 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     inputs.add_argument("--images", nargs="+", help="Files or folders of images, for a vision model.")
     parser.add_argument("--tokens", required=True, type=parse_count, help="How many tokens to save, such as 1e6.")
     parser.add_argument("--out", required=True, help="The folder to write the store to.")
-    add_fields(parser, "revision", "text_field", "context_length", "dtype", "backend", "trust_remote_code")
+    add_fields(parser, "revision", "text_field", "context_length")
+    add_fields(parser, "dtype", "max_rounding_noise", "backend", "trust_remote_code")
     return [parser]
 
 

@@ -11,7 +11,7 @@ from bsf_jax.data.sources import ArraySource, Source, TextSource
 from bsf_jax.data.token_arrays import TokenArrays
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.arrays import Arrays
-from bsf_jax.formats.site import Site
+from bsf_jax.formats.site import UNRECORDED, Site
 
 _log = logging.getLogger(__name__)
 
@@ -59,6 +59,8 @@ def at_site(source: ArraySource, site: Site, data: ConfigDict) -> Source:
 
 def _as_documents(source: ArraySource, site: Site, data: ConfigDict) -> TokenArrays:
     # transformers takes seconds to import, which other arrays need not wait for.
+    from bsf_jax.data.earlier_releases import EarlierTokenizer
+    from bsf_jax.data.special_tokens import delimiters_of
     from bsf_jax.data.tokenizer import Tokenizer
     from bsf_jax.lm.repository import Repository
 
@@ -69,5 +71,7 @@ def _as_documents(source: ArraySource, site: Site, data: ConfigDict) -> TokenArr
             f"The arrays have width {source.width} and are said to be of layer {site.layer}, but {data.model} has "
             f"width {config.hidden_size} and layers 0 to {config.num_hidden_layers - 1}."
         )
-    site = dataclasses.replace(site, context_length=data.context_length)
-    return TokenArrays(source, site, repository, Tokenizer(repository))
+    delimiters = delimiters_of(repository, site.delimiters)
+    site = dataclasses.replace(site, context_length=data.context_length, delimiters=site.delimiters or delimiters)
+    tokenizer = EarlierTokenizer(repository) if site.delimiters == UNRECORDED else Tokenizer(repository)
+    return TokenArrays(source, site, repository, tokenizer, delimiters)

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from tqdm import tqdm
 
 from bsf_jax.data.passes import Capacity, Pass, pack
+from bsf_jax.data.special_tokens import delimiters_of
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.site import Site
@@ -22,24 +23,26 @@ _PASSES_IN_FLIGHT = 2
 class PassOutput(NamedTuple):
     """What one forward pass computed. The devices may still be working on it."""
 
-    rows: Int[np.ndarray, "n *T"]  # which of the text's tokens lies at each position, or -1 for BOS and padding
+    rows: Int[np.ndarray, "n *T"]  # which of the text's tokens lies at each position, or -1 for delimiters and padding
     activations: list[Float[Any, "n *T d"]]  # for each layer
 
 
 def capture(
-    model: LanguageModel, site: Site, token_ids: Int[np.ndarray, " N"], lengths: Int[np.ndarray, " n"], context: int
+    model: LanguageModel, site: Site, token_ids: Int[np.ndarray, " N"], lengths: Int[np.ndarray, " n"]
 ) -> Float[np.ndarray, "N d"]:
     """Returns the activations of windows that lie end to end in `token_ids`, rounded as a store rounds them."""
-    outputs = run_passes(model, pack_for(model, token_ids, lengths, context), [site.layer], site.kind)
+    outputs = run_passes(model, pack_for(model, site, token_ids, lengths), [site.layer], site.kind)
     wait = start_copying(model, outputs, len(token_ids), [site.layer])
     return wait()[0]
 
 
 def pack_for(
-    model: LanguageModel, token_ids: Int[np.ndarray, " N"], lengths: Int[np.ndarray, " n"], context_length: int
+    model: LanguageModel, site: Site, token_ids: Int[np.ndarray, " N"], lengths: Int[np.ndarray, " n"]
 ) -> list[Pass]:
-    """Returns the passes in which this host runs some windows through the model."""
-    return pack(token_ids, lengths, model.repository.opening_token, context_length, Capacity.of_this_host())
+    """Returns the passes in which this host runs some windows through the model, with the site's delimiters."""
+    delimiters = delimiters_of(model.repository, site.delimiters)
+    longest = max(site.context_length, int(lengths.max()) + delimiters.positions)
+    return pack(token_ids, lengths, delimiters, longest, Capacity.of_this_host())
 
 
 def run_passes(model: LanguageModel, passes: Iterable[Pass], layers: Sequence[int], site: str) -> Iterator[PassOutput]:

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.conversations import Messages, is_parts, with_decoded_arguments, with_text_content
+from bsf_jax.formats.conversations import Messages, RefusedChat, is_parts, with_decoded_arguments, with_text_content
 from bsf_jax.lm.repository import Repository
 
 # The date that templates see, which must never change: documents are recognised by their text.
@@ -22,15 +22,22 @@ _REPLACEMENTS = "".join(f".replace({directive!r}, {TODAY.strftime(directive)!r})
 _STOPPED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _REPLACEMENTS + " }}{% endmacro %}\n"
 
 
-def render_chat(repository: Repository, messages: Messages, /, **variables: Any) -> str:
-    """Returns the text of `apply_chat_template`, without an opening BOS, since every window gets one.
+def render_chat(repository: Repository, messages: Messages, is_prompt: bool = False, /, **variables: Any) -> str:
+    """Returns the text of `apply_chat_template`.
+
+    A prompt ends where the assistant writes next: after the generation prompt, or inside a last message of its own.
 
     The template gets the messages as they are, if it can take them. If not, it gets each content as one string,
     and after that each tool call's arguments as a dict. `variables` are such as `tools`.
     """
     if not repository.tokenizer.chat_template:
         raise BsfError(f"It is a conversation, and {repository.name} has no chat template.")
-    render = functools.partial(_render, repository, variables)
+    # A record may set a template's variables, but not the function's own options, such as another template.
+    reserved = _parameters(type(repository.tokenizer).apply_chat_template) - {"tools", "documents"}
+    options = {name: value for name, value in variables.items() if name not in reserved}
+    if is_prompt:
+        options["continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"] = True
+    render = functools.partial(_render, repository, options)
     as_text = [with_text_content(message) for message in messages]
     with contextlib.suppress(BsfError):
         if as_text != messages and _reads_parts(render, messages):
@@ -52,19 +59,15 @@ def _reads_parts(render: Callable[[Messages], str], messages: Messages) -> bool:
     return text.count(part["text"]) >= with_parts and str(part) not in text
 
 
-def _render(repository: Repository, variables: dict[str, Any], messages: Messages) -> str:
+def _render(repository: Repository, options: dict[str, Any], messages: Messages) -> str:
     tokenizer = repository.tokenizer
-    # A record may set a template's variables, but not the function's own options, such as another template.
-    options = _parameters(type(tokenizer).apply_chat_template) - {"tools", "documents"}
-    variables = {name: value for name, value in variables.items() if name not in options}
     try:
-        template = tokenizer.get_chat_template(tools=variables.get("tools"))
+        template = tokenizer.get_chat_template(tools=options.get("tools"))
         if "strftime_now" in template:
             template = _STOPPED_CLOCK + template
-        text = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **variables)
+        return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
     except (jinja2.TemplateError, TypeError, ValueError) as error:
-        raise BsfError(f"The chat template of {repository.name} refuses it: {error}") from None
-    return text.removeprefix(tokenizer.bos_token or "")
+        raise RefusedChat(f"The chat template of {repository.name} refuses it: {error}") from None
 
 
 @functools.cache

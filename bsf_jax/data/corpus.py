@@ -6,7 +6,6 @@ import os
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -58,9 +57,3 @@ def lay_out(documents: Sequence[Int[np.ndarray, " tokens"]], hashes: Sequence[by
     order = order[lengths[order] > 0]
     layout = Layout(order, document_hashes[order], edges_of(lengths[order]), context_length)
     return Corpus(np.concatenate([documents[i] for i in order]), layout)
-
-
-def tokenize(tokenizer: Any, texts: list[str], is_chat: bool = False, **options: Any) -> Any:
-    """Tokenizes texts, and adds no special token. Outside a chat, "<|endoftext|>" is read as plain characters."""
-    plain = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-    return tokenizer(texts, split_special_tokens=not is_chat, **plain, **options)

@@ -30,7 +30,7 @@ def harvest(stream: Stream, out: paths.PathLike, shard_tokens: int | None = None
 def harvest_layers(stream: Stream, outs: Mapping[int, paths.PathLike], shard_tokens: int | None = None) -> list[Store]:
     """Like `harvest`, for a store at each of several layers, from one pass of the model. `outs` is by layer."""
     earlier = earlier_header(outs.values())
-    stream = stream.resuming(earlier.get("token_digest"))
+    stream = stream.resuming(earlier)
     stream.report_omissions()
     streams = {paths.to_path(out): stream.at(layer) for layer, out in outs.items()}
     shard_tokens = shard_tokens or default_shard_tokens(stream.contents.tokens, stream.contents.width)

@@ -1,5 +1,6 @@
 """A vision model's patches as a stream. An image is a document of one window, and a patch's place is its token id."""
 
+import dataclasses
 import hashlib
 import io
 from collections.abc import Iterator, Sequence
@@ -12,12 +13,15 @@ from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from bsf_jax import left_out
+from bsf_jax.config import check_count
 from bsf_jax.data.capture import PassOutput
 from bsf_jax.data.corpus import lay_out
-from bsf_jax.data.stream import Stream, check_count
+from bsf_jax.data.models import site_of
+from bsf_jax.data.stream import Stream
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.finding import find_files
 from bsf_jax.formats.paths import PathLike
+from bsf_jax.formats.site import UNRECORDED
 from bsf_jax.formats.text import Document
 from bsf_jax.lm import LanguageModel
 
@@ -36,7 +40,7 @@ class ImageStream(Stream):
         patch = getattr(model.config, "patch_size", None)
         if not isinstance(patch, int) or not hasattr(model, "image_activations"):
             raise BsfError(f"{model.repository.name} is not a vision transformer with square patches.")
-        self._model: Any = model
+        self.model = model
         found = find_files(images, lambda path: path.suffix.lower() in _SUFFIXES, "images", train_only=True)
         # Folders are often sorted by class, and a short harvest should sample them all.
         found.sort(key=lambda path: hashlib.sha256(bytes(Path(*path.parts[-2:]))).digest())
@@ -49,7 +53,8 @@ class ImageStream(Stream):
             hashes = [hashlib.sha256(read_image(path, counts).tobytes()).digest()[:8] for path in checked]
         corpus = lay_out([patches] * len(hashes), hashes, len(patches) + 1)
         digest = hashlib.sha256(corpus.layout.document_hashes.data).hexdigest()[:16]
-        super().__init__(model, layer, site, corpus, digest)
+        where = site_of(model, layer, corpus.layout.context_length, site)
+        super().__init__(model, dataclasses.replace(where, delimiters=UNRECORDED), corpus, digest)
 
     def documents(self) -> Iterator[Document]:
         """Yields a document with no text for each image. Its domain is the name of its folder."""
@@ -67,12 +72,13 @@ class ImageStream(Stream):
             for path, image in zip(paths, pixels, strict=True):
                 if image.shape != self._shape:
                     raise BsfError(f"The model's processor makes {image.shape} of {path}, and {self._shape} of others.")
-            by_layer = self._model.image_activations(np.stack(pixels), layers, self.contents.site.kind)
+            model: Any = self.model  # only the PyTorch back end reads images
+            by_layer = model.image_activations(np.stack(pixels), layers, self.contents.site.kind)
             rows = first * patches + np.arange(len(paths) * patches)
             yield PassOutput(rows, [each[:, -patches:].reshape(len(rows), -1) for each in by_layer])
 
     def _pixels(self, path: Path) -> Float[np.ndarray, "3 H W"]:
-        return np.asarray(self._model.repository.image_processor(read_image(path))["pixel_values"][0], np.float32)
+        return np.asarray(self.model.repository.image_processor(read_image(path))["pixel_values"][0], np.float32)
 
 
 def read_image(path: Path, counts: left_out.Counts | None = None) -> Image.Image:

@@ -13,12 +13,22 @@ import numpy as np
 from jaxtyping import UInt64
 from ml_collections import ConfigDict
 
-from bsf_jax.config import split_paths
+from bsf_jax.config import MAX_TOKENS, split_paths
 from bsf_jax.data.array_sites import at_site, declared_site, site_like
 from bsf_jax.data.hashes import NOTHING
 from bsf_jax.data.held_out import HeldOut, check_separate, hold_out, last_held_out, read_held_out, rest_of
 from bsf_jax.data.models import open_model
-from bsf_jax.data.sources import ArraySource, Source, Split, TextSource, arrays_of, open_source, report_omissions, whole
+from bsf_jax.data.sources import (
+    BY_HASH,
+    ArraySource,
+    Source,
+    Split,
+    TextSource,
+    arrays_of,
+    open_source,
+    report_omissions,
+    whole,
+)
 from bsf_jax.data.trained_on import hashes_of, unseen_part
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn
@@ -83,11 +93,17 @@ def open_streamed_model(config: ConfigDict, earlier: Mapping[str, Any]) -> "Lang
     return None if config.data.path else open_model(config.data, _earlier_site(earlier))
 
 
-def open_inputs(config: ConfigDict, earlier: Mapping[str, Any], model: "LanguageModel | None" = None) -> Inputs:
+def open_inputs(
+    config: ConfigDict,
+    earlier: Mapping[str, Any],
+    model: "LanguageModel | None" = None,
+    parent_data: Mapping[str, Any] | None = None,
+) -> Inputs:
     """Opens a run's data, and splits it. `earlier` is `Workdir.earlier`, or empty for a run that has not begun.
 
     If the data is as it was, the sample and the split are those of the run's first start, whatever release made it.
     `model` is from `open_streamed_model`, if the caller has opened it already.
+    `parent_data` is what a warm start's dictionary recorded of its data.
     """
     before = earlier.get("data", {})
     source = open_training_source(config, earlier, model)
@@ -103,7 +119,10 @@ def open_inputs(config: ConfigDict, earlier: Mapping[str, Any], model: "Language
     if is_same_data(before, source):
         training = training_part(config, before, source)
         return Inputs(training, rest_of(training), config.eval.tokens)
-    return Inputs(*hold_out(source, config.eval.tokens), config.eval.tokens)
+    # On its parent's data, a warm start can be judged only on what the parent held out.
+    parent_data = parent_data or {}
+    by_hash = not is_same_data(parent_data, source) or BY_HASH in parent_data.get("training_chunks", ())
+    return Inputs(*hold_out(source, config.eval.tokens, by_hash), config.eval.tokens)
 
 
 def open_training_source(
@@ -123,8 +142,9 @@ def open_training_source(
         held_out = config.eval.tokens + _DOCUMENT_SLACK if config.eval.tokens and not config.eval.path else 0
         inputs = _paths(data.text or data.images, earlier)
         # With reuse, the model runs on only some of the sample's windows. They then come from more documents.
-        stream = open_stream(data, inputs, config.train.tokens + held_out, earlier=earlier_site, model=model)
-        source = TextSource(stream.resuming(before.get("token_digest")))
+        tokens = min(config.train.tokens + held_out, MAX_TOKENS)
+        stream = open_stream(data, inputs, tokens, earlier=earlier_site, model=model)
+        source = TextSource(stream.resuming(before))
     _check_site(config, source)
     return source
 
@@ -138,7 +158,7 @@ def is_same_data(before: Mapping[str, Any], source: Source) -> bool:
 def training_part(config: ConfigDict, before: Mapping[str, Any], source: Source) -> Split:
     """Returns the part of a run's own data that it trains on."""
     if "training_chunks" in before:
-        return Split(source, *before["training_chunks"])
+        return Split.from_record(source, before["training_chunks"])
     if config.eval.path or not config.eval.tokens:
         return whole(source)
     return last_held_out(source, config.eval.tokens)
@@ -178,12 +198,27 @@ def open_stream(
         model: The model of `data`, if it is open already.
     """
     from bsf_jax.data.images import ImageStream
+    from bsf_jax.data.rounding import in_accurate_type
     from bsf_jax.data.stream import TextStream
 
     model = model or open_model(data, earlier)
+    stream: Stream
     if data.images:
-        return ImageStream(model, data.layer, inputs, tokens, data.site)
-    return TextStream(model, data.layer, inputs, tokens, data.context_length, data.text_field, trained_on, data.site)
+        stream = ImageStream(model, data.layer, inputs, tokens, data.site)
+    else:
+        stream = TextStream(
+            model,
+            data.layer,
+            inputs,
+            tokens,
+            context_length=data.context_length,
+            text_field=data.text_field,
+            trained_on=trained_on,
+            site=data.site,
+            delimiters=earlier.delimiters if earlier else None,
+        )
+    is_type_free = data.dtype == "auto" and (not earlier or earlier.compute_dtype == "auto")
+    return in_accurate_type(stream, data.max_rounding_noise) if is_type_free else stream
 
 
 def _earlier_site(earlier: Mapping[str, Any]) -> Site | None:
@@ -195,6 +230,8 @@ def _with_declared_site(source: ArraySource, data: ConfigDict, earlier: Site | N
     site = declared_site(source.arrays, data)
     if site and earlier and earlier.model:  # `data.model` may now be the folder of a copy
         site = dataclasses.replace(site, model=earlier.model, revision=earlier.revision)
+    if site and earlier:
+        site = dataclasses.replace(site, delimiters=earlier.delimiters)
     return at_site(source, site, data) if site else source
 
 

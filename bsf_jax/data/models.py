@@ -1,6 +1,7 @@
 """Opens a language model, and recognises it as the one that a run, a store or a dictionary was made with."""
 
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ml_collections import ConfigDict
@@ -16,22 +17,30 @@ _log = logging.getLogger(__name__)
 def open_model(data: ConfigDict, earlier: Site | None = None) -> "LanguageModel":
     """Opens the model of a config's `data` section. `earlier` is the site of the work that it is to go on with.
 
-    The model then keeps that work's type, unless `data` names one. A copy of that work's model goes by its name.
+    The model then keeps that work's type, unless `data` names one. It stays at the commit that the work recorded,
+    wherever its branch has moved since. A copy of that work's model goes by its name.
     """
     # transformers takes seconds to import, which runs from disk need not wait for.
     from bsf_jax import lm
 
     dtype = earlier.compute_dtype if earlier and data.dtype == "auto" else data.dtype
-    model = lm.load(data.model, data.revision or None, dtype, data.backend, data.trust_remote_code)
+    is_asked_again = earlier and not earlier.is_local and (data.model, data.revision) == (earlier.model, earlier.branch)
+    revision = earlier.revision if earlier and is_asked_again and not _is_folder(data.model) else data.revision
+    model = lm.load(data.model, revision or None, dtype, data.backend, data.trust_remote_code)
     if earlier and earlier.revision and (_names_a_branch_of(earlier, data) or _is_the_model_of(earlier, model)):
-        model.stands_for = earlier.model, earlier.revision
+        model.repository.stands_for = earlier.model, earlier.revision, earlier.branch
     return model
 
 
 def site_of(model: "LanguageModel", layer: int, context_length: int, kind: str = "residual") -> Site:
     """Returns a site of this model. It reads samples of the weights, for the fingerprint."""
-    name, revision = model.stands_for or (model.repository.name, model.repository.revision)
-    return Site(name, revision, layer, context_length, model.dtype, model.fingerprint(layer), kind)
+    repository = model.repository
+    name, revision, branch = repository.stands_for or (repository.name, repository.revision, repository.branch)
+    return Site(name, revision, layer, context_length, model.dtype, model.fingerprint(layer), kind, branch=branch)
+
+
+def _is_folder(model: str) -> bool:
+    return Path(model).expanduser().is_dir()
 
 
 def _names_a_branch_of(earlier: Site, data: ConfigDict) -> bool:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from bsf_jax.formats.site import Delimiters
 from bsf_jax.formats.windows import edges_of, ranges
 from bsf_jax.kernels.tiling import round_up
 
@@ -19,11 +20,11 @@ _MOST_PADDING = 1 / 32  # of all sequences, to give the last pass a shape that h
 
 
 class Pass(NamedTuple):
-    """The input of one forward pass. Each sequence holds several windows end to end, each opening with BOS."""
+    """The input of one forward pass. Each sequence holds several windows end to end, each with its delimiters."""
 
     token_ids: Int[np.ndarray, "n T"]
     positions: Int[np.ndarray, "n T"]  # from 0 in each window, and -1 for padding
-    rows: Int[np.ndarray, "n T"]  # which of the text's tokens lies here, or -1 for BOS and padding
+    rows: Int[np.ndarray, "n T"]  # which of the text's tokens lies here, or -1 for delimiters and padding
 
 
 class Capacity(NamedTuple):
@@ -46,21 +47,24 @@ class Capacity(NamedTuple):
 def pack(
     token_ids: Int[np.ndarray, " N"],
     lengths: Int[np.ndarray, " windows"],
-    bos: int,
+    delimiters: Delimiters,
     context_length: int,
     capacity: Capacity,
 ) -> list[Pass]:
     """Returns the passes that hold these windows. All but the last have the same shape."""
-    sequence_length, starts = _place_windows(lengths + 1, context_length, capacity.positions)
+    sizes = lengths + delimiters.positions
+    sequence_length, starts = _place_windows(sizes, context_length, capacity.positions)
     used_sequences = int(starts.max()) // sequence_length + 1
     counts = _sequences_per_pass(used_sequences, sequence_length, capacity)
 
-    slots = ranges(starts + 1, starts + 1 + lengths)
-    packed_ids = np.full(counts.sum() * sequence_length, bos, np.int32)
+    text_starts = starts + len(delimiters.opening)
+    slots = ranges(text_starts, text_starts + lengths)
+    packed_ids = np.zeros(counts.sum() * sequence_length, np.int32)
     packed_ids[slots] = token_ids
+    packed_ids[ranges(starts, text_starts)] = np.tile(delimiters.opening, len(starts))
+    packed_ids[ranges(text_starts + lengths, starts + sizes)] = np.tile(delimiters.closing, len(starts))
     positions = np.full_like(packed_ids, -1)
-    positions[starts] = 0
-    positions[slots] = slots - np.repeat(starts, lengths)
+    positions[ranges(starts, starts + sizes)] = ranges(np.zeros_like(sizes), sizes)
     rows = np.full_like(packed_ids, -1)
     rows[slots] = np.arange(len(slots))
 

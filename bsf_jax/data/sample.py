@@ -7,10 +7,8 @@ tokens, and only those are tokenized. The sample depends neither on the number o
 import dataclasses
 import functools
 import hashlib
-import importlib.metadata
 import itertools
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,15 +21,13 @@ from bsf_jax.data.hashes import NOTHING, is_among
 from bsf_jax.data.survey import Survey, survey_at_random, survey_in_turn
 from bsf_jax.data.text_files import TextFiles
 from bsf_jax.data.token_shards import Catalogue, read_catalogue, tokenize_shards
-from bsf_jax.data.tokenizer import Tokenizer
 from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.paths import read_range
 from bsf_jax.formats.tensor_header import make_header, read_header
 from bsf_jax.formats.windows import Layout, edges_of, ranges
-from bsf_jax.lm.repository import Repository
 
-_CACHE_VERSION = 3  # raise it when the same files would give other documents, or the cache's files change
+_CACHE_VERSION = 4  # raise it when the same files would give other documents, or the cache's files change
 # A sample is drawn from at least this much text, and from 16 times its own size at about 4 bytes a token.
 _LEAST_SURVEYED_BYTES = 2**29
 _SURVEYED_BYTES_PER_TOKEN = 64
@@ -42,7 +38,7 @@ class Sample:
     """Documents that lie tokenized in the cache. Only what is asked for is read."""
 
     def __init__(self, cache: Cache, name: str):
-        self.stamp = f"{cache.folder.name}/{name}"  # it changes if the files are touched
+        self.stamp = f"{cache.folder.name}/{name}"  # it changes if the files do
         self._cache = cache
         self._index = cache.read(name)
         self._about = from_array(self._index["about"])
@@ -50,12 +46,19 @@ class Sample:
         self.digest: str = self._about["digest"]
         self.files: list[str] = [f"ids-{self.digest}", *self._about["shards"]]
         self.omissions = [left_out.Omission(*omission) for omission in self._about["omissions"]]
+        self.special_tokens: int = self._about["special_tokens"]  # that its plain text spells
 
-    def corpus(self, context_length: int) -> Corpus:
+    def corpus(self, context_length: int, added_positions: int) -> Corpus:
         """Returns the ids, laid out in windows."""
         index = self._index
         layout = Layout(
-            index["ids"], index["hashes"], index["edges"], context_length, index["marks"], index["mark_owners"]
+            document_ids=index["ids"],
+            document_hashes=index["hashes"],
+            document_edges=index["edges"],
+            context_length=context_length,
+            marks=index["marks"],
+            mark_owners=index["mark_owners"],
+            added_positions=added_positions,
         )
         return Corpus(IdsOnDisk(self._cache.path(self.files[0])), layout)
 
@@ -83,10 +86,9 @@ class _Choice(NamedTuple):
 class Sampler:
     """Draws samples from some files of text. Every host must open it, and draw from it, at the same points."""
 
-    def __init__(self, files: Sequence[Path | str], text_field: str, repository: Repository):
-        self.tokenizer = Tokenizer(repository)
-        self._text = TextFiles(files, text_field, repository)
-        key = _CACHE_VERSION, importlib.metadata.version("bsf-jax"), self._text.stamp, self.tokenizer.digest()
+    def __init__(self, text: TextFiles):
+        self._text = text
+        key = _CACHE_VERSION, text.stamp, text.tokenizer.digest()
         self._cache = Cache(hashlib.sha256(repr(key).encode()).hexdigest()[:32])
 
     def draw(self, max_tokens: int, trained_on: UInt64[np.ndarray, " n"] = NOTHING, in_turn: bool = False) -> Sample:
@@ -110,7 +112,7 @@ class Sampler:
         """Surveys more and more of the corpus, until that holds enough tokens or is all of it."""
         budget = 8 * max_tokens if in_turn else max(_LEAST_SURVEYED_BYTES, _SURVEYED_BYTES_PER_TOKEN * max_tokens)
         while True:
-            survey = (survey_in_turn if in_turn else survey_at_random)(self._text, self.tokenizer, self._cache, budget)
+            survey = (survey_in_turn if in_turn else survey_at_random)(self._text, self._cache, budget)
             choice = self._take_first(survey, max_tokens, trained_on)
             tokens = choice.catalogue.lengths[choice.entries].sum()
             if tokens >= max_tokens or survey.is_whole:
@@ -141,9 +143,7 @@ class Sampler:
             missing = np.flatnonzero(~is_done[:count])
             if not len(missing):
                 break
-            tokenize_shards(
-                self._text, self.tokenizer, self._cache, places[missing], hashes[missing], estimates[missing]
-            )
+            tokenize_shards(self._text, self._cache, places[missing], hashes[missing], estimates[missing])
         chosen = np.flatnonzero(is_wanted[:count])
         counts: dict[str, Any] = {
             TRAINED_ON: np.count_nonzero(~is_new) + count - len(chosen),
@@ -172,6 +172,7 @@ def _write_sample(cache: Cache, name: str, choice: _Choice, max_tokens: int, in_
         "digest": _write_ids(cache, catalogue, choice.entries[by_row], edges),
         "shards": [catalogue.names[shard] for shard in used],
         "omissions": list(map(dataclasses.astuple, choice.omissions)),
+        "special_tokens": int(catalogue.special_counts[choice.entries].sum()),
     }
     index = {
         "about": as_array(about),

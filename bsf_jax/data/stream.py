@@ -5,29 +5,34 @@ import contextlib
 import copy
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float, Int, UInt64
 
 from bsf_jax import left_out
+from bsf_jax.config import check_count
 from bsf_jax.data.capture import PassOutput, pack_for, run_passes, start_copying
 from bsf_jax.data.corpus import Corpus
+from bsf_jax.data.earlier_releases import EarlierTextFiles, EarlierTokenizer, files_of_first_release
 from bsf_jax.data.hashes import NOTHING
 from bsf_jax.data.models import site_of
+from bsf_jax.data.passes import Pass
 from bsf_jax.data.sample import Sample, Sampler
-from bsf_jax.data.text_files import files_of_first_release
+from bsf_jax.data.special_tokens import delimiters_of
+from bsf_jax.data.text_files import TextFiles
+from bsf_jax.data.tokenizer import Tokenizer
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
 from bsf_jax.formats.documents import pack, unpack
 from bsf_jax.formats.paths import PathLike
+from bsf_jax.formats.site import UNRECORDED, KnownDelimiters, Site, delimiters_in
 from bsf_jax.formats.text import Document, find_text_files
 from bsf_jax.formats.windows import ranges
 from bsf_jax.lm import LanguageModel
 
 _log = logging.getLogger(__name__)
-MAX_TOKENS = 2**32
 
 
 class Stream(abc.ABC):
@@ -36,12 +41,11 @@ class Stream(abc.ABC):
     stamp = ""  # if not empty, it changes whenever the documents may have
     omissions: Sequence[left_out.Omission] = ()
 
-    def __init__(self, model: LanguageModel, layer: int, site: str, corpus: Corpus, digest: str):
+    def __init__(self, model: LanguageModel, site: Site, corpus: Corpus, digest: str):
         self.model = model
         self.layout = corpus.layout
         self._token_ids = corpus.token_ids
-        where = site_of(model, layer, corpus.layout.context_length, site)
-        self.contents = store.Contents(where, model.width, len(corpus.token_ids), digest, model.dtype)
+        self.contents = store.Contents(site, model.width, len(corpus.token_ids), digest, model.dtype)
 
     @abc.abstractmethod
     def documents(self) -> Iterator[Document]:
@@ -59,19 +63,8 @@ class Stream(abc.ABC):
         documents = list(self.documents())
         return (pack(documents[i]) for i in ids)
 
-    def as_first_released(self) -> Self:
-        """Returns the stream that the first release made of the same input. It drew its samples in another way."""
-        return self
-
-    def resuming(self, token_digest: str | None) -> Self:
-        """Returns the stream with which to go on with a job whose tokens had this digest."""
-        if token_digest in (None, self.contents.token_digest):
-            return self
-        with contextlib.suppress(BsfError):  # that release could not read this input, so the job is not one of its
-            released = self.as_first_released()
-            if released.contents.token_digest == token_digest:
-                _log.info("This job began in the first release, and keeps the files and the sample that it had.")
-                return released
+    def resuming(self, before: Mapping[str, Any]) -> Self:
+        """Returns the stream with which to go on with a job. `before` is what the job recorded of its data, if any."""
         return self
 
     def report_omissions(self) -> None:
@@ -83,8 +76,16 @@ class Stream(abc.ABC):
         """Returns a stream of the same input, at another layer."""
         self.model.check_site(layer, 1)
         other = copy.copy(self)
-        site = site_of(self.model, layer, self.layout.context_length, self.contents.site.kind)
+        site = dataclasses.replace(self.contents.site, layer=layer, fingerprint=self.model.fingerprint(layer))
         other.contents = dataclasses.replace(self.contents, site=site)
+        return other
+
+    def through(self, model: LanguageModel) -> Self:
+        """Returns a stream of the same input, through the same model in another type."""
+        other = copy.copy(self)
+        other.model = model
+        site = dataclasses.replace(self.contents.site, compute_dtype=model.dtype)
+        other.contents = dataclasses.replace(self.contents, site=site, compute_dtype=model.dtype)
         return other
 
     def read(self, windows: Int[np.ndarray, " n"], name: str = "activations") -> np.ndarray:
@@ -92,6 +93,11 @@ class Stream(abc.ABC):
         if name == "token_ids":
             return self._token_ids[ranges(self.layout.window_edges[windows], self.layout.window_edges[windows + 1])]
         return self.start_capture(windows, [self.contents.site.layer])()[0]
+
+    def passes_of(self, windows: Int[np.ndarray, " n"]) -> list[Pass]:
+        """Returns the passes in which this host runs some windows of text through the model."""
+        token_ids = self.read(windows, "token_ids")
+        return pack_for(self.model, self.contents.site, token_ids, self.layout.lengths_of(windows))
 
     def start_capture(
         self, windows: Int[np.ndarray, " n"], layers: Sequence[int]
@@ -109,10 +115,11 @@ class TextStream(Stream):
         layer: The layer to read, counted from zero.
         text: Files, folders or globs.
         max_tokens: The most tokens to take.
-        context_length: The positions in a window, BOS included.
+        context_length: The positions in a window, with its delimiters.
         text_field: The field of a record that holds its text.
         trained_on: The sorted hashes of documents to skip.
         site: `residual`, `mlp` or `attention`.
+        delimiters: Those of the site of earlier work, if the windows must be as they were in that.
     """
 
     def __init__(
@@ -125,24 +132,45 @@ class TextStream(Stream):
         text_field: str = "text",
         trained_on: UInt64[np.ndarray, " n"] = NOTHING,
         site: str = "residual",
+        delimiters: KnownDelimiters = None,
     ):
         check_count(max_tokens)
-        if context_length < 2:
-            raise BsfError(f"The context length must be at least 2, for BOS and one token, not {context_length}.")
         model.check_site(layer, context_length, site)
-        self._sampler = Sampler(find_text_files(text), text_field, model.repository)
+        delimiters = delimiters or delimiters_of(model.repository)
+        added = delimiters_of(model.repository, delimiters).positions
+        if context_length <= added:
+            raise BsfError(
+                f"The context length must be at least {added + 1}, for a window's delimiters and one token, "
+                f"not {context_length}."
+            )
+        self._tokenizer = Tokenizer(model.repository)
         self._text = text
         self._text_field = text_field
         self._max_tokens = max_tokens
-        self._take(self._sampler.draw(max_tokens, trained_on), model, layer, site, context_length)
+        sampler = Sampler(TextFiles(find_text_files(text), text_field, self._tokenizer))
+        sample = sampler.draw(max_tokens, trained_on)
+        where = site_of(model, layer, context_length, site)
+        self._take(sample, model, dataclasses.replace(where, delimiters=delimiters))
 
-    def as_first_released(self) -> Self:
-        """Returns the stream with the files and the sample that version 0.1 took."""
+    def resuming(self, before: Mapping[str, Any]) -> Self:
+        """Returns the stream with the job's own delimiters and, if an earlier version began it, with its own sample."""
+        if "token_digest" not in before:
+            return self
+        site = dataclasses.replace(self.contents.site, delimiters=delimiters_in(before))
+        sample = self._sample
+        if sample.digest != before["token_digest"] and site.delimiters == UNRECORDED:
+            sample = self._earlier_sample(before["token_digest"]) or sample
+        if sample is self._sample and site == self.contents.site:
+            return self
         other = copy.copy(self)
-        sampler = Sampler(files_of_first_release(self._text), self._text_field, self.model.repository)
-        sample = sampler.draw(self._max_tokens, in_turn=True)
-        other._take(sample, self.model, self.contents.site.layer, self.contents.site.kind, self.layout.context_length)
+        other._take(sample, self.model, site)
         return other
+
+    def report_omissions(self) -> None:
+        """Says what the input holds that the stream does not, and how many special tokens its plain text spells."""
+        super().report_omissions()
+        if count := self._sample.special_tokens:
+            _log.info(f"The text spells {count:,} special tokens. The model reads them as such, as in transformers.")
 
     def documents(self) -> Iterator[Document]:
         """Yields the documents in the order of their ids."""
@@ -155,22 +183,25 @@ class TextStream(Stream):
 
     def vocabulary(self) -> list[str]:
         """Returns the text of each token id."""
-        return self._sampler.tokenizer.vocabulary()
+        return self._tokenizer.vocabulary()
 
-    def _take(self, sample: Sample, model: LanguageModel, layer: int, site: str, context_length: int) -> None:
-        super().__init__(model, layer, site, sample.corpus(context_length), sample.digest)
+    def _earlier_sample(self, token_digest: str) -> Sample | None:
+        """Returns the sample with this digest that version 0.2 or 0.1 drew from the same input, if either did."""
+        tokenizer = EarlierTokenizer(self.model.repository)
+        for version, find_files in (("0.2", find_text_files), ("0.1", files_of_first_release)):
+            with contextlib.suppress(BsfError):  # that version could not read this input, so the job is not its own
+                sampler = Sampler(EarlierTextFiles(find_files(self._text), self._text_field, tokenizer))
+                sample = sampler.draw(self._max_tokens, in_turn=version == "0.1")
+                if sample.digest == token_digest:
+                    _log.info(f"This job keeps the sample that it began with, which it reads as version {version} did.")
+                    return sample
+        return None
+
+    def _take(self, sample: Sample, model: LanguageModel, site: Site) -> None:
+        super().__init__(model, site, sample.corpus(site.context_length, site.added_positions), sample.digest)
         self._sample = sample
         self.stamp = sample.stamp
         self.omissions = sample.omissions
 
     def _run(self, windows: Int[np.ndarray, " n"], layers: Sequence[int]) -> Iterable[PassOutput]:
-        token_ids = self.read(windows, "token_ids")
-        lengths = self.layout.lengths_of(windows)
-        passes = pack_for(self.model, token_ids, lengths, self.layout.context_length)
-        return run_passes(self.model, passes, layers, self.contents.site.kind)
-
-
-def check_count(max_tokens: int) -> None:
-    """Raises a `BsfError` unless a stream can have this many tokens."""
-    if not 0 < max_tokens <= MAX_TOKENS:
-        raise BsfError(f"A harvest or stream takes from 1 to {MAX_TOKENS:,} tokens, not {max_tokens:,}.")
+        return run_passes(self.model, self.passes_of(windows), layers, self.contents.site.kind)

@@ -3,6 +3,7 @@
 import array
 import dataclasses
 import itertools
+import math
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,9 +18,9 @@ from bsf_jax.data.cache import Cache, as_array, from_array
 from bsf_jax.data.hashes import content_of, hash_of, scramble
 from bsf_jax.data.text_files import TextFiles
 from bsf_jax.data.tokenizer import Tokenizer
-from bsf_jax.formats.text import Document
+from bsf_jax.formats.text import REFUSED, Document, check_few_refused
 
-_GROUPS = 64  # of files. Each is read by one host, and saved alone.
+_GROUPS = 64  # of stretches. Each is read by one host, and saved alone.
 _FILES_IN_TURN = 64
 _NO_LIMIT = 2**62
 # The start of one document in so many is tokenized, to learn how many tokens a byte makes.
@@ -34,18 +35,17 @@ class Survey(NamedTuple):
     places: Int[np.ndarray, " documents"]
     hashes: UInt64[np.ndarray, " documents"]
     tokens: Float[np.ndarray, " documents"]  # estimated
-    is_whole: bool  # whether every file was read to its end
+    is_whole: bool  # whether every document was found
     omissions: list[left_out.Omission]
 
 
-def survey_at_random(text: TextFiles, tokenizer: Tokenizer, cache: Cache, budget: int) -> Survey:
+def survey_at_random(text: TextFiles, cache: Cache, budget: int) -> Survey:
     """Reads about `budget` bytes of text, or all if there is less, and shuffles the documents.
 
-    Each file gets a share of the budget that follows its size. The order depends only on the documents' contents.
+    Each stretch gets a share of the budget that follows its size. The order depends only on the documents' contents.
     """
-    sizes = np.where(text.sizes < 0, text.sizes.clip(0).mean(), text.sizes) + 1
-    shares = sizes / sizes.sum()
-    groups = range(min(_GROUPS, len(sizes)))
+    stretches = len(text.stretches)
+    groups = range(min(_GROUPS, stretches))
 
     def saved() -> dict[int, str]:
         """A group's file is named for the budgets that give it."""
@@ -53,10 +53,11 @@ def survey_at_random(text: TextFiles, tokenizer: Tokenizer, cache: Cache, budget
         return {group: name for name, (group, least, most) in ranges.items() if least <= budget <= most}
 
     def read(unread: list[int]) -> None:
+        cache.check_space(0)  # a cache that cannot be written is refused before the long work
         with _progress() as progress:
             for group in hosts.my_share(unread):
-                listing = _Listing(tokenizer, progress)
-                least = _read_group(text, range(group, len(sizes), _GROUPS), shares, budget, listing)
+                listing = _Listing(text.tokenizer, progress)
+                least = _read_group(text, range(group, stretches, _GROUPS), budget, listing)
                 budgets = f"{least}-{_NO_LIMIT}" if listing.is_whole else f"{budget}-{budget}"
                 cache.write(f"survey-{group}-{budgets}", listing.arrays())
 
@@ -67,7 +68,7 @@ def survey_at_random(text: TextFiles, tokenizer: Tokenizer, cache: Cache, budget
     return survey._replace(places=survey.places[order], hashes=survey.hashes[order], tokens=survey.tokens[order])
 
 
-def survey_in_turn(text: TextFiles, tokenizer: Tokenizer, cache: Cache, budget: int) -> Survey:
+def survey_in_turn(text: TextFiles, cache: Cache, budget: int) -> Survey:
     """Takes a document from each of 64 files in turn. The first release did so, and its jobs need it to resume."""
 
     def rank(file: int) -> tuple[int, Path]:
@@ -81,8 +82,9 @@ def survey_in_turn(text: TextFiles, tokenizer: Tokenizer, cache: Cache, budget: 
                 yield from filter(None, turn)
 
     def read() -> None:
+        cache.check_space(0)
         with _progress() as progress:
-            listing = _Listing(tokenizer, progress)
+            listing = _Listing(text.tokenizer, progress)
             for place, document in in_turn(sorted(range(len(text.files)), key=rank), listing.counts):
                 if listing.bytes >= budget:
                     listing.is_whole = False
@@ -122,14 +124,24 @@ class _Listing:
         content = content_of(document)
         if len(self._places) % _TRIAL_EVERY == 0:
             self._try(document)
-        if document.token_ids is not None:
-            dropped = int(np.sum(~self._tokenizer.is_content(document.token_ids)))
-            self.counts.add("token id", "padding, or a BOS that every window gets anyway", document.origin, dropped)
         self._places.append(place)
         self._hashes.append(hash_of(content))
         self._sizes.append(len(content))
         self.bytes += len(content)
         self._progress.update(len(content))
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def thin(self, first: int, share: float) -> None:
+        """Keeps only an evenly spaced share of the documents, from the one with the number `first` on."""
+        count = len(self) - first
+        kept = first + np.unique(np.linspace(0, count - 1, math.ceil(share * count)).astype(int))
+        self.bytes -= int(sum(self._sizes[first:]) - sum(self._sizes[i] for i in kept))
+        for column in (self._places, self._hashes, self._sizes):
+            column[first:] = array.array(column.typecode, [column[i] for i in kept])
+        self.counts.add("document", _TOO_LARGE, count=count - len(kept))
+        self.is_whole = False
 
     def arrays(self) -> dict[str, np.ndarray]:
         tokens_per_byte = (self._trial_tokens + 1) / (self._trial_bytes + 4)
@@ -144,30 +156,40 @@ class _Listing:
     def _try(self, document: Document) -> None:
         start = document.text[:_TRIAL_CHARACTERS]
         self._trial_bytes += len(start.encode())
-        self._trial_tokens += self._tokenizer.count(start)
+        self._trial_tokens += len(self._tokenizer.encode([start])[0].token_ids)
 
 
-def _read_group(
-    text: TextFiles, files: Sequence[int], shares: Float[np.ndarray, " files"], budget: int, listing: _Listing
-) -> int:
-    """Reads each file until its share is spent. What it leaves, or overspends, passes to the next file.
+def _read_group(text: TextFiles, stretches: Sequence[int], budget: int, listing: _Listing) -> int:
+    """Reads each stretch until its share of the budget is spent. What it leaves, or overspends, passes to the next.
 
-    Returns a budget from which on the same documents would be read, if all were.
+    Returns the smallest budget that would have sufficed. It matters only if all of the stretches were read whole.
     """
     least = 0
-    for file, share in zip(files, shares[files].cumsum().tolist(), strict=True):
-        if listing.bytes >= share * budget:
-            listing.is_whole = False
-            listing.counts.add("file", _TOO_LARGE, str(text.files[file]))
-            continue
-        for place, document in text.read(file, listing.counts):
-            if listing.bytes >= share * budget:
-                listing.is_whole = False
-                listing.counts.add("file ending", _TOO_LARGE, f"from {document.origin} on")
-                break
-            listing.add(place, document)
+    for stretch, share in zip(stretches, text.shares[stretches].cumsum().tolist(), strict=True):
+        _read_stretch(text, stretch, share * budget, listing)
         least = max(least, int(listing.bytes / share) + 1)
     return min(least, budget)
+
+
+def _read_stretch(text: TextFiles, stretch: int, most_bytes: float, listing: _Listing) -> None:
+    """Lists a stretch's documents, until the listing holds `most_bytes`. If it reads further, it keeps only some."""
+    unit = "file" if text.stretches[stretch].part is None else "stretch"
+    first = len(listing)
+    bytes_before = listing.bytes
+    room = most_bytes - bytes_before
+    if room <= 0:
+        listing.is_whole = False
+        listing.counts.add("file" if unit == "file" else "stretch ending", _TOO_LARGE, str(text.stretches[stretch]))
+        return
+    reach = text.reach(stretch)
+    for place, document in text.read(stretch, listing.counts):
+        if listing.bytes - bytes_before >= max(room, reach):
+            listing.is_whole = False
+            listing.counts.add(f"{unit} ending", _TOO_LARGE, f"from {document.origin} on")
+            break
+        listing.add(place, document)
+    if room < min(reach, listing.bytes - bytes_before):
+        listing.thin(first, room / (listing.bytes - bytes_before))
 
 
 def _load(cache: Cache, names: list[str]) -> Survey:
@@ -179,6 +201,9 @@ def _load(cache: Cache, names: list[str]) -> Survey:
         for count, unit, cause, first in about["omissions"]:
             counts.add(unit, cause, first, count)
     places, hashes, tokens = (np.concatenate([part[key] for part in parts]) for key in ("places", "hashes", "tokens"))
+    for omission in counts.omissions():
+        if omission.cause == REFUSED:
+            check_few_refused(omission.count, omission.count + len(places), omission.first)
     return Survey(places, hashes, tokens, all(about["is_whole"] for about in abouts), counts.omissions())
 
 

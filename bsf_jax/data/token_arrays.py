@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 from tqdm import tqdm
 
 from bsf_jax import left_out
 from bsf_jax.data.hashes import hash_of
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import documents
-from bsf_jax.formats.site import Site
+from bsf_jax.formats.site import Delimiters, Site
 from bsf_jax.formats.store import Contents
 from bsf_jax.formats.text import Document
-from bsf_jax.formats.windows import Layout, edges_of, ranges
+from bsf_jax.formats.windows import Layout, edges_of, ranges, runs_of
 
 if TYPE_CHECKING:
     from bsf_jax.data.sources import ArraySource
@@ -33,40 +33,49 @@ class _Span(NamedTuple):
 
 
 class TokenArrays:
-    """Each sequence is a document of one window, in the order of the files. BOS and padding get no row.
+    """Each sequence is a document of one window, in the order of the files. Delimiters and padding get no row.
 
-    An array of shape [N, d] does not say where its sequences end. It is cut at every BOS, and into windows of the
-    site's context length.
+    An array of shape [N, d] does not say where its sequences end. It is cut before every opening token, and into
+    windows of the site's context length.
 
     Args:
         source: The files. Each must have token ids.
         site: Where the activations were taken.
         repository: The files of the site's model. Only its config and its tokenizer are read.
         tokenizer: That tokenizer.
+        delimiters: The tokens around a window at the site.
     """
 
-    def __init__(self, source: "ArraySource", site: Site, repository: "Repository", tokenizer: "Tokenizer"):
+    def __init__(
+        self,
+        source: "ArraySource",
+        site: Site,
+        repository: "Repository",
+        tokenizer: "Tokenizer",
+        delimiters: Delimiters,
+    ):
         arrays = source.arrays
         self.source = source
         self._arrays = arrays
         self._tokenizer = tokenizer
-        self._bos = repository.opening_token
+        self._delimiters = delimiters
         context_length = site.context_length
-        if arrays.sequence_length:  # one position more, since the sequences may have no BOS
+        added = delimiters.positions
+        if arrays.sequence_length:  # the sequences may have no delimiters, so there must be room for them
             longest = getattr(repository.config.get_text_config(), "max_position_embeddings", None)
-            context_length = arrays.sequence_length + 1
+            context_length = arrays.sequence_length + added
             context_length = min(context_length, longest or context_length)
 
-        spans = [span for file in range(len(arrays.paths)) for span in self._spans(file, context_length - 1)]
+        spans = [span for file in range(len(arrays.paths)) for span in self._spans(file, context_length - added)]
         if not spans:
-            raise BsfError(f"The token ids of {arrays.paths[0]} are all BOS or padding.")
+            raise BsfError(f"The token ids of {arrays.paths[0]} are all delimiters or padding.")
         self._files = np.array([span.file for span in spans])
         self._starts = arrays.file_edges[self._files] + [span.start for span in spans]
         self._token_ids = np.concatenate([span.token_ids for span in spans])
         self._edges = edges_of(np.array([len(span.token_ids) for span in spans]))
-        left_out.report(arrays.file_edges[-1] - self._edges[-1], "row", "BOS or padding")
+        left_out.report(arrays.file_edges[-1] - self._edges[-1], "row", "a delimiter such as BOS, or padding")
         if arrays.sequence_length:
-            context_length = int(np.diff(self._edges).max()) + 1
+            context_length = int(np.diff(self._edges).max()) + added
 
         self.layout = self._lay_out(context_length)
         digest = hashlib.sha256(source.identity["checksum"].encode())
@@ -98,20 +107,17 @@ class TokenArrays:
         if token_ids.ndim == 2:
             starts = np.arange(0, token_ids.size, token_ids.shape[1])
         else:
-            starts = np.union1d([0], np.flatnonzero(token_ids == self._bos))
+            starts = np.union1d([0], np.flatnonzero(np.isin(token_ids, self._delimiters.opening[:1])))
         token_ids = token_ids.ravel().astype(np.int32)
+        has_mask = not is_token.all()
         is_token = is_token.ravel()
         for start, stop in zip(starts, [*starts[1:], len(token_ids)], strict=True):
-            content = start + self._content(token_ids[start:stop], is_token[start:stop])
-            for run in np.split(content, np.flatnonzero(np.diff(content) > 1) + 1):  # padding may split a sequence
-                for rows in np.split(run, range(most_tokens, len(run), most_tokens)):
-                    if len(rows):
-                        yield _Span(file, int(rows[0]), token_ids[rows])
-
-    def _content(self, token_ids: Int[np.ndarray, " T"], is_token: Bool[np.ndarray, " T"]) -> Int[np.ndarray, " n"]:
-        """Returns the positions of a sequence that hold neither padding nor its opening BOS."""
-        positions = np.flatnonzero(is_token)
-        return positions[self._tokenizer.is_content(token_ids[positions])]
+            unmasked = start + np.flatnonzero(is_token[start:stop])
+            for places in self._tokenizer.documents_in(token_ids[unmasked], has_mask):
+                for run in runs_of(unmasked[places]):  # the mask may split a document
+                    for rows in np.split(run, range(most_tokens, len(run), most_tokens)):
+                        if len(rows):
+                            yield _Span(file, int(rows[0]), token_ids[rows])
 
     def _decode(self, document: int) -> "Tokenized":
         file = self._files[document]
@@ -129,4 +135,12 @@ class TokenArrays:
             hashes.append(hash_of(decoded.token_ids.tobytes()))
             marks.append(self._tokenizer.marks(decoded))
         mark_owners = ids.repeat([len(each) for each in marks])
-        return Layout(ids, np.array(hashes, np.uint64), self._edges, context_length, np.concatenate(marks), mark_owners)
+        return Layout(
+            document_ids=ids,
+            document_hashes=np.array(hashes, np.uint64),
+            document_edges=self._edges,
+            context_length=context_length,
+            marks=np.concatenate(marks),
+            mark_owners=mark_owners,
+            added_positions=self._delimiters.positions,
+        )

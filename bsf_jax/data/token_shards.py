@@ -32,18 +32,20 @@ class Catalogue(NamedTuple):
     is_trained_on: Bool[np.ndarray, " documents"]  # as its marks tell
     shards: Int[np.ndarray, " documents"]
     slots: Int[np.ndarray, " documents"]  # each one's number in its shard
+    special_counts: Int[np.ndarray, " documents"]  # of the special tokens that plain text spells
 
 
 def read_catalogue(cache: Cache, trained_on: UInt64[np.ndarray, " n"]) -> Catalogue:
     """Gives every host the shards that any has, and lists their documents."""
     names = cache.names("shard-")
     cache.spread(names)
-    columns = [[np.empty(0, dtype)] for dtype in (np.int64, np.int64, bool, np.int32, np.int32)]
+    columns = [[np.empty(0, dtype)] for dtype in (np.int64, np.int64, bool, np.int32, np.int32, np.int32)]
     for number, name in enumerate(names):
         shard = cache.read(name)
         slots = np.arange(len(shard["places"]), dtype=np.int32)
         is_trained_on = np.logical_or.reduceat(is_among(shard["marks"], trained_on), shard["mark_edges"][:-1])
-        found = shard["places"], np.diff(shard["token_edges"]), is_trained_on, np.full_like(slots, number), slots
+        lengths = np.diff(shard["token_edges"])
+        found = shard["places"], lengths, is_trained_on, np.full_like(slots, number), slots, shard["special_counts"]
         for column, values in zip(columns, found, strict=True):
             column.append(np.array(values))  # a copy, so that the file is closed
     places, *others = map(np.concatenate, columns)
@@ -53,7 +55,6 @@ def read_catalogue(cache: Cache, trained_on: UInt64[np.ndarray, " n"]) -> Catalo
 
 def tokenize_shards(
     text: TextFiles,
-    tokenizer: Tokenizer,
     cache: Cache,
     places: Int[np.ndarray, " n"],
     hashes: UInt64[np.ndarray, " n"],
@@ -70,12 +71,12 @@ def tokenize_shards(
         _log.info(f"Tokenizing about {total:,.0f} tokens into {cache.folder}. Later commands will reuse them.")
 
     def work() -> None:
-        tokenized = tokenizer.tokenize(text.read_again(places[mine], hashes[mine]))
+        tokenized = text.tokenizer.tokenize(text.read_again(places[mine], hashes[mine]))
         shards = np.split(mine, np.flatnonzero(np.diff(starts[is_mine] // _SHARD_TOKENS)) + 1)
         with tqdm(tokenized, total=len(mine), desc="Tokenizing", unit="doc", delay=2, leave=False) as progress:
             counted = iter(progress)
             for members in filter(len, shards):
-                _write_shard(cache, tokenizer, places[members], itertools.islice(counted, len(members)))
+                _write_shard(cache, text.tokenizer, places[members], itertools.islice(counted, len(members)))
 
     hosts.gather(work)
 
@@ -86,12 +87,16 @@ def _write_shard(
     ids = []
     texts = []
     marks = []
+    special_counts = []
     for each in tokenized:
         ids.append(each.token_ids)
         texts.append(documents.pack(each.document, each.token_lengths))
         marks.append(tokenizer.marks(each))
+        is_plain_text = not (each.document.is_chat or each.came_as_ids)
+        special_counts.append(tokenizer.count_special(each.token_ids) if is_plain_text else 0)
     arrays = {
         "places": places,
+        "special_counts": np.array(special_counts, np.int32),
         "marks": np.concatenate(marks),
         "mark_edges": edges_of(np.array(list(map(len, marks)))),
         "token_ids": np.concatenate(ids),

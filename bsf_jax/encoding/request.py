@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import UInt64
 
 from bsf_jax.analysis import Dictionary
-from bsf_jax.config import FIELDS, from_settings, split_paths
+from bsf_jax.config import FIELDS, MAX_TOKENS, from_settings, split_paths
 from bsf_jax.data.array_sites import at_site, site_like
 from bsf_jax.data.hashes import NOTHING
 from bsf_jax.data.held_out import read_held_out
@@ -20,7 +20,7 @@ from bsf_jax.data.sources import ArraySource, Source, Split, TextSource, open_so
 from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON, hashes_of, known_hashes, unit_of, unseen_part
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn
-from bsf_jax.formats.importers import UNKNOWN_SITE_ADVICE
+from bsf_jax.formats.importers import UNKNOWN_SITE_ADVICE, lacks_owner
 from bsf_jax.formats.normalization import STATISTICS_TOKENS, Normalization, fit_normalization
 from bsf_jax.formats.site import Site
 from bsf_jax.jobs.workdir import folders_of_run
@@ -64,7 +64,7 @@ class Request:
 
 def open_requested(dictionaries: Mapping[str, Dictionary], request: Request, tokens: int | None) -> Split:
     """Opens all of the data, or for text a sample of `tokens`."""
-    return whole(_open(dictionaries, request, tokens or 2**32, NOTHING))
+    return whole(_open(dictionaries, request, tokens or MAX_TOKENS, NOTHING))
 
 
 def open_unseen(dictionaries: Mapping[str, Dictionary], request: Request, tokens: int) -> tuple[Split, list[str]]:
@@ -89,7 +89,8 @@ def open_unseen(dictionaries: Mapping[str, Dictionary], request: Request, tokens
     unseen = unseen_part(whole(source), trained_on, TRAINED_ON)
     if not unseen.tokens:
         raise BsfError(ALL_TRAINED_ON)
-    unchecked = [name for name, each in known.items() if not each or each.unit != unit_of(source)]
+    unit = unit_of(source)
+    unchecked = [name for name, each in known.items() if not (each and each.covers(dictionaries[name].config, unit))]
     if unchecked:
         _log.warning(f"It cannot be checked whether these tokens include training data of {', '.join(unchecked)}.")
     return unseen, unchecked
@@ -198,6 +199,8 @@ def _section(site: Site | None, request: Request) -> "ConfigDict":
         raise BsfError(f"The dictionary does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
     if not (request.model or site.model):
         raise BsfError("The dictionary does not say which model it reads. Give --model.")
+    if not request.model and lacks_owner(site):
+        raise BsfError(f"The dictionary names its model only as {site.model!r}. Give --model: OWNER/NAME, or a folder.")
     model = request.model or (located(site.model, folders_of_run(request.dictionary)) if site.is_local else site.model)
     is_commit = not request.model and not site.is_local
     settings = {

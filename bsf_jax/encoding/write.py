@@ -35,9 +35,11 @@ def write_codes(
         run: The dictionary's workdir, where a report finds its training curves.
     """
     folder = paths.to_path(out)
-    is_first_release = hosts.on_first(lambda: _is_of_first_release(folder))
-    if is_first_release and (stream := stream_of(split.source)):
-        split = whole(TextSource(stream.as_first_released()))
+    earlier = hosts.on_first(lambda: CodesFolder(folder).header if (folder / HEADER).exists() else {})
+    # Version 0.1 kept the source's document ids, and its codes resume likewise.
+    is_first_release = bool(earlier) and not earlier.get("renumbered")
+    if (stream := stream_of(split.source)) and (resumed := stream.resuming(earlier.get("data", {}))) is not stream:
+        split = whole(TextSource(resumed))
     source = split.source
     report_omissions(source)
 
@@ -48,7 +50,7 @@ def write_codes(
         "dictionary": dictionary.digest,
         "tokens": int(shard_edges[-1]),
         "shards": len(cuts) - 1,
-        "data": source.identity,
+        "data": {key: value for key, value in source.identity.items() if value is not None},
     }
     copied = _documents_to_copy(source, shard_edges[-1], is_first_release)
 
@@ -74,11 +76,6 @@ def write_codes(
         if neighbours.has_accelerator():  # a report on a laptop then need not search for them
             hosts.on_first(lambda: _save_neighbours(folder, dictionary))
     return codes
-
-
-def _is_of_first_release(folder: Path) -> bool:
-    """Version 0.1 drew its sample in another way, and kept the source's document ids. Its codes resume likewise."""
-    return (folder / HEADER).exists() and not CodesFolder(folder).header.get("renumbered")
 
 
 def _shard_cuts(split: Split, tokens: int) -> Int[np.ndarray, " shards+1"]:

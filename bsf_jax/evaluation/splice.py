@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from tqdm import tqdm
 
+from bsf_jax.data.special_tokens import delimiters_of
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.normalization import Normalization
-from bsf_jax.formats.site import Site
+from bsf_jax.formats.site import Delimiters, Site
 from bsf_jax.lm import LanguageModel
 
 _LOGITS_PER_DEVICE = 2**25
@@ -32,12 +33,12 @@ def spliced_losses(
 
     `clean_loss` is the model's own cross-entropy, and `loss_rise` what the reconstruction adds to it. `recovered` is
     the share of the damage of zeros at the site that the reconstruction avoids. `kl` is from the clean predictions.
-    BOS and masked tokens pass through unchanged, and their predictions are not counted.
+    Delimiters and masked tokens pass through unchanged, and their predictions are not counted.
 
     Args:
         model: The model that the site is in.
         site: Where the reconstructions take the place of the activations.
-        token_ids: Windows without their BOS, end to end.
+        token_ids: Windows without their delimiters, end to end.
         lengths: The tokens in each window.
         mask: Says which tokens are replaced.
         reconstructions: Each maps activations to what takes their place.
@@ -45,14 +46,15 @@ def spliced_losses(
     # The rows are the model's own activations, zeros, and each reconstruction. The columns are cross-entropy and KL.
     sums = np.zeros((2 + len(reconstructions), 2))
     counts = np.zeros(2)
-    bos = model.repository.opening_token
+    delimiters = delimiters_of(model.repository, site.delimiters)
     most_positions = _LOGITS_PER_DEVICE // model.vocabulary_size
     with tqdm(total=len(token_ids), desc="Splicing", unit="tok", unit_scale=True, delay=2, leave=False) as bar:
-        for ids, is_token in _padded_passes(token_ids, lengths, bos, site.context_length, most_positions):
+        for ids, is_token, is_text in _padded_passes(
+            token_ids, lengths, delimiters, site.context_length, most_positions
+        ):
             x = np.asarray(model.activations(ids, site.layer, is_token, site.kind))
-            is_replaced = is_token & mask.keeps(x)
-            is_replaced[:, 0] = False
-            has_next_token = np.pad(is_token[:, 1:], ((0, 0), (0, 1)))
+            is_replaced = is_text & mask.keeps(x)
+            has_next_token = np.pad(is_text[:, 1:], ((0, 0), (0, 1)))
             is_counted = np.stack([is_replaced & has_next_token, is_replaced])
             clean = model.logits(ids, is_token, (site.layer, x), site.kind)
             sums[0] += _summed_losses(clean, clean, ids, is_counted)
@@ -62,7 +64,7 @@ def spliced_losses(
                 logits = model.logits(ids, is_token, (site.layer, changed), site.kind)
                 sums[row] += _summed_losses(clean, logits, ids, is_counted)
             counts += is_counted.sum((1, 2))
-            bar.update(int(is_token[:, 1:].sum()))
+            bar.update(int(is_text.sum()))
     if not counts.all():
         raise BsfError("No window has two tokens, so there is no prediction to score.")
     (clean_loss, _), (zeros_loss, _), *spliced = (sums / counts).tolist()
@@ -88,21 +90,30 @@ def _summed_losses(
 
 
 def _padded_passes(
-    token_ids: Int[np.ndarray, " N"], lengths: Int[np.ndarray, " n"], bos: int, context_length: int, positions: int
-) -> Iterator[tuple[Int[np.ndarray, "n T"], Bool[np.ndarray, "n T"]]]:
-    """Yields token ids and their mask, a window to a sequence. A device gets at most `positions`, or one window."""
+    token_ids: Int[np.ndarray, " N"],
+    lengths: Int[np.ndarray, " n"],
+    delimiters: Delimiters,
+    context_length: int,
+    positions: int,
+) -> Iterator[tuple[Int[np.ndarray, "n T"], Bool[np.ndarray, "n T"], Bool[np.ndarray, "n T"]]]:
+    """Yields token ids, their mask, and which of them are text, with one window in each sequence.
+
+    A device gets at most `positions`, or one window.
+    """
+    opening, closing = delimiters
     windows = np.split(token_ids, lengths.cumsum()[:-1])
-    powers_of_two = 2 ** np.ceil(np.log2(lengths + 1)).astype(int)
+    powers_of_two = 2 ** np.ceil(np.log2(lengths + delimiters.positions)).astype(int)
     padded_lengths = np.minimum(np.maximum(powers_of_two, _SHORTEST_PADDED_WINDOW), context_length)
     for length in np.unique(padded_lengths):
         alike = np.flatnonzero(padded_lengths == length)
         count = max(1, min(positions, _MOST_POSITIONS) // length) * jax.local_device_count()
         for members in np.split(alike, range(count, len(alike), count)):
-            ids = np.full((count, length), bos, np.int32)
-            text_lengths = np.pad(lengths[members], (0, count - len(members)))
+            ids = np.zeros((count, length), np.int32)
             for row, member in enumerate(members):
-                ids[row, 1 : 1 + lengths[member]] = windows[member]
-            yield ids, np.arange(length) <= text_lengths[:, None]
+                ids[row, : lengths[member] + delimiters.positions] = [*opening, *windows[member], *closing]
+            text_stops = len(opening) + np.pad(lengths[members], (0, count - len(members)))[:, None]
+            columns = np.arange(length)
+            yield ids, columns < text_stops + len(closing), (len(opening) <= columns) & (columns < text_stops)
 
 
 @jax.jit

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from bsf_jax import left_out
 from bsf_jax.errors import BsfError
+from bsf_jax.formats.listing import listed
 from bsf_jax.formats.records import key_in
 
 FIELDS = ("messages", "conversation", "conversations")
@@ -19,6 +20,10 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 _SKIPPED = "the model's chat template skips it"
 
 Messages = list[dict[str, Any]]
+
+
+class RefusedChat(BsfError):
+    """A chat template does not take a conversation, such as one whose speakers do not take turns."""
 
 
 class Template(Protocol):
@@ -61,7 +66,7 @@ def render_record(
     try:
         text = template(messages, **variables)
     except BsfError as error:
-        raise BsfError(f"{where}: {error}") from None
+        raise type(error)(f"{where}: {error}") from None
     _count_skipped(messages, variables, template, counts, where)
     return text
 
@@ -104,7 +109,7 @@ def _message(turn: dict[str, Any], from_arrow: bool, where: str) -> dict[str, An
     message = {key: _without_nulls(value) if from_arrow else value for key, value in turn.items() if value is not None}
     role_key = key_in(message, "role", "from")
     if not role_key or not key_in(turn, "content", "value", "tool_calls", "function_call", *_REASONING):
-        raise BsfError(f"{where}: each message must have a `role` and a `content`, and one has {list(turn)}.")
+        raise BsfError(f"{where}: each message must have a `role` and a `content`, and one has {listed(turn)}.")
     role = str(message.pop(role_key)).strip().lower()
     if content_key := key_in(message, "content", "value"):
         message["content"] = message.pop(content_key)

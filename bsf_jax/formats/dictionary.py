@@ -24,6 +24,7 @@ FORMAT_VERSION = 1
 HEADER = "dictionary.json"
 TENSORS = "dictionary.safetensors"
 TRAINED_ON = "dictionary.trained_on.safetensors"
+_INCLUDES_PARENTS = "includes_parents"
 
 
 class TrainedOn(NamedTuple):
@@ -31,17 +32,27 @@ class TrainedOn(NamedTuple):
 
     unit: str  # what that data is made of: "document", "chunk" or "synthetic chunk"
     hashes: UInt64[np.ndarray, " n"]  # rising
+    includes_parents: bool = False  # for a warm start: they also cover all that its ancestors were trained on
+
+    def covers(self, config: Mapping[str, Any], unit: str) -> bool:
+        """Returns whether they recognise, among parts of this kind, all that a dictionary with this config has seen."""
+        is_warm_start = bool(config.get("train", {}).get("start_from"))
+        return self.unit == unit and (self.includes_parents or not is_warm_start)
 
     def write(self, folder: Path) -> None:
         """Writes the hashes to their file in a folder."""
-        files.write_tensors(folder / TRAINED_ON, {self.unit: self.hashes})
+        mark = {_INCLUDES_PARENTS: np.ones(1, bool)} if self.includes_parents else {}
+        files.write_tensors(folder / TRAINED_ON, {self.unit: self.hashes} | mark)
 
     @classmethod
     def read(cls, folder: Path) -> TrainedOn | None:
         """Returns the hashes in a folder, or None if it has no such file."""
         if not (folder / TRAINED_ON).exists():
             return None
-        return cls(*files.read_tensors(folder / TRAINED_ON).popitem())
+        tensors = files.read_tensors(folder / TRAINED_ON)
+        includes_parents = tensors.pop(_INCLUDES_PARENTS, None) is not None
+        unit, hashes = tensors.popitem()
+        return cls(unit, hashes, includes_parents)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

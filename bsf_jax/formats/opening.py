@@ -51,10 +51,10 @@ def suffix_of(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def open_raw(path: Path) -> Iterator[IO[bytes]]:
+def open_raw(path: Path, part: range | None = None) -> Iterator[IO[bytes]]:
     """Opens a file's bytes for a decoder. If the decoder fails although every read worked, the file is refused."""
     with path.open("rb") as file:
-        watched = _Watched(file)
+        watched = _Watched(file, part)
         try:
             yield io.BufferedReader(watched, _BUFFER_BYTES)
         except _DECODING_ERRORS as error:
@@ -64,10 +64,10 @@ def open_raw(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """Opens UTF-8 text, with any line ends, and decompresses it as it is read."""
+def open_text(path: Path, part: range | None = None) -> Iterator[IO[str]]:
+    """Opens UTF-8 text, with any line ends, and decompresses it as it is read. `part` chooses some of its bytes."""
     try:
-        with open_raw(path) as raw, io.TextIOWrapper(_decompressed(raw, path), encoding="utf-8-sig") as file:
+        with open_raw(path, part) as raw, io.TextIOWrapper(_decompressed(raw, path), encoding="utf-8-sig") as file:
             yield file
     except UnicodeDecodeError:
         raise BsfError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
@@ -88,8 +88,11 @@ def _decompressed(raw: IO[bytes], path: Path) -> Any:
 class _Watched(io.RawIOBase):
     """A file that remembers a failed read. A decoder raises OSError for damaged bytes too, which is another fault."""
 
-    def __init__(self, file: IO[bytes]):
+    def __init__(self, file: IO[bytes], part: range | None):
         self._file = file
+        self._part = part
+        if part is not None:
+            file.seek(part.start)
         self.fault: Exception | None = None
 
     def readable(self) -> bool:
@@ -102,8 +105,9 @@ class _Watched(io.RawIOBase):
         return self._file.seek(offset, whence)
 
     def readinto(self, buffer: Any) -> int:
+        size = len(buffer) if self._part is None else min(len(buffer), self._part.stop - self._file.tell())
         try:
-            data = self._file.read(len(buffer))
+            data = self._file.read(size)
         except Exception as error:
             self.fault = error
             raise

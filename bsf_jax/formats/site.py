@@ -3,13 +3,39 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final, Literal, NamedTuple
 
 from bsf_jax.errors import BsfError
 
 SITE_KINDS = ("residual", "mlp", "attention")
 _PLACES = {"residual": "layer", "mlp": "the MLP output of layer", "attention": "the attention output of layer"}
 HOOKS = {"residual": "hook_resid_post", "mlp": "hook_mlp_out", "attention": "hook_attn_out"}  # TransformerLens's names
+
+
+class Delimiters(NamedTuple):
+    """The token ids that the model reads before and after the text of every window. They get no row."""
+
+    opening: tuple[int, ...]
+    closing: tuple[int, ...] = ()
+
+    @property
+    def positions(self) -> int:
+        """How many of a window's positions they take."""
+        return len(self.opening) + len(self.closing)
+
+
+# Versions 0.1 and 0.2 recorded no delimiters. They opened a window with the tokenizer's BOS, CLS or EOS, and no more.
+UNRECORDED: Final = "unrecorded"
+# None means that they are not known, as for an imported dictionary. The model's own are then used.
+KnownDelimiters = Delimiters | Literal["unrecorded"] | None
+
+
+def delimiters_in(header: Mapping[str, Any]) -> KnownDelimiters:
+    """Returns the delimiters that a file's header records."""
+    if "delimiters" not in header:
+        return UNRECORDED
+    found = header["delimiters"]
+    return found and Delimiters(tuple(found["opening"]), tuple(found["closing"]))
 
 
 def place_of_hook(name: str) -> tuple[int, str] | None:
@@ -35,11 +61,13 @@ class Site:
         model: The model's name on the Hub, or its folder. Empty if unknown.
         revision: The Hub's commit, or `local-` and a digest for a folder. Empty if unknown.
         layer: The transformer layer, counted from zero.
-        context_length: The positions in a window, BOS included. 0 if unknown.
+        context_length: The positions in a window, with its delimiters. 0 if unknown.
         compute_dtype: The type of the model's matmuls. `auto` if unknown.
         fingerprint: A digest of the weights, which a model on the Hub shares with its local copies. Empty if unknown.
         kind: `residual` for the residual stream that leaves the layer. `mlp` or `attention` for what that sublayer
             adds to the residual stream.
+        delimiters: The tokens around each window, as far as they are known.
+        branch: The branch, tag or commit that was asked for. Empty for the main branch.
 
     >>> Site("openai-community/gpt2", "", 6, 128, kind="mlp").describe()
     'the MLP output of layer 6 of openai-community/gpt2'
@@ -52,6 +80,8 @@ class Site:
     compute_dtype: str = "auto"
     fingerprint: str = dataclasses.field(default="", compare=False)
     kind: str = "residual"
+    delimiters: KnownDelimiters = None
+    branch: str = dataclasses.field(default="", compare=False)
 
     def __post_init__(self) -> None:
         if self.kind not in SITE_KINDS:
@@ -68,11 +98,13 @@ class Site:
             header.get("compute_dtype") or "auto",
             header.get("fingerprint") or "",
             header.get("site") or "residual",
+            delimiters_in(header),
+            header.get("branch") or "",
         )
 
     def to_header(self) -> dict[str, Any]:
         """Returns the keys that stand for this site in a file's header. `kind` is written as `site`."""
-        return {
+        header: dict[str, Any] = {
             "model": self.model,
             "revision": self.revision,
             "layer": self.layer,
@@ -81,6 +113,13 @@ class Site:
             "compute_dtype": self.compute_dtype,
             "fingerprint": self.fingerprint,
         }
+        if isinstance(self.delimiters, Delimiters):
+            header["delimiters"] = {"opening": list(self.delimiters.opening), "closing": list(self.delimiters.closing)}
+        elif self.delimiters is None:
+            header["delimiters"] = None
+        if self.branch:
+            header["branch"] = self.branch
+        return header
 
     def identity(self) -> dict[str, Any]:
         """Returns the keys that must be unchanged for a job to resume.
@@ -93,6 +132,11 @@ class Site:
         if self.kind == "residual":
             del keys["site"]
         return keys
+
+    @property
+    def added_positions(self) -> int:
+        """How many of a window's positions hold its delimiters."""
+        return self.delimiters.positions if isinstance(self.delimiters, Delimiters) else 1
 
     @property
     def is_local(self) -> bool:
@@ -114,7 +158,8 @@ class Site:
             names = {site.model.rstrip("/").rpartition("/")[2].lower() for site in (self, other) if site.model}
             return len(names) < 2
         is_same_revision = self.revision == other.revision
-        if not (self.fingerprint and other.fingerprint and (self.is_local or other.is_local)):
+        if not (self.fingerprint and other.fingerprint):
             return is_same_revision
-        may_be_a_copy = self.is_local != other.is_local  # a folder's revision says nothing of the Hub's commit
+        # A folder's revision says nothing of the Hub's commit, and a commit may change no more than a README.
+        may_be_a_copy = self.is_local != other.is_local or (not self.is_local and self.model == other.model)
         return (is_same_revision or may_be_a_copy) and self.fingerprint == other.fingerprint

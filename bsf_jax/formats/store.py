@@ -88,7 +88,8 @@ class Store:
     def layout(self) -> Layout:
         """Where its documents and windows begin."""
         arrays: dict[str, Any] = files.read_tensors(self.folder / _INDEX)
-        return Layout(**arrays, context_length=self.contents.site.context_length)
+        site = self.contents.site
+        return Layout(**arrays, context_length=site.context_length, added_positions=site.added_positions)
 
     def documents(self) -> Iterator[Document]:
         """Yields the documents in the order of their ids."""

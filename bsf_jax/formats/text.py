@@ -1,25 +1,28 @@
 """Documents from plain text, from records with text, a conversation or token ids, and from Hugging Face `datasets`."""
 
 import dataclasses
-import importlib.util
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from jaxtyping import Int
 
 from bsf_jax import left_out
-from bsf_jax.errors import BsfError, cause_of
-from bsf_jax.formats import conversations, opening, records, tokenized
+from bsf_jax.errors import BsfError
+from bsf_jax.formats import conversations, hub_datasets, opening, records, tokenized
 from bsf_jax.formats.conversations import Messages as Messages
-from bsf_jax.formats.conversations import Template
+from bsf_jax.formats.conversations import RefusedChat, Template
 from bsf_jax.formats.conversations import as_messages as as_messages
 from bsf_jax.formats.finding import find_files
+from bsf_jax.formats.hub_datasets import DATASET
+from bsf_jax.formats.listing import listed
 from bsf_jax.formats.paths import PathLike
+from bsf_jax.formats.stretches import Stretch
 
 PLAIN_DOCUMENT_CHARACTERS = 2**16
-DATASET = "dataset:"
+REFUSED = "the chat template refuses it"
+_REFUSALS_TO_GIVE_UP = 1000
 _PLAIN = (".txt", ".text", ".md")
 _PLAIN_IF_NAMED = (".markdown", ".py", ".raw", ".rst", ".tex", ".tokens")  # in a folder, these are seldom its data
 _SPREADSHEETS = (".xlsx", ".xls", ".ods")
@@ -32,9 +35,10 @@ class Document:
     text: str
     origin: str  # file name and line
     fields: dict[str, Any]  # the rest of its record
-    is_chat: bool = False  # a template wrote the text, so its special tokens are meant
+    is_chat: bool = False  # a template wrote the text
     # Only for data that is already tokenized, whose text is "".
     token_ids: Int[np.ndarray, " T"] | None = dataclasses.field(default=None, compare=False)
+    has_mask: bool = False  # its padding is already taken out
 
 
 def find_text_files(patterns: Sequence[PathLike]) -> list[Path | str]:
@@ -55,62 +59,116 @@ def find_text_files(patterns: Sequence[PathLike]) -> list[Path | str]:
 
 
 def read_file(
-    path: Path | str, text_field: str, template: Template | None, counts: left_out.Counts
+    source: Path | str | Stretch,
+    text_field: str,
+    template: Template | None,
+    counts: left_out.Counts,
+    separators: Sequence[str] = (),
 ) -> Iterator[Document]:
-    """Yields the documents of one file or data set, in order. What it passes over is added to `counts`."""
+    """Yields the documents of a file, a data set or a stretch of either, in order.
+
+    What it passes over is added to `counts`. A long plain file is cut before one of `separators`, where it has any.
+    """
+    stretch = source if isinstance(source, Stretch) else Stretch(source)
     is_empty = True
-    for document in _read(path, text_field, template, counts):
+    for document in _read(stretch, text_field, template, counts, separators):
         is_empty = False
+        if document is None:
+            continue
         if document.text.strip() or (document.token_ids is not None and len(document.token_ids)):
             yield document
         else:
             counts.add("document", "no text", document.origin)
-    if is_empty:
-        counts.add("file", "empty", str(path))
+    if is_empty and stretch.part is None:
+        counts.add("file", "empty", str(stretch))
 
 
-def _read(path: Path | str, text_field: str, template: Template | None, counts: left_out.Counts) -> Iterator[Document]:
-    if not isinstance(path, str) and opening.suffix_of(path) not in records.SUFFIXES:
-        yield from _passages(path)
+def passages(file: IO[str], separators: Sequence[str] = ()) -> Iterator[str]:
+    """Yields a text whole, or in passages if it is long. Each cut is before a separator, or else at a line's end."""
+    rest = ""
+    while text := rest + file.read(PLAIN_DOCUMENT_CHARACTERS) + file.readline(PLAIN_DOCUMENT_CHARACTERS):
+        last_separator = max((text.rfind(separator) for separator in separators), default=-1)
+        stop = last_separator if last_separator > 0 else len(text)
+        yield text[:stop]
+        rest = text[stop:]
+
+
+def _read(
+    stretch: Stretch, text_field: str, template: Template | None, counts: left_out.Counts, separators: Sequence[str]
+) -> Iterator[Document | None]:
+    """Yields a document for each record, or None for a conversation that the template refuses."""
+    if not isinstance(stretch.file, str) and stretch.suffix not in records.SUFFIXES:
+        yield from _plain_documents(stretch, separators)
         return
     names = [text_field]
     if text_field == "text":  # the default, which also finds conversations and token ids
         names += [*conversations.FIELDS, tokenized.FIELD]
-    from_arrow = isinstance(path, str) or opening.suffix_of(path) in records.COLUMNAR
-    for number, record in _records(path, names, counts):
-        origin = f"{path if isinstance(path, str) else path.name}:{number}"
-        where = f"{path}, record {number}"
-        key, value = _pop_text(record, names, where)
-        text = ""
-        token_ids = None
-        turns = None
-        if _is_blank(value):
-            pass  # `read_file` counts it
-        elif tokenized.holds_token_ids(key, value):
-            token_ids, record = tokenized.unpadded_ids(value, record, where)
-        elif template and (turns := _turns(key, value, where)) is not None:
-            if turns:
-                text = conversations.render_record(turns, record, template, from_arrow, counts, where)
-        elif isinstance(value, str):
-            text = value
-        else:
-            raise BsfError(
-                f"{where}: {key!r} must be a string, a list of messages that each have a `role`, "
-                f"or a list of token ids. It is {value!r:.60}."
-            )
-        fields = {name: each.tolist() if isinstance(each, np.ndarray) else each for name, each in record.items()}
-        # JSON can spell half a surrogate pair, which no tokenizer accepts.
-        yield Document(text.encode(errors="replace").decode(), origin, fields, bool(turns), token_ids)
+    refused = 0
+    for count, (number, record) in enumerate(_records(stretch, names, counts), start=1):
+        try:
+            yield _document_of(record, stretch, number, names, template, counts)
+        except RefusedChat as refusal:
+            counts.add("conversation", REFUSED, str(refusal).rstrip("."))
+            refused += 1
+            if refused >= _REFUSALS_TO_GIVE_UP:  # so that a vast corpus is not read in vain
+                check_few_refused(refused, count, str(refusal))
+            yield None
 
 
-def _records(path: Path | str, names: Sequence[str], counts: left_out.Counts) -> records.Numbered:
-    if isinstance(path, str):
-        return enumerate(_dataset(path), start=1)
-    if opening.suffix_of(path) in records.COLUMNAR:
+def check_few_refused(refused: int, records_read: int, first: str) -> None:
+    """Raises if the chat template refused most of the records. `first` names one, with the template's reason."""
+    if 2 * refused > records_read:
+        raise BsfError(f"The chat template refuses {refused:,} of the {records_read:,} records read, such as {first}")
+
+
+def _document_of(
+    record: dict[str, Any],
+    stretch: Stretch,
+    number: int,
+    names: Sequence[str],
+    template: Template | None,
+    counts: left_out.Counts,
+) -> Document:
+    where = f"{stretch}, record {number}"
+    key, value = _pop_text(record, names, where)
+    has_mask = record.get(tokenized.MASK) is not None
+    text = ""
+    token_ids = None
+    turns = None
+    if _is_blank(value):
+        pass  # `read_file` counts it
+    elif tokenized.holds_token_ids(key, value):
+        token_ids, record = tokenized.unpadded_ids(value, record, where)
+    elif template and (turns := _turns(key, value, where)) is not None:
+        if turns:
+            from_arrow = isinstance(stretch.file, str) or stretch.suffix in records.COLUMNAR
+            text = conversations.render_record(turns, record, template, from_arrow, counts, where)
+    elif isinstance(value, str):
+        text = value
+    else:
+        raise BsfError(
+            f"{where}: {key!r} must be a string, a list of messages that each have a `role`, "
+            f"or a list of token ids. It is {value!r:.60}."
+        )
+    fields = {name: each.tolist() if isinstance(each, np.ndarray) else each for name, each in record.items()}
+    text = text.encode(errors="replace").decode()  # JSON can spell half a surrogate pair, which no tokenizer accepts
+    has_mask = has_mask and token_ids is not None
+    return Document(text, f"{stretch.name}:{number}", fields, bool(turns), token_ids, has_mask)
+
+
+def _records(stretch: Stretch, names: Sequence[str], counts: left_out.Counts) -> records.Numbered:
+    if isinstance(stretch.file, str):
+        yield from enumerate(hub_datasets.read_rows(stretch.file, stretch.part), start=1)
+    elif stretch.suffix in records.COLUMNAR:
         from bsf_jax.formats import columnar
 
-        return enumerate(columnar.read_rows(path, integers_as_arrays=True), start=1)
-    return records.read_records(path, names, counts)
+        rows = columnar.read_rows(stretch.file, integers_as_arrays=True, row_groups=stretch.part)
+        yield from enumerate(rows, start=1)
+    elif stretch.part is None:
+        yield from records.read_records(stretch.file, names, counts)
+    else:
+        with opening.open_text(stretch.file, stretch.part) as file:
+            yield from records.json_lines(file, str(stretch), counts)
 
 
 def _pop_text(record: dict[str, Any], names: Sequence[str], where: str) -> tuple[str, Any]:
@@ -122,7 +180,9 @@ def _pop_text(record: dict[str, Any], names: Sequence[str], where: str) -> tuple
                 return key, record.pop(key)
             blank = key
     if blank is None:
-        raise BsfError(f"{where} has no field {names[0]!r}. Its fields are {list(record)}: name the one with the text.")
+        raise BsfError(
+            f"{where} has no field {names[0]!r}. Its fields are {listed(record)}: name the one with the text."
+        )
     return blank, None
 
 
@@ -137,29 +197,12 @@ def _turns(key: str, value: Any, where: str) -> Messages | None:
     return conversations.turns_in(value, name in conversations.FIELDS, where)
 
 
-def _passages(path: Path) -> Iterator[Document]:
-    """Yields a plain file as one document, or as several if it is long. Each cut is at the end of a line."""
+def _plain_documents(stretch: Stretch, separators: Sequence[str]) -> Iterator[Document]:
+    assert not isinstance(stretch.file, str)
     line = 1
-    with opening.open_text(path) as file:
-        while text := file.read(PLAIN_DOCUMENT_CHARACTERS) + file.readline(PLAIN_DOCUMENT_CHARACTERS):
+    with opening.open_text(stretch.file, stretch.part) as file:
+        for text in passages(file, separators):
             if "\0" in text:
-                raise BsfError(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
-            yield Document(text.strip("\n"), f"{path.name}:{line}", {})
+                raise BsfError(f"{stretch.file} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
+            yield Document(text.strip("\n"), f"{stretch.name}:{line}", {})
             line += text.count("\n")
-
-
-def _dataset(name: str) -> Iterator[dict[str, Any]]:
-    """Streams the records of `dataset:NAME`, `dataset:NAME:SUBSET` or `dataset:NAME:SUBSET:SPLIT`."""
-    if not importlib.util.find_spec("datasets"):
-        raise BsfError(f"{name} needs the `datasets` package: install bsf-jax with its `datasets` extra.")
-
-    import datasets
-
-    path, subset, split, *_ = [*name.removeprefix(DATASET).split(":"), "", ""]
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it reports each use over the network, even of local files
-    try:
-        yield from datasets.load_dataset(path, subset or None, split=split or "train", streaming=True)
-    except Exception as error:  # each of its readers fails in its own way
-        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
-            raise
-        raise BsfError(f"Cannot read {name}: {cause_of(error)}") from error

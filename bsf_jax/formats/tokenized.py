@@ -9,6 +9,7 @@ from jaxtyping import Int
 from bsf_jax.errors import BsfError
 
 FIELD = "input_ids"
+MASK = "attention_mask"
 
 
 def holds_token_ids(name: str, value: Any) -> bool:
@@ -23,10 +24,10 @@ def unpadded_ids(value: Any, record: dict[str, Any], where: str) -> tuple[Int[np
     fields = {
         name: other
         for name, other in record.items()
-        if name not in ("attention_mask", "token_type_ids") and not _is_per_token(other, len(token_ids))
+        if name not in (MASK, "token_type_ids") and not _is_per_token(other, len(token_ids))
     }
-    if record.get("attention_mask") is not None:
-        mask = _integers(record["attention_mask"], f"{where}: its attention_mask")
+    if record.get(MASK) is not None:
+        mask = _integers(record[MASK], f"{where}: its attention_mask")
         if len(mask) != len(token_ids):
             raise BsfError(f"{where} has {len(token_ids)} token ids, and an attention_mask of {len(mask)}.")
         token_ids = token_ids[mask != 0]

@@ -23,11 +23,12 @@ class Layout:
     # Images and the first release's stores have none.
     marks: UInt64[np.ndarray, " marks"] | None = None
     mark_owners: Int[np.ndarray, " marks"] | None = None
+    added_positions: int = 1  # of a window, which hold its delimiters
 
     @functools.cached_property
     def window_edges(self) -> Int[np.ndarray, " windows+1"]:
-        """The rows at which windows begin and end. No window spans two documents, and BOS has no row."""
-        stride = self.context_length - 1
+        """The rows at which windows begin and end. No window spans two documents, and delimiters get none."""
+        stride = self.context_length - self.added_positions
         counts = -(-np.diff(self.document_edges) // stride)
         starts = np.repeat(self.document_edges[:-1], counts) + stride * ranges(np.zeros_like(counts), counts)
         return np.append(starts, self.document_edges[-1])
@@ -50,7 +51,7 @@ class Layout:
         return self.document_ids[np.searchsorted(self.document_edges, rows, side="right") - 1]
 
     def positions_at(self, rows: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
-        """Returns each row's position in its window, where BOS is 0."""
+        """Returns each row's position among the rows of its window, counted from 1."""
         return rows - self.window_edges[np.searchsorted(self.window_edges, rows, side="right") - 1] + 1
 
 
@@ -71,3 +72,12 @@ def ranges(starts: Int[np.ndarray, " n"], stops: Int[np.ndarray, " n"]) -> Int[n
     """
     edges = edges_of(stops - starts)
     return np.arange(edges[-1]) + np.repeat(starts - edges[:-1], stops - starts)
+
+
+def runs_of(places: Int[np.ndarray, " n"]) -> list[Int[np.ndarray, " run"]]:
+    """Cuts rising places wherever one is skipped.
+
+    >>> runs_of(np.array([0, 1, 7]))
+    [array([0, 1]), array([7])]
+    """
+    return np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)

@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from bsf_jax.analysis import Codes, Dictionary, EncodedCorpus
+from bsf_jax.data.special_tokens import delimiters_of
 from bsf_jax.data.tokenizer import Tokenizer
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.site import Site
+from bsf_jax.formats.site import Delimiters, Site
 from bsf_jax.lens import checks
 
 if TYPE_CHECKING:
@@ -58,6 +59,11 @@ class Resources:
         """Where the dictionary reads. Use it after `model`, which refuses a dictionary that does not say."""
         assert self.dictionary.site is not None
         return self.dictionary.site
+
+    @functools.cached_property
+    def delimiters(self) -> Delimiters:
+        """The tokens that stood around each window when the dictionary was trained."""
+        return delimiters_of(self.model.repository, self.site.delimiters)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

@@ -3,17 +3,19 @@
 import logging
 import numbers
 import reprlib
-import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
+from bsf_jax import left_out
 from bsf_jax.data.chat import render_chat
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.conversations import as_messages
+from bsf_jax.formats.conversations import FIELDS, Messages, render_record
 from bsf_jax.formats.documents import StoredDocument
+from bsf_jax.formats.listing import listed
+from bsf_jax.formats.records import key_in
 from bsf_jax.formats.spelling import Spelling
 from bsf_jax.formats.text import Document
 from bsf_jax.lens.resources import Resources
@@ -22,11 +24,12 @@ _log = logging.getLogger(__name__)
 _MOST_CHARACTERS = 1_000_000  # in one call, since a reading keeps every token's activation in memory
 
 # A string, a chat such as [{"role": "user", "content": "Hello"}], or token ids.
-Text = str | Sequence[Mapping[str, Any]] | Sequence[int] | Int[np.ndarray, " T"]
+# A chat with options for its template is a record, as in a file: {"messages": [...], "chat_template_kwargs": {...}}.
+Text = str | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Sequence[int] | Int[np.ndarray, " T"]
 
 
 class Tokens(NamedTuple):
-    """One text's tokens, without BOS. Joined, the strings give the text."""
+    """One text's tokens, without delimiters. Joined, the strings give the text."""
 
     ids: Int[np.ndarray, " T"]
     strings: list[str]
@@ -34,7 +37,9 @@ class Tokens(NamedTuple):
 
 def is_one_text(value: Any) -> bool:
     """Tells one text from a list of texts. Anything that is neither counts as one, and `tokenize` refuses it."""
-    return not _is_list(value) or (len(value) > 0 and isinstance(value[0], Mapping | numbers.Number))
+    if not _is_list(value):
+        return True
+    return len(value) > 0 and (isinstance(value[0], numbers.Number) or _is_message(value[0]))
 
 
 def tokenize(resources: Resources, texts: Sequence[Text], name: str, is_prompt: bool = False) -> list[Tokens]:
@@ -61,18 +66,23 @@ def tokenize_prompt(resources: Resources, prompt: Text) -> Tokens:
     (tokens,) = tokenize(resources, [prompt], "prompt", is_prompt=True)
     if not resources.model.predicts:
         raise BsfError(f"{resources.model.repository.name} does not predict the next token.")
-    resources.model.check_site(resources.site.layer, len(tokens.ids) + 1)
-    if 0 < resources.site.context_length <= len(tokens.ids):
+    resources.model.check_site(resources.site.layer, len(with_opening(resources, tokens.ids)))
+    window = resources.site.context_length - resources.delimiters.positions
+    if 0 < window < len(tokens.ids):
         _log.warning(
             f"The prompt has {len(tokens.ids):,} tokens, and the dictionary was trained on windows of "
-            f"{resources.site.context_length - 1}. It may describe the later tokens badly."
+            f"{window}. It may describe the later tokens badly."
         )
     return tokens
 
 
-def with_bos(resources: Resources, token_ids: Int[np.ndarray, " T"]) -> Int[np.ndarray, " T+1"]:
-    """Returns the sequence that the model reads."""
-    return np.append(resources.model.repository.opening_token, token_ids)
+def with_opening(resources: Resources, token_ids: Int[np.ndarray, " T"]) -> Int[np.ndarray, " longer"]:
+    """Returns the sequence that the model reads for a prompt: BOS or its like, and then these tokens."""
+    return np.array([*resources.delimiters.opening, *token_ids], np.int32)
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and not key_in(value, *FIELDS)
 
 
 def _is_list(value: Any) -> bool:
@@ -84,11 +94,14 @@ def _is_list(value: Any) -> bool:
 def _document(resources: Resources, text: Any, name: str, is_prompt: bool) -> Document:
     if isinstance(text, str):
         return Document(_valid_unicode(str(text)), name, {})
-    if _is_list(text) and len(text):
-        if all(isinstance(message, Mapping) for message in text):
-            return Document(_valid_unicode(_chat_text(resources, text, name, is_prompt)), name, {}, is_chat=True)
-        if all(isinstance(token, numbers.Integral) for token in text):
-            return Document("", name, {}, token_ids=np.asarray(text))
+    record = dict(text) if isinstance(text, Mapping) else {}
+    items = record.pop(key) if (key := key_in(record, *FIELDS)) else text
+    if _is_list(items) and len(items):
+        if all(map(_is_message, items)):
+            chat = _chat_text(resources, list(items), record, name, is_prompt)
+            return Document(_valid_unicode(chat), name, {}, is_chat=True)
+        if not key and all(isinstance(token, numbers.Integral) for token in items):
+            return Document("", name, {}, token_ids=np.asarray(items))
     raise BsfError(
         f"{name} must be a string, a list of chat messages or a list of token ids, not {reprlib.repr(text)}."
     )
@@ -99,12 +112,12 @@ def _valid_unicode(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _chat_text(resources: Resources, chat: Any, name: str, is_prompt: bool) -> str:
-    messages = as_messages(chat, name)
-    if not is_prompt:
-        return render_chat(resources.model.repository, messages)
-    # The template closes every turn. So put a mark where the assistant would write next, and cut the text there.
-    mark = uuid.uuid4().hex
-    answer = messages.pop() if messages[-1]["role"] == "assistant" else {"role": "assistant", "content": ""}
-    marked = answer | {"content": answer["content"] + mark}
-    return render_chat(resources.model.repository, [*messages, marked]).partition(mark)[0]
+def _chat_text(resources: Resources, turns: Messages, record: dict[str, Any], name: str, is_prompt: bool) -> str:
+    def template(messages: Messages, /, **variables: Any) -> str:
+        return render_chat(resources.model.repository, messages, is_prompt, **variables)
+
+    with left_out.Counts() as counts:
+        text = render_record(turns, record, template, from_arrow=False, counts=counts, where=name)
+    if record:  # `render_record` has taken out what it uses
+        raise BsfError(f"{name} has {listed(record)}. Put the template's options in a dict, `chat_template_kwargs`.")
+    return text

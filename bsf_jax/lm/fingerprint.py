@@ -42,6 +42,8 @@ def fingerprint(repository: Repository, layer: int) -> str:
     digest = hashlib.sha256(json.dumps([_options(repository), _token_ids(repository)]).encode())
     for name in sorted(samples):
         digest.update(name.encode() + np.ascontiguousarray(samples[name]).tobytes())
+    for path in repository.adapter_files:
+        digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 

@@ -15,21 +15,31 @@ from bsf_jax.errors import BsfError
 from bsf_jax.lm.commits import recorded_commit
 from bsf_jax.lm.weights import WeightsFile
 
+_ADAPTER = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _GENERATION = "generation_config.json"
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _WEIGHTS = "model*.safetensors"
 _SMALL_FILES = [
-    *("config.json", "preprocessor_config.json", "chat_template.*", _INDEX),
+    *("config.json", "preprocessor_config.json", "chat_template.*", _INDEX, _ADAPTER),
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
 ]
 
 
 class Repository:
-    """A model's config, tokenizer and weights. A file of weights is downloaded only when it is first read."""
+    """A model's config, tokenizer and weights. A file of weights is downloaded only when it is first read.
+
+    Attributes:
+        branch: The branch, tag or commit that was asked for. Empty for the main branch.
+        stands_for: If it is the model of earlier work, or a copy of that, the name, revision and branch of that model.
+    """
+
+    stands_for: tuple[str, str, str] | None = None
 
     def __init__(self, name: str, revision: str | None = None, is_trusted: bool = False):
         self.name = name
+        self.branch = revision or ""
         self.is_trusted = is_trusted
         self.folder = Path(name).expanduser()
         self._is_local = self.folder.is_dir()
@@ -43,7 +53,15 @@ class Repository:
                 self.folder = self._download(needed, revision)
         elif revision:
             raise BsfError(f"{name} is a local folder, so it has no revision {revision!r}.")
+        self._check_adapter()
         self.config = self._parse(transformers.AutoConfig, "config")
+        self._named_weights: str | None = getattr(self.config, "transformers_weights", None)
+        self._weights_pattern = "*.safetensors*" if self._named_weights else _WEIGHTS
+
+    @property
+    def adapter_files(self) -> list[Path]:
+        """The files of a PEFT adapter that lies beside the weights, which transformers applies. Most have none."""
+        return [self.folder / _ADAPTER, self.folder / _ADAPTER_WEIGHTS] if (self.folder / _ADAPTER).exists() else []
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -59,20 +77,12 @@ class Repository:
         return self._parse(transformers.AutoImageProcessor, "image processor")
 
     @functools.cached_property
-    def opening_token(self) -> int:
-        """BOS, or what stands in for it. It takes the attention sink of position 0 off the text."""
-        for name in ("bos_token_id", "cls_token_id", "eos_token_id"):
-            if (token_id := getattr(self.tokenizer, name, None)) is not None:
-                return token_id
-        raise BsfError("The tokenizer has neither a BOS nor an EOS token to open a window with.")
-
-    @functools.cached_property
     def revision(self) -> str:
         """The Hub's commit. For a local folder, a digest of the config and of samples from all over the weights."""
         if not self._is_local:
             return self.folder.name
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
-        for path in sorted(self.with_weights().glob(_WEIGHTS)):
+        for path in [*sorted(self.with_weights().glob(self._weights_pattern)), *self.adapter_files]:
             with path.open("rb") as file:
                 for offset in np.linspace(0, path.stat().st_size, 1024, endpoint=False, dtype=np.int64):
                     file.seek(offset)
@@ -101,8 +111,9 @@ class Repository:
         for file in sorted(set(self._files.values())):
             self._opened(file).check_types()
 
-    def with_weights(self, pattern: str = _WEIGHTS) -> Path:
-        """Downloads the files of weights that match the pattern, and returns their folder."""
+    def with_weights(self, pattern: str | None = None) -> Path:
+        """Downloads the files of weights that match the pattern, or all of them, and returns their folder."""
+        pattern = pattern or self._weights_pattern
         folder = self.folder if self._is_local else self._download([pattern], self.revision)
         if not any(folder.glob(pattern)):
             raise BsfError(f"{self.name} has no {pattern}. Weights must be in safetensors format.")
@@ -124,10 +135,31 @@ class Repository:
 
     @functools.cached_property
     def _files(self) -> dict[str, str]:
-        """The file that holds each tensor."""
-        if (self.folder / _INDEX).exists():
-            return self._json(_INDEX)["weight_map"]
-        return dict.fromkeys(self._opened(_SINGLE).entries, _SINGLE)
+        """The file that holds each tensor. Of several sets of weights, it takes the one that transformers takes."""
+        name = self._named_weights or _SINGLE
+        try:
+            if not (self.folder / name).exists():
+                self.with_weights(name)
+        except BsfError:
+            if self._named_weights or not (self.folder / _INDEX).exists():
+                raise
+            name = _INDEX
+        if name.endswith(".index.json"):
+            return self._json(name)["weight_map"]
+        return dict.fromkeys(self._opened(name).entries, name)
+
+    def _check_adapter(self) -> None:
+        if not self.adapter_files:
+            return
+        if not (self.folder / "config.json").exists():
+            raise BsfError(f"{self.name} is only an adapter. Save its model after PEFT's `merge_and_unload`.")
+        if not self._is_local:  # by its name, transformers would put the adapter on another repository's weights
+            raise BsfError(
+                f"{self.name} has both a model and an adapter, which may already be merged into it. "
+                f"Download it to a folder, and delete {_ADAPTER} there if it is."
+            )
+        if not (self.folder / _ADAPTER_WEIGHTS).exists():
+            raise BsfError(f"{self.name} has {_ADAPTER}, but no {_ADAPTER_WEIGHTS}.")
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         return downloads.download(self.name, patterns, revision, f"The model {self.name} is not a local folder")

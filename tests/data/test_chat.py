@@ -121,7 +121,6 @@ def test_a_record_sets_only_variables(tmp_path):
 @pytest.mark.parametrize(
     ("template", "messages", "message"),
     [
-        ("{{ raise_exception('Roles must alternate') }}", MESSAGES, "refuses it: Roles must alternate"),
         (STRINGS, [{"role": "user", "words": "Rain?"}], "must have a `role` and a `content`"),
         (STRINGS, '[{"role": "user", "content": "Rai', "not a JSON list of messages"),
     ],
@@ -129,3 +128,9 @@ def test_a_record_sets_only_variables(tmp_path):
 def test_bad_conversations_are_named(tmp_path, template, messages, message):
     with pytest.raises(BsfError, match=f"record 1.*{message}"):
         render(template, tmp_path, {"messages": messages})
+
+
+def test_a_file_of_refused_conversations_is_not_read_to_its_end(tmp_path):
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(RECORD)}\n" * 1000 + "This line is no JSON, and is never reached.")
+    with pytest.raises(BsfError, match=r"refuses 1,000 of the 1,000 records.*refuses it: Roles must alternate"):
+        render("{{ raise_exception('Roles must alternate') }}", tmp_path / "a.jsonl")

@@ -71,3 +71,49 @@ def test_the_type_that_an_accelerator_chose_is_kept_on_a_cpu(run, tiny_gpt2, tex
     assert Store(store).contents.compute_dtype == load_dictionary(tmp_path / "run").site.compute_dtype == "bfloat16"
     code, _, errors = run(*train, "--config.data.dtype=float32")
     assert code == 2 and "was 'bfloat16', now 'float32'" in errors
+
+
+def test_a_job_keeps_its_commit_when_the_branch_moves(run, tiny_gpt2, save_gpt2, text_file, tmp_path, monkeypatch):
+    tuned, _ = save_gpt2(lambda model: model.transformer.h[1].mlp.c_fc.weight.mul_(1.01))
+    folders = {COMMIT: tiny_gpt2[0], "b" * 40: tiny_gpt2[0], "c" * 40: tuned}  # the second commit edits no weight
+    snapshots = {name: shutil.copytree(folder, tmp_path / "snapshots" / name) for name, folder in folders.items()}
+    branches = {None: COMMIT, "early": COMMIT}
+    monkeypatch.setattr(downloads, "download", lambda _n, _p, asked, _c: snapshots[branches.get(asked, asked)])
+    harvest = "harvest", "--model=some/model", "--layer=1", f"--text={text_file}", "--tokens=900", "--context-length=32"
+    jobs = [
+        ("train", *stream_flags(tmp_path / "run", "some/model", text_file)),
+        (*harvest, f"--out={tmp_path / 'main'}"),
+        (*harvest, f"--out={tmp_path / 'early'}", "--revision=early"),
+    ]
+    assert [run(*job)[0] for job in jobs] == [0, 0, 0]
+    written = Store(tmp_path / "early").read(np.arange(3))
+
+    branches[None] = "b" * 40
+    assert run(*harvest, f"--out={tmp_path / 'later'}", "--tokens=1e5")[0] == 0
+    assert run("eval", tmp_path / "run", f"--data={tmp_path / 'later'}", "--splice-tokens=0")[0] == 0
+
+    branches.update({None: "c" * 40, "early": "c" * 40})
+    Store(tmp_path / "early").shard_path(0).unlink()
+    assert [run(*job)[0] for job in jobs] == [0, 0, 0]
+    np.testing.assert_array_equal(Store(tmp_path / "early").read(np.arange(3)), written)
+    code, _, errors = run(*harvest, f"--out={tmp_path / 'early'}")  # another branch is another model
+    assert code == 2 and f"was '{COMMIT}'" in errors
+
+
+def test_a_model_that_bfloat16_spoils_runs_in_float32(run, save_gpt2, text_file, tmp_path, monkeypatch):
+    """As in Pythia, the attention's queries and keys are large, and so are the errors of their products."""
+    from bsf_jax.lm import LanguageModel
+
+    def enlarge(model):
+        for layer in model.transformer.h:
+            layer.attn.c_attn.bias[:64] += 300
+
+    monkeypatch.setattr(LanguageModel, "_has_accelerator", lambda _: True)
+    folder, _ = save_gpt2(enlarge)
+    harvest = "harvest", f"--model={folder}", "--layer=1", f"--text={text_file}", "--tokens=900", "--context-length=32"
+    stores = {}
+    for dtype in ("auto", "float32", "bfloat16"):
+        assert run(*harvest, f"--dtype={dtype}", f"--out={tmp_path / dtype}")[0] == 0
+        stores[dtype] = Store(tmp_path / dtype)
+    assert [store.contents.compute_dtype for store in stores.values()] == ["float32", "float32", "bfloat16"]
+    np.testing.assert_array_equal(stores["auto"].read(np.arange(9)), stores["float32"].read(np.arange(9)))

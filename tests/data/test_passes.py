@@ -5,24 +5,28 @@ from hypothesis import strategies as st
 
 from benchmarks import packing
 from bsf_jax.data.passes import Capacity, pack
+from bsf_jax.formats.site import Delimiters
 
 
 @given(st.integers(2, 300), st.integers(1, 200), st.integers(1, 9), st.sampled_from([64, 1024]), st.integers(0, 9))
 def test_every_window_is_packed_once_and_whole(context, windows, devices, positions, seed):
     rng = np.random.default_rng(seed)
+    opening, closing = [((1001,), ()), ((1001,), (1002,)), ((), (1002,)), ((1001, 1003), ())][seed % 4]
+    added = len(opening + closing)
     lengths = rng.integers(1, rng.integers(1, context) + 1, windows)
     token_ids = rng.integers(1, 1000, lengths.sum())
-    passes = pack(token_ids, lengths, 0, context, Capacity(devices, positions))
+    passes = pack(token_ids, lengths, Delimiters(opening, closing), context + added - 1, Capacity(devices, positions))
     found = []
     for each in passes:
         assert len(each.rows) % devices == 0
-        assert each.rows.size <= devices * max(positions, context)
+        assert each.rows.size <= devices * max(positions, context + added - 1)
         for ids, places, rows in zip(*each, strict=True):
-            assert (rows[places <= 0] == -1).all()
+            assert (rows[(places < 0) | (ids > 1000)] == -1).all()
             for window in np.split(np.flatnonzero(places >= 0), np.flatnonzero(places == 0))[1:]:
                 assert places[window].tolist() == list(range(len(window)))
-                assert ids[window].tolist() == [0, *token_ids[rows[window[1:]]]]
-                found.append(rows[window[1:]].tolist())
+                text = rows[window[len(opening) : len(window) - len(closing)]]
+                assert ids[window].tolist() == [*opening, *token_ids[text], *closing]
+                found.append(text.tolist())
     assert sorted(found) == [window.tolist() for window in np.split(np.arange(lengths.sum()), lengths.cumsum()[:-1])]
 
 

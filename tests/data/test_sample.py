@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from bsf_jax import left_out
-from bsf_jax.data import sample, token_shards
+from bsf_jax.data import sample, text_files, token_shards
 from bsf_jax.data.cache import VARIABLE
 from bsf_jax.data.harvest import harvest
 from bsf_jax.data.held_out import hold_out
@@ -91,6 +91,7 @@ def test_a_quarter_of_a_sorted_file_has_every_decade(draw, tmp_path, distinct):
 
 def test_a_vast_corpus_is_read_in_part_and_says_so(draw, tmp_path, monkeypatch):
     monkeypatch.setattr(sample, "_LEAST_SURVEYED_BYTES", 1)
+    monkeypatch.setattr(text_files, "_FAR_BYTES", 1)
     for file, count in enumerate([3000, 9000]):
         records = [{"text": f"{file} {i:04} abc def gha", "file": file} for i in range(count)]
         with write(tmp_path / "text" / f"{file}.jsonl", records).open("a") as lines:
@@ -118,6 +119,24 @@ def test_a_changed_file_is_read_again(draw, stream, tmp_path):
     for text in ("abc def", "fed cba"):
         path = write(tmp_path / "a.jsonl", [{"text": text}])
         assert stream.model.repository.tokenizer.decode(all_ids(draw(path, 100))) == text
+
+
+def test_the_cache_knows_a_file_by_all_that_decides_its_reading_and_no_more(draw, tmp_path, cache):
+    path = write(tmp_path / "a.data", [{"text": "abc def"}])
+    for name, text in (("a.txt", path.read_text().strip()), ("a.jsonl", "abc def")):
+        (tmp_path / name).symlink_to(path)
+        assert [document.text for document in draw(tmp_path / name, 100).documents()] == [text]
+
+    path.chmod(0o600)
+    (tmp_path / "moved").mkdir()
+    moved = path.rename(tmp_path / "moved" / "a.jsonl")
+    stamp = draw(moved, 100).stamp
+    assert len(list(cache.glob("*/sample-*"))) == 2
+
+    times = moved.stat()
+    write(moved, [{"text": "fed cba"}])
+    os.utime(moved, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert draw(moved, 100).stamp != stamp
 
 
 def test_tokenizing_resumes_and_mends_the_cache(draw, stream, text_file, texts, cache, tokenized, monkeypatch):
@@ -159,9 +178,11 @@ os.environ["BSF_TOKEN_CACHE"] += os.environ["BSF_PROCESS_ID"]
 from bsf_jax import hosts
 hosts.join()
 from bsf_jax.data.sample import Sampler
+from bsf_jax.data.text_files import TextFiles
+from bsf_jax.data.tokenizer import Tokenizer
 from bsf_jax.lm.repository import Repository
-drawn = Sampler(list(Path(sys.argv[2]).iterdir()), "text", Repository(sys.argv[1])).draw(3000)
-corpus = drawn.corpus(32)
+drawn = Sampler(TextFiles(list(Path(sys.argv[2]).iterdir()), "text", Tokenizer(Repository(sys.argv[1])))).draw(3000)
+corpus = drawn.corpus(32, 1)
 texts = len(list(drawn.packed_documents(corpus.layout.document_ids)))
 print(json.dumps(hosts.gather(lambda: [corpus.token_ids[np.arange(3000)].tolist(), texts])))
 hosts.leave(0, "")
@@ -218,9 +239,12 @@ def test_jobs_of_the_first_release_keep_their_sample(draw, stream, tiny_gpt2, te
             taken[key] = stream.model.repository.tokenizer(text)["input_ids"][:room]
     expected = [token for key in sorted(taken) for token in taken[key]]
     now = draw(tmp_path / "text", 2000)
-    assert all_ids(now.as_first_released()) == expected != all_ids(now)
+    edges = np.cumsum([0, *(len(taken[key]) for key in sorted(taken))])
+    digest = hashlib.sha256(edges.tobytes() + np.array(expected, np.int32).tobytes()).hexdigest()[:16]
+    released = now.resuming({"token_digest": digest})
+    assert all_ids(released) == expected != all_ids(now)
 
-    store = harvest(now.as_first_released(), tmp_path / "store", shard_tokens=512)
+    store = harvest(released, tmp_path / "store", shard_tokens=512)
     store.shard_path(1).unlink()
     assert all_ids(Store(harvest(now, store.folder).folder)) == expected
     settings = {"data__text": tmp_path / "text", "data__model": tiny_gpt2[0], "data__layer": 1, "eval__tokens": 0}

@@ -175,7 +175,11 @@ def test_a_run_that_began_with_no_site_keeps_its_data(tiny_gpt2, cache, tmp_path
     [
         ({"token_ids": np.full((150, 32), 9999)}, {}, "another tokenizer"),
         ({"token_ids": np.ones((150, 31), int)}, {}, r"token ids of shape \(150, 31\)"),
-        ({"token_ids": np.zeros((150, 32), int), "attention_mask": np.zeros((150, 32), int)}, {}, "BOS or padding"),
+        (
+            {"token_ids": np.zeros((150, 32), int), "attention_mask": np.zeros((150, 32), int)},
+            {},
+            "delimiters or padding",
+        ),
         ({"blocks.1.hook_mlp_out": np.ones((150, 32, 8))}, {}, "has width 32"),
         ({}, {"data__layer": 2}, "says layer 1 and the mlp site"),
         ({}, {"data__site": "attention"}, "says layer 1 and the mlp site"),

@@ -45,7 +45,7 @@ def load(name):
     else:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     alone = tokenizer.batch_decode([[i] for i in range(len(tokenizer))], clean_up_tokenization_spaces=False)
-    return Tokenizer(types.SimpleNamespace(tokenizer=tokenizer, opening_token=-1)), alone
+    return Tokenizer(types.SimpleNamespace(tokenizer=tokenizer)), alone
 
 
 def encode(name, is_released):

@@ -100,7 +100,7 @@ def test_a_file_that_is_named_twice_is_read_once(tmp_path):
         ("a.jsonl", CLEAN.encode()[:-9], "line 2 is not JSON"),
         ("a.jsonl.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-12], "truncated"),
         ("a.jsonl.gz", CLEAN.encode(), "damaged"),
-        ("a.jsonl", b'{"body": "x"}', r"no field 'text'.*\['body'\]"),
+        ("a.jsonl", b'{"body": "x"}', r"no field 'text'.*'body'"),
         ("a.jsonl", b'{"text": 3}', "must be a string"),
         ("a.json", b'["x"]', "must be an object"),
         ("a.json", b'[{"text": "x"},\n{"text": "y"}', "line 2 is not JSON"),

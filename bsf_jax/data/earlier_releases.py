@@ -1,0 +1,95 @@
+"""Reads text as versions 0.1 and 0.2 did. Only the jobs that they began use it, to go on with the same tokens.
+
+They read a special token in plain text as characters, and never cut a record. They read every file from its start.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from bsf_jax import left_out
+from bsf_jax.data.special_tokens import delimiters_of
+from bsf_jax.data.text_files import TextFiles
+from bsf_jax.data.tokenizer import Encoding, Tokenizer
+from bsf_jax.errors import BsfError
+from bsf_jax.formats import paths
+from bsf_jax.formats.conversations import Messages
+from bsf_jax.formats.hub_datasets import DATASET
+from bsf_jax.formats.site import UNRECORDED
+from bsf_jax.formats.stretches import Stretch
+from bsf_jax.formats.text import Document, find_text_files, read_file
+from bsf_jax.formats.windows import runs_of
+
+_FIRST_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".text", ".md")
+_FIRST_SKIPPED = ("dataset_info.json", "dataset_dict.json", "state.json")
+
+
+class EarlierTokenizer(Tokenizer):
+    """Gives the tokens that those versions gave."""
+
+    def render_chat(self, messages: Messages, /, **variables: Any) -> str:
+        """Returns a conversation's text, without an opening BOS."""
+        return super().render_chat(messages, **variables).removeprefix(self._tokenizer.bos_token or "")
+
+    def documents_in(self, token_ids: Int[np.ndarray, " T"], has_mask: bool) -> list[Int[np.ndarray, " n"]]:
+        """Returns the places of each document's tokens in a row of ids. Only padding ends a document."""
+        return runs_of(np.flatnonzero(self._is_text(token_ids)))
+
+    def _encode_documents(self, documents: list[Document]) -> list[Encoding]:
+        encodings = []
+        for is_chat, alike in itertools.groupby(documents, lambda document: document.is_chat):
+            texts = [document.text for document in alike]
+            found = self._call(texts, split_special_tokens=not is_chat, return_offsets_mapping=self._tokenizer.is_fast)
+            offsets = found.get("offset_mapping", [None] * len(texts))
+            for text, token_ids, its_offsets in zip(texts, found["input_ids"], offsets, strict=True):
+                encodings.append(Encoding(np.array(token_ids, np.int32), its_offsets, slice(0, len(text))))
+        return encodings
+
+    def _text_in(self, token_ids: Int[np.ndarray, " T"], has_mask: bool) -> Int[np.ndarray, " n"]:
+        return token_ids[self._is_text(token_ids)]
+
+    def _is_text(self, token_ids: Int[np.ndarray, " T"]) -> Bool[np.ndarray, " T"]:
+        """Drops the padding token anywhere, any BOS at the start, and all but one EOS at the end."""
+        is_eos = token_ids == self._tokenizer.eos_token_id
+        is_text = is_eos | ~np.isin(token_ids, self.special.pad_ids)
+        has_text_from_here = np.logical_or.accumulate((is_text & ~is_eos)[::-1])[::-1]
+        is_text[1:] &= has_text_from_here[:-1]
+        (bos,) = delimiters_of(self._repository, UNRECORDED).opening
+        return is_text & np.logical_or.accumulate(is_text & (token_ids != bos))
+
+
+class EarlierTextFiles(TextFiles):
+    """Gives the documents that those versions read."""
+
+    def reach(self, stretch: int) -> float:
+        """Returns 0, since no file was read further than its share of a sample called for."""
+        return 0
+
+    def _documents(self, stretch: Stretch, counts: left_out.Counts) -> Iterator[Document]:
+        return read_file(stretch, self._text_field, self.tokenizer.render_chat, counts)
+
+    @functools.cached_property
+    def _stretches_by_file(self) -> list[list[Stretch]]:
+        return [[Stretch(file)] for file in self.files]
+
+
+def files_of_first_release(patterns: Sequence[paths.PathLike]) -> list[Path | str]:
+    """Returns the files that the first release read. Of a folder, it took every split, and any README or licence."""
+    files: set[Path | str] = set()
+    for pattern in patterns:
+        if str(pattern).startswith(DATASET) or not (folder := paths.to_path(pattern)).is_dir():
+            files.update(find_text_files([pattern]))
+            continue
+        for path in paths.files_under(folder):
+            is_hidden = any(part.startswith(".") for part in path.parts[len(folder.parts) :])
+            is_text = path.name.lower().removesuffix(".gz").endswith(_FIRST_SUFFIXES)
+            if is_text and not is_hidden and path.name not in _FIRST_SKIPPED:
+                files.add(path)
+    if not files:
+        raise BsfError("The first release read none of these files.")
+    return list(files)
