@@ -31,7 +31,7 @@ _SITE_LINES = (
     _Line("Site", ["site"], "", "What the run reads. Each site is measured on its own data.", is_headline=True),
     _Line("Tokens", ["tokens"], ",", "How many tokens FVU is measured on.", is_headline=True),
     _Line("Masked", ["masked"], ".2%", "The share of those that were masked for outlying norms.", is_headline=True),
-    _Line("Own loss", ["clean_loss"], ".4f", "The model's loss on the tokens that were spliced.", is_headline=True),
+    _Line("Own loss", ["clean_loss"], ".4f", "The model's loss on that site's unmasked tokens.", is_headline=True),
 )
 
 

@@ -72,7 +72,7 @@ def _find_known(arguments: argparse.Namespace) -> dict[str, Any]:
     families = [load_family(name, arguments.ring) for name in arguments.family or FAMILIES]
     load_model = studies.model_loader(arguments)
     found = []
-    rows = []
+    rows: list[dict[str, Any]] = []
     skipped = []
     for path in arguments.codes:
         texts = studies.family_texts(path, arguments.templates, load_model)
@@ -96,7 +96,7 @@ def _find_new(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import discover_manifolds, judge_families, load_codes
 
     found = []
-    rows = []
+    rows: list[dict[str, Any]] = []
     counts = {}
     for path in arguments.codes:
         judge = studies.judge_in(arguments, path) if arguments.endpoint or arguments.judge else None

@@ -55,7 +55,7 @@ def default_strength(manifold: Manifold) -> float:
     inside = Curve(manifold).at(manifold.members)
     means = manifold.means
     assert means is not None  # `Curve` has checked it
-    ratio = np.linalg.norm(means - means.mean(0)) / max(np.linalg.norm(inside), 1e-30)
+    ratio = np.linalg.norm(means - means.mean(0)) / max(float(np.linalg.norm(inside)), 1e-30)
     return round(min(float(_DEFAULT_LENGTH * ratio), _MOST_DEFAULT_STRENGTH), 2)
 
 
