@@ -5,6 +5,7 @@ They read a special token in plain text as characters, and never cut a record. T
 
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,9 @@ from bsf_jax.formats.windows import runs_of
 
 _FIRST_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".text", ".md")
 _FIRST_SKIPPED = ("dataset_info.json", "dataset_dict.json", "state.json")
+_TRAIN = {"train", "training"}
+_OTHER_SPLITS = {"dev", "eval", "evaluation", "heldout", "holdout", "test", "testing", "val", "valid", "validation"}
+_LAST_WORDS = re.compile(r"([a-z]+)(?:[-_](?:data|set|split|sft|shard|part|chunk))?(?![a-z]|[-_ ][a-z])")
 
 
 class EarlierTokenizer(Tokenizer):
@@ -76,6 +80,33 @@ class EarlierTextFiles(TextFiles):
     @functools.cached_property
     def _stretches_by_file(self) -> list[list[Stretch]]:
         return [[Stretch(file)] for file in self.files]
+
+
+def files_of_second_release(patterns: Sequence[paths.PathLike]) -> list[Path | str]:
+    """Returns the files that version 0.2 read. Of a folder, it took more names for those of splits."""
+    files: set[Path | str] = set()
+    for pattern in patterns:
+        if str(pattern).startswith(DATASET) or not (folder := paths.to_path(pattern)).is_dir():
+            files.update(find_text_files([pattern]))
+            continue
+        splits = {
+            file: _split_of(folder, paths.to_path(file).parts[len(folder.parts) :])
+            for file in find_text_files([folder], train_only=False)
+        }
+        files.update(file for file, split in splits.items() if split != "other" or "train" not in splits.values())
+    return list(files)
+
+
+def _split_of(folder: Path, names: Sequence[str]) -> str | None:
+    """Returns "train", "other" or None, from the outermost of the names that lead from a folder to its file."""
+    for depth, name in enumerate(names):
+        is_file = depth == len(names) - 1
+        words = set((_LAST_WORDS if is_file else re.compile("[a-z]+")).findall(name.lower()))
+        if folder.joinpath(*names[:depth], "dataset_dict.json").exists():
+            return "train" if words & _TRAIN else "other"
+        if (is_file or len(words) == 1) and words & (_TRAIN | _OTHER_SPLITS):
+            return "train" if words & _TRAIN else "other"
+    return None
 
 
 def files_of_first_release(patterns: Sequence[paths.PathLike]) -> list[Path | str]:

@@ -15,7 +15,12 @@ from bsf_jax import left_out
 from bsf_jax.config import check_count
 from bsf_jax.data.capture import PassOutput, pack_for, run_passes, start_copying
 from bsf_jax.data.corpus import Corpus
-from bsf_jax.data.earlier_releases import EarlierTextFiles, EarlierTokenizer, files_of_first_release
+from bsf_jax.data.earlier_releases import (
+    EarlierTextFiles,
+    EarlierTokenizer,
+    files_of_first_release,
+    files_of_second_release,
+)
 from bsf_jax.data.hashes import NOTHING
 from bsf_jax.data.models import site_of
 from bsf_jax.data.passes import Pass
@@ -188,7 +193,7 @@ class TextStream(Stream):
     def _earlier_sample(self, token_digest: str) -> Sample | None:
         """Returns the sample with this digest that version 0.2 or 0.1 drew from the same input, if either did."""
         tokenizer = EarlierTokenizer(self.model.repository)
-        for version, find_files in (("0.2", find_text_files), ("0.1", files_of_first_release)):
+        for version, find_files in (("0.2", files_of_second_release), ("0.1", files_of_first_release)):
             with contextlib.suppress(BsfError):  # that version could not read this input, so the job is not its own
                 sampler = Sampler(EarlierTextFiles(find_files(self._text), self._text_field, tokenizer))
                 sample = sampler.draw(self._max_tokens, in_turn=version == "0.1")

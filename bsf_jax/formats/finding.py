@@ -37,11 +37,12 @@ _LICENCE_FOLDERS = {"licences", "licenses"}
 _DATASETS_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")  # `Dataset.map` leaves these copies beside a saved set
 _SPLIT = re.compile(
     r"""
-    (?P<before>.*) (?<![a-z]) (?P<split>train|test|val|valid|validation|dev|eval)
+    (?P<before>.*) (?<![a-z]) (?P<split>train|test|val|valid|validation|dev|eval|heldout|holdout|training|testing|evaluation)
     ([-_](data|set|split|shard|part|chunk))? (?![a-z]) (?P<after>[^\d.]*)  # any number or suffix may follow
     """,
     re.VERBOSE,
 )
+_EVERYDAY_WORDS = {"training", "testing", "evaluation"}  # these are also the titles of documents
 _NOT_TRAIN = "in a split other than train, which is read only if you name it"
 
 
@@ -113,18 +114,23 @@ def _other_splits(files: Collection[Path], dataset_dicts: set[Path]) -> set[Path
     """Returns the files and folders that lie beside a train split, and are named like it.
 
     `wiki.test.raw` or `test.raw` beside `wiki.train.raw` is one. `blood-test.txt` beside `night-train.txt` is not.
+    An everyday word, such as "testing", names a split only where all that lies beside it is a split too.
     """
     trains = set()
     others = {}
-    for path in {*files, *(folder for file in files for folder in file.parents[:-1])}:
-        match = _SPLIT.match(path.name.lower())
+    paths = {*files, *(folder for file in files for folder in file.parents[:-1])}
+    matches = {path: _SPLIT.match(path.name.lower()) for path in paths}
+    mixed_folders = {path.parent for path, match in matches.items() if not match}
+    for path, match in matches.items():
+        if match and match["split"] in _EVERYDAY_WORDS and path.parent in mixed_folders:
+            match = None
         if path.parent in dataset_dicts:  # all of its folders are splits
             before = after = ""
         elif match and suffix_of(path) != ".md":  # a page of Markdown is a document, whatever its title
             before, after = (re.sub(r"[\W\d_]", "", words) for words in match.group("before", "after"))
         else:
             continue
-        if match and match["split"] == "train":
+        if match and match["split"] in ("train", "training"):
             trains |= {(path.parent, before, after), (path.parent, "", after)}
         else:
             others[path] = path.parent, before, after

@@ -41,12 +41,12 @@ class Document:
     has_mask: bool = False  # its padding is already taken out
 
 
-def find_text_files(patterns: Sequence[PathLike]) -> list[Path | str]:
+def find_text_files(patterns: Sequence[PathLike], train_only: bool = True) -> list[Path | str]:
     """Returns files, and the names of data sets as they were given. A file whose suffix is unknown is refused."""
     suffixes = records.SUFFIXES + _PLAIN
     names = [name for name in patterns if isinstance(name, str) and name.startswith(DATASET)]
     paths = [path for path in patterns if path not in names]
-    files = find_files(paths, lambda path: opening.suffix_of(path) in suffixes, "text or tables", train_only=True)
+    files = find_files(paths, lambda path: opening.suffix_of(path) in suffixes, "text or tables", train_only)
     for path in files:
         if opening.suffix_of(path) in _SPREADSHEETS:
             raise BsfError(f"{path} is a spreadsheet. Save it as CSV.")

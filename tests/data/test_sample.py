@@ -250,3 +250,14 @@ def test_jobs_of_the_first_release_keep_their_sample(draw, stream, tiny_gpt2, te
     settings = {"data__text": tmp_path / "text", "data__model": tiny_gpt2[0], "data__layer": 1, "eval__tokens": 0}
     config = small_config("", **settings, data__context_length=32, train__tokens=2000)
     assert all_ids(open_inputs(config, {"data": store.contents.flat()}).training.source.windows) == expected
+
+
+def test_jobs_of_the_second_release_keep_their_files(draw, tmp_path):
+    """That release took `testing.md` for a split."""
+    (tmp_path / "text").mkdir()
+    for name in ("feeding.md", "testing.md", "training.md"):
+        (tmp_path / "text" / name).write_text(name)
+    now = draw(tmp_path / "text", 100)
+    then = TextStream(now.model, 1, [tmp_path / "text" / "feeding.md", tmp_path / "text" / "training.md"], 100, 32)
+    assert len(list(now.documents())) == 3
+    assert all_ids(now.resuming({"token_digest": then.contents.token_digest})) == all_ids(then)

@@ -10,7 +10,7 @@ from bsf_jax.formats.finding import find_files
     [
         # Words that are not the usual names of splits, and pages of a manual.
         (["cooking.txt", "evaluation.txt", "testing.txt", "training.txt"], []),
-        (["testing/a.jsonl", "training/a.jsonl"], []),
+        (["feeding/a.txt", "testing/a.txt", "training/a.txt"], []),
         (["eval.md", "install.md", "test.MD", "train.md"], []),
         # Usual names, in files that are not alike.
         (["blood-test.txt", "night-train.txt", "test_results.txt", "train_times.txt"], []),
@@ -20,6 +20,8 @@ from bsf_jax.formats.finding import find_files
         (["train/00.jsonl.zst"], ["test.jsonl.zst", "val.jsonl.zst"]),
         (["books/a.txt", "wiki/Train.TXT"], ["wiki/Valid.TXT", "wiki/dev.txt"]),
         (["train-00000-of-00002-a1b2.parquet"], ["test-00000-of-00001-ffe3.parquet"]),
+        (["training/a.jsonl"], ["testing/a.jsonl", "validation/a.jsonl"]),
+        (["train.csv"], ["holdout.csv"]),
         (["train_sft-00000.parquet"], ["test_sft-00000.parquet"]),
         (["0_train.npy", "1_train.npy", "train_shard_7.npy"], ["2_val.npy", "eval.npy"]),
         (["train/manual/test.md"], ["validation/manual/train.md"]),
