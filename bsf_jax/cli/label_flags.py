@@ -29,9 +29,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
 }
 _READINGS = (
-    ("--each-token", "each_token", "Every token of a labelled text or span. The default for spans."),
+    ("--each-token", "each_token", "Every token of a labelled text or span. The default for two-class spans."),
     ("--last-token", "last_token", "Only its last token. The default for whole texts of two classes."),
-    ("--pool", "pooled", "The whole of it, with each block's strongest code. The default for other whole texts."),
+    ("--pool", "pooled", "The whole of it, with each block's strongest code. The default for other labels."),
 )
 
 

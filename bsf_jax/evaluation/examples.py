@@ -51,13 +51,13 @@ class _Batch(NamedTuple):
 
 
 def default_reading(labelled: Labelled) -> Reading:
-    """Spans give each of their tokens, and a whole text gives one example.
+    """Of two classes, spans give each of their tokens, and a whole text gives its last. Other labels are pooled.
 
-    Two classes are read at the text's end, since a statement is neither true nor false before it.
+    A statement is neither true nor false before its end, and the first token of a number does not tell its value.
     """
-    if labelled.has_spans:
-        return "each_token"
-    return "last_token" if labelled.concept.kind == "two_classes" else "pooled"
+    if labelled.concept.kind != "two_classes":
+        return "pooled"
+    return "each_token" if labelled.has_spans else "last_token"
 
 
 def what_is_read(labelled: Labelled, reading: Reading) -> str:
