@@ -37,7 +37,8 @@ test-long: $(TEST_PACKAGES)
 # `pip install .` resolves. Delete $(LATEST_VENV) to resolve them anew.
 test-latest: $(LATEST_VENV)/.ready
 	$(QUICK) $(LATEST_VENV)/bin/$(PYTEST) -m 'not long' tests/lm tests/data tests/lens tests/test_torch.py \
-	  tests/test_sharing.py tests/formats/test_spelling.py tests/evaluation/test_answers.py bsf_jax/lm bsf_jax/torch
+	  tests/test_sharing.py tests/formats/test_spelling.py tests/evaluation/test_answers.py bsf_jax/lm bsf_jax/torch \
+	  tests/formats/test_importers.py::test_our_own_from_the_hub_and_a_typo_that_stays_local
 
 # Python 3.11 holds jax back. These run the models, checkpoints and several hosts on the newest, and need no PyTorch.
 test-latest-jax: $(KERNEL_VENV)/.ready

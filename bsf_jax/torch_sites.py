@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from bsf_jax.errors import BsfError
 
 Activations = Float[torch.Tensor, "n T d"]
 _ROUNDINGS = 4  # how many rounding errors may separate a layer's output from the sum of its parts
+_LEAST_LEAD = 2  # how many times larger the error of any other two parts must be
 _LEAST_COSINE = 0.99  # of what one layer gives and the next is given, which a model may scale or round
 
 
@@ -43,6 +44,14 @@ def models_around(model: Any, part: Any) -> list[Any]:
     """Returns the model, and then each transformers model inside it that holds `part`, from the outside in."""
     inside = (module for module in model.modules() if module is not model and is_transformers_model(module))
     return [model, *(module for module in inside if any(held is part for held in module.modules()))]
+
+
+def some_tokens(vocabulary_size: int) -> Int[torch.Tensor, "1 T"]:
+    """Returns ids with which to see what a model's modules do.
+
+    They avoid the special tokens at the ends of the vocabulary, whose norms can be too large to show what a layer adds.
+    """
+    return torch.linspace(0, vocabulary_size, 10).long()[None, 1:-1]
 
 
 def check_layer(layer: Any, run_model: Callable[[], Any], width: int, tokens: int | None) -> None:
@@ -85,6 +94,11 @@ def find_sublayers(layer: Any, run_model: Callable[[], Any]) -> dict[str, Any]:
             f"The output of a {type(layer).__name__} is not its input plus an attention output plus an MLP output. "
             "Only the residual site can be used with this model."
         )
+    for pair in itertools.combinations(parts, 2):
+        # Dropout repeats the output of the part before it.
+        is_another = not torch.equal(parts[pair[0]] + parts[pair[1]], parts[best[0]] + parts[best[1]])
+        if is_another and error(pair) < _LEAST_LEAD * error(best):
+            raise BsfError(f"Rounding hides which parts of a {type(layer).__name__} add to its output. Use float32.")
     with layer.register_forward_pre_hook(_negate_even_positions, with_kwargs=True):
         _, changed, _ = _record(layer, run_model)
 

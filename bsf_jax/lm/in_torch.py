@@ -19,11 +19,18 @@ from bsf_jax.errors import BsfError, cause_of
 from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Replacement, Targets, Tokens
 from bsf_jax.lm.repository import Repository, is_passing
 from bsf_jax.lm.weights import check_nothing_alters
-from bsf_jax.torch_sites import StopForward, check_chained, check_layer, find_layers, find_sublayers, hook_output
+from bsf_jax.torch_sites import (
+    StopForward,
+    check_chained,
+    check_layer,
+    find_layers,
+    find_sublayers,
+    hook_output,
+    some_tokens,
+)
 
 _POSITIONS_A_PASS = 8192  # the GPUs that share a model take turns, so a pass must fit on one
 _TO_USE_THE_CPU = "To run it on the CPU, slowly, give --backend torch, or set data.backend."
-_SOME_TOKENS = Tokens(np.arange(1, 9, dtype=np.int32)[None], np.ones((1, 8), bool))  # to see what the modules do
 _PADDING_TOLERANCE = {"float32": 1e-3, "bfloat16": 3e-2}  # for the relative change of a token, from rounding alone
 _LARGE = 1024  # the size of the inputs that test a norm, so that its epsilon does not matter
 _NORM_TOLERANCE = 0.03  # for the relative error of the logit lens, which bfloat16 alone makes 0.005
@@ -213,9 +220,14 @@ class TorchModel(LanguageModel):
         if (layer, site) not in self._modules:
             layers = find_layers(self._whole_model)
             is_text = "input_ids" in inputs
-            sample = self._inputs(_SOME_TOKENS) if is_text else {"pixel_values": inputs["pixel_values"][:1]}
+            ids = some_tokens(self.vocabulary_size).to(self._model.device)
+            sample = (
+                {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+                if is_text
+                else {"pixel_values": inputs["pixel_values"][:1]}
+            )
             run_model = functools.partial(self._model, **sample)
-            check_layer(layers[layer], run_model, self.width, tokens=_SOME_TOKENS.ids.size if is_text else None)
+            check_layer(layers[layer], run_model, self.width, tokens=ids.numel() if is_text else None)
             if not self._modules:
                 check_chained(layers, run_model)
             found = {"residual": layers[layer]} if site == "residual" else find_sublayers(layers[layer], run_model)
@@ -226,7 +238,7 @@ class TorchModel(LanguageModel):
     def _ignores_padding(self) -> bool:
         """Whether the mask hides padding wholly. It does not from a convolution that looks ahead, for one."""
         layers = [min(1, self.num_layers - 1)]
-        ids = _SOME_TOKENS.ids
+        ids = some_tokens(self.vocabulary_size).numpy()
         (alone,) = self._activations(Tokens(ids[:, :4], np.ones((1, 4), bool)), layers, "residual")
         (padded,) = self._activations(Tokens(ids, np.arange(ids.size)[None] < 4), layers, "residual")
         errors = np.linalg.norm(padded[:, :4] - alone, axis=-1) / np.linalg.norm(alone, axis=-1)

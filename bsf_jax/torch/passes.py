@@ -81,9 +81,9 @@ class Passes:
         """A pass that is given embeddings has no ids, so those are compared with the ids' own embeddings."""
         token_ids = inputs.get("input_ids")
         embeddings = inputs.get("inputs_embeds")
-        if embeddings is None and token_ids is None:
-            raise BsfError("The model was given neither input_ids nor inputs_embeds, so its tokens are unknown.")
         if embeddings is None:
+            if token_ids is None:
+                raise BsfError("The model was given neither input_ids nor inputs_embeds, so its tokens are unknown.")
             return torch.isin(token_ids, token_ids.new_tensor(self._delimiter_ids))
         found = torch.zeros(embeddings.shape[:2], dtype=torch.bool, device=embeddings.device)
         embed = self._model.get_input_embeddings()

@@ -7,7 +7,6 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from bsf_jax.errors import BsfError
@@ -15,7 +14,14 @@ from bsf_jax.formats.importers import UNKNOWN_SITE_ADVICE
 from bsf_jax.formats.site import Delimiters, Site
 from bsf_jax.torch.module import DictionaryModule, Edit, type_and_shape
 from bsf_jax.torch.passes import Passes
-from bsf_jax.torch_sites import find_layers, find_sublayers, hook_output, is_transformers_model, models_around
+from bsf_jax.torch_sites import (
+    find_layers,
+    find_sublayers,
+    hook_output,
+    is_transformers_model,
+    models_around,
+    some_tokens,
+)
 
 _is_finding_a_sublayer = contextvars.ContextVar("is_finding_a_sublayer", default=False)
 _log = logging.getLogger(__name__)
@@ -91,9 +97,9 @@ def _module_at(model: Any, layer: Any, site: Site) -> Any:
     if site.kind == "residual":
         return layer
     stack = models_around(model, layer)[-1]
-    some_tokens = torch.arange(1, 9, device=model.device)[None]
+    token_ids = some_tokens(model.config.get_text_config().vocab_size).to(model.device)
     before = _is_finding_a_sublayer.set(True)  # a dictionary that is already spliced in would hide how a layer adds up
     try:
-        return find_sublayers(layer, lambda: stack(input_ids=some_tokens))[site.kind]
+        return find_sublayers(layer, lambda: stack(input_ids=token_ids))[site.kind]
     finally:
         _is_finding_a_sublayer.reset(before)

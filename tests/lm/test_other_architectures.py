@@ -14,7 +14,7 @@ from bsf_jax import lm
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.site import Site
-from bsf_jax.torch_sites import find_sublayers
+from bsf_jax.torch_sites import find_sublayers, some_tokens
 from tests.helpers import random_dictionary, relative_error, worst_token_error
 
 TOKENS = np.random.default_rng(0).integers(3, 90, (1, 9))
@@ -166,6 +166,17 @@ def test_a_list_of_parts_is_not_taken_for_the_layers(tmp_path):
     save(tmp_path, "xlm")  # it keeps a list of attentions, and another of MLPs
     with pytest.raises(BsfError, match="not the residual stream"):
         lm.load(tmp_path).residual(TOKENS, 0)
+
+
+def test_the_mlp_of_a_real_model_is_found_in_bfloat16():
+    """In its later layers, the norms of this model's special tokens are so large that rounding hides the rest."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16")
+    layer = model.model.layers[20]
+    found = find_sublayers(layer, lambda: model(some_tokens(model.config.vocab_size)))
+    assert found == {"attention": layer.self_attn, "mlp": layer.mlp}
+    with pytest.raises(BsfError, match="Rounding hides"):
+        find_sublayers(layer, lambda: model(torch.arange(1, 9)[None]))
 
 
 def test_attention_is_the_sublayer_that_reads_other_tokens_even_if_it_runs_second():
