@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from tqdm import tqdm
 
 from bsf_jax.analysis import EncodedCorpus
 from bsf_jax.analysis.axes import BlockAxes
@@ -44,7 +45,8 @@ class BlockPages:
         self._surroundings = Surroundings(encoded)
         self._points = int(np.clip(_POINTS_IN_ALL // encoded.num_blocks, 50, 400))
         self._is_word = np.array([_is_word(piece) for piece in encoded.labels.pieces])
-        wishes = [self._wishes(block) for block in range(encoded.num_blocks)]
+        blocks = tqdm(range(encoded.num_blocks), desc="Choosing passages", unit="block", delay=5, leave=False)
+        wishes = [self._wishes(block) for block in blocks]
         self.quotes = Quotes(encoded, self._surroundings, wishes, quoted_share)
 
     def page(self, block: int) -> tuple[Summary, dict[str, Any]]:

@@ -42,7 +42,8 @@ def map_columns(
     places *= _MAP_SIDE / max(places[blocks].max(), 1e-9)
     traits = [traits_of(summaries[block].tokens) for block in blocks.tolist()]
     with_domains = [
-        {*its_traits, *filter(None, [domains[block]])} for block, its_traits in zip(blocks, traits, strict=True)
+        {*its_traits, *filter(None, [domains[block]])}
+        for block, its_traits in zip(blocks.tolist(), traits, strict=True)
     ]
     region_of_block = np.full(encoded.num_blocks, -1)
     region_of_block[blocks], regions = find_regions(places[blocks], with_domains, _REGIONS)

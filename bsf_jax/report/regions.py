@@ -61,7 +61,7 @@ def find_regions(
     regions = []
     for region in range(region_of_block.max() + 1):
         members = np.flatnonzero(region_of_block == region)
-        counts = collections.Counter(trait for block in members for trait in sorted(traits[block]))
+        counts = collections.Counter(trait for block in members.tolist() for trait in sorted(traits[block]))
         merits = {}
         for trait, count in counts.items():
             share = count / len(members)

@@ -23,12 +23,13 @@ for (const [key, { name, options }] of Object.entries(FILTERS)) {
   fields[key] = html("select", { "aria-label": name, onchange: (event) => narrow({ [key]: event.target.value }) });
   fill(fields[key], optionsOf([["", "any"], ...options].map(([value, text]) => [value, `${name}: ${text}`])));
 }
+const limitNames = { least: html("span", {}), most: html("span", {}) };
 for (const key of ["least", "most"]) {
   fields[key] = html("input", { type: "number", step: "any", onchange: (event) => narrow({ [key]: event.target.value, sort: sortInForce }) });
 }
 fill(orderMenu, optionsOf([["", "highest first"], ["rising", "lowest first"]]));
 fill(byId("sorting"), sortMenu, orderMenu, toggle);
-fill(byId("filters"), Object.values(fields));
+fill(byId("filters"), Object.entries(fields).map(([key, field]) => (key in limitNames ? html("label", {}, limitNames[key], field) : field)));
 showFilters(false);
 
 function optionsOf(pairs) {
@@ -62,8 +63,8 @@ function showControls({ settings, measures, sort }) {
     if (!isBeingTyped) field.value = setting;
     field.dataset.setting = setting;
   }
-  fields.least.placeholder = fields.least.ariaLabel = `Least ${measures[sort].name}`;
-  fields.most.placeholder = fields.most.ariaLabel = `Most ${measures[sort].name}`;
+  limitNames.least.textContent = `Least ${measures[sort].name}`;
+  limitNames.most.textContent = `Most ${measures[sort].name}`;
   const inForce = NARROWING.filter((key) => settings[key] !== null).length;
   toggle.textContent = inForce ? `Filters (${inForce})` : "Filters";
   if (inForce) showFilters(true);
