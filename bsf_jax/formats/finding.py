@@ -37,7 +37,8 @@ _LICENCE_FOLDERS = {"licences", "licenses"}
 _DATASETS_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")  # `Dataset.map` leaves these copies beside a saved set
 _SPLIT = re.compile(
     r"""
-    (?P<before>.*) (?<![a-z]) (?P<split>train|test|val|valid|validation|dev|eval|heldout|holdout|training|testing|evaluation)
+    (?P<before>.*) (?<![a-z])
+    (?P<split>train|test|val|valid|validation|dev|eval|heldout|holdout|training|testing|evaluation)
     ([-_](data|set|split|shard|part|chunk))? (?![a-z]) (?P<after>[^\d.]*)  # any number or suffix may follow
     """,
     re.VERBOSE,
