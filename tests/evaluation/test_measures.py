@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bsf_jax.analysis import load_dictionary
+from bsf_jax.analysis import load_codes, load_dictionary, score_interpretability
 from bsf_jax.cli import compare, evaluate
 from bsf_jax.evaluation.embedder import load_embedder
 from bsf_jax.evaluation.sweeps import evaluate_sweeps
@@ -81,7 +81,10 @@ def test_saved_and_new_codes_give_the_same_measures(run, codes, reversed_blocks,
     assert saved["members"]["by_units"]["4"] > saved["members"]["shuffled"] + 0.2
     assert saved["members"]["by_dimensions"]["8"] == pytest.approx(new["members"]["by_units"]["4"], abs=0.02)
     assert saved["splitting"]["joint_f1"] == pytest.approx(new["splitting"]["joint_f1"], abs=0.02)
-    assert saved["interpretability"]["score"]["accuracy"] > saved["interpretability"]["shuffled"]["accuracy"]
+    # A random embedder scores hardly above chance. `tests/analysis/test_measures.py` checks the score on planted codes.
+    direct = score_interpretability(load_codes(codes), load_embedder(str(bert[0])), blocks=32)
+    for name in ("score", "shuffled"):
+        assert saved["interpretability"][name]["accuracy"] == pytest.approx(direct[name]["accuracy"], abs=1e-6)
     assert ("family", "months") in [(each["unit"], each["first"]) for each in result["left_out"]]
     table = evaluate.format_result(result)
     assert all(label in table for label in ("Overlap, second best", "frequent, 1 unit", "Absorbed", "Detection"))

@@ -27,8 +27,9 @@ def test_a_run_ends_on_the_weighted_average_of_its_frames_since_their_restart():
 
 def test_the_final_metrics_are_those_of_the_averaged_frames(tmp_path):
     x = planted_data(4096)[0]
-    np.save(tmp_path / "x.npy", x)
-    config = small_config(tmp_path / "x.npy", model__kind="anchored", train__tokens=8192, eval__tokens=512)
+    np.save(tmp_path / "x.npy", x[:-512])
+    np.save(tmp_path / "y.npy", x[-512:])
+    config = small_config(tmp_path / "x.npy", model__kind="anchored", train__tokens=8192, eval__path=tmp_path / "y.npy")
     result = train(config, tmp_path / "run")
     dictionary, held_out = load_dictionary(tmp_path / "run"), x[-512:]
     held_out = held_out[dictionary.keeps(held_out)]

@@ -67,8 +67,9 @@ def test_gradients_match_plain_autodiff(kind, decode, mesh):
 
 @pytest.mark.parametrize("kind", ["anchored", "vanilla", "group_lasso", "batch_topk", "sae", "jumprelu_sae"])
 def test_each_learns_and_exports_what_it_reports(kind, planted_file, tmp_path):
-    settings = {"train__tokens": 128 * 600, "checkpoint__every_steps": 300, "eval__tokens": 2048}
-    config = small_config(planted_file, **settings, **shape_of(kind))
+    # Thresholds follow the last few batches, so with smaller ones the number of active blocks varies by 5%.
+    settings = {"train__batch_size": 512, "train__tokens": 512 * 400, "checkpoint__every_steps": 400}
+    config = small_config(planted_file, eval__tokens=2048, **settings, **shape_of(kind))
     metrics = train(config, tmp_path).metrics
     (row,) = evaluate({kind: load_dictionary(tmp_path)}, tokens=2048)["dictionaries"]
     assert row["fvu"] == pytest.approx(metrics["eval_fvu"], rel=1e-3)

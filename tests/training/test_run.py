@@ -60,10 +60,13 @@ def test_training_with_growth_recovers_planted_subspaces(tmp_path, factors, size
     assert overlaps.max(axis=1).min() > 0.9
 
 
-def test_the_export_gives_the_reported_fvu_on_raw_activations(finished, planted_file):
-    dictionary, x = load_dictionary(finished[0]), np.load(planted_file)[-512:].astype(np.float64)
+def test_the_export_gives_the_reported_fvu_on_raw_activations(planted_file, tmp_path):
+    x = planted_data(512)[0].astype(np.float64)
+    np.save(tmp_path / "x.npy", x)
+    result = train(small_config(planted_file, eval__path=tmp_path / "x.npy"), tmp_path / "run")
+    dictionary = load_dictionary(result.export)
     fvu = ((x - dictionary.decode(dictionary.encode(x))) ** 2).sum() / ((x - x.mean(0)) ** 2).sum()
-    assert finished[1].metrics["eval_fvu"] == pytest.approx(fvu, rel=1e-4)
+    assert result.metrics["eval_fvu"] == pytest.approx(fvu, rel=1e-4)
     assert np.abs(dictionary.frames @ dictionary.frames.mT - np.eye(2)).max() < 1e-5
 
 
