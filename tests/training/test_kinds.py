@@ -66,7 +66,9 @@ def test_gradients_match_plain_autodiff(kind, decode, mesh):
 
 
 @pytest.mark.parametrize("kind", ["anchored", "vanilla", "group_lasso", "batch_topk", "sae", "jumprelu_sae"])
-def test_each_learns_and_exports_what_it_reports(kind, planted_file, tmp_path):
+def test_each_learns_and_exports_what_it_reports(kind, planted_file, tmp_path, monkeypatch):
+    # Where thresholds decide, training sees a token's 4k best blocks, and the export all. A few tokens here use more.
+    monkeypatch.setattr("bsf_jax.model.thresholded._SLOTS_PER_ACTIVE_BLOCK", 8)
     # Thresholds follow the last few batches, so with smaller ones the number of active blocks varies by 5%.
     settings = {"train__batch_size": 512, "train__tokens": 512 * 400, "checkpoint__every_steps": 400}
     config = small_config(planted_file, eval__tokens=2048, **settings, **shape_of(kind))
