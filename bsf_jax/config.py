@@ -234,7 +234,7 @@ class _Section(ConfigDict):
     """A section of a config that knows which of its fields were given a value, even one that equals the default."""
 
     def __init__(self, *arguments: Any, **options: Any):
-        vars(self)["given"] = set()  # an assignment would make it a field
+        object.__setattr__(self, "given", set())  # an assignment would make it a field
         super().__init__(*arguments, **options)
 
     def __setitem__(self, name: str, value: Any) -> None:
