@@ -40,19 +40,19 @@ def test_the_tilts_are_the_planted_ones(comparison, latched):
     """The cosine with the classes' difference is short of 1, even for perfect tilts.
 
     A block's spare dimensions see other claims, and a chance excess of one kind of claim in a class is as large as a
-    tilt. So the planted directions give the value to expect.
+    tilt. So the value to expect comes from the fitted tilts, once they are found to be the planted ones.
     """
     data, blocks = latched
     latching = comparison["tasks"]["claims_only"]["latching"]
     planted = dict(zip(blocks, MODEL.directions[MODEL.features :], strict=True))
     frames = data.dictionary.frames
-    for row in latching["blocks"]:
-        assert row["direction"] @ frames[row["block"]] @ planted[row["block"]] > 0.99
+    fitted = {row["block"]: row["direction"] @ frames[row["block"]] for row in latching["blocks"]}
+    assert all(fitted[block] @ planted[block] > 0.99 for block in blocks)
     true, false = (data.residuals[data.in_test(0) & (data.labels == label)].mean(0) for label in (1, 2))
     cosines = [
-        tilt @ (false - true) / np.linalg.norm(frames[block] @ (false - true)) for block, tilt in planted.items()
+        tilt @ (false - true) / np.linalg.norm(frames[block] @ (false - true)) for block, tilt in fitted.items()
     ]
-    assert latching["tilts"]["median_cosine_in_block"] == pytest.approx(np.median(cosines), abs=0.02)
+    assert latching["tilts"]["median_cosine_in_block"] == pytest.approx(np.median(cosines), abs=1e-3)
 
 
 def test_tilts_make_up_the_difference_when_nothing_else_does(latched):

@@ -39,8 +39,8 @@ def windows(tiny_gpt2, texts, tmp_path_factory):
 
     folder, model = tmp_path_factory.mktemp("windows"), lm.load(tiny_gpt2[0])
     (folder / "a.txt").write_text(" ".join(texts)[::-1])  # no dictionary was trained on it
-    store = harvest(TextStream(model, 1, [folder / "a.txt"], 31 * 8, 32), folder / "store")
-    tokens = np.pad(store.read(np.arange(8), "token_ids").reshape(8, 31), ((0, 0), (1, 0)))
+    store = harvest(TextStream(model, 1, [folder / "a.txt"], 31 * 64, 32), folder / "store")
+    tokens = np.pad(store.read(np.arange(64), "token_ids").reshape(64, 31), ((0, 0), (1, 0)))
     return store, datasets.Dataset.from_dict({"input_ids": tokens.tolist()})
 
 
@@ -57,7 +57,7 @@ def test_it_agrees_with_saelens(kind, tiny_gpt2, windows, trained, tmp_path):
     saelens.write(tmp_path, dictionary)
     sae, model = sae_lens.SAE.load_from_disk(tmp_path), load_model("AutoModelForCausalLM", str(tiny_gpt2[0]), "cpu")
     sae.cfg.metadata.hook_name = "transformer.h.1"
-    source = sae_lens.ActivationsStore.from_sae(model, sae, tokens, store_batch_size_prompts=8, streaming=False)
+    source = sae_lens.ActivationsStore.from_sae(model, sae, tokens, store_batch_size_prompts=64, streaming=False)
     wanted = dict.fromkeys(
         ("compute_kl", "compute_ce_loss", "compute_sparsity_metrics", "compute_variance_metrics"), True
     )
