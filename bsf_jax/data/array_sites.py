@@ -72,6 +72,15 @@ def _as_documents(source: ArraySource, site: Site, data: ConfigDict) -> TokenArr
             f"width {config.hidden_size} and layers 0 to {config.num_hidden_layers - 1}."
         )
     delimiters = delimiters_of(repository, site.delimiters)
-    site = dataclasses.replace(site, context_length=data.context_length, delimiters=site.delimiters or delimiters)
-    tokenizer = EarlierTokenizer(repository) if site.delimiters == UNRECORDED else Tokenizer(repository)
-    return TokenArrays(source, site, repository, tokenizer, delimiters)
+    site = dataclasses.replace(site, context_length=data.context_length)
+    if site.delimiters == UNRECORDED:
+        return TokenArrays(source, site, repository, EarlierTokenizer(repository), delimiters)
+    tokenizer = Tokenizer(repository)
+    if source.arrays.sequence_length:  # the sequences show what the model read
+        token_ids, is_token = source.arrays.token_ids(0)
+        delimiters = tokenizer.special.delimiters_around(
+            [ids[mask] for ids, mask in zip(token_ids, is_token, strict=True)]
+        )
+        if delimiters != tokenizer.special.delimiters:
+            _log.info("The sequences lack the model's usual delimiters, such as BOS. So the model is run without them.")
+    return TokenArrays(source, dataclasses.replace(site, delimiters=delimiters), repository, tokenizer, delimiters)

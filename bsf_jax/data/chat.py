@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jinja2
@@ -22,10 +22,12 @@ _REPLACEMENTS = "".join(f".replace({directive!r}, {TODAY.strftime(directive)!r})
 _STOPPED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _REPLACEMENTS + " }}{% endmacro %}\n"
 
 
-def render_chat(repository: Repository, messages: Messages, is_prompt: bool = False, /, **variables: Any) -> str:
+def render_chat(
+    repository: Repository, messages: Messages, ending: Mapping[str, bool] | None = None, /, **variables: Any
+) -> str:
     """Returns the text of `apply_chat_template`.
 
-    A prompt ends where the assistant writes next: after the generation prompt, or inside a last message of its own.
+    `ending` may set that function's `add_generation_prompt` and `continue_final_message`.
 
     The template gets the messages as they are, if it can take them. If not, it gets each content as one string,
     and after that each tool call's arguments as a dict. `variables` are such as `tools`.
@@ -35,8 +37,7 @@ def render_chat(repository: Repository, messages: Messages, is_prompt: bool = Fa
     # A record may set a template's variables, but not the function's own options, such as another template.
     reserved = _parameters(type(repository.tokenizer).apply_chat_template) - {"tools", "documents"}
     options = {name: value for name, value in variables.items() if name not in reserved}
-    if is_prompt:
-        options["continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt"] = True
+    options |= ending or {}
     render = functools.partial(_render, repository, options)
     as_text = [with_text_content(message) for message in messages]
     with contextlib.suppress(BsfError):

@@ -54,7 +54,7 @@ class EarlierTokenizer(Tokenizer):
                 encodings.append(Encoding(np.array(token_ids, np.int32), its_offsets, slice(0, len(text))))
         return encodings
 
-    def _text_in(self, token_ids: Int[np.ndarray, " T"], has_mask: bool) -> Int[np.ndarray, " n"]:
+    def _text_in(self, token_ids: Int[np.ndarray, " T"]) -> Int[np.ndarray, " n"]:
         return token_ids[self._is_text(token_ids)]
 
     def _is_text(self, token_ids: Int[np.ndarray, " T"]) -> Bool[np.ndarray, " T"]:

@@ -1,6 +1,7 @@
 """The one place that decides what opens and closes a window, what separates documents, and what is padding."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,14 @@ class SpecialTokens:
             stop -= 1
         return slice(start, stop)
 
+    def delimiters_around(self, rows: Sequence[Int[np.ndarray, " T"]]) -> Delimiters:
+        """Returns the model's delimiters, without those that most of these rows of ids lack."""
+
+        opening, closing = self.delimiters
+        # BOS may be the padding token too, so a row's start runs to the first token that cannot be padding.
+        starts = [row[: self.is_padding(row).cumprod().sum() + len(opening)] for row in rows]
+        return Delimiters(_if_in_most(opening, starts), _if_in_most(closing, rows))
+
     def documents_in(self, token_ids: Int[np.ndarray, " T"], has_mask: bool) -> list[Int[np.ndarray, " n"]]:
         """Returns the places of each document's tokens in a row of ids.
 
@@ -87,6 +96,11 @@ class SpecialTokens:
             is_text &= ~self.is_padding(token_ids)
         runs = runs_of(np.flatnonzero(is_text))
         return list(filter(len, (run[self.between_delimiters(token_ids[run])] for run in runs)))
+
+
+def _if_in_most(tokens: tuple[int, ...], rows: Sequence[Int[np.ndarray, " T"]]) -> tuple[int, ...]:
+    count = sum(np.isin(tokens, row).all() for row in rows)
+    return tokens if 2 * count > len(rows) else ()
 
 
 def _bos_of(repository: Repository) -> int:

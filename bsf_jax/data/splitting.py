@@ -56,4 +56,4 @@ def _id_parts(record: Document, special: SpecialTokens, counts: left_out.Counts)
         is_long = len(places) * _CHARACTERS_PER_TOKEN > _LONGEST_CHARACTERS
         size = PLAIN_DOCUMENT_CHARACTERS // _CHARACTERS_PER_TOKEN if is_long else len(places)
         for start in range(0, len(places), size):
-            yield dataclasses.replace(record, token_ids=row[places[start : start + size]], has_mask=True)
+            yield dataclasses.replace(record, token_ids=row[places[start : start + size]])

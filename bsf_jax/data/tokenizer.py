@@ -162,12 +162,9 @@ class Tokenizer:
     def _from_ids(self, document: Document) -> Tokenized:
         token_ids = np.asarray(document.token_ids)
         self.check_ids(token_ids, document.origin)
-        return self.decode(document, self._text_in(token_ids, document.has_mask).astype(np.int32))
+        return self.decode(document, self._text_in(token_ids).astype(np.int32))
 
-    def _text_in(self, token_ids: Int[np.ndarray, " T"], has_mask: bool) -> Int[np.ndarray, " n"]:
-        """Returns a document's ids, without padding and delimiters."""
-        if not has_mask:
-            token_ids = token_ids[~self.special.is_padding(token_ids)]
+    def _text_in(self, token_ids: Int[np.ndarray, " T"]) -> Int[np.ndarray, " n"]:
         return token_ids[self.special.between_delimiters(token_ids)]
 
     @functools.cached_property

@@ -22,7 +22,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn
 from bsf_jax.formats.importers import UNKNOWN_SITE_ADVICE, lacks_owner
 from bsf_jax.formats.normalization import STATISTICS_TOKENS, Normalization, fit_normalization
-from bsf_jax.formats.site import Site
+from bsf_jax.formats.site import Delimiters, Site
 from bsf_jax.jobs.workdir import folders_of_run
 
 if TYPE_CHECKING:
@@ -140,6 +140,7 @@ def _open(
     if request.data:
         source = _open_data(request, first.site)
     elif request.text:
+        _say_whose_windows(dictionaries)
         source = TextSource(open_stream(_section(first.site, request), request.text, tokens, trained_on, first.site))
     elif "data" not in first.config:
         raise BsfError("An imported or shared dictionary does not record its data. Give --data or --text.")
@@ -151,6 +152,17 @@ def _open(
     for name, dictionary in dictionaries.items():
         check_fits(name, dictionary, source)
     return source
+
+
+def _say_whose_windows(dictionaries: Mapping[str, Dictionary]) -> None:
+    """Dictionaries are compared on the same activations, so all get the windows of the first."""
+    sites = {name: each.site for name, each in dictionaries.items() if each.site}
+    windows = {(site.context_length or USUAL_CONTEXT, site.delimiters) for site in sites.values()}
+    lengths = {length for length, _ in windows}
+    recorded = {delimiters for _, delimiters in windows if isinstance(delimiters, Delimiters)}
+    if len(lengths) > 1 or len(recorded) > 1:
+        first = next(iter(dictionaries))
+        _log.warning(f"The dictionaries differ in their context length or delimiters. All are given those of {first}.")
 
 
 def _open_data(request: Request, site: Site | None) -> Source:

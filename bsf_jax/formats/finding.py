@@ -39,7 +39,7 @@ _SPLIT = re.compile(
     r"""
     (?P<before>.*) (?<![a-z])
     (?P<split>train|test|val|valid|validation|dev|eval|heldout|holdout|training|testing|evaluation)
-    ([-_](data|set|split|shard|part|chunk))? (?![a-z]) (?P<after>[^\d.]*)  # any number or suffix may follow
+    ([-_]?(data|set|split|shard|part|chunk))? (?![a-z]) (?P<after>[^\d.]*)  # any number or suffix may follow
     """,
     re.VERBOSE,
 )

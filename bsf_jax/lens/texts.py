@@ -21,6 +21,7 @@ from bsf_jax.formats.text import Document
 from bsf_jax.lens.resources import Resources
 
 _log = logging.getLogger(__name__)
+_ENDINGS = ("add_generation_prompt", "continue_final_message")
 _MOST_CHARACTERS = 1_000_000  # in one call, since a reading keeps every token's activation in memory
 
 # A string, a chat such as [{"role": "user", "content": "Hello"}], or token ids.
@@ -114,10 +115,22 @@ def _valid_unicode(text: str) -> str:
 
 def _chat_text(resources: Resources, turns: Messages, record: dict[str, Any], name: str, is_prompt: bool) -> str:
     def template(messages: Messages, /, **variables: Any) -> str:
-        return render_chat(resources.model.repository, messages, is_prompt, **variables)
+        ending = {option: variables[option] for option in _ENDINGS if option in variables}
+        if is_prompt and not ending:
+            ending = _ending_of_prompt(messages[-1])
+        return render_chat(resources.model.repository, messages, ending, **variables)
 
     with left_out.Counts() as counts:
         text = render_record(turns, record, template, from_arrow=False, counts=counts, where=name)
     if record:  # `render_record` has taken out what it uses
         raise BsfError(f"{name} has {listed(record)}. Put the template's options in a dict, `chat_template_kwargs`.")
     return text
+
+
+def _ending_of_prompt(last_message: dict[str, Any]) -> dict[str, bool]:
+    """Returns the option with which a chat ends where the assistant writes next."""
+    if last_message["role"] != "assistant":
+        return {"add_generation_prompt": True}
+    if last_message.get("tool_calls"):
+        raise BsfError("The model cannot go on with a message that calls a tool. Add the tool's result to the chat.")
+    return {"continue_final_message": True}

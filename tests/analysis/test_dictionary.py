@@ -80,7 +80,7 @@ def test_the_export_has_the_documented_format(tmp_path):
     assert json.loads((tmp_path / "dictionary.json").read_text()) == {
         **{"format_version": 1, "kind": "grassmannian", "k": 4, "max_norm": 50.0, "config": {"seed": 0}, "metrics": {}},
         **{"model": "some/model", "revision": "abc", "layer": 6, "site": "residual", "context_length": 128, "data": {}},
-        **{"compute_dtype": "auto", "fingerprint": ""},
+        **{"compute_dtype": "auto", "fingerprint": "", "delimiters": None},
     }
     loaded = load_dictionary(tmp_path)
     assert loaded.site == original.site

@@ -239,6 +239,8 @@ def test_the_lens_prompts_as_transformers_does(qwen, mistral):
             (template(CHAT[:1], **asking, tokenize=False), template(CHAT[:1], **asking)),
             ({"messages": CHAT[:1], "chat_template_kwargs": thinking}, template(CHAT[:1], **asking, **thinking)),
             (CHAT, template(CHAT, continue_final_message=True)),
+            ({"messages": CHAT, "chat_template_kwargs": asking}, template(CHAT, **asking)),
+            ([*template(CHAT)["input_ids"], 0], {"input_ids": [*template(CHAT)["input_ids"], 0]}),
         ]:
             ids = stand_in + expected["input_ids"]
             attribution = lens.attribute(prompt, measure=0)
@@ -246,3 +248,16 @@ def test_the_lens_prompts_as_transformers_does(qwen, mistral):
             np.testing.assert_allclose(attribution.reading.activations, model.residual([ids], 0)[0, 1:], atol=1e-5)
     with pytest.raises(BsfError, match=r"'enable_thinking'.*chat_template_kwargs"):
         lens.read({"messages": CHAT, "enable_thinking": True})
+
+
+@pytest.mark.parametrize("opening", [(), (0,)])
+def test_arrays_record_the_delimiters_that_their_ids_have(qwen, run, tmp_path, opening):
+    ids = np.random.default_rng(0).integers(3, 300, (40, 12))
+    ids[:, : len(opening)] = opening
+    ids[:, -2:] = 0  # padding, which is also the opening token
+    activations = np.asarray(qwen.residual(ids, 0))
+    np.savez(tmp_path / "x.npz", activations=activations, token_ids=ids)
+    data = {"data__model": qwen.repository.name, "data__layer": 0, "train__tokens": 256, "eval__tokens": 0}
+    assert run("train", *train_flags(tmp_path / "x.npz", tmp_path / "run", **data))[0] == 0
+    reading = Lens(str(tmp_path / "run")).read(ids[0, :-2])
+    np.testing.assert_allclose(reading.activations, activations[0, len(opening) : -2], atol=1e-5)

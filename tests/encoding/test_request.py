@@ -65,7 +65,7 @@ def test_training_documents_are_found_in_packed_rows_of_ids(trained, stream, tex
     seen = [ids for ids in tokenize([text for text in texts if text not in held_out])["input_ids"] if len(ids) >= 32]
     new, *others = tokenize(NEW)["input_ids"]
     rows = write(tmp_path / "ids.jsonl", [*([*new, 0, *ids[:32]] for ids in seen), *others], "input_ids")
-    assert scored({"run": load_dictionary(trained)}, text=[rows]) == ({NEW[1]}, [], len(seen))
+    assert scored({"run": load_dictionary(trained)}, text=[rows]) == (set(NEW), [], len(seen))
 
 
 def test_training_documents_are_left_out_whatever_the_source(trained, stream, texts, held_out, tmp_path):
@@ -146,12 +146,15 @@ def test_rows_of_arrays_are_recognised_in_other_files(tmp_path):
 
 
 def test_a_copy_of_an_array_is_not_evaluated_on(tmp_path):
-    x = np.random.default_rng(0).standard_normal((1536, 12), "f")
-    for name, rows in (("a", x[:1280]), ("b", x[1280:]), ("c", x[:128])):
-        np.save(tmp_path / f"{name}.npy", rows)
-    inputs = open_inputs(small_config(tmp_path, eval__tokens=256), {})
+    x = np.random.default_rng(0).standard_normal((60, 128, 12), "f")  # in chunks
+    np.save(tmp_path / "a.npy", x.reshape(-1, 12))
+    np.save(tmp_path / "b.npy", x[:30].reshape(-1, 12))
+    inputs = open_inputs(small_config(tmp_path, eval__tokens=1024), {})
+    held_out = inputs.evaluation.chunks
+    unseen = np.setdiff1d(held_out % 60, inputs.training.chunks % 60)
+    assert 0 < len(unseen) < len(held_out)
     inputs.leave_out_copies(inputs.trained_on)
-    np.testing.assert_array_equal(inputs.held_out.activations, x[1408:])
+    np.testing.assert_array_equal(np.unique(inputs.held_out.activations), np.unique(x[unseen]))
 
 
 def test_a_streamed_run_from_another_folder(run, tiny_gpt2, texts, tmp_path, monkeypatch):

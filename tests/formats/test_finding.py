@@ -21,6 +21,7 @@ from bsf_jax.formats.finding import find_files
         (["books/a.txt", "wiki/Train.TXT"], ["wiki/Valid.TXT", "wiki/dev.txt"]),
         (["train-00000-of-00002-a1b2.parquet"], ["test-00000-of-00001-ffe3.parquet"]),
         (["training/a.jsonl"], ["testing/a.jsonl", "validation/a.jsonl"]),
+        (["trainData.jsonl"], ["testData.jsonl"]),
         (["train.csv"], ["holdout.csv"]),
         (["train_sft-00000.parquet"], ["test_sft-00000.parquet"]),
         (["0_train.npy", "1_train.npy", "train_shard_7.npy"], ["2_val.npy", "eval.npy"]),
