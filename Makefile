@@ -36,13 +36,13 @@ test-long: $(TEST_PACKAGES)
 # SAELens holds transformers back, so what leans on transformers or the Hub is tested again on the versions that
 # `pip install .` resolves. Delete $(LATEST_VENV) to resolve them anew.
 test-latest: $(LATEST_VENV)/.ready
-	$(QUICK) $(LATEST_VENV)/bin/$(PYTEST) -m 'not long' tests/lm tests/data tests/lens tests/test_torch.py \
-	  tests/test_sharing.py tests/formats/test_spelling.py tests/evaluation/test_answers.py bsf_jax/lm bsf_jax/torch \
-	  tests/formats/test_importers.py::test_our_own_from_the_hub_and_a_typo_that_stays_local
+	$(QUICK) $(LATEST_VENV)/bin/$(PYTEST) -m 'not long' tests/lm tests/corpus tests/data tests/lens tests/test_torch.py \
+	  tests/exchange/test_sharing.py tests/formats/test_spelling.py tests/probing/test_answers.py bsf_jax/lm bsf_jax/torch \
+	  tests/exchange/test_importers.py::test_our_own_from_the_hub_and_a_typo_that_stays_local
 
 # Python 3.11 holds jax back. These run the models, checkpoints and several hosts on the newest, and need no PyTorch.
 test-latest-jax: $(KERNEL_VENV)/.ready
-	JAX_PLATFORMS=cpu $(QUICK) $(KERNEL_VENV)/bin/$(PYTEST) -m 'not long' -k 'not bert' tests/released tests/test_mesh.py \
+	JAX_PLATFORMS=cpu $(QUICK) $(KERNEL_VENV)/bin/$(PYTEST) -m 'not long' -k 'not bert' tests/released tests/devices/test_mesh.py \
 	  tests/lm/test_attention.py tests/lm/test_linear_attention.py \
 	  tests/jobs/test_hosts.py::test_a_signal_to_any_one_host_saves_and_stops_all
 

@@ -11,8 +11,8 @@ from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 from benchmarks.jax_steps import trainer_for
+from bsf_jax.devices.mesh import DATA, MODEL
 from bsf_jax.kernels.choice import Hardware
-from bsf_jax.mesh import DATA, MODEL
 from bsf_jax.training.adaptive.decisions import blank_changes
 
 TPU_KINDS = {"v5e": "TPU v5 lite", "v5p": "TPU v5p", "v6e": "TPU v6 lite"}

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from benchmarks import absent, jax_steps, step
 from benchmarks.common import HEADLINE, LARGE, Shape, median_seconds, sample_batches
+from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.kernels.choice import Hardware, Kernels
-from bsf_jax.mesh import make_mesh
 from bsf_jax.training import footprint
 
 _REFERENCES = {"select": "xla", "energy": "xla", "decode": "dense", "update": "xla"}

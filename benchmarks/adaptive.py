@@ -11,9 +11,9 @@ from benchmarks.common import Prepared, Shape, trained
 from benchmarks.quality import train_saelens
 from bsf_jax import synthetic
 from bsf_jax.analysis import FAMILIES, load_codes, load_dictionary
-from bsf_jax.analysis.families import find_family
-from bsf_jax.analysis.manifolds import principal_axes
-from bsf_jax.analysis.quality import Tally
+from bsf_jax.analysis.manifolds.families import find_family
+from bsf_jax.analysis.manifolds.search import principal_axes
+from bsf_jax.analysis.measures.quality import Tally
 from bsf_jax.data.sources import whole
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.encoding.write import write_codes

@@ -19,8 +19,8 @@ from bsf_jax.data.held_out import hold_out, read_held_out
 from bsf_jax.data.order import Order
 from bsf_jax.data.pipeline import batches
 from bsf_jax.data.sources import open_source
+from bsf_jax.devices.mesh import BY_TOKEN, make_mesh
 from bsf_jax.formats.normalization import fit_normalization
-from bsf_jax.mesh import BY_TOKEN, make_mesh
 from bsf_jax.training import train
 from bsf_jax.training.defaults import shuffle_tokens
 

@@ -16,7 +16,7 @@ from benchmarks.common import LARGE, in_turns
 from bsf_jax.data.order import Order
 from bsf_jax.data.pipeline import batches
 from bsf_jax.data.sources import TextSource, whole
-from bsf_jax.mesh import BY_TOKEN, make_mesh
+from bsf_jax.devices.mesh import BY_TOKEN, make_mesh
 
 _BUFFER_TOKENS = 2**16
 _STEPS_PER_BUFFER = _BUFFER_TOKENS // LARGE.B

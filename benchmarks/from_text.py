@@ -19,7 +19,7 @@ from bsf_jax.config import FIELDS
 from bsf_jax.data.held_out import read_held_out
 from bsf_jax.data.sources import TextSource, whole
 from bsf_jax.formats.normalization import fit_normalization
-from bsf_jax.formats.text import find_text_files, read_file
+from bsf_jax.readers.text import find_text_files, read_file
 
 BUDGETS = (0.7, 0.85, 1.0, 1.4)  # our train.tokens, as shares of SAELens's
 _TOY_TOKENS = 8192

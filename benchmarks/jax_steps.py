@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.formats.normalization import Normalization
-from bsf_jax.mesh import make_mesh
 from bsf_jax.training.build import make_trainer
 from bsf_jax.training.defaults import derive_settings
 

@@ -30,9 +30,9 @@ def new_dictionary(kind, sizes, mesh=(1, 1), kernels=None, **options):
     """A dictionary on the devices, as training starts it."""
     from flax import nnx
 
+    from bsf_jax.devices.mesh import make_mesh
     from bsf_jax.kernels.choice import Kernels
     from bsf_jax.kinds import KINDS
-    from bsf_jax.mesh import make_mesh
     from bsf_jax.model import CLASSES
     from bsf_jax.model.operations import Operations
 

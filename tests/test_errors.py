@@ -8,8 +8,9 @@ import time
 import pytest
 
 from bsf_jax.errors import BsfError, Damaged, exit_code_of
-from bsf_jax.formats import files, paths, text
+from bsf_jax.formats import files, paths
 from bsf_jax.left_out import Counts
+from bsf_jax.readers import text
 
 
 def code_of(action):

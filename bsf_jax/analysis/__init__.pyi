@@ -1,25 +1,25 @@
-from .agreement import Agreement, compare_dictionaries
-from .curves import Curve
-from .descriptions import describe_blocks
+from .blocks.tokens import BlockTokens, top_tokens
+from .descriptions.describing import describe_blocks
+from .descriptions.interpretability import score_interpretability
+from .descriptions.judge import Judge
+from .descriptions.word_domains import label_domains
 from .dictionary import Codes, Dictionary, load_dictionary
-from .discovery import discover_manifolds, judge_families
-from .domains import cluster, document_domains, domain_enrichment
 from .encoded import EncodedCorpus, load_codes
-from .families import FAMILIES, Family, load_family
 from .geometry import nearest_blocks
-from .interpretability import score_interpretability
-from .judge import Judge
-from .layout import map_blocks
-from .manifolds import find_manifold
-from .members import MemberScores, measure_members
+from .manifolds.curves import Curve
+from .manifolds.discovery import discover_manifolds, judge_families
+from .manifolds.families import FAMILIES, Family, load_family
+from .manifolds.search import find_manifold
+from .measures.agreement import Agreement, compare_dictionaries
+from .measures.domains import cluster, document_domains, domain_enrichment
+from .measures.layout import map_blocks
+from .measures.members import MemberScores, measure_members
+from .measures.splitting import Splitting, measure_splitting
 from .probing.comparison import compare_probes
 from .probing.latching import measure_tilt
 from .probing.probe import Probe, load_probe
 from .probing.splits import LabelledTokens
-from .splitting import Splitting, measure_splitting
-from .tokens import BlockTokens, top_tokens
 from .toy import toy_codes
-from .word_domains import label_domains
 
 __all__ = [
     "FAMILIES",

@@ -12,8 +12,8 @@ import numpy as np
 from bsf_jax.analysis.selection import above, top_k
 from bsf_jax.analysis.threads import in_parts
 from bsf_jax.errors import BsfError
+from bsf_jax.exchange.hub import locate
 from bsf_jax.formats.dictionary import DictionaryRecord, find_export, read_dictionary
-from bsf_jax.formats.hub import locate
 from bsf_jax.formats.paths import PathLike
 from bsf_jax.formats.token_codes import Codes
 
@@ -258,7 +258,7 @@ def load_dictionary(path: PathLike) -> Dictionary:
     if export := find_export(location):
         return as_dictionary(read_dictionary(export))
 
-    from bsf_jax.formats.importers import read_any
+    from bsf_jax.exchange.importers import read_any
 
     return as_dictionary(read_any(location))
 

@@ -18,11 +18,10 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats import documents, files, store
 from bsf_jax.formats.codes import DICTIONARY, EFFECTS, NEIGHBOURS, PICTURES, CodesFolder, Effects, PackedCodes
 from bsf_jax.formats.dictionary import HEADER
-from bsf_jax.formats.documents import StoredDocument
+from bsf_jax.formats.documents import Document, StoredDocument
 from bsf_jax.formats.paths import PathLike, to_path
 from bsf_jax.formats.pictures import Pictures, open_pictures
 from bsf_jax.formats.spelling import Spelling
-from bsf_jax.formats.text import Document
 from bsf_jax.formats.windows import edges_of
 
 Residuals = Callable[[Int[np.ndarray, " n"]], Float[np.ndarray, "n d"]]  # from rows to their raw activations

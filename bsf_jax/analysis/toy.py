@@ -8,10 +8,10 @@ from jaxtyping import Float
 
 from bsf_jax.analysis.dictionary import Dictionary
 from bsf_jax.analysis.encoded import EncodedCorpus
-from bsf_jax.analysis.families import FAMILIES
+from bsf_jax.analysis.manifolds.families import FAMILIES
 from bsf_jax.formats.codes import PackedCodes
+from bsf_jax.formats.documents import Document
 from bsf_jax.formats.normalization import Normalization
-from bsf_jax.formats.text import Document
 
 _TOPICS = {
     "time": FAMILIES["months"].labels,

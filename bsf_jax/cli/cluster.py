@@ -82,8 +82,8 @@ def format_result(result: dict[str, Any]) -> str:
 
 def _domains(arguments: argparse.Namespace, path: str, encoded: Any, embed: Any) -> list[str | None]:
     """Returns each block's domain, from where --labels says."""
-    from bsf_jax.analysis.domains import document_domains, judged_domains
-    from bsf_jax.analysis.word_domains import label_domains
+    from bsf_jax.analysis.descriptions.word_domains import label_domains
+    from bsf_jax.analysis.measures.domains import document_domains, judged_domains
 
     if arguments.labels == "documents":
         return document_domains(encoded, arguments.field)

@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     refuse(extras)
 
     from bsf_jax.analysis import load_dictionary
-    from bsf_jax.analysis.agreement import CLEAR_MARGIN
+    from bsf_jax.analysis.measures.agreement import CLEAR_MARGIN
     from bsf_jax.errors import BsfError
     from bsf_jax.evaluation.agreement import compare_pairs
 

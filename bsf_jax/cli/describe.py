@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     """Runs the command, and returns its result."""
     refuse(extras)
 
-    from bsf_jax.analysis.descriptions import merge_descriptions
+    from bsf_jax.analysis.descriptions.describing import merge_descriptions
     from bsf_jax.formats import files, paths
 
     result = _describe(arguments)
@@ -101,8 +101,8 @@ def format_result(result: dict[str, Any]) -> str:
 
 def _describe(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import load_codes
-    from bsf_jax.analysis.descriptions import describe_blocks, describe_by_embedding
-    from bsf_jax.analysis.word_domains import DOMAINS
+    from bsf_jax.analysis.descriptions.describing import describe_blocks, describe_by_embedding
+    from bsf_jax.analysis.descriptions.word_domains import DOMAINS
 
     options = {
         "blocks": arguments.blocks or arguments.count,

@@ -149,7 +149,7 @@ def _measures_in(arguments: argparse.Namespace) -> Any:
 
 def _tasks_in(arguments: argparse.Namespace) -> dict[str, Any]:
     """Reads each file of labels as a task. A task is named after its file, with the folders only if they are needed."""
-    from bsf_jax.formats.labels import read_labels
+    from bsf_jax.readers.labels import read_labels
 
     paths = arguments.labels
     stems = [PurePath(path).name.partition(".")[0] for path in paths]

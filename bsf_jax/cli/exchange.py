@@ -96,8 +96,8 @@ def format_result(result: dict[str, Any]) -> str:
 
 
 def _export(arguments: argparse.Namespace, out: Path) -> dict[str, Any]:
+    from bsf_jax.exchange.importers import saelens_usage
     from bsf_jax.formats import paths
-    from bsf_jax.formats.importers import saelens_usage
 
     dictionary = _share(arguments, out) if arguments.share else _copy(arguments, out)
     result: dict[str, Any] = {"dictionary": repr(dictionary)}
@@ -110,8 +110,8 @@ def _export(arguments: argparse.Namespace, out: Path) -> dict[str, Any]:
 
 def _copy(arguments: argparse.Namespace, out: Path) -> Any:
     """Writes the dictionary with all that it records, and returns it."""
-    from bsf_jax.formats.hub import locate
-    from bsf_jax.formats.importers import write_as, written_names
+    from bsf_jax.exchange.hub import locate
+    from bsf_jax.exchange.importers import write_as, written_names
     from bsf_jax.formats.staging import staged
 
     if arguments.model or arguments.license or arguments.keep_training_hashes:
@@ -127,10 +127,10 @@ def _share(arguments: argparse.Namespace, out: Path) -> Any:
     """Writes a folder to publish, and returns the dictionary as it is there."""
     from bsf_jax.analysis import load_codes
     from bsf_jax.cli.studies import DESCRIPTIONS, saved
+    from bsf_jax.exchange.hub import locate
+    from bsf_jax.exchange.sharing import Options, share
     from bsf_jax.formats import codes
-    from bsf_jax.formats.hub import locate
     from bsf_jax.formats.staging import staged
-    from bsf_jax.sharing import Options, share
 
     options = Options(arguments.format, arguments.model, arguments.license, arguments.keep_training_hashes)
     options.check(out)
@@ -146,7 +146,7 @@ def _share(arguments: argparse.Namespace, out: Path) -> Any:
 def _read_state(folder: Path, step: int | None) -> Any:
     """Reads a finished dictionary, or else the checkpoint of a run that `step` or the folder's name gives."""
     from bsf_jax.analysis.dictionary import as_dictionary
-    from bsf_jax.formats.importers import read_any
+    from bsf_jax.exchange.importers import read_any
     from bsf_jax.jobs.workdir import Workdir
 
     if folder.parent.name == "checkpoints" and folder.name.isdigit():
@@ -163,8 +163,8 @@ def _read_state(folder: Path, step: int | None) -> Any:
 
 def _import(arguments: argparse.Namespace, out: Path) -> dict[str, Any]:
     from bsf_jax.analysis.dictionary import as_dictionary
-    from bsf_jax.formats.hub import locate
-    from bsf_jax.formats.importers import lacks_owner, read_any, write_as, written_names
+    from bsf_jax.exchange.hub import locate
+    from bsf_jax.exchange.importers import lacks_owner, read_any, write_as, written_names
     from bsf_jax.formats.staging import staged
 
     path = locate(arguments.source)
@@ -179,8 +179,8 @@ def _import(arguments: argparse.Namespace, out: Path) -> dict[str, Any]:
 
 def _hints(arguments: argparse.Namespace) -> Any:
     """Returns what the flags of `bsf import` add to a dictionary's files."""
-    from bsf_jax.formats.importers import Hints
-    from bsf_jax.formats.importers.common import UNCHANGED
+    from bsf_jax.exchange.importers import Hints
+    from bsf_jax.exchange.importers.common import UNCHANGED
 
     hints = Hints(
         model=arguments.model,

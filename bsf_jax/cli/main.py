@@ -171,11 +171,11 @@ def _prepare_devices(arguments: argparse.Namespace) -> None:
     if _is_host(arguments) or only_starts_jobs:  # a host has its devices already, and new jobs would inherit a choice
         return
     if importlib.util.find_spec("libtpu"):
-        from bsf_jax.accelerators import keep_to_this_tpu_worker
+        from bsf_jax.devices.accelerators import keep_to_this_tpu_worker
 
         keep_to_this_tpu_worker()
     if is_long_job:
-        from bsf_jax.accelerators import start
+        from bsf_jax.devices.accelerators import start
 
         start()
 
@@ -184,7 +184,7 @@ def _run_as_host(arguments: argparse.Namespace, extras: list[str]) -> NoReturn:
     """Joins the job's other hosts, runs the command, and ends the process together with theirs."""
     import jax
 
-    from bsf_jax import hosts
+    from bsf_jax.devices import hosts
 
     try:
         hosts.join()

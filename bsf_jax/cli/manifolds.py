@@ -67,7 +67,7 @@ def format_result(result: dict[str, Any]) -> str:
 
 def _find_known(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import FAMILIES, load_family
-    from bsf_jax.analysis.manifolds import find_manifolds
+    from bsf_jax.analysis.manifolds.search import find_manifolds
 
     families = [load_family(name, arguments.ring) for name in arguments.family or FAMILIES]
     load_model = studies.model_loader(arguments)

@@ -52,8 +52,8 @@ def format_result(result: dict[str, Any]) -> str:
 def _fit(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import load_dictionary
     from bsf_jax.analysis.probing.probe import FIGURE, check_free
-    from bsf_jax.formats.labels import read_labels
     from bsf_jax.formats.paths import to_path
+    from bsf_jax.readers.labels import read_labels
 
     if arguments.prompt is not None:
         raise BsfError("--prompt goes with --score. For a file of labels, name the prompts' field with --prompt-field.")
@@ -66,7 +66,7 @@ def _fit(arguments: argparse.Namespace) -> dict[str, Any]:
         raise BsfError(f"--sae must be an SAE of the same activations as {dictionary}, and it is {sae}.")
 
     from bsf_jax.encoding.request import model_of
-    from bsf_jax.evaluation.probing import fit_probes
+    from bsf_jax.probing.from_text import fit_probes
     from bsf_jax.report.probe_figure import probe_figure
 
     model = model_of(dictionary.site, request_in(arguments))
@@ -90,9 +90,9 @@ def _is_sae_of_same_activations(sae: Any, dictionary: Any) -> bool:
 def _score(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import load_probe
     from bsf_jax.encoding.request import model_of
-    from bsf_jax.evaluation.probing import score_answer
-    from bsf_jax.formats.label_records import as_prompt
-    from bsf_jax.formats.labels import Answer
+    from bsf_jax.probing.from_text import score_answer
+    from bsf_jax.readers.label_records import as_prompt
+    from bsf_jax.readers.labels import Answer
 
     if not arguments.score.strip():
         raise BsfError("The text to score is empty.")

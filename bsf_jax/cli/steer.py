@@ -169,7 +169,7 @@ def _format_block(result: dict[str, Any]) -> str:
 
 def _steer_family(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import find_manifold, load_family
-    from bsf_jax.evaluation.steering import default_strength, measure_steering, steer
+    from bsf_jax.lens.manifold_steering import default_strength, measure_steering, steer
 
     family = load_family(arguments.family or "months", arguments.ring)
     load_model = studies.model_loader(arguments)

@@ -10,8 +10,8 @@ from ml_collections import ConfigDict
 from bsf_jax.data.sources import ArraySource, Source, TextSource
 from bsf_jax.data.token_arrays import TokenArrays
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.arrays import Arrays
 from bsf_jax.formats.site import UNRECORDED, Site
+from bsf_jax.readers.arrays import Arrays
 
 _log = logging.getLogger(__name__)
 
@@ -59,9 +59,9 @@ def at_site(source: ArraySource, site: Site, data: ConfigDict) -> Source:
 
 def _as_documents(source: ArraySource, site: Site, data: ConfigDict) -> TokenArrays:
     # transformers takes seconds to import, which other arrays need not wait for.
-    from bsf_jax.data.earlier_releases import EarlierTokenizer
-    from bsf_jax.data.special_tokens import delimiters_of
-    from bsf_jax.data.tokenizer import Tokenizer
+    from bsf_jax.corpus.earlier_releases import EarlierTokenizer
+    from bsf_jax.corpus.special_tokens import delimiters_of
+    from bsf_jax.corpus.tokenizer import Tokenizer
     from bsf_jax.lm.repository import Repository
 
     repository = Repository(data.model, data.revision or None, data.trust_remote_code)

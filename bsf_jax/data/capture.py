@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from tqdm import tqdm
 
+from bsf_jax.corpus.special_tokens import delimiters_of
 from bsf_jax.data.passes import Capacity, Pass, pack
-from bsf_jax.data.special_tokens import delimiters_of
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.site import Site

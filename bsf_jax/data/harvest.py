@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from bsf_jax import hosts
 from bsf_jax.data.shard_writer import default_shard_tokens, write_shards
 from bsf_jax.data.stream import Stream
+from bsf_jax.devices import hosts
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import documents, files, paths
+from bsf_jax.formats.documents import Document
 from bsf_jax.formats.store import HEADER, OUTPUTS, Store, bytes_per_token
-from bsf_jax.formats.text import Document
 from bsf_jax.jobs.shares import claim_outputs, finish_on_all_hosts
 
 _log = logging.getLogger(__name__)

@@ -14,16 +14,16 @@ from tqdm import tqdm
 
 from bsf_jax import left_out
 from bsf_jax.config import check_count
+from bsf_jax.corpus.token_ids import lay_out
 from bsf_jax.data.capture import PassOutput
-from bsf_jax.data.corpus import lay_out
 from bsf_jax.data.models import site_of
 from bsf_jax.data.stream import Stream
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.finding import find_files
+from bsf_jax.formats.documents import Document
 from bsf_jax.formats.paths import PathLike
 from bsf_jax.formats.site import UNRECORDED
-from bsf_jax.formats.text import Document
 from bsf_jax.lm import LanguageModel
+from bsf_jax.readers.finding import find_files
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 _IMAGES_PER_PASS = 16

@@ -14,8 +14,8 @@ from jaxtyping import UInt64
 from ml_collections import ConfigDict
 
 from bsf_jax.config import MAX_TOKENS, split_paths
+from bsf_jax.corpus.hashes import NOTHING
 from bsf_jax.data.array_sites import at_site, declared_site, site_like
-from bsf_jax.data.hashes import NOTHING
 from bsf_jax.data.held_out import HeldOut, check_separate, hold_out, last_held_out, read_held_out, rest_of
 from bsf_jax.data.models import open_model
 from bsf_jax.data.sources import (

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from bsf_jax import hosts
 from bsf_jax.config import FIELDS
 from bsf_jax.data.stream import Stream
+from bsf_jax.devices import hosts
 from bsf_jax.formats.normalization import fit_normalization
 
 _log = logging.getLogger(__name__)

@@ -11,15 +11,16 @@ import numpy as np
 from jaxtyping import Float, Int, UInt64
 from tqdm import tqdm
 
-from bsf_jax import hosts, synthetic
+from bsf_jax import synthetic
 from bsf_jax.data.token_arrays import TokenArrays
+from bsf_jax.devices import hosts
 from bsf_jax.formats import store
-from bsf_jax.formats.arrays import Arrays
 from bsf_jax.formats.documents import unpack
 from bsf_jax.formats.paths import PathLike, to_path
 from bsf_jax.formats.site import Site
 from bsf_jax.formats.spelling import Spelling
 from bsf_jax.formats.windows import edges_of, ranges
+from bsf_jax.readers.arrays import Arrays
 
 if TYPE_CHECKING:
     from bsf_jax.data.stream import Stream

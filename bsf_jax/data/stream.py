@@ -13,29 +13,29 @@ from jaxtyping import Float, Int, UInt64
 
 from bsf_jax import left_out
 from bsf_jax.config import check_count
-from bsf_jax.data.capture import PassOutput, pack_for, run_passes, start_copying
-from bsf_jax.data.corpus import Corpus
-from bsf_jax.data.earlier_releases import (
+from bsf_jax.corpus.earlier_releases import (
     EarlierTextFiles,
     EarlierTokenizer,
     files_of_first_release,
     files_of_second_release,
 )
-from bsf_jax.data.hashes import NOTHING
+from bsf_jax.corpus.hashes import NOTHING
+from bsf_jax.corpus.sample import Sample, Sampler
+from bsf_jax.corpus.special_tokens import delimiters_of
+from bsf_jax.corpus.text_files import TextFiles
+from bsf_jax.corpus.token_ids import Corpus
+from bsf_jax.corpus.tokenizer import Tokenizer
+from bsf_jax.data.capture import PassOutput, pack_for, run_passes, start_copying
 from bsf_jax.data.models import site_of
 from bsf_jax.data.passes import Pass
-from bsf_jax.data.sample import Sample, Sampler
-from bsf_jax.data.special_tokens import delimiters_of
-from bsf_jax.data.text_files import TextFiles
-from bsf_jax.data.tokenizer import Tokenizer
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
-from bsf_jax.formats.documents import pack, unpack
+from bsf_jax.formats.documents import Document, pack, unpack
 from bsf_jax.formats.paths import PathLike
 from bsf_jax.formats.site import UNRECORDED, KnownDelimiters, Site, delimiters_in
-from bsf_jax.formats.text import Document, find_text_files
 from bsf_jax.formats.windows import ranges
 from bsf_jax.lm import LanguageModel
+from bsf_jax.readers.text import find_text_files
 
 _log = logging.getLogger(__name__)
 

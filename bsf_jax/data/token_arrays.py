@@ -10,17 +10,17 @@ from jaxtyping import Int
 from tqdm import tqdm
 
 from bsf_jax import left_out
-from bsf_jax.data.hashes import hash_of
+from bsf_jax.corpus.hashes import hash_of
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import documents
+from bsf_jax.formats.documents import Document
 from bsf_jax.formats.site import Delimiters, Site
 from bsf_jax.formats.store import Contents
-from bsf_jax.formats.text import Document
 from bsf_jax.formats.windows import Layout, edges_of, ranges, runs_of
 
 if TYPE_CHECKING:
+    from bsf_jax.corpus.tokenizer import Tokenized, Tokenizer
     from bsf_jax.data.sources import ArraySource
-    from bsf_jax.data.tokenizer import Tokenized, Tokenizer
     from bsf_jax.lm.repository import Repository
 
 

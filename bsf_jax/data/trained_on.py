@@ -11,14 +11,13 @@ import numpy as np
 from jaxtyping import Int, UInt64
 from tqdm import tqdm
 
-from bsf_jax import hosts, left_out
-from bsf_jax.data.hashes import NOTHING, hash_of, is_among, row_hashes, scramble
+from bsf_jax import left_out
+from bsf_jax.corpus.hashes import NOTHING, hash_of, is_among, row_hashes, scramble
 from bsf_jax.data.sources import Source, Split, SyntheticSource, TextSource, whole
+from bsf_jax.devices import hosts
 from bsf_jax.formats.dictionary import TrainedOn
 from bsf_jax.formats.windows import edges_of
 
-TRAINED_ON = "a dictionary was trained on the same data"
-ALL_TRAINED_ON = "A dictionary was trained on all of this data. Give other data, with --data or --text."
 _CHUNKS_AT_ONCE = 32
 _MOST_NEAR_COPIES = 3
 # Of large arrays, only some rows are marks: about so many in all, and at least one in so many.

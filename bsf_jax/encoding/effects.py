@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Int
 from tqdm import tqdm
 
 from bsf_jax.analysis import Dictionary, EncodedCorpus
-from bsf_jax.analysis.axes import BlockAxes
-from bsf_jax.analysis.logit_lens import logit_lens
+from bsf_jax.analysis.blocks.axes import BlockAxes
+from bsf_jax.analysis.blocks.logit_lens import logit_lens
 from bsf_jax.encoding import neighbours
 from bsf_jax.formats import files
 from bsf_jax.formats.codes import EFFECTS, CodesFolder, Effects

@@ -1,8 +1,9 @@
 """Adds to a folder of codes what a report would otherwise need the model for."""
 
-from bsf_jax import hosts, left_out
+from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary
 from bsf_jax.data.sources import Source, stream_of
+from bsf_jax.devices import hosts
 from bsf_jax.encoding import neighbours
 from bsf_jax.encoding.effects import save_effects
 from bsf_jax.encoding.pictures import save_pictures

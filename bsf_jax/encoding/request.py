@@ -11,16 +11,16 @@ from jaxtyping import UInt64
 
 from bsf_jax.analysis import Dictionary
 from bsf_jax.config import FIELDS, MAX_TOKENS, from_settings, split_paths
+from bsf_jax.corpus.hashes import ALL_TRAINED_ON, NOTHING, TRAINED_ON
 from bsf_jax.data.array_sites import at_site, site_like
-from bsf_jax.data.hashes import NOTHING
 from bsf_jax.data.held_out import read_held_out
 from bsf_jax.data.inputs import is_same_data, located, open_stream, open_training_source, training_part
 from bsf_jax.data.models import open_model, site_of
 from bsf_jax.data.sources import ArraySource, Source, Split, TextSource, open_source, report_omissions, whole
-from bsf_jax.data.trained_on import ALL_TRAINED_ON, TRAINED_ON, hashes_of, known_hashes, unit_of, unseen_part
+from bsf_jax.data.trained_on import hashes_of, known_hashes, unit_of, unseen_part
 from bsf_jax.errors import BsfError
+from bsf_jax.exchange.importers import UNKNOWN_SITE_ADVICE, lacks_owner
 from bsf_jax.formats.dictionary import TrainedOn
-from bsf_jax.formats.importers import UNKNOWN_SITE_ADVICE, lacks_owner
 from bsf_jax.formats.normalization import STATISTICS_TOKENS, Normalization, fit_normalization
 from bsf_jax.formats.site import Delimiters, Site
 from bsf_jax.jobs.workdir import folders_of_run

@@ -7,16 +7,15 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bsf_jax.analysis import Dictionary, EncodedCorpus, Family
+from bsf_jax.corpus.special_tokens import delimiters_of
+from bsf_jax.corpus.tokenizer import tokenizer_of
 from bsf_jax.data.capture import capture
-from bsf_jax.data.special_tokens import delimiters_of
-from bsf_jax.data.tokenizer import tokenizer_of
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.encoding.request import USUAL_CONTEXT
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
-from bsf_jax.formats.documents import StoredDocument
+from bsf_jax.formats.documents import Document, StoredDocument
 from bsf_jax.formats.spelling import Spelling
-from bsf_jax.formats.text import Document
 from bsf_jax.formats.windows import Layout, edges_of, ranges
 from bsf_jax.lm import LanguageModel
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from bsf_jax import hosts, left_out
+from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary
 from bsf_jax.data.sources import Source, Split, TextSource, report_omissions, stream_of, whole
+from bsf_jax.devices import hosts
 from bsf_jax.encoding import neighbours
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.encoding.request import shared_mask

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from bsf_jax.analysis import Agreement, Dictionary, compare_dictionaries
-from bsf_jax.analysis.agreement import check_comparable
+from bsf_jax.analysis.measures.agreement import check_comparable
 from bsf_jax.data.held_out import sample_chunks
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.encoding.neighbours import has_accelerator

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from tqdm import tqdm
 
-from bsf_jax.analysis.interpretability import Embed
+from bsf_jax.analysis.descriptions.interpretability import Embed
 from bsf_jax.downloads import download
 from bsf_jax.errors import BsfError
 

@@ -10,21 +10,21 @@ from tqdm import tqdm
 
 from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary, EncodedCorpus, Family, domain_enrichment, label_domains, score_interpretability
-from bsf_jax.analysis.domains import has_enough, judged_domains
-from bsf_jax.analysis.families import Unmeasurable
-from bsf_jax.analysis.interpretability import Embed
-from bsf_jax.analysis.members import MemberScores, measure_members
+from bsf_jax.analysis.descriptions.interpretability import Embed
+from bsf_jax.analysis.manifolds.families import Unmeasurable
+from bsf_jax.analysis.measures.domains import has_enough, judged_domains
+from bsf_jax.analysis.measures.members import MemberScores, measure_members
+from bsf_jax.analysis.measures.splitting import Splitting, measure_splitting
 from bsf_jax.analysis.probing.comparison import MOST_UNITS
-from bsf_jax.analysis.splitting import Splitting, measure_splitting
 from bsf_jax.encoding.neighbours import nearest_blocks
 from bsf_jax.encoding.request import Request, model_of
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.agreement import compare_pairs
-from bsf_jax.evaluation.examples import Reading
 from bsf_jax.evaluation.sample import EncodedTexts
 from bsf_jax.evaluation.sparse_probing import score_sparse_probes
 from bsf_jax.evaluation.table import evaluate
-from bsf_jax.formats.labels import Labelled
+from bsf_jax.probing.examples import Reading
+from bsf_jax.readers.labels import Labelled
 
 _log = logging.getLogger(__name__)
 _MOST_UNITS_GIVEN_A_DOMAIN = 2048

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from tqdm import tqdm
 
 from bsf_jax.analysis import Dictionary, EncodedCorpus, load_codes
-from bsf_jax.analysis.agreement import have_same_tokens
+from bsf_jax.analysis.measures.agreement import have_same_tokens
 from bsf_jax.data.sources import Source, TextSource
 from bsf_jax.encoding.request import Request, open_requested
 from bsf_jax.encoding.write import write_codes

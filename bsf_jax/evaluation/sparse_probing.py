@@ -7,9 +7,9 @@ from typing import Any
 from bsf_jax.analysis import Dictionary, LabelledTokens
 from bsf_jax.analysis.probing.comparison import sparse_probe_scores
 from bsf_jax.errors import BsfError
-from bsf_jax.evaluation.examples import Reading, default_reading, encode_examples, what_is_read
-from bsf_jax.formats.labels import Labelled
 from bsf_jax.lm import LanguageModel
+from bsf_jax.probing.examples import Reading, default_reading, encode_examples, what_is_read
+from bsf_jax.readers.labels import Labelled
 
 
 def score_sparse_probes(

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from tqdm import tqdm
 
-from bsf_jax.data.special_tokens import delimiters_of
+from bsf_jax.corpus.special_tokens import delimiters_of
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Delimiters, Site

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bsf_jax.analysis import Codes, Dictionary
-from bsf_jax.analysis.quality import DISTORTION, Tally, duplicate_share
+from bsf_jax.analysis.measures.quality import DISTORTION, Tally, duplicate_share
 from bsf_jax.data.held_out import sample_chunks
 from bsf_jax.data.sources import Source, TextSource, stream_of
 from bsf_jax.encoding.encoder import MeshEncoder

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import documents, files, paths, store, tensor_header
-from bsf_jax.formats.text import Document
+from bsf_jax.formats.documents import Document
 from bsf_jax.formats.token_codes import Codes
 from bsf_jax.formats.windows import edges_of
 

@@ -4,26 +4,39 @@ Each line is compressed alone. The file is ordinary gzip, and with its index any
 """
 
 import concurrent.futures
+import dataclasses
 import gzip
 import itertools
 import json
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
 from bsf_jax.errors import Damaged
 from bsf_jax.formats import files, paths, tensor_header
-from bsf_jax.formats.text import Document
 from bsf_jax.formats.windows import edges_of
 
 DOCUMENTS = "documents.jsonl.gz"
 INDEX = "documents.index.safetensors"
 _REQUESTS_AT_ONCE = 16
 _DOCUMENTS_AT_ONCE = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Document:
+    """One text for the model to read, and where it came from."""
+
+    text: str
+    origin: str  # file name and line
+    fields: dict[str, Any]  # the rest of its record
+    is_chat: bool = False  # a template wrote the text
+    # Only for data that is already tokenized, whose text is "".
+    token_ids: Int[np.ndarray, " T"] | None = dataclasses.field(default=None, compare=False)
+    has_mask: bool = False  # its padding is already taken out
 
 
 class StoredDocument(NamedTuple):

@@ -13,9 +13,9 @@ from jaxtyping import Float, Int
 
 from bsf_jax.errors import BsfError, Damaged
 from bsf_jax.formats import documents, files, paths
+from bsf_jax.formats.documents import Document
 from bsf_jax.formats.shard import DTYPE, ID_ARRAYS, Shard
 from bsf_jax.formats.site import Site
-from bsf_jax.formats.text import Document
 from bsf_jax.formats.windows import Layout, edges_of
 
 FORMAT_VERSION = 1

@@ -19,7 +19,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from bsf_jax import hosts
+from bsf_jax.devices import hosts
 from bsf_jax.errors import BsfError, Stopped, cause_of
 from bsf_jax.formats import files, paths
 from bsf_jax.jobs import status as statuses

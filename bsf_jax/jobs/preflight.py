@@ -41,7 +41,7 @@ def check_paths(names: Iterable[str]) -> None:
 
 
 def _check_mesh(config: ConfigDict, devices: Devices | None) -> None:
-    from bsf_jax import mesh  # it imports JAX
+    from bsf_jax.devices import mesh  # it imports JAX
 
     given = config.mesh
     fewest = Devices((given.data or 1) * (given.model or 1), node_size=0, hosts=1)

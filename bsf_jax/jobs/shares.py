@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Int
 from tqdm import tqdm
 
-from bsf_jax import hosts
+from bsf_jax.devices import hosts
 from bsf_jax.errors import Cancelled
 from bsf_jax.jobs.lease import Lease, claim
 

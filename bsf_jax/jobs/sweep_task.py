@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from bsf_jax import hosts
+from bsf_jax.devices import hosts
 from bsf_jax.errors import BAD_INPUT, CANCELLED, STOPPED, Cancelled, Stopped, exit_code_of
 from bsf_jax.formats.paths import PathLike
 from bsf_jax.jobs import sweep

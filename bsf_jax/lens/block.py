@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
+from bsf_jax.analysis.blocks.logit_lens import logit_lens
 from bsf_jax.analysis.encoded import Firing
-from bsf_jax.analysis.logit_lens import logit_lens
 from bsf_jax.errors import BsfError
 from bsf_jax.lens import checks, display
 from bsf_jax.lens.block_view import block_html

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from bsf_jax.analysis.axes import BlockAxes
+from bsf_jax.analysis.blocks.axes import BlockAxes
 from bsf_jax.analysis.encoded import Firing
 from bsf_jax.errors import BsfError
 from bsf_jax.lens import display

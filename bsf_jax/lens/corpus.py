@@ -1,8 +1,8 @@
 """What the encoded corpus says about a block: the tokens by which it is recognised."""
 
 from bsf_jax.analysis import EncodedCorpus
+from bsf_jax.analysis.blocks.tokens import main_tokens
 from bsf_jax.analysis.encoded import Firing
-from bsf_jax.analysis.tokens import main_tokens
 from bsf_jax.lens.resources import Resources
 
 

@@ -8,7 +8,7 @@ import jinja2
 import numpy as np
 from jaxtyping import Float
 
-from bsf_jax.analysis.passages import shown_at
+from bsf_jax.analysis.descriptions.passages import shown_at
 
 # Hues, in degrees.
 RED = 30.0

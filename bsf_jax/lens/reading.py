@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from bsf_jax import left_out
 from bsf_jax.analysis import Codes
-from bsf_jax.analysis.axes import BlockAxes
+from bsf_jax.analysis.blocks.axes import BlockAxes
 from bsf_jax.analysis.encoded import Firing
 from bsf_jax.data.passes import Capacity, pack
 from bsf_jax.errors import BsfError

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from bsf_jax.analysis import Codes, Dictionary, EncodedCorpus
-from bsf_jax.data.special_tokens import delimiters_of
-from bsf_jax.data.tokenizer import Tokenizer
+from bsf_jax.corpus.special_tokens import delimiters_of
+from bsf_jax.corpus.tokenizer import Tokenizer
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.site import Delimiters, Site
 from bsf_jax.lens import checks

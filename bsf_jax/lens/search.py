@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from bsf_jax import left_out
 from bsf_jax.analysis import EncodedCorpus, Family
-from bsf_jax.analysis.families import Occurrences, find_family
+from bsf_jax.analysis.manifolds.families import Occurrences, find_family
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.windows import ranges
 from bsf_jax.lens import display

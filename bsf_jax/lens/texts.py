@@ -10,15 +10,14 @@ import numpy as np
 from jaxtyping import Int
 
 from bsf_jax import left_out
-from bsf_jax.data.chat import render_chat
+from bsf_jax.corpus.chat import render_chat
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.conversations import FIELDS, Messages, render_record
-from bsf_jax.formats.documents import StoredDocument
+from bsf_jax.formats.documents import Document, StoredDocument
 from bsf_jax.formats.listing import listed
-from bsf_jax.formats.records import key_in
 from bsf_jax.formats.spelling import Spelling
-from bsf_jax.formats.text import Document
 from bsf_jax.lens.resources import Resources
+from bsf_jax.readers.conversations import FIELDS, Messages, render_record
+from bsf_jax.readers.records import key_in
 
 _log = logging.getLogger(__name__)
 _ENDINGS = ("add_generation_prompt", "continue_final_message")

@@ -19,7 +19,7 @@ from bsf_jax.errors import BsfError, cause_of
 from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Replacement, Targets, Tokens
 from bsf_jax.lm.repository import Repository, is_passing
 from bsf_jax.lm.weights import check_nothing_alters
-from bsf_jax.torch_sites import (
+from bsf_jax.torch.sites import (
     StopForward,
     check_chained,
     check_layer,

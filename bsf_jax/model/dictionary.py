@@ -9,8 +9,8 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float
 
+from bsf_jax.devices.mesh import BY_BLOCK, REPLICATED
 from bsf_jax.kernels.choice import Sizes
-from bsf_jax.mesh import BY_BLOCK, REPLICATED
 from bsf_jax.model import geometry
 from bsf_jax.model.operations import Operations
 from bsf_jax.model.selection import FULLY_GROWN, Codes, Growth, Ranking, Selection

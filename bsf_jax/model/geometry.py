@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from bsf_jax.devices.mesh import BY_BLOCK, on_each_shard
 from bsf_jax.kernels.matmul import matmul
 from bsf_jax.kernels.tiling import largest_tile
-from bsf_jax.mesh import BY_BLOCK, on_each_shard
 
 _LARGEST_SPELT_OUT = 8  # up to this block size, a product is faster written out row by row than as a matmul
 _PIECES = 16

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from bsf_jax.devices.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, on_each_shard
 from bsf_jax.kernels.choice import Kernels
-from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, on_each_shard
 from bsf_jax.model.selection import Codes, Ranking
 
 

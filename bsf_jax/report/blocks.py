@@ -7,9 +7,9 @@ from jaxtyping import Bool, Float, Int
 from tqdm import tqdm
 
 from bsf_jax.analysis import EncodedCorpus
-from bsf_jax.analysis.axes import BlockAxes
+from bsf_jax.analysis.blocks.axes import BlockAxes
+from bsf_jax.analysis.blocks.tokens import main_tokens
 from bsf_jax.analysis.encoded import Firing
-from bsf_jax.analysis.tokens import main_tokens
 from bsf_jax.formats.windows import ranges
 from bsf_jax.report.examples import choose_examples
 from bsf_jax.report.packing import rounded

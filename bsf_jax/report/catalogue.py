@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from bsf_jax.analysis import EncodedCorpus, map_blocks
-from bsf_jax.analysis.agreement import CLEAR_MARGIN, Agreement
-from bsf_jax.analysis.domains import Labels
 from bsf_jax.analysis.geometry import Neighbours
+from bsf_jax.analysis.measures.agreement import CLEAR_MARGIN, Agreement
+from bsf_jax.analysis.measures.domains import Labels
 from bsf_jax.report.blocks import Summary
 from bsf_jax.report.drawing import PALETTE
 from bsf_jax.report.packing import rounded

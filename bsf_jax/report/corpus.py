@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bsf_jax.analysis import EncodedCorpus
-from bsf_jax.analysis.domains import domain_of
+from bsf_jax.analysis.measures.domains import domain_of
 from bsf_jax.formats.pictures import patch_grid
 from bsf_jax.formats.spelling import Spelling
 from bsf_jax.report.packing import data_url

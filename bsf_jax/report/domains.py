@@ -5,7 +5,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from bsf_jax.analysis import EncodedCorpus, domains
+from bsf_jax.analysis import EncodedCorpus
+from bsf_jax.analysis.measures import domains
 from bsf_jax.report.corpus import model_name
 
 Descriptions = Mapping[str, Any]  # what `describe_blocks` returns

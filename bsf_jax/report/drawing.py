@@ -11,7 +11,7 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bsf_jax.analysis.manifolds import principal_axes
+from bsf_jax.analysis.manifolds.search import principal_axes
 
 PALETTE = (
     *("#4269d0", "#efb118", "#ff725c", "#3ca951", "#a463f2", "#6cc5b0", "#ff8ab7", "#9c6b4e", "#97bbf5", "#1b8a80"),

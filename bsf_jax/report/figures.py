@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bsf_jax.analysis import EncodedCorpus
-from bsf_jax.analysis.axes import BlockAxes
-from bsf_jax.analysis.discovery import Candidate
-from bsf_jax.analysis.domains import Labels
-from bsf_jax.analysis.manifolds import Manifold
+from bsf_jax.analysis.blocks.axes import BlockAxes
+from bsf_jax.analysis.manifolds.discovery import Candidate
+from bsf_jax.analysis.manifolds.search import Manifold
+from bsf_jax.analysis.measures.domains import Labels
 from bsf_jax.report import charts
 from bsf_jax.report.drawing import (
     PALETTE,

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Float
 
 from bsf_jax.analysis import FAMILIES, EncodedCorpus
-from bsf_jax.analysis.discovery import Candidate, search_for_shapes
-from bsf_jax.analysis.manifolds import Manifold, find_manifolds
+from bsf_jax.analysis.manifolds.discovery import Candidate, search_for_shapes
+from bsf_jax.analysis.manifolds.search import Manifold, find_manifolds
 from bsf_jax.formats.pictures import patch_grid
 from bsf_jax.report.figures import manifold_views
 from bsf_jax.report.packing import rounded

@@ -18,12 +18,12 @@ from tqdm import tqdm
 
 from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary, EncodedCorpus, Probe, compare_dictionaries
-from bsf_jax.analysis.agreement import CLEAR_MARGIN, Agreement
-from bsf_jax.analysis.domains import NEIGHBOURS
+from bsf_jax.analysis.blocks.word_index import WordIndex
 from bsf_jax.analysis.geometry import Neighbours
-from bsf_jax.analysis.manifolds import LEVEL
+from bsf_jax.analysis.manifolds.search import LEVEL
+from bsf_jax.analysis.measures.agreement import CLEAR_MARGIN, Agreement
+from bsf_jax.analysis.measures.domains import NEIGHBOURS
 from bsf_jax.analysis.probing import meanings
-from bsf_jax.analysis.word_index import WordIndex
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.pictures import patch_grid

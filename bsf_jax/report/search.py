@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from bsf_jax.analysis.word_index import Hits, WordIndex
+from bsf_jax.analysis.blocks.word_index import Hits, WordIndex
 from bsf_jax.report.packing import percents, rounded
 
 WORDS_PER_PART = 256

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.site import Delimiters
-from bsf_jax.torch_sites import models_around
+from bsf_jax.torch.sites import models_around
 
 _NOT_A_CACHE = (type(None), int, float, str, Tensor, Mapping)  # a model's masks may come in a dict
 

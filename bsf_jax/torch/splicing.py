@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.importers import UNKNOWN_SITE_ADVICE
+from bsf_jax.exchange.importers import UNKNOWN_SITE_ADVICE
 from bsf_jax.formats.site import Delimiters, Site
 from bsf_jax.torch.module import DictionaryModule, Edit, type_and_shape
 from bsf_jax.torch.passes import Passes
-from bsf_jax.torch_sites import (
+from bsf_jax.torch.sites import (
     find_layers,
     find_sublayers,
     hook_output,

@@ -3,10 +3,10 @@
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from bsf_jax.devices.mesh import DATA, MODEL
 from bsf_jax.kernels.allocator import keep_freed_memory
 from bsf_jax.kernels.choice import Hardware, Sizes, choose
 from bsf_jax.kinds import KINDS
-from bsf_jax.mesh import DATA, MODEL
 from bsf_jax.model import CLASSES
 from bsf_jax.model.operations import Operations
 from bsf_jax.training.adaptive import AdaptiveBlocks

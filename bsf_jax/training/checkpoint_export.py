@@ -1,11 +1,11 @@
 """Reads the dictionary out of a run's checkpoint, for `bsf export`."""
 
 from bsf_jax.config import from_settings
+from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.errors import BsfError, Damaged
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.kernels.choice import Kernels
-from bsf_jax.mesh import make_mesh
 from bsf_jax.model.operations import Operations
 from bsf_jax.training.build import sizes_of, upkeep_for
 from bsf_jax.training.checkpoints import load_state

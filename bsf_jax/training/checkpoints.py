@@ -18,7 +18,7 @@ from etils import epath
 from jaxtyping import Array, UInt32
 from orbax.checkpoint import v1 as ocp
 
-from bsf_jax import hosts
+from bsf_jax.devices import hosts
 from bsf_jax.errors import BsfError, Damaged, cause_of
 from bsf_jax.formats import paths
 from bsf_jax.jobs.workdir import complete_steps

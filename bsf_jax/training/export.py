@@ -6,17 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from bsf_jax import hosts, left_out
+from bsf_jax import left_out
 from bsf_jax.analysis import BlockTokens, top_tokens
 from bsf_jax.data.held_out import read_held_out, sample_chunks
 from bsf_jax.data.inputs import Inputs
 from bsf_jax.data.sources import TextSource
+from bsf_jax.devices import hosts
+from bsf_jax.devices.mesh import blocks_to_host
 from bsf_jax.formats import files
 from bsf_jax.formats.dictionary import DictionaryRecord, TrainedOn, write_dictionary
 from bsf_jax.formats.normalization import MASKED
 from bsf_jax.formats.site import Site
 from bsf_jax.jobs.workdir import Workdir
-from bsf_jax.mesh import blocks_to_host
 from bsf_jax.model import geometry
 from bsf_jax.training.evaluate import Evaluation, evaluate_state
 from bsf_jax.training.state import TrainState

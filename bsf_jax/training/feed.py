@@ -17,8 +17,8 @@ from bsf_jax.data.inputs import Inputs
 from bsf_jax.data.order import Order
 from bsf_jax.data.pipeline import batches
 from bsf_jax.data.sources import Split, stream_of
+from bsf_jax.devices.mesh import batch_sharding
 from bsf_jax.formats.normalization import STATISTICS_TOKENS, Normalization, fit_normalization
-from bsf_jax.mesh import batch_sharding
 
 _log = logging.getLogger(__name__)
 _MOST_SINKS = 0.05  # the largest share of tokens that may plausibly be attention sinks

@@ -6,9 +6,9 @@ import psutil
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from bsf_jax.devices.mesh import MODEL
 from bsf_jax.errors import BsfError
 from bsf_jax.kernels.choice import Kernels, Sizes
-from bsf_jax.mesh import MODEL
 from bsf_jax.model import CLASSES
 from bsf_jax.training.build import upkeep_for
 

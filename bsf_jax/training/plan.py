@@ -13,13 +13,13 @@ from bsf_jax.config import checked, split_paths, with_settings
 from bsf_jax.data.models import open_model
 from bsf_jax.data.passes import Capacity
 from bsf_jax.data.pipeline import BATCHES_AHEAD
+from bsf_jax.devices.mesh import mesh_shape
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
-from bsf_jax.formats.arrays import Arrays
 from bsf_jax.formats.paths import to_path
 from bsf_jax.jobs.preflight import Devices, check_training
 from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
-from bsf_jax.mesh import mesh_shape
+from bsf_jax.readers.arrays import Arrays
 from bsf_jax.training import footprint, warm_start
 from bsf_jax.training.build import sizes_of
 from bsf_jax.training.defaults import derive_settings

@@ -12,7 +12,7 @@ import jax
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from bsf_jax import hosts
+from bsf_jax.devices import hosts
 from bsf_jax.errors import BsfError
 from bsf_jax.jobs.lease import Lease
 from bsf_jax.jobs.workdir import Workdir

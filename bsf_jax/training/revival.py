@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float
 
-from bsf_jax.mesh import BY_BLOCK
+from bsf_jax.devices.mesh import BY_BLOCK
 from bsf_jax.model import geometry
 from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import StepSums, Trainer

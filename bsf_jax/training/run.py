@@ -5,9 +5,9 @@ from typing import NoReturn
 
 import jax
 
-from bsf_jax import hosts
 from bsf_jax.data.held_out import HeldOut
 from bsf_jax.data.inputs import Inputs
+from bsf_jax.devices import hosts
 from bsf_jax.errors import Stopped
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.jobs.lease import Lease

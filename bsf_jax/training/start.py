@@ -11,10 +11,11 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from bsf_jax import hosts
 from bsf_jax.analysis import Dictionary
 from bsf_jax.config import batch_settings, checked, flatten
 from bsf_jax.data.inputs import Inputs, open_inputs, open_streamed_model
+from bsf_jax.devices import hosts
+from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files
 from bsf_jax.formats.dictionary import TrainedOn
@@ -22,7 +23,6 @@ from bsf_jax.formats.paths import PathLike, to_path
 from bsf_jax.jobs import sweep
 from bsf_jax.jobs.lease import Lease, claim
 from bsf_jax.jobs.workdir import OUTPUTS, RECORD, Workdir
-from bsf_jax.mesh import make_mesh
 from bsf_jax.training import footprint, warm_start
 from bsf_jax.training.build import make_trainer, sizes_of
 from bsf_jax.training.checkpoints import restore

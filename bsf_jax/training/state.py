@@ -7,8 +7,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
+from bsf_jax.devices.mesh import BY_BLOCK, REPLICATED
 from bsf_jax.formats.normalization import Normalization
-from bsf_jax.mesh import BY_BLOCK, REPLICATED
 from bsf_jax.training.optimizer import BlockMoments
 
 

@@ -10,9 +10,9 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from ml_collections import ConfigDict
 
+from bsf_jax.devices.mesh import BY_BLOCK, BY_TOKEN, REPLICATED, batch_sharding, from_first_device, on_each_shard
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.kernels.choice import Sizes
-from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, REPLICATED, batch_sharding, from_first_device, on_each_shard
 from bsf_jax.model import CLASSES, geometry
 from bsf_jax.model.dictionary import ShardedDictionary
 from bsf_jax.model.operations import Operations

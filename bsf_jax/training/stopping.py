@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from bsf_jax.devices.mesh import BY_DEVICE, REPLICATED
 from bsf_jax.errors import Cancelled, Stopped
 from bsf_jax.formats.paths import PathLike
 from bsf_jax.jobs.lease import Lease
-from bsf_jax.mesh import BY_DEVICE, REPLICATED
 from bsf_jax.training.progress import STEPS_IN_FLIGHT
 
 _VERDICTS = (None, Stopped, Cancelled)  # the later wins

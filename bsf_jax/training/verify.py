@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bsf_jax import hosts
+from bsf_jax.devices import hosts
 from bsf_jax.kernels import trials
 from bsf_jax.kernels.choice import Kernels, Sizes
 from bsf_jax.model import geometry

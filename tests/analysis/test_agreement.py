@@ -10,7 +10,8 @@ import scipy.linalg
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bsf_jax.analysis import agreement, compare_dictionaries, toy_codes
+from bsf_jax.analysis import compare_dictionaries, toy_codes
+from bsf_jax.analysis.measures import agreement
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
 from tests.helpers import as_dense, random_dictionary, random_frames

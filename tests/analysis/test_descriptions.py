@@ -12,7 +12,7 @@ import pytest
 
 from bsf_jax import left_out
 from bsf_jax.analysis import Judge, describe_blocks, discover_manifolds, judge_families
-from bsf_jax.analysis.descriptions import merge_descriptions
+from bsf_jax.analysis.descriptions.describing import merge_descriptions
 from bsf_jax.errors import BsfError
 from tests.planted_text import planted_text
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy
 
-from bsf_jax.analysis import layout
+from bsf_jax.analysis.measures import layout
 
 
 def nearest(points, count):

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bsf_jax.analysis import logit_lens as module
-from bsf_jax.analysis.logit_lens import logit_lens
+from bsf_jax.analysis.blocks import logit_lens as module
+from bsf_jax.analysis.blocks.logit_lens import logit_lens
 from bsf_jax.errors import BsfError
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from bsf_jax import left_out
 from bsf_jax.analysis import FAMILIES, Curve, Family, discover_manifolds, find_manifold, load_family
-from bsf_jax.analysis.families import find_family
+from bsf_jax.analysis.manifolds.families import find_family
 from bsf_jax.cli import manifolds as command
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes

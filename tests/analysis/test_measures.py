@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from bsf_jax.analysis import FAMILIES, Codes, label_domains, measure_members, measure_splitting, score_interpretability
-from bsf_jax.analysis.descriptions import describe_by_embedding, merge_descriptions
-from bsf_jax.analysis.families import Unmeasurable
+from bsf_jax.analysis.descriptions.describing import describe_by_embedding, merge_descriptions
+from bsf_jax.analysis.manifolds.families import Unmeasurable
 from bsf_jax.analysis.toy import toy_codes, toy_embed
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes

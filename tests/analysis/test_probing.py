@@ -17,11 +17,11 @@ from bsf_jax.analysis.probing.lasso import lasso_path
 from bsf_jax.analysis.probing.two_classes import split_for_task
 from bsf_jax.encoding.texts import encode_templates
 from bsf_jax.errors import BsfError
-from bsf_jax.evaluation.examples import encode_examples
-from bsf_jax.evaluation.probing import fit_probes, score_answer
 from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
-from bsf_jax.formats.labels import read_labels
+from bsf_jax.probing.examples import encode_examples
+from bsf_jax.probing.from_text import fit_probes, score_answer
+from bsf_jax.readers.labels import read_labels
 from tests.helpers import as_dense, hf_residual, random_dictionary, worst_token_error
 from tests.planted_latching import MODEL, check_latching
 
@@ -49,9 +49,7 @@ def test_the_tilts_are_the_planted_ones(comparison, latched):
     fitted = {row["block"]: row["direction"] @ frames[row["block"]] for row in latching["blocks"]}
     assert all(fitted[block] @ planted[block] > 0.99 for block in blocks)
     true, false = (data.residuals[data.in_test(0) & (data.labels == label)].mean(0) for label in (1, 2))
-    cosines = [
-        tilt @ (false - true) / np.linalg.norm(frames[block] @ (false - true)) for block, tilt in fitted.items()
-    ]
+    cosines = [tilt @ (false - true) / np.linalg.norm(frames[block] @ (false - true)) for block, tilt in fitted.items()]
     assert latching["tilts"]["median_cosine_in_block"] == pytest.approx(np.median(cosines), abs=1e-3)
 
 

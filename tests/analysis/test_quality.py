@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bsf_jax.analysis import Codes, geometry
-from bsf_jax.analysis.quality import Tally, duplicate_share
-from bsf_jax.formats.importers.common import UNCHANGED
+from bsf_jax.analysis.measures.quality import Tally, duplicate_share
+from bsf_jax.exchange.importers.common import UNCHANGED
 from bsf_jax.kinds import KINDS
 from tests.helpers import as_dense, random_dictionary
 

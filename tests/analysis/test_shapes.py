@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bsf_jax.analysis.shapes import SHAPES, shape_p_values
+from bsf_jax.analysis.manifolds.shapes import SHAPES, shape_p_values
 
 
 def p_values(points):

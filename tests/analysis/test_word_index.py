@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bsf_jax.analysis import Codes, toy_codes
-from bsf_jax.analysis.word_index import WordIndex
+from bsf_jax.analysis.blocks.word_index import WordIndex
 from bsf_jax.formats.codes import PackedCodes
 from tests.helpers import as_dense, random_dictionary
 

@@ -15,9 +15,9 @@ from bsf_jax.data.harvest import harvest, harvest_layers
 from bsf_jax.data.images import ImageStream
 from bsf_jax.data.stream import TextStream
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import text
-from bsf_jax.formats.arrays import Arrays
 from bsf_jax.formats.shard import DTYPE
+from bsf_jax.readers import text
+from bsf_jax.readers.arrays import Arrays
 from bsf_jax.training import train
 from tests.helpers import small_config, worst_token_error
 

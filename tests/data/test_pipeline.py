@@ -7,8 +7,8 @@ from bsf_jax.data.order import Order
 from bsf_jax.data.pipeline import batches
 from bsf_jax.data.sources import TextSource, open_source, whole
 from bsf_jax.data.stream import TextStream
+from bsf_jax.devices.mesh import BY_TOKEN, make_mesh
 from bsf_jax.errors import BsfError
-from bsf_jax.mesh import BY_TOKEN, make_mesh
 
 
 def read(source, steps, mesh=(1, 1)):

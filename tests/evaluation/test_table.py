@@ -12,7 +12,7 @@ from bsf_jax.data.stream import TextStream
 from bsf_jax.encoding.request import Request
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.table import evaluate
-from bsf_jax.formats.importers import saelens
+from bsf_jax.exchange.importers import saelens
 from tests.helpers import random_dictionary
 
 

@@ -9,13 +9,12 @@ import pytest
 import transformers
 
 from bsf_jax.analysis import Codes, EncodedCorpus, Family
-from bsf_jax.analysis.families import find_family
-from bsf_jax.analysis.passages import Passages
-from bsf_jax.data.tokenizer import Tokenizer
+from bsf_jax.analysis.descriptions.passages import Passages
+from bsf_jax.analysis.manifolds.families import find_family
+from bsf_jax.corpus.tokenizer import Tokenizer
 from bsf_jax.formats.codes import PackedCodes
-from bsf_jax.formats.documents import StoredDocument, pack, unpack
+from bsf_jax.formats.documents import Document, StoredDocument, pack, unpack
 from bsf_jax.formats.spelling import Spelling
-from bsf_jax.formats.text import Document
 from tests.helpers import random_dictionary
 
 POLISH = "styczeń luty marzec kwiecień maj czerwiec lipiec sierpień wrzesień październik listopad grudzień"

@@ -51,7 +51,8 @@ sys.exit(main())
 """
 FAILING_HOSTS = """
 import errno, time
-from bsf_jax import errors, hosts
+from bsf_jax import errors
+from bsf_jax.devices import hosts
 
 def fail(*faults):
     if fault := hosts.my_share(faults)[0]:

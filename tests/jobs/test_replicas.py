@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 
-from bsf_jax.mesh import BY_BLOCK, REPLICATED, make_mesh
+from bsf_jax.devices.mesh import BY_BLOCK, REPLICATED, make_mesh
 from bsf_jax.training.checkpoints import Checkpoints, restore
 
 

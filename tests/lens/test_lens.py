@@ -14,7 +14,7 @@ import torch
 
 from bsf_jax import Lens, left_out, lm
 from bsf_jax.analysis import load_codes, toy_codes
-from bsf_jax.data.tokenizer import Tokenizer
+from bsf_jax.corpus.tokenizer import Tokenizer
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.site import SITE_KINDS, Delimiters, Site
 from bsf_jax.formats.spelling import Spelling

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bsf_jax import lm
-from bsf_jax.data.special_tokens import delimiters_of
+from bsf_jax.corpus.special_tokens import delimiters_of
 from bsf_jax.errors import BsfError
 from tests.helpers import hf_residual, worst_token_error
 

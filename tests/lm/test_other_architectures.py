@@ -14,7 +14,7 @@ from bsf_jax import lm
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.site import Site
-from bsf_jax.torch_sites import find_sublayers, some_tokens
+from bsf_jax.torch.sites import find_sublayers, some_tokens
 from tests.helpers import random_dictionary, relative_error, worst_token_error
 
 TOKENS = np.random.default_rng(0).integers(3, 90, (1, 9))

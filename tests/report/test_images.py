@@ -12,8 +12,8 @@ from bsf_jax import left_out
 from bsf_jax.analysis import Codes, toy_codes
 from bsf_jax.encoding.pictures import save_pictures
 from bsf_jax.formats.codes import PICTURES, CodesFolder, PackedCodes
+from bsf_jax.formats.documents import Document
 from bsf_jax.formats.pictures import open_pictures
-from bsf_jax.formats.text import Document
 from bsf_jax.report.page import write_report
 from tests.report.planted import unpacked
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bsf_jax.analysis import toy_codes
-from bsf_jax.analysis.descriptions import describe_by_embedding
+from bsf_jax.analysis.descriptions.describing import describe_by_embedding
 from bsf_jax.analysis.toy import toy_embed
 from bsf_jax.errors import BsfError
 from bsf_jax.report.page import write_report

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from bsf_jax.analysis.domains import document_domains, domain_enrichment, judged_domains
+from bsf_jax.analysis.measures.domains import document_domains, domain_enrichment, judged_domains
 from bsf_jax.report.domains import labellings
 from bsf_jax.report.gallery import Gallery
 from bsf_jax.report.regions import find_regions

@@ -10,9 +10,9 @@ from benchmarks.common import Shape
 from benchmarks.jax_steps import trainer_for
 from bsf_jax import synthetic
 from bsf_jax.analysis import load_dictionary
+from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.errors import BsfError
 from bsf_jax.kernels.choice import Hardware, Kernels
-from bsf_jax.mesh import make_mesh
 from bsf_jax.model.operations import Operations
 from bsf_jax.synthetic.scores import is_recovered, r_squared
 from bsf_jax.training import train

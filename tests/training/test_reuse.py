@@ -15,10 +15,10 @@ from bsf_jax.data.order import Order
 from bsf_jax.data.pipeline import batches
 from bsf_jax.data.sources import TextSource, whole
 from bsf_jax.data.stream import TextStream
+from bsf_jax.devices.mesh import BY_TOKEN, make_mesh
 from bsf_jax.encoding.request import Request, open_unseen
 from bsf_jax.formats import files
 from bsf_jax.jobs import sweep
-from bsf_jax.mesh import BY_TOKEN, make_mesh
 from bsf_jax.training import train, train_together
 from bsf_jax.training.plan import plan
 from tests.helpers import small_config, small_settings

@@ -2,9 +2,9 @@ import jax
 import numpy as np
 import pytest
 
+from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.normalization import fit_normalization
-from bsf_jax.mesh import make_mesh
 from bsf_jax.training import train
 from bsf_jax.training.build import make_trainer
 from bsf_jax.training.defaults import derive_settings

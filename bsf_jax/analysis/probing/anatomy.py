@@ -10,7 +10,7 @@ from bsf_jax.analysis.probing.auroc import auroc
 from bsf_jax.analysis.probing.fitting import LinearProbe, fit, rank_by_class_difference
 from bsf_jax.analysis.probing.latching import LabelledCodes, Tilt, measure_tilt
 from bsf_jax.analysis.probing.splits import Split
-from bsf_jax.formats.label_words import NEGATIVE, POSITIVE
+from bsf_jax.readers.label_words import NEGATIVE, POSITIVE
 
 _MOST_TILTS_COMPARED = 84
 _REPORTED_OF_A_TILT = ("claim", "direction", "epsilon", "degrees", "q", "advantage")

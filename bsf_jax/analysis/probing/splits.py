@@ -11,7 +11,7 @@ from bsf_jax.analysis.dictionary import Dictionary, slices
 from bsf_jax.analysis.probing.features import DenseUnits, SparseUnits
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
-from bsf_jax.formats.label_words import POSITIVE, Kind
+from bsf_jax.readers.label_words import POSITIVE, Kind
 
 FEWEST_GROUPS = 10
 _TOKENS_TO_STANDARDISE_BY = 2**14

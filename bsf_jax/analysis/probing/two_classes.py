@@ -18,7 +18,7 @@ from bsf_jax.analysis.probing.picture import picture_of
 from bsf_jax.analysis.probing.regression import look_up
 from bsf_jax.analysis.probing.splits import LabelledTokens, Split, make_splits, split_rows
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.label_words import FILLER, NEGATIVE, POSITIVE
+from bsf_jax.readers.label_words import FILLER, NEGATIVE, POSITIVE
 
 # Each task tells the positive tokens from the tokens with these labels.
 TASKS = {"all_tokens": (FILLER, NEGATIVE), "claims_only": (NEGATIVE,)}

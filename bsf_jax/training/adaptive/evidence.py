@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from bsf_jax.devices.mesh import BY_BLOCK, BY_TOKEN, DATA, on_each_shard
 from bsf_jax.kernels.reconstruct.xla import accumulate, project
-from bsf_jax.mesh import BY_BLOCK, BY_TOKEN, DATA, on_each_shard
 from bsf_jax.model import geometry
 from bsf_jax.model.operations import Operations
 from bsf_jax.training.upkeep import Observation

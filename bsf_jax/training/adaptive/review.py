@@ -9,9 +9,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
+from bsf_jax.devices.mesh import BY_BLOCK, blocks_to_host
 from bsf_jax.kernels.choice import Sizes
 from bsf_jax.kernels.matmul import matmul
-from bsf_jax.mesh import BY_BLOCK, blocks_to_host
 from bsf_jax.model import geometry
 from bsf_jax.training.adaptive import evidence
 from bsf_jax.training.adaptive.decisions import Changes, decide

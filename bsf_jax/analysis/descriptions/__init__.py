@@ -1,0 +1,1 @@
+"""Describes blocks in words, and scores how interpretable they are."""

@@ -1,0 +1,1 @@
+"""Finds the blocks that hold a shape, such as the ring of months."""

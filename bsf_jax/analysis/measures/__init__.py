@@ -1,0 +1,1 @@
+"""Measures a whole dictionary: how well it reconstructs, and how its blocks relate."""

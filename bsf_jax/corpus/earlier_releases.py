@@ -1,0 +1,127 @@
+"""Reads text as versions 0.1 and 0.2 did. Only the jobs that they began use it, to go on with the same tokens.
+
+They read a special token in plain text as characters, and never cut a record. They read every file from its start.
+"""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from bsf_jax import left_out
+from bsf_jax.corpus.special_tokens import delimiters_of
+from bsf_jax.corpus.text_files import TextFiles
+from bsf_jax.corpus.tokenizer import Encoding, Tokenizer
+from bsf_jax.errors import BsfError
+from bsf_jax.formats import paths
+from bsf_jax.formats.documents import Document
+from bsf_jax.formats.site import UNRECORDED
+from bsf_jax.formats.windows import runs_of
+from bsf_jax.readers.conversations import Messages
+from bsf_jax.readers.hub_datasets import DATASET
+from bsf_jax.readers.stretches import Stretch
+from bsf_jax.readers.text import find_text_files, read_file
+
+_FIRST_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".text", ".md")
+_FIRST_SKIPPED = ("dataset_info.json", "dataset_dict.json", "state.json")
+_TRAIN = {"train", "training"}
+_OTHER_SPLITS = {"dev", "eval", "evaluation", "heldout", "holdout", "test", "testing", "val", "valid", "validation"}
+_LAST_WORDS = re.compile(r"([a-z]+)(?:[-_](?:data|set|split|sft|shard|part|chunk))?(?![a-z]|[-_ ][a-z])")
+
+
+class EarlierTokenizer(Tokenizer):
+    """Gives the tokens that those versions gave."""
+
+    def render_chat(self, messages: Messages, /, **variables: Any) -> str:
+        """Returns a conversation's text, without an opening BOS."""
+        return super().render_chat(messages, **variables).removeprefix(self._tokenizer.bos_token or "")
+
+    def documents_in(self, token_ids: Int[np.ndarray, " T"], has_mask: bool) -> list[Int[np.ndarray, " n"]]:
+        """Returns the places of each document's tokens in a row of ids. Only padding ends a document."""
+        return runs_of(np.flatnonzero(self._is_text(token_ids)))
+
+    def _encode_documents(self, documents: list[Document]) -> list[Encoding]:
+        encodings = []
+        for is_chat, alike in itertools.groupby(documents, lambda document: document.is_chat):
+            texts = [document.text for document in alike]
+            found = self._call(texts, split_special_tokens=not is_chat, return_offsets_mapping=self._tokenizer.is_fast)
+            offsets = found.get("offset_mapping", [None] * len(texts))
+            for text, token_ids, its_offsets in zip(texts, found["input_ids"], offsets, strict=True):
+                encodings.append(Encoding(np.array(token_ids, np.int32), its_offsets, slice(0, len(text))))
+        return encodings
+
+    def _text_in(self, token_ids: Int[np.ndarray, " T"]) -> Int[np.ndarray, " n"]:
+        return token_ids[self._is_text(token_ids)]
+
+    def _is_text(self, token_ids: Int[np.ndarray, " T"]) -> Bool[np.ndarray, " T"]:
+        """Drops the padding token anywhere, any BOS at the start, and all but one EOS at the end."""
+        is_eos = token_ids == self._tokenizer.eos_token_id
+        is_text = is_eos | ~np.isin(token_ids, self.special.pad_ids)
+        has_text_from_here = np.logical_or.accumulate((is_text & ~is_eos)[::-1])[::-1]
+        is_text[1:] &= has_text_from_here[:-1]
+        (bos,) = delimiters_of(self._repository, UNRECORDED).opening
+        return is_text & np.logical_or.accumulate(is_text & (token_ids != bos))
+
+
+class EarlierTextFiles(TextFiles):
+    """Gives the documents that those versions read."""
+
+    def reach(self, stretch: int) -> float:
+        """Returns 0, since no file was read further than its share of a sample called for."""
+        return 0
+
+    def _documents(self, stretch: Stretch, counts: left_out.Counts) -> Iterator[Document]:
+        return read_file(stretch, self._text_field, self.tokenizer.render_chat, counts)
+
+    @functools.cached_property
+    def _stretches_by_file(self) -> list[list[Stretch]]:
+        return [[Stretch(file)] for file in self.files]
+
+
+def files_of_second_release(patterns: Sequence[paths.PathLike]) -> list[Path | str]:
+    """Returns the files that version 0.2 read. Of a folder, it took more names for those of splits."""
+    files: set[Path | str] = set()
+    for pattern in patterns:
+        if str(pattern).startswith(DATASET) or not (folder := paths.to_path(pattern)).is_dir():
+            files.update(find_text_files([pattern]))
+            continue
+        splits = {
+            file: _split_of(folder, paths.to_path(file).parts[len(folder.parts) :])
+            for file in find_text_files([folder], train_only=False)
+        }
+        files.update(file for file, split in splits.items() if split != "other" or "train" not in splits.values())
+    return list(files)
+
+
+def _split_of(folder: Path, names: Sequence[str]) -> str | None:
+    """Returns "train", "other" or None, from the outermost of the names that lead from a folder to its file."""
+    for depth, name in enumerate(names):
+        is_file = depth == len(names) - 1
+        words = set((_LAST_WORDS if is_file else re.compile("[a-z]+")).findall(name.lower()))
+        if folder.joinpath(*names[:depth], "dataset_dict.json").exists():
+            return "train" if words & _TRAIN else "other"
+        if (is_file or len(words) == 1) and words & (_TRAIN | _OTHER_SPLITS):
+            return "train" if words & _TRAIN else "other"
+    return None
+
+
+def files_of_first_release(patterns: Sequence[paths.PathLike]) -> list[Path | str]:
+    """Returns the files that the first release read. Of a folder, it took every split, and any README or licence."""
+    files: set[Path | str] = set()
+    for pattern in patterns:
+        if str(pattern).startswith(DATASET) or not (folder := paths.to_path(pattern)).is_dir():
+            files.update(find_text_files([pattern]))
+            continue
+        for path in paths.files_under(folder):
+            is_hidden = any(part.startswith(".") for part in path.parts[len(folder.parts) :])
+            is_text = path.name.lower().removesuffix(".gz").endswith(_FIRST_SUFFIXES)
+            if is_text and not is_hidden and path.name not in _FIRST_SKIPPED:
+                files.add(path)
+    if not files:
+        raise BsfError("The first release read none of these files.")
+    return list(files)

@@ -1,0 +1,77 @@
+"""Turns other tools' names for a place in a model into our sites.
+
+A site is the residual stream that leaves a layer, or exactly what the layer's MLP or attention adds to that stream.
+"""
+
+import re
+
+from bsf_jax.errors import BsfError
+from bsf_jax.exchange.importers.model_names import adds_plain_sublayer_outputs, has_norms_after_sublayers, hub_name
+from bsf_jax.formats.site import HOOKS, Site
+
+_INSIDE_A_LAYER = re.compile(
+    r"((model|language_model|transformer|gpt_neox|decoder|backbone)\.)*(blocks|layers|h)\.(?P<layer>\d+)(\.(?P<part>.+))?"
+)
+# The parts of a layer, by their names in TransformerLens or transformers, that give the same site in every model.
+_KIND_OF_PART = {hook: kind for kind, hook in HOOKS.items()} | {
+    "": "residual",
+    "hook_out": "residual",
+    "post_feedforward_layernorm": "mlp",
+}
+_LAYER_INPUTS = ("hook_resid_pre", "hook_in")
+# The sublayers themselves. Some models put their outputs through a norm, or scale them, before adding them.
+_KIND_OF_SUBLAYER = {"mlp": "mlp", "attn": "attention", "self_attn": "attention", "attention": "attention"}
+
+
+def site_of_hook(hook: str, model: str | None, revision: str | None, context_length: int | None) -> Site | None:
+    """Returns the site that a TransformerLens hook, or the output of a transformers module, stands for.
+
+    It raises for a place that is no site. It returns None if that depends on the model, and the model is not known.
+
+    >>> site_of_hook("blocks.3.hook_mlp_out", "gpt2", None, 128).describe()
+    'the MLP output of layer 3 of openai-community/gpt2'
+    """
+    model = hub_name(model or "")
+    found = _INSIDE_A_LAYER.fullmatch(hook)
+    if not found:
+        raise not_a_site(hook)
+    layer = int(found["layer"])
+    part = found["part"] or ""
+    if part in _LAYER_INPUTS and layer > 0:  # what enters a layer is what left the one before
+        return site_at(model, revision, layer - 1, context_length, "residual")
+    kind = _kind_of(hook, part, model)
+    return site_at(model, revision, layer, context_length, kind) if kind else None
+
+
+def site_at(model: str | None, revision: str | None, layer: int, context_length: int | None, kind: str) -> Site:
+    """Returns a site, from fields that a config may leave out."""
+    header = {
+        "model": model or "",
+        "revision": "" if revision in (None, "main") else str(revision),  # an empty one means the main branch
+        "layer": layer,
+        "context_length": context_length or 0,
+        "site": kind,
+        "delimiters": None,  # other tools do not record them
+    }
+    return Site.from_header(header)
+
+
+def not_a_site(place: str) -> BsfError:
+    """Returns the error for a dictionary that reads some other place in its model."""
+    return BsfError(
+        f"The dictionary reads {place}, which is not supported. It must read the residual stream that leaves a layer, "
+        "or exactly what a layer's MLP or attention adds to that stream."
+    )
+
+
+def _kind_of(hook: str, part: str, model: str) -> str | None:
+    if part in _KIND_OF_PART:
+        return _KIND_OF_PART[part]
+    if part == "post_attention_layernorm" and has_norms_after_sublayers(model):
+        return "attention"  # in other models, the norm of this name comes before the MLP
+    sublayer = part.removesuffix(".hook_out")
+    if sublayer not in _KIND_OF_SUBLAYER:
+        raise not_a_site(hook)
+    if has_norms_after_sublayers(model):
+        raise not_a_site(f"{hook}, before the norm that {model} applies to it")
+    return _KIND_OF_SUBLAYER[sublayer] if adds_plain_sublayer_outputs(model) else None

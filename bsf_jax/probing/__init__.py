@@ -1,0 +1,1 @@
+"""Runs the language model over labelled texts, to make the examples that probes are fitted on or score."""

@@ -1,0 +1,1 @@
+"""Reads users' own files: text, conversations, arrays, labels and lists of words. No JAX."""
