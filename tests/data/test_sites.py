@@ -18,8 +18,8 @@ from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Site
 from bsf_jax.formats.store import Store
 from tests.commands import train_flags
-from tests.formats.test_arrays import SAVERS, save_feather
 from tests.helpers import small_config, worst_token_error
+from tests.readers.test_arrays import SAVERS, save_feather
 
 
 def run_hooked(reference, token_ids, site, change=lambda x: x):
