@@ -1,0 +1,20 @@
+"""What one step of training is given."""
+
+from typing import NamedTuple
+
+from jaxtyping import Array, Float
+
+
+class Batch(NamedTuple):
+    """The raw activations that a dictionary reads, and those that it should predict, for the same tokens.
+
+    Without a target, it should reconstruct its input. A compiled step is then given that array only once.
+    """
+
+    input: Float[Array, "B d"]
+    target: Float[Array, "B d"] | None = None
+
+    @property
+    def target_or_input(self) -> Float[Array, "B d"]:
+        """The activations to predict."""
+        return self.input if self.target is None else self.target
