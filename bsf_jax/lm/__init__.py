@@ -7,10 +7,10 @@ import os
 from bsf_jax.errors import BsfError
 from bsf_jax.lm.architectures import decoder_spec
 from bsf_jax.lm.in_jax import JaxModel
-from bsf_jax.lm.model import Edit, Gradient, LanguageModel
+from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Place, Tokens
 from bsf_jax.lm.repository import Repository
 
-__all__ = ["Edit", "Gradient", "LanguageModel", "load"]
+__all__ = ["Edit", "Gradient", "LanguageModel", "Place", "Tokens", "load"]
 
 _log = logging.getLogger(__name__)
 

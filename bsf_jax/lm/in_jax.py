@@ -16,7 +16,7 @@ from bsf_jax.lm import decoder, footprint
 from bsf_jax.lm.architectures import ARCHITECTURES, affine, decoder_spec
 from bsf_jax.lm.attention import Attention, fused_if_possible
 from bsf_jax.lm.linear_attention import LinearAttention
-from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Replacement, Targets, Tokens
+from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Prompts, Replacement, Targets
 from bsf_jax.lm.parts import Affine
 from bsf_jax.lm.repository import Repository
 from bsf_jax.lm.weights import check_nothing_alters
@@ -57,7 +57,7 @@ class JaxModel(LanguageModel):
             for attention in self.spec.attention
         )
 
-    def _activations(self, tokens: Tokens, layers: Sequence[int], site: str) -> list[Any]:
+    def _activations(self, tokens: Prompts, layers: Sequence[int], site: str) -> list[Any]:
         return self._packed_activations(tokens.ids, tokens.positions, layers, site)
 
     def _packed_activations(
@@ -75,19 +75,19 @@ class JaxModel(LanguageModel):
                 residual = finish(found[index])
         return [_first_rows(len(ids), found[layer]) for layer in layers]
 
-    def _logits(self, tokens: Tokens, replacement: Replacement | None) -> Any:
+    def _logits(self, tokens: Prompts, replacement: Replacement | None) -> Any:
         residual = self._last_residual(tokens, replacement)
         return _first_rows(len(tokens.ids), decoder.unembed(*self._head, residual, self.spec))
 
-    def _next_logits(self, tokens: Tokens, replacement: Replacement | None) -> np.ndarray:
-        padded = Tokens(_pad_prompts(tokens.ids), _pad_prompts(tokens.mask))
+    def _next_logits(self, tokens: Prompts, replacement: Replacement | None) -> np.ndarray:
+        padded = Prompts(_pad_prompts(tokens.ids), _pad_prompts(tokens.mask))
         if replacement:
             replacement = replacement._replace(activations=_pad_prompts(replacement.activations))
         residual = self._last_residual(padded, replacement)
         logits = decoder.unembed_last(*self._head, residual, self._shard(tokens.last), self.spec)
         return np.array(logits)[: len(tokens.ids)]
 
-    def _last_residual(self, tokens: Tokens, replacement: Replacement | None) -> Float[Array, "n T d"]:
+    def _last_residual(self, tokens: Prompts, replacement: Replacement | None) -> Float[Array, "n T d"]:
         """Returns the residual stream that leaves the last layer."""
         positions = self._shard(tokens.positions)
         if replacement is None:
@@ -100,9 +100,9 @@ class JaxModel(LanguageModel):
             residual = finish(residual)
         return self._run(range(layer + 1, self.num_layers), residual, positions)
 
-    def _gradient(self, tokens: Tokens, targets: Targets, layer: int, site: str, at: np.ndarray | None) -> Gradient:
+    def _gradient(self, tokens: Prompts, targets: Targets, layer: int, site: str, at: np.ndarray | None) -> Gradient:
         count, length = tokens.ids.shape
-        padded = Tokens(_pad_prompts(tokens.ids), _pad_prompts(tokens.mask))
+        padded = Prompts(_pad_prompts(tokens.ids), _pad_prompts(tokens.mask))
         positions = self._shard(padded.positions)
 
         entering = self._run(range(layer), self._embed(padded.ids, positions), positions)
@@ -133,7 +133,7 @@ class JaxModel(LanguageModel):
             np.array(log_probability)[:count],
         )
 
-    def _generate(self, prompts: Tokens, tokens: int, edit: Edit | None, temperature: float, seed: int) -> np.ndarray:
+    def _generate(self, prompts: Prompts, tokens: int, edit: Edit | None, temperature: float, seed: int) -> np.ndarray:
         count, length = prompts.ids.shape
         # The prompts and the caches take few sizes, so that a new prompt seldom needs a new program.
         padding = _padded_length(length) - length

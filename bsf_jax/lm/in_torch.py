@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 from transformers.quantizers import AutoHfQuantizer
 
 from bsf_jax.errors import BsfError, cause_of
-from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Replacement, Targets, Tokens
+from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Prompts, Replacement, Targets
 from bsf_jax.lm.repository import Repository, is_passing
 from bsf_jax.lm.weights import check_nothing_alters
 from bsf_jax.torch.sites import (
@@ -80,7 +80,7 @@ class TorchModel(LanguageModel):
         inputs = {"pixel_values": torch.from_numpy(pixels).to(self._model.device, self._model.dtype)}
         return self._capture(inputs, layers, site)
 
-    def _activations(self, tokens: Tokens, layers: Sequence[int], site: str) -> list[Any]:
+    def _activations(self, tokens: Prompts, layers: Sequence[int], site: str) -> list[Any]:
         return self._capture(self._inputs(tokens), layers, site)
 
     def _packed_activations(
@@ -89,12 +89,12 @@ class TorchModel(LanguageModel):
         """Gives each window a row of its own, since not every model can keep the windows of a row apart."""
         found = [np.zeros((ids.size, self.width), np.float32) for _ in layers]
         for slots, mask in _unpacked(positions.ravel(), may_pad=self._ignores_padding):
-            captured = self._activations(Tokens(ids.ravel()[slots], mask), layers, site)
+            captured = self._activations(Prompts(ids.ravel()[slots], mask), layers, site)
             for whole, activations in zip(found, captured, strict=True):
                 whole[slots[mask]] = activations[mask]
         return [whole.reshape(*ids.shape, self.width) for whole in found]
 
-    def _logits(self, tokens: Tokens, replacement: Replacement | None) -> Any:
+    def _logits(self, tokens: Prompts, replacement: Replacement | None) -> Any:
         inputs = self._inputs(tokens)
         with contextlib.ExitStack() as hooks, torch.no_grad():
             if replacement:
@@ -102,10 +102,10 @@ class TorchModel(LanguageModel):
                 hooks.enter_context(self._hook(layer, site, inputs, lambda _: torch.tensor(activations)))
             return _to_numpy(self._model(**inputs).logits)
 
-    def _next_logits(self, tokens: Tokens, replacement: Replacement | None) -> np.ndarray:
+    def _next_logits(self, tokens: Prompts, replacement: Replacement | None) -> np.ndarray:
         return self._logits(tokens, replacement)[np.arange(len(tokens.ids)), tokens.last]
 
-    def _gradient(self, tokens: Tokens, targets: Targets, layer: int, site: str, at: np.ndarray | None) -> Gradient:
+    def _gradient(self, tokens: Prompts, targets: Targets, layer: int, site: str, at: np.ndarray | None) -> Gradient:
         inputs = self._inputs(tokens)
         leaves = []
 
@@ -122,7 +122,7 @@ class TorchModel(LanguageModel):
             (gradient,) = torch.autograd.grad(log_probability.sum(), leaves)
         return Gradient(_to_numpy(leaves[0]), _to_numpy(gradient), _to_numpy(log_probability))
 
-    def _generate(self, prompts: Tokens, tokens: int, edit: Edit | None, temperature: float, seed: int) -> np.ndarray:
+    def _generate(self, prompts: Prompts, tokens: int, edit: Edit | None, temperature: float, seed: int) -> np.ndarray:
         model = self._model
         sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
         # The model's own config would bring its penalties and its sampling with it.
@@ -165,7 +165,7 @@ class TorchModel(LanguageModel):
             seen[:] = [_to_numpy(tensor).reshape(len(residuals), -1) for tensor in (arguments[0], output)]
 
         if isinstance(getattr(head, "weight", None), torch.Tensor):
-            tokens = Tokens(np.ones((1, len(residuals)), np.int32), np.ones((1, len(residuals)), bool))
+            tokens = Prompts(np.ones((1, len(residuals)), np.int32), np.ones((1, len(residuals)), bool))
             with head.register_forward_hook(keep):
                 self._logits(tokens, Replacement(self.num_layers - 1, "residual", residuals[None]))
         return seen
@@ -239,12 +239,12 @@ class TorchModel(LanguageModel):
         """Whether the mask hides padding wholly. It does not from a convolution that looks ahead, for one."""
         layers = [min(1, self.num_layers - 1)]
         ids = some_tokens(self.vocabulary_size).numpy()
-        (alone,) = self._activations(Tokens(ids[:, :4], np.ones((1, 4), bool)), layers, "residual")
-        (padded,) = self._activations(Tokens(ids, np.arange(ids.size)[None] < 4), layers, "residual")
+        (alone,) = self._activations(Prompts(ids[:, :4], np.ones((1, 4), bool)), layers, "residual")
+        (padded,) = self._activations(Prompts(ids, np.arange(ids.size)[None] < 4), layers, "residual")
         errors = np.linalg.norm(padded[:, :4] - alone, axis=-1) / np.linalg.norm(alone, axis=-1)
         return errors.max() < _PADDING_TOLERANCE[self.dtype]
 
-    def _inputs(self, tokens: Tokens) -> dict[str, Any]:
+    def _inputs(self, tokens: Prompts) -> dict[str, Any]:
         inputs = {"input_ids": tokens.ids, "attention_mask": tokens.mask}
         # Only left padding needs positions. Otherwise the model's own are right, even where they do not start at 0.
         if not tokens.mask[:, 0].all() and "position_ids" in inspect.signature(self._model.forward).parameters:

@@ -25,6 +25,20 @@ Mask = Bool[ArrayLike, "n T"] | None  # false for padding, on either side
 _PREDICTING_CLASSES = ("CausalLM", "LMHead", "DoubleHeads", "ConditionalGeneration")
 
 
+class Place(NamedTuple):
+    """A site in one layer. Layers are counted from zero."""
+
+    layer: int
+    site: str = "residual"
+
+
+class Tokens(NamedTuple):
+    """Rows of token ids. A row may hold several windows end to end, and no window sees another."""
+
+    ids: Int[np.ndarray, "n T"]
+    positions: Int[np.ndarray, "n T"]  # counts from 0 in each window, and is -1 for padding
+
+
 class Edit(NamedTuple):
     """A change to the activations at one site, made while the model runs.
 
@@ -69,7 +83,7 @@ class Gradient(NamedTuple):
     log_probability: Float[np.ndarray, " n"]  # with several targets, the weighted sum
 
 
-class Tokens(NamedTuple):
+class Prompts(NamedTuple):
     """Token ids that have been checked, and their mask."""
 
     ids: Int[np.ndarray, "n T"]
@@ -157,16 +171,26 @@ class LanguageModel(abc.ABC):
             layers: The layers, counted from zero.
             site: `residual`, `mlp` or `attention`.
         """
-        ids = self._checked_ids(token_ids)
-        positions = np.asarray(positions, np.int32)
+        tokens = Tokens(np.asarray(token_ids), np.asarray(positions))
+        return self.run(tokens, [Place(layer, site) for layer in layers])
+
+    def run(self, tokens: Tokens, reads: Sequence[Place]) -> list[Float[Any, "n T d"]]:
+        """Returns the activations at each place, from one pass."""
+        ids = self._checked_ids(tokens.ids)
+        positions = np.asarray(tokens.positions, np.int32)
         if positions.shape != ids.shape:
             raise BsfError(f"The positions have shape {positions.shape}, and the token ids have {ids.shape}.")
         previous = np.pad(positions[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
         if not (np.isin(positions, (-1, 0)) | (positions == previous + 1)).all():
             raise BsfError("Positions must count up from 0 in each window, and be -1 for padding.")
-        for layer in layers:
+        for layer, site in reads:
             self.check_site(layer, positions.max() + 1, site)
-        return self._packed_activations(ids, positions, layers, site)
+        found = {}
+        for site in {place.site for place in reads}:
+            places = [place for place in reads if place.site == site]
+            arrays = self._packed_activations(ids, positions, [place.layer for place in places], site)
+            found |= dict(zip(places, arrays, strict=True))
+        return [found[place] for place in reads]
 
     def packed_residuals(
         self, token_ids: Int[ArrayLike, "n T"], positions: Int[ArrayLike, "n T"], layers: Sequence[int]
@@ -331,7 +355,7 @@ class LanguageModel(abc.ABC):
     # A back end implements these. Their arguments have been checked.
 
     @abc.abstractmethod
-    def _activations(self, tokens: Tokens, layers: Sequence[int], site: str) -> list[Any]: ...
+    def _activations(self, tokens: Prompts, layers: Sequence[int], site: str) -> list[Any]: ...
 
     @abc.abstractmethod
     def _packed_activations(
@@ -339,17 +363,19 @@ class LanguageModel(abc.ABC):
     ) -> list[Any]: ...
 
     @abc.abstractmethod
-    def _logits(self, tokens: Tokens, replacement: Replacement | None) -> Any: ...
+    def _logits(self, tokens: Prompts, replacement: Replacement | None) -> Any: ...
 
     @abc.abstractmethod
-    def _next_logits(self, tokens: Tokens, replacement: Replacement | None) -> np.ndarray: ...
+    def _next_logits(self, tokens: Prompts, replacement: Replacement | None) -> np.ndarray: ...
 
     @abc.abstractmethod
-    def _gradient(self, tokens: Tokens, targets: Targets, layer: int, site: str, at: np.ndarray | None) -> Gradient: ...
+    def _gradient(
+        self, tokens: Prompts, targets: Targets, layer: int, site: str, at: np.ndarray | None
+    ) -> Gradient: ...
 
     @abc.abstractmethod
     def _generate(
-        self, prompts: Tokens, tokens: int, edit: Edit | None, temperature: float, seed: int
+        self, prompts: Prompts, tokens: int, edit: Edit | None, temperature: float, seed: int
     ) -> np.ndarray: ...
 
     @abc.abstractmethod
@@ -373,13 +399,13 @@ class LanguageModel(abc.ABC):
     def _has_accelerator(self) -> bool:
         return jax.default_backend() != "cpu"
 
-    def _checked(self, token_ids: ArrayLike, mask: Mask, layers: Sequence[int], site: str = "residual") -> Tokens:
+    def _checked(self, token_ids: ArrayLike, mask: Mask, layers: Sequence[int], site: str = "residual") -> Prompts:
         ids = self._checked_ids(token_ids)
         if mask is not None and np.shape(mask) != ids.shape:
             raise BsfError(f"The mask has shape {np.shape(mask)}, and the token ids have {ids.shape}.")
         for layer in layers:
             self.check_site(layer, ids.shape[1], site)
-        return Tokens(ids, np.ones(ids.shape, bool) if mask is None else np.asarray(mask, bool))
+        return Prompts(ids, np.ones(ids.shape, bool) if mask is None else np.asarray(mask, bool))
 
     def _checked_ids(self, token_ids: ArrayLike) -> Int[np.ndarray, "n T"]:
         ids = np.asarray(token_ids)
@@ -392,7 +418,7 @@ class LanguageModel(abc.ABC):
         return ids.astype(np.int32)
 
     def _checked_replacement(
-        self, replace: tuple[int, ArrayLike] | None, site: str, tokens: Tokens
+        self, replace: tuple[int, ArrayLike] | None, site: str, tokens: Prompts
     ) -> Replacement | None:
         if replace is None:
             return None
@@ -400,7 +426,7 @@ class LanguageModel(abc.ABC):
         self.check_site(layer, 1, site)
         return Replacement(layer, site, self._checked_activations(activations, tokens))
 
-    def _checked_activations(self, activations: ArrayLike, tokens: Tokens) -> Float[np.ndarray, "n T d"]:
+    def _checked_activations(self, activations: ArrayLike, tokens: Prompts) -> Float[np.ndarray, "n T d"]:
         shape = (*tokens.ids.shape, self.width)
         if np.shape(activations) != shape:
             raise BsfError(f"The activations must have shape {shape}, not {np.shape(activations)}.")
