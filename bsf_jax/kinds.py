@@ -1,32 +1,71 @@
-"""The kinds of dictionary, and the traits that say how each one encodes.
+"""The kinds of dictionary, and the rule by which each one chooses a token's blocks.
 
-NumPy, PyTorch, the file format and the export to SAELens all follow these traits, and never a kind's name.
+`bsf_jax/analysis/selection.py` follows a rule in a few plain lines.
 """
 
-from typing import NamedTuple
+import math
+from typing import Literal, NamedTuple
+
+
+class Rule(NamedTuple):
+    """How blocks are scored and cut. A block with the code z has the score |max(z[:rows], floor)|.
+
+    Attributes:
+        rows: How many of a block's first rows count in its score. None means all of them.
+        floor: A coordinate below this counts as this. A floor of 0 is a ReLU. An active block scores above the floor.
+        cut: `top_k` keeps a token's k best blocks. `threshold` keeps each block that scores above its own threshold.
+        shrinkage: An active block's code is shortened by this share of its threshold.
+    """
+
+    rows: int | None = None
+    floor: float = -math.inf
+    cut: Literal["top_k", "threshold"] = "top_k"
+    shrinkage: float = 0.0
+
+    @property
+    def is_sae(self) -> bool:
+        """Whether the whole code passes through a ReLU, as in an SAE. Such a code is one number."""
+        return self.rows is None and self.floor == 0
 
 
 class Kind(NamedTuple):
-    """How a kind of dictionary encodes. With no trait set, a free encoder keeps the k codes of largest norm."""
+    """A kind of dictionary, as `model.kind` and a dictionary's file name it."""
 
     summary: str  # for `bsf train --help`
+    rule: Rule
+    is_tied: bool = False  # the frames encode as well as decode, so there is no encoder and no bias
     is_trainable: bool = True  # the others can only be imported
-    is_tied: bool = False  # the frames encode as well as decode
-    is_anchored: bool = False  # a block is ranked by its first coordinate alone, and needs that to be positive
-    is_rectified: bool = False  # it is an SAE: a code is one number, and never below zero
-    is_thresholded: bool = False  # a block is active above its own threshold, and not by being among the top k
-    is_shrunk: bool = False  # an active block's code is shortened by its threshold
+
+    @property
+    def is_anchored(self) -> bool:
+        """Use `rule.rows`."""
+        return self.rule.rows == 1
+
+    @property
+    def is_rectified(self) -> bool:
+        """Use `rule.is_sae`."""
+        return self.rule.is_sae
+
+    @property
+    def is_thresholded(self) -> bool:
+        """Use `rule.cut`."""
+        return self.rule.cut == "threshold"
+
+    @property
+    def is_shrunk(self) -> bool:
+        """Use `rule.shrinkage`."""
+        return self.rule.shrinkage > 0
 
 
 KINDS = {
-    "grassmannian": Kind("orthonormal frames that both encode and decode", is_tied=True),
-    "anchored": Kind("the same, with blocks chosen by their first row", is_tied=True, is_anchored=True),
-    "vanilla": Kind("a free encoder"),
-    "group_lasso": Kind("a free encoder, and a learnt threshold for each block", is_thresholded=True),
+    "grassmannian": Kind("orthonormal frames that both encode and decode", Rule(), is_tied=True),
+    "anchored": Kind("the same, with blocks chosen by their first row", Rule(rows=1, floor=0), is_tied=True),
+    "vanilla": Kind("a free encoder", Rule()),
+    "group_lasso": Kind("a free encoder, and a learnt threshold for each block", Rule(cut="threshold")),
     "soft_group_lasso": Kind(
-        "a group lasso whose thresholds shorten the codes", is_trainable=False, is_thresholded=True, is_shrunk=True
+        "a group lasso whose thresholds shorten the codes", Rule(cut="threshold", shrinkage=1), is_trainable=False
     ),
-    "batch_topk": Kind("a free encoder whose blocks compete across the batch", is_thresholded=True),
-    "sae": Kind("a TopK SAE", is_rectified=True),
-    "jumprelu_sae": Kind("an SAE with a learnt threshold for each latent", is_rectified=True, is_thresholded=True),
+    "batch_topk": Kind("a free encoder whose blocks compete across the batch", Rule(cut="threshold")),
+    "sae": Kind("a TopK SAE", Rule(floor=0)),
+    "jumprelu_sae": Kind("an SAE with a learnt threshold for each latent", Rule(floor=0, cut="threshold")),
 }

@@ -11,11 +11,11 @@ import numpy as np
 
 from bsf_jax.analysis.selection import above, top_k
 from bsf_jax.analysis.threads import in_parts
+from bsf_jax.codes import Codes
 from bsf_jax.errors import BsfError
 from bsf_jax.exchange.hub import locate
 from bsf_jax.formats.dictionary import DictionaryRecord, find_export, read_dictionary
 from bsf_jax.formats.paths import PathLike
-from bsf_jax.formats.token_codes import Codes
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int

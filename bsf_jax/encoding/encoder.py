@@ -9,9 +9,9 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
+from bsf_jax.codes import Codes
 from bsf_jax.devices.mesh import BY_TOKEN, DATA, MODEL, local_mesh
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.token_codes import Codes
 from bsf_jax.kernels.allocator import keep_freed_memory
 from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
 from bsf_jax.kernels.trials import failure_of, verified

@@ -15,7 +15,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Site
-from bsf_jax.kinds import KINDS, Kind
+from bsf_jax.kinds import KINDS, Kind, Rule
 
 if TYPE_CHECKING:
     from jaxtyping import Float, UInt64
@@ -88,6 +88,26 @@ class DictionaryRecord:
     threshold: Float[np.ndarray, " G"] | None = None
     data: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     trained_on: TrainedOn | None = None
+
+    @property
+    def rule(self) -> Rule:
+        """How its blocks are scored and cut."""
+        return KINDS[self.kind].rule
+
+    @property
+    def reads(self) -> Site | None:
+        """Where its input comes from. `normalization` belongs to that place."""
+        return self.site
+
+    @property
+    def writes(self) -> Site | None:
+        """Where the activations that it predicts belong. Every kind reconstructs its own input."""
+        return self.site
+
+    @property
+    def output_normalization(self) -> Normalization:
+        """The mean and the scale of the place that it writes to."""
+        return self.normalization
 
     @property
     def traits(self) -> Kind:

@@ -1,0 +1,62 @@
+"""What a dictionary's `encode` returns, in NumPy, JAX and PyTorch alike."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, Int
+
+
+class Codes(NamedTuple):
+    """Each token's active blocks, and its coordinates inside them.
+
+    Attributes:
+        blocks: The ids of the active blocks, strongest first. An empty slot holds -1.
+        coordinates: The signed code of each of those blocks. An empty slot holds zeros.
+    """
+
+    blocks: Int[Any, "*tokens k"]
+    coordinates: Float[Any, "*tokens k b"]
+
+    @property
+    def norms(self) -> Float[Any, "*tokens k"]:
+        """The length of each code, which is how strongly its block fires."""
+        return library_of(self.coordinates).linalg.norm(self.coordinates, axis=-1)
+
+    @classmethod
+    def join(cls, parts: Sequence[Codes]) -> Codes:
+        """Returns the codes of all the parts' tokens, with as many slots as the widest part has."""
+        blocks, coordinates = parts[0]
+        xp = library_of(blocks)
+        shape = sum(len(part.blocks) for part in parts), max(part.blocks.shape[1] for part in parts)
+        joined = cls(
+            xp.full(shape, -1, dtype=blocks.dtype, device=blocks.device),
+            xp.zeros((*shape, coordinates.shape[2]), dtype=coordinates.dtype, device=blocks.device),
+        )
+        start = 0
+        for part in parts:
+            count, slots = part.blocks.shape
+            joined.blocks[start : start + count, :slots] = part.blocks
+            joined.coordinates[start : start + count, :slots] = part.coordinates
+            start += count
+        return joined
+
+    def strongest_first(self) -> Codes:
+        """Returns the same codes, with each token's slots in order of norm, and its empty slots last."""
+        xp = library_of(self.blocks)
+        order = xp.argsort(xp.where(self.blocks >= 0, -self.norms, 1), axis=1, stable=True)
+        tokens = xp.arange(len(order), device=order.device)[:, None]
+        return Codes(self.blocks[tokens, order], self.coordinates[tokens, order])
+
+    def trimmed(self) -> Codes:
+        """Returns the same codes, without the last slots that every token leaves empty. One slot always stays."""
+        slots = max(1, int((self.blocks >= 0).any(0).sum()))
+        return Codes(self.blocks[:, :slots], self.coordinates[:, :slots])
+
+
+def library_of(array: Any) -> Any:
+    """Returns the module whose functions take this array: `numpy`, `jax.numpy` or `torch`."""
+    return array.__array_namespace__() if hasattr(array, "__array_namespace__") else sys.modules["torch"]
