@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from bsf_jax.analysis import Probe
 from bsf_jax.analysis.measures.domains import document_domains, domain_enrichment, judged_domains
 from bsf_jax.report.domains import labellings
 from bsf_jax.report.gallery import Gallery
+from bsf_jax.report.page import write_report
 from bsf_jax.report.regions import find_regions
 from tests.report.planted import as_sae, results, visit
 
@@ -125,3 +127,10 @@ def test_every_saved_figure_has_a_title_and_a_name_of_its_own(page):
             assert "block" not in ElementTree.fromstring(source)[0].text
         if "map" in name:
             assert "block 3" in words and "no domain" in words and "law" in words
+
+
+def test_a_probe_of_last_tokens_colours_no_other(planted, probe, tmp_path):
+    answers = [{"origin": "facts.csv:2", "tokens": [["It", False, 1.0], [" rains", False, 1.0], [".", False, 1.0]]}]
+    more = {"answers": answers, "last_token": True, "labels": {"has_spans": False}}
+    write_report(tmp_path / "report.html", planted, probe=Probe(probe.dictionary, probe.comparison | more))
+    assert re.findall(r"--strength: ([\d.]+)\">", (tmp_path / "report.html").read_text()) == ["0.00", "0.00", "1.00"]

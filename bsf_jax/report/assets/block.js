@@ -119,7 +119,7 @@ function examples(block, page) {
 /** Says which of the strongest examples these are, unless they are the very strongest. */
 function aboutRanks(ranks, page) {
   if (ranks.at(-1) === ranks.length) return null;
-  return `The report quotes only part of the corpus, so these rank ${ranks.map(count).join(", ")} of ${count(page.passages)}.`;
+  return `The report quotes only part of the corpus, so these rank ${ranks.map(count).join(", ")} of its ${count(page.passages)} ${exampleNoun}s.`;
 }
 
 function neighbours(page) {
