@@ -3,10 +3,13 @@
 They read a special token in plain text as characters, and never cut a record. They read every file from its start.
 """
 
+import contextlib
 import functools
 import itertools
+import logging
 import re
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +17,45 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from bsf_jax import left_out
+from bsf_jax.corpus.sample import Sample, Sampler
 from bsf_jax.corpus.special_tokens import delimiters_of
+from bsf_jax.corpus.survey import Listing, Survey, load_survey, progress_bar
 from bsf_jax.corpus.text_files import TextFiles
 from bsf_jax.corpus.tokenizer import Encoding, Tokenizer
+from bsf_jax.devices import hosts
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import paths
 from bsf_jax.formats.documents import Document
 from bsf_jax.formats.site import UNRECORDED
 from bsf_jax.formats.windows import runs_of
+from bsf_jax.lm.repository import Repository
 from bsf_jax.readers.conversations import Messages
 from bsf_jax.readers.hub_datasets import DATASET
 from bsf_jax.readers.stretches import Stretch
 from bsf_jax.readers.text import find_text_files, read_file
 
+_log = logging.getLogger(__name__)
+_FILES_IN_TURN = 64
 _FIRST_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".text", ".md")
 _FIRST_SKIPPED = ("dataset_info.json", "dataset_dict.json", "state.json")
 _TRAIN = {"train", "training"}
 _OTHER_SPLITS = {"dev", "eval", "evaluation", "heldout", "holdout", "test", "testing", "val", "valid", "validation"}
 _LAST_WORDS = re.compile(r"([a-z]+)(?:[-_](?:data|set|split|sft|shard|part|chunk))?(?![a-z]|[-_ ][a-z])")
+
+
+def earlier_sample(
+    text: Sequence[paths.PathLike], text_field: str, repository: Repository, max_tokens: int, token_digest: str
+) -> Sample | None:
+    """Returns the sample with this digest that version 0.2 or 0.1 drew from some text, if either did."""
+    tokenizer = EarlierTokenizer(repository)
+    versions = ("0.2", _second_files_in, Sampler), ("0.1", _first_files_in, _FirstSampler)
+    for version, files_in, sampler in versions:
+        with contextlib.suppress(BsfError):  # that version could not read this input, so the job is not its own
+            sample = sampler(_EarlierTextFiles(_find(text, files_in), text_field, tokenizer)).draw(max_tokens)
+            if sample.digest == token_digest:
+                _log.info(f"This job keeps the sample that it began with, which it reads as version {version} did.")
+                return sample
+    return None
 
 
 class EarlierTokenizer(Tokenizer):
@@ -68,7 +92,7 @@ class EarlierTokenizer(Tokenizer):
         return is_text & np.logical_or.accumulate(is_text & (token_ids != bos))
 
 
-class EarlierTextFiles(TextFiles):
+class _EarlierTextFiles(TextFiles):
     """Gives the documents that those versions read."""
 
     def reach(self, stretch: int) -> float:
@@ -83,19 +107,66 @@ class EarlierTextFiles(TextFiles):
         return [[Stretch(file)] for file in self.files]
 
 
-def files_of_second_release(patterns: Sequence[paths.PathLike]) -> list[Path | str]:
-    """Returns the files that version 0.2 read. Of a folder, it took more names for those of splits."""
+class _FirstSampler(Sampler):
+    """Takes a document from each of 64 files in turn, and numbers them in that order, as version 0.1 did."""
+
+    def _survey(self, max_tokens: int, factor: int) -> Survey:
+        budget = 8 * max_tokens * factor
+        name = f"turns-{budget}"
+        if name not in self._cache.names(name):
+            hosts.on_first(lambda: self._cache.write(name, self._list(budget).arrays()))
+        return load_survey(self._cache, [name])
+
+    def _numbering(self, entries: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        return np.arange(len(entries))
+
+    def _list(self, budget: int) -> Listing:
+        with progress_bar() as progress:
+            listing = Listing(self._text.tokenizer, progress)
+            for place, document in self._in_turn(listing.counts):
+                if listing.bytes >= budget:
+                    listing.is_whole = False
+                    break
+                listing.add(place, document)
+        return listing
+
+    def _in_turn(self, counts: left_out.Counts) -> Iterator[tuple[int, Document]]:
+        names = list(map(Path, self._text.files))
+        files = sorted(range(len(names)), key=lambda file: (zlib.crc32(bytes(Path(names[file].name))), names[file]))
+        for first in range(0, len(files), _FILES_IN_TURN):
+            readers = [self._text.read(file, counts) for file in files[first : first + _FILES_IN_TURN]]
+            for turn in itertools.zip_longest(*readers):
+                yield from filter(None, turn)
+
+
+def _find(patterns: Sequence[paths.PathLike], files_in: Callable[[Path], list[Path]]) -> list[Path | str]:
+    """Finds files as today, except in a folder, where `files_in` chooses them."""
     files: set[Path | str] = set()
     for pattern in patterns:
-        if str(pattern).startswith(DATASET) or not (folder := paths.to_path(pattern)).is_dir():
-            files.update(find_text_files([pattern]))
-            continue
-        splits = {
-            file: _split_of(folder, paths.to_path(file).parts[len(folder.parts) :])
-            for file in find_text_files([folder], train_only=False)
-        }
-        files.update(file for file, split in splits.items() if split != "other" or "train" not in splits.values())
+        is_folder = not str(pattern).startswith(DATASET) and paths.to_path(pattern).is_dir()
+        files.update(files_in(paths.to_path(pattern)) if is_folder else find_text_files([pattern]))
+    if not files:
+        raise BsfError("That version read none of these files.")
     return list(files)
+
+
+def _first_files_in(folder: Path) -> list[Path]:
+    """Version 0.1 took every split, and any README or licence."""
+    files = []
+    for path in paths.files_under(folder):
+        is_hidden = any(part.startswith(".") for part in path.parts[len(folder.parts) :])
+        is_text = path.name.lower().removesuffix(".gz").endswith(_FIRST_SUFFIXES)
+        if is_text and not is_hidden and path.name not in _FIRST_SKIPPED:
+            files.append(path)
+    return files
+
+
+def _second_files_in(folder: Path) -> list[Path]:
+    """Version 0.2 took more names for those of splits."""
+    files = map(paths.to_path, find_text_files([folder], train_only=False))
+    splits = {file: _split_of(folder, file.parts[len(folder.parts) :]) for file in files}
+    has_train = "train" in splits.values()
+    return [file for file, split in splits.items() if split != "other" or not has_train]
 
 
 def _split_of(folder: Path, names: Sequence[str]) -> str | None:
@@ -108,20 +179,3 @@ def _split_of(folder: Path, names: Sequence[str]) -> str | None:
         if (is_file or len(words) == 1) and words & (_TRAIN | _OTHER_SPLITS):
             return "train" if words & _TRAIN else "other"
     return None
-
-
-def files_of_first_release(patterns: Sequence[paths.PathLike]) -> list[Path | str]:
-    """Returns the files that the first release read. Of a folder, it took every split, and any README or licence."""
-    files: set[Path | str] = set()
-    for pattern in patterns:
-        if str(pattern).startswith(DATASET) or not (folder := paths.to_path(pattern)).is_dir():
-            files.update(find_text_files([pattern]))
-            continue
-        for path in paths.files_under(folder):
-            is_hidden = any(part.startswith(".") for part in path.parts[len(folder.parts) :])
-            is_text = path.name.lower().removesuffix(".gz").endswith(_FIRST_SUFFIXES)
-            if is_text and not is_hidden and path.name not in _FIRST_SKIPPED:
-                files.add(path)
-    if not files:
-        raise BsfError("The first release read none of these files.")
-    return list(files)

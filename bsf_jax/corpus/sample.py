@@ -17,7 +17,7 @@ from jaxtyping import Int, UInt64
 from bsf_jax import left_out
 from bsf_jax.corpus.cache import Cache, as_array, from_array
 from bsf_jax.corpus.hashes import ALL_TRAINED_ON, NOTHING, TRAINED_ON, is_among
-from bsf_jax.corpus.survey import Survey, survey_at_random, survey_in_turn
+from bsf_jax.corpus.survey import Survey, survey_at_random
 from bsf_jax.corpus.text_files import TextFiles
 from bsf_jax.corpus.token_ids import Corpus, IdsOnDisk
 from bsf_jax.corpus.token_shards import Catalogue, read_catalogue, tokenize_shards
@@ -79,6 +79,7 @@ class _Choice(NamedTuple):
 
     hashes: UInt64[np.ndarray, " n"]
     entries: Int[np.ndarray, " n"]  # in the catalogue
+    by_id: Int[np.ndarray, " n"]  # the order in which they are numbered
     catalogue: Catalogue
     omissions: list[left_out.Omission]
 
@@ -88,36 +89,31 @@ class Sampler:
 
     def __init__(self, text: TextFiles):
         self._text = text
-        key = _CACHE_VERSION, text.stamp, text.tokenizer.digest()
+        key = _CACHE_VERSION, type(self).__name__, text.stamp, text.tokenizer.digest()
         self._cache = Cache(hashlib.sha256(repr(key).encode()).hexdigest()[:32])
 
-    def draw(self, max_tokens: int, trained_on: UInt64[np.ndarray, " n"] = NOTHING, in_turn: bool = False) -> Sample:
-        """Draws up to `max_tokens`. It passes over documents whose hashes are in `trained_on`, which is sorted.
-
-        With `in_turn`, it takes the documents that the first release took.
-        """
-        name = f"sample-{max_tokens}-{int(in_turn)}-{hashlib.sha256(trained_on.data).hexdigest()[:16]}"
+    def draw(self, max_tokens: int, trained_on: UInt64[np.ndarray, " n"] = NOTHING) -> Sample:
+        """Draws up to `max_tokens`. It passes over documents whose hashes are in `trained_on`, which is sorted."""
+        name = f"sample-{max_tokens}-{hashlib.sha256(trained_on.data).hexdigest()[:16]}"
         if self._cache.spread([name]):
             sample = Sample(self._cache, name)
             if self._cache.spread(sample.files):
                 return sample
             hosts.gather(lambda: self._cache.discard(name))  # some of its files were deleted
-        choice = self._choose(max_tokens, trained_on, in_turn)
-        hosts.on_first(lambda: _write_sample(self._cache, name, choice, max_tokens, in_turn))
+        choice = self._choose(max_tokens, trained_on)
+        hosts.on_first(lambda: _write_sample(self._cache, name, choice, max_tokens))
         self._cache.spread([name])
         self._cache.spread(Sample(self._cache, name).files)
         return Sample(self._cache, name)
 
-    def _choose(self, max_tokens: int, trained_on: UInt64[np.ndarray, " n"], in_turn: bool) -> _Choice:
+    def _choose(self, max_tokens: int, trained_on: UInt64[np.ndarray, " n"]) -> _Choice:
         """Surveys more and more of the corpus, until that holds enough tokens or is all of it."""
-        budget = 8 * max_tokens if in_turn else max(_LEAST_SURVEYED_BYTES, _SURVEYED_BYTES_PER_TOKEN * max_tokens)
-        while True:
-            survey = (survey_in_turn if in_turn else survey_at_random)(self._text, self._cache, budget)
+        for growth in itertools.count():
+            survey = self._survey(max_tokens, 4**growth)
             choice = self._take_first(survey, max_tokens, trained_on)
             tokens = choice.catalogue.lengths[choice.entries].sum()
             if tokens >= max_tokens or survey.is_whole:
                 break
-            budget *= 4
         if not tokens and any(omission.cause == TRAINED_ON for omission in choice.omissions):
             raise BsfError(ALL_TRAINED_ON)
         if not tokens:
@@ -151,17 +147,26 @@ class Sampler:
             f"not drawn for the sample of {max_tokens:,} tokens": len(places) - count,
         }
         omissions = [left_out.Omission(int(number), "document", cause) for cause, number in counts.items() if number]
-        return _Choice(hashes[chosen], entries[chosen], catalogue, survey.omissions + omissions)
+        by_id = self._numbering(entries[chosen])
+        return _Choice(hashes[chosen], entries[chosen], by_id, catalogue, survey.omissions + omissions)
+
+    def _survey(self, max_tokens: int, factor: int) -> Survey:
+        """Surveys `factor` times as much of the corpus as a sample of this size is usually drawn from."""
+        budget = max(_LEAST_SURVEYED_BYTES, _SURVEYED_BYTES_PER_TOKEN * max_tokens)
+        return survey_at_random(self._text, self._cache, factor * budget)
+
+    def _numbering(self, entries: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        """Numbers the documents as they lie in the files."""
+        return np.argsort(entries)
 
 
-def _write_sample(cache: Cache, name: str, choice: _Choice, max_tokens: int, in_turn: bool) -> None:
+def _write_sample(cache: Cache, name: str, choice: _Choice, max_tokens: int) -> None:
     """Writes the sample's ids in the order of its rows, and then its index."""
     catalogue = choice.catalogue
     lengths = catalogue.lengths[choice.entries]
     excess = max(0, lengths.sum() - max_tokens)
     lengths[-1] -= excess
-    # Documents are numbered as they lie in the files.
-    by_id = np.arange(len(lengths)) if in_turn else np.argsort(choice.entries)
+    by_id = choice.by_id
     ids = np.argsort(by_id)
     is_cut = (np.arange(len(lengths)) == len(lengths) - 1) & (excess > 0)
     by_row = np.lexsort((ids, is_cut, choice.hashes))

@@ -2,11 +2,8 @@
 
 import array
 import dataclasses
-import itertools
 import math
-import zlib
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +20,6 @@ from bsf_jax.formats.documents import Document
 from bsf_jax.readers.text import REFUSED, check_few_refused
 
 _GROUPS = 64  # of stretches. Each is read by one host, and saved alone.
-_FILES_IN_TURN = 64
 _NO_LIMIT = 2**62
 # The start of one document in so many is tokenized, to learn how many tokens a byte makes.
 _TRIAL_EVERY = 256
@@ -56,48 +52,18 @@ def survey_at_random(text: TextFiles, cache: Cache, budget: int) -> Survey:
 
     def read(unread: list[int]) -> None:
         cache.check_space(0)  # a cache that cannot be written is refused before the long work
-        with _progress() as progress:
+        with progress_bar() as progress:
             for group in hosts.my_share(unread):
-                listing = _Listing(text.tokenizer, progress)
+                listing = Listing(text.tokenizer, progress)
                 least = _read_group(text, range(group, stretches, _GROUPS), budget, listing)
                 budgets = f"{least}-{_NO_LIMIT}" if listing.is_whole else f"{budget}-{budget}"
                 cache.write(f"survey-{group}-{budgets}", listing.arrays())
 
     if unread := sorted(set(groups) - saved().keys()):
         hosts.gather(lambda: read(unread))
-    survey = _load(cache, [name for _, name in sorted(saved().items())])
+    survey = load_survey(cache, [name for _, name in sorted(saved().items())])
     order = _shuffled(survey.hashes)
     return survey._replace(places=survey.places[order], hashes=survey.hashes[order], tokens=survey.tokens[order])
-
-
-def survey_in_turn(text: TextFiles, cache: Cache, budget: int) -> Survey:
-    """Takes a document from each of 64 files in turn. The first release did so, and its jobs need it to resume."""
-
-    def rank(file: int) -> tuple[int, Path]:
-        path = Path(text.files[file])
-        return zlib.crc32(bytes(Path(path.name))), path
-
-    def in_turn(files: list[int], counts: left_out.Counts) -> Iterable[tuple[int, Document]]:
-        for first in range(0, len(files), _FILES_IN_TURN):
-            readers = [text.read(file, counts) for file in files[first : first + _FILES_IN_TURN]]
-            for turn in itertools.zip_longest(*readers):
-                yield from filter(None, turn)
-
-    def read() -> None:
-        cache.check_space(0)
-        with _progress() as progress:
-            listing = _Listing(text.tokenizer, progress)
-            for place, document in in_turn(sorted(range(len(text.files)), key=rank), listing.counts):
-                if listing.bytes >= budget:
-                    listing.is_whole = False
-                    break
-                listing.add(place, document)
-        cache.write(name, listing.arrays())
-
-    name = f"turns-{budget}"
-    if name not in cache.names(name):
-        hosts.on_first(read)
-    return _load(cache, [name])
 
 
 class _Counts(left_out.Counts):
@@ -107,7 +73,7 @@ class _Counts(left_out.Counts):
         return list(self._omissions.values())
 
 
-class _Listing:
+class Listing:
     """The documents that have been read so far."""
 
     def __init__(self, tokenizer: Tokenizer, progress: tqdm):
@@ -161,7 +127,7 @@ class _Listing:
         self._trial_tokens += len(self._tokenizer.encode([start])[0].token_ids)
 
 
-def _read_group(text: TextFiles, stretches: Sequence[int], budget: int, listing: _Listing) -> int:
+def _read_group(text: TextFiles, stretches: Sequence[int], budget: int, listing: Listing) -> int:
     """Reads each stretch until its share of the budget is spent. What it leaves, or overspends, passes to the next.
 
     Returns the smallest budget that would have sufficed. It matters only if all of the stretches were read whole.
@@ -173,7 +139,7 @@ def _read_group(text: TextFiles, stretches: Sequence[int], budget: int, listing:
     return min(least, budget)
 
 
-def _read_stretch(text: TextFiles, stretch: int, most_bytes: float, listing: _Listing) -> None:
+def _read_stretch(text: TextFiles, stretch: int, most_bytes: float, listing: Listing) -> None:
     """Lists a stretch's documents, until the listing holds `most_bytes`. If it reads further, it keeps only some."""
     unit = "file" if text.stretches[stretch].part is None else "stretch"
     first = len(listing)
@@ -194,7 +160,8 @@ def _read_stretch(text: TextFiles, stretch: int, most_bytes: float, listing: _Li
         listing.thin(first, room / (listing.bytes - bytes_before))
 
 
-def _load(cache: Cache, names: list[str]) -> Survey:
+def load_survey(cache: Cache, names: list[str]) -> Survey:
+    """Joins the listings that the cache holds under these names. Refuses a corpus of mostly refused chats."""
     cache.spread(names)
     parts = list(map(cache.read, names))
     abouts = [from_array(part["about"]) for part in parts]
@@ -217,5 +184,6 @@ def _shuffled(hashes: UInt64[np.ndarray, " documents"]) -> Int[np.ndarray, " doc
     return by_hash[np.argsort(scramble(rising + copy_numbers), kind="stable")]
 
 
-def _progress() -> tqdm:
+def progress_bar() -> tqdm:
+    """Returns a bar that counts the bytes of text that are read."""
     return tqdm(desc="Reading the text", unit="B", unit_scale=True, delay=2, leave=False)

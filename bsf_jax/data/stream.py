@@ -1,7 +1,6 @@
 """Activations computed on demand by the model."""
 
 import abc
-import contextlib
 import copy
 import dataclasses
 import logging
@@ -13,12 +12,7 @@ from jaxtyping import Float, Int, UInt64
 
 from bsf_jax import left_out
 from bsf_jax.config import check_count
-from bsf_jax.corpus.earlier_releases import (
-    EarlierTextFiles,
-    EarlierTokenizer,
-    files_of_first_release,
-    files_of_second_release,
-)
+from bsf_jax.corpus.earlier_releases import earlier_sample
 from bsf_jax.corpus.hashes import NOTHING
 from bsf_jax.corpus.sample import Sample, Sampler
 from bsf_jax.corpus.special_tokens import delimiters_of
@@ -164,7 +158,8 @@ class TextStream(Stream):
         site = dataclasses.replace(self.contents.site, delimiters=delimiters_in(before))
         sample = self._sample
         if sample.digest != before["token_digest"] and site.delimiters == UNRECORDED:
-            sample = self._earlier_sample(before["token_digest"]) or sample
+            repository, digest = self.model.repository, before["token_digest"]
+            sample = earlier_sample(self._text, self._text_field, repository, self._max_tokens, digest) or sample
         if sample is self._sample and site == self.contents.site:
             return self
         other = copy.copy(self)
@@ -189,18 +184,6 @@ class TextStream(Stream):
     def vocabulary(self) -> list[str]:
         """Returns the text of each token id."""
         return self._tokenizer.vocabulary()
-
-    def _earlier_sample(self, token_digest: str) -> Sample | None:
-        """Returns the sample with this digest that version 0.2 or 0.1 drew from the same input, if either did."""
-        tokenizer = EarlierTokenizer(self.model.repository)
-        for version, find_files in (("0.2", files_of_second_release), ("0.1", files_of_first_release)):
-            with contextlib.suppress(BsfError):  # that version could not read this input, so the job is not its own
-                sampler = Sampler(EarlierTextFiles(find_files(self._text), self._text_field, tokenizer))
-                sample = sampler.draw(self._max_tokens, in_turn=version == "0.1")
-                if sample.digest == token_digest:
-                    _log.info(f"This job keeps the sample that it began with, which it reads as version {version} did.")
-                    return sample
-        return None
 
     def _take(self, sample: Sample, model: LanguageModel, site: Site) -> None:
         super().__init__(model, site, sample.corpus(site.context_length, site.added_positions), sample.digest)
