@@ -63,12 +63,14 @@ def request_in(arguments: argparse.Namespace) -> Any:
     return Request(**{name: value for name, value in vars(arguments).items() if name in Request.__annotations__})
 
 
-def overrides_in(extras: list[str]) -> dict[str, str]:
+def overrides_in(extras: list[str], takes_config: bool = True) -> dict[str, str]:
     """Returns the config's fields that the unparsed arguments set, and refuses any other argument.
 
     >>> overrides_in(["--config.model.k=8", "--config.seed", "3"])
     {'model.k': '8', 'seed': '3'}
     """
+    if extras and not takes_config:
+        raise BsfError(f"Unexpected arguments: {' '.join(extras)}")
     overrides = {}
     words = iter(extras)
     for word in words:
@@ -81,12 +83,6 @@ def overrides_in(extras: list[str]) -> dict[str, str]:
                 raise BsfError(f"{word} needs a value.")
         overrides[key] = value
     return overrides
-
-
-def refuse(extras: list[str]) -> None:
-    """Raises a `BsfError` if any argument was not recognised."""
-    if extras:
-        raise BsfError(f"Unexpected arguments: {' '.join(extras)}")
 
 
 def count_from(least: int, most: int = 2**20) -> Callable[[str], int]:

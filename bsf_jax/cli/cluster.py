@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import refuse, table
+from bsf_jax.cli.arguments import table
 from bsf_jax.cli.legends import legend
 from bsf_jax.errors import BsfError
 
@@ -18,7 +18,7 @@ _COLUMNS = {
 }
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Declares the command and its flags."""
     parser = commands.add_parser("cluster", help="measure whether blocks of one domain lie together, and map them")
     parser.add_argument("codes", nargs="+", help="folders from `bsf encode`")
@@ -34,13 +34,10 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     parser.add_argument(
         "--figure", type=studies.png_path, metavar="FILE.png", help="also draw a map of the blocks in this file"
     )
-    return [parser]
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Runs the command, and returns its result."""
-    refuse(extras)
-
     from bsf_jax.analysis import cluster, load_codes, map_blocks
     from bsf_jax.encoding.neighbours import nearest_blocks
 

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from bsf_jax.cli.arguments import add_request, cell, count_from, refuse, request_in, table
+from bsf_jax.cli.arguments import add_request, cell, count_from, request_in, table
 from bsf_jax.cli.legends import legend
 
 _MEANINGS = {
@@ -15,7 +15,7 @@ _MEANINGS = {
 }
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Declares the command and its flags."""
     parser = commands.add_parser("compare", help="find which blocks two dictionaries share, such as two seeds of a run")
     parser.add_argument("first", help="the dictionary whose blocks are looked for: an export, a workdir or its codes")
@@ -28,13 +28,10 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
         help="how many tokens to measure shared firing on; 0 skips it (default: 131072)",
     )
     add_request(parser)
-    return [parser]
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Runs the command, and returns its result."""
-    refuse(extras)
-
     from bsf_jax.analysis import load_dictionary
     from bsf_jax.analysis.measures.agreement import CLEAR_MARGIN
     from bsf_jax.errors import BsfError

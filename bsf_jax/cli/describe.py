@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import cell, count_from, refuse, table
+from bsf_jax.cli.arguments import cell, count_from, table
 from bsf_jax.cli.legends import legend
 from bsf_jax.errors import BsfError
 
@@ -15,7 +15,7 @@ _SCORE_MEANING = (
 )
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Declares the command and its flags."""
     parser = commands.add_parser(
         "describe",
@@ -47,13 +47,10 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     )
     studies.add_embedder(parser)
     studies.add_judge(parser)
-    return [parser]
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Runs the command, and returns its result."""
-    refuse(extras)
-
     from bsf_jax.analysis.descriptions.describing import merge_descriptions
     from bsf_jax.formats import files, paths
 

@@ -3,10 +3,10 @@
 import argparse
 from typing import Any
 
-from bsf_jax.cli.arguments import add_request, count_from, refuse, request_in
+from bsf_jax.cli.arguments import add_request, count_from, request_in
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Adds the command and its options."""
     parser = commands.add_parser(
         "encode",
@@ -25,13 +25,10 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
         help="skip what only the report needs, and what needs the model: promoted tokens, and pictures of images",
     )
     add_request(parser)
-    return [parser]
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Writes the codes, and returns where they are."""
-    refuse(extras)
-
     from bsf_jax.analysis import load_dictionary
     from bsf_jax.encoding.extras import save_extras
     from bsf_jax.encoding.request import open_requested

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import add_request, count_from, refuse, request_in, share
+from bsf_jax.cli.arguments import add_request, count_from, request_in, share
 from bsf_jax.cli.eval_tables import format_evaluation
 from bsf_jax.cli.label_flags import add_label_flags, label_flags_given, label_options_in
 from bsf_jax.errors import BsfError
@@ -15,7 +15,7 @@ from bsf_jax.errors import BsfError
 _LABELS_TEXT_FLAG = "--labels-text-field"  # beside --text, --text-field is for those files
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Declares the command and its flags."""
     parser = commands.add_parser("eval", help="measure dictionaries side by side, on the same held-out tokens")
     parser.add_argument(
@@ -45,7 +45,6 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     _add_measures(parser.add_argument_group("more measures, of what the units (blocks or latents) are good for"))
     add_label_flags(parser, _LABELS_TEXT_FLAG)
     parser.set_defaults(text_field=None)  # so that it is known whether it was given
-    return [parser]
 
 
 def _add_measures(group: Any) -> None:
@@ -92,10 +91,8 @@ def _add_measures(group: Any) -> None:
     )
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Runs the command, and returns its result."""
-    refuse(extras)
-
     from bsf_jax.analysis import load_dictionary
     from bsf_jax.encoding.request import Request
     from bsf_jax.evaluation.measures import evaluate_with_measures

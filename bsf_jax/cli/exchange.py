@@ -6,19 +6,17 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from bsf_jax.cli.arguments import count_from, refuse
+from bsf_jax.cli.arguments import count_from
 from bsf_jax.config import FIELDS
 from bsf_jax.errors import BsfError
 
 _log = logging.getLogger(__name__)
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Adds both commands and their options."""
-    parsers = [_add_export(commands), _add_import(commands)]
-    for parser in parsers:
+    for parser in (_add_export(commands), _add_import(commands)):
         parser.add_argument("--out", required=True, help="the folder to write")
-    return parsers
 
 
 def _add_export(commands: Any) -> argparse.ArgumentParser:
@@ -72,10 +70,8 @@ def _add_import(commands: Any) -> argparse.ArgumentParser:
     return parser
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Reads the dictionary, and writes it to a new folder."""
-    refuse(extras)
-
     from bsf_jax.formats.paths import to_path
 
     out = to_path(arguments.out)

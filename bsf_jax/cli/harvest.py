@@ -3,11 +3,11 @@
 import argparse
 from typing import Any
 
-from bsf_jax.cli.arguments import add_fields, refuse
+from bsf_jax.cli.arguments import add_fields
 from bsf_jax.config import FIELDS, parse_count
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Adds the command and its flags."""
     parser = commands.add_parser(
         "harvest",
@@ -39,13 +39,10 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     parser.add_argument("--out", required=True, help="The folder to write the store to.")
     add_fields(parser, "revision", "text_field", "context_length")
     add_fields(parser, "dtype", "max_rounding_noise", "backend", "trust_remote_code")
-    return [parser]
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Writes the stores, and returns what `--json` prints."""
-    refuse(extras)
-
     from bsf_jax.data.harvest import earlier_header, harvest_layers
     from bsf_jax.data.inputs import open_stream
     from bsf_jax.formats.paths import to_path

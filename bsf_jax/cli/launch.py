@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bsf_jax.cli import encode, harvest, sweep, train
-from bsf_jax.cli.arguments import count_from, overrides_in, pair, refuse
+from bsf_jax.cli.arguments import count_from, overrides_in, pair
 from bsf_jax.config import check_count, checked, from_settings, load_config, shipped_configs
 from bsf_jax.errors import BsfError
 from bsf_jax.jobs import local
@@ -21,7 +21,7 @@ _LAUNCHABLE = ("train", "harvest", "encode", "sweep")
 _RESTARTS_HELP = "how many times to restart after a crash or a passing fault (default: 3)"
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Adds the command, with a parser for each launcher."""
     launch = commands.add_parser("launch", help="run train, harvest, encode or sweep on a cluster, or on several GPUs")
     launchers = launch.add_subparsers(required=True, dest="launcher", metavar="LAUNCHER")
@@ -39,7 +39,6 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
             metavar="ARGUMENT",
             help="after --: the arguments of `bsf train`, or the word harvest, encode or sweep with its arguments",
         )
-    return [here, *on_clusters]
 
 
 def _add_local(launchers: Any) -> argparse.ArgumentParser:
@@ -129,19 +128,19 @@ def _add_jobset(launchers: Any) -> argparse.ArgumentParser:
     return parser
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Checks the job's own arguments, and then runs it here or submits it to a scheduler."""
-    refuse(extras)
     if arguments.job[0] not in _LAUNCHABLE:
         arguments.job.insert(0, "train")
-    inner, inner_extras = arguments.parser.parse_known_args(arguments.job)
+    inner, extras = arguments.parser.parse_known_args(arguments.job)
+    inner.overrides = overrides_in(extras, takes_config="config" in inner)
     # These two flags mean the same before the -- and after it.
     arguments.json |= inner.json
     arguments.dry_run |= getattr(inner, "dry_run", False)
     inner.dry_run = arguments.dry_run
     if arguments.launcher == "local":
-        return _run_here(arguments, inner, inner_extras)
-    return _submit(arguments, inner, inner_extras)
+        return _run_here(arguments, inner)
+    return _submit(arguments, inner)
 
 
 def format_result(result: dict[str, Any]) -> str:
@@ -155,8 +154,8 @@ def format_result(result: dict[str, Any]) -> str:
     return "\n".join([*answers, f"Follow {result['name']} with: {status_command}"])
 
 
-def _run_here(arguments: argparse.Namespace, inner: argparse.Namespace, inner_extras: list[str]) -> dict[str, Any]:
-    commands = _commands(arguments.job, inner, inner_extras, devices=None)
+def _run_here(arguments: argparse.Namespace, inner: argparse.Namespace) -> dict[str, Any]:
+    commands = _commands(arguments.job, inner, devices=None)
     if arguments.json:
         commands = [[*command, "--json"] for command in commands]
     if arguments.dry_run:
@@ -167,7 +166,7 @@ def _run_here(arguments: argparse.Namespace, inner: argparse.Namespace, inner_ex
     return result
 
 
-def _submit(arguments: argparse.Namespace, inner: argparse.Namespace, inner_extras: list[str]) -> dict[str, Any]:
+def _submit(arguments: argparse.Namespace, inner: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.jobs.schedulers import SCHEDULERS, Job, job_name
 
     scheduler_type = SCHEDULERS[arguments.launcher]
@@ -176,7 +175,7 @@ def _submit(arguments: argparse.Namespace, inner: argparse.Namespace, inner_extr
     folder = _folder_of(inner)
     scheduler.check(folder, has_own_template=bool(arguments.template))
     devices = None if arguments.template else scheduler.devices  # the user's template may ask for others
-    commands = _commands(arguments.job, inner, inner_extras, devices)
+    commands = _commands(arguments.job, inner, devices)
     if not commands:  # a sweep with no run left to train
         return {"script": ""} if arguments.dry_run else sweep.write_results(folder)
 
@@ -191,20 +190,17 @@ def _submit(arguments: argparse.Namespace, inner: argparse.Namespace, inner_extr
     return {"name": job.name, "submitted": [submission.submit() for submission in submissions], "folder": folder}
 
 
-def _commands(
-    words: list[str], inner: argparse.Namespace, extras: list[str], devices: "Devices | None"
-) -> list[list[str]]:
+def _commands(words: list[str], inner: argparse.Namespace, devices: "Devices | None") -> list[list[str]]:
     """Returns the arguments of `bsf` for each task of the job. It checks them now, before the job waits in a queue."""
     from bsf_jax.jobs.preflight import check_paths, check_training
 
     check_paths([_folder_of(inner)])
     if inner.module is sweep:
-        return [task_command(inner.workdir, group) for group in sweep.prepare(inner, extras, devices)]
+        return [task_command(inner.workdir, group) for group in sweep.prepare(inner, devices)]
     if inner.module is train:
-        config = checked(load_config(inner.config, overrides_in(extras)))
+        config = checked(load_config(inner.config, inner.overrides))
         check_training(config, devices)
         return [words if inner.config in shipped_configs() else train_command(inner.workdir, config)]
-    refuse(extras)
     if inner.module is harvest:
         _check_harvest(inner)
         check_paths(inner.text or inner.images)

@@ -2,6 +2,7 @@
 
 Each command is a module with three functions. `add_parsers` declares its options, `run` returns its result as a dict,
 and `format_result` turns that dict into text. The modules import heavy libraries only in `run`, so `--help` is fast.
+Every command takes `--json`. One that has `--config` finds its `--config.a.b=VALUE` flags in `arguments.overrides`.
 """
 
 import argparse
@@ -46,6 +47,7 @@ from bsf_jax.cli.arguments import overrides_in
 from bsf_jax.config import load_config
 from bsf_jax.errors import BAD_INPUT, CRASHED, BsfError, Stopped, cause_of, exit_code_of
 from bsf_jax.jobs.local import end_with_launcher
+from bsf_jax.kernels.allocator import keep_freed_memory
 
 _DESCRIPTION = """\
 Train and study Block-Sparse Featurizers (BSFs). A BSF is a dictionary that writes each of a
@@ -62,18 +64,32 @@ _SECTIONS: dict[str, tuple[types.ModuleType, ...]] = {
 }
 
 
+class _CommandParser(argparse.ArgumentParser):
+    """The parser of one command, or of one of its own commands such as `bsf launch local`."""
+
+    def __init__(self, **options: Any):
+        super().__init__(**options)
+        self.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON")
+        self.set_defaults(prog=self.prog)
+
+
 class _Commands:
     """Collects the commands' parsers, as argparse's subparsers do, and keeps a line of `bsf --help` for each."""
 
     def __init__(self, parser: argparse.ArgumentParser):
-        self._subparsers = parser.add_subparsers(required=True, prog="bsf", metavar="COMMAND", help=argparse.SUPPRESS)
+        self._subparsers = parser.add_subparsers(
+            required=True, prog="bsf", metavar="COMMAND", help=argparse.SUPPRESS, parser_class=_CommandParser
+        )
+        self.module: types.ModuleType | None = None  # whose commands are being added
         self.help_lines: list[str] = []
 
     def add_parser(self, name: str, help: str, **options: Any) -> argparse.ArgumentParser:
         """Adds a command, and returns its parser."""
         self.help_lines.append(f"  {name:<11}{help}")
         options.setdefault("description", f"{help[0].upper()}{help[1:]}.")
-        return self._subparsers.add_parser(name, **options)
+        parser = self._subparsers.add_parser(name, **options)
+        parser.set_defaults(module=self.module)
+        return parser
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -85,13 +101,13 @@ def make_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("bsf-jax"))
+    parser.set_defaults(json=False, parser=parser)
     commands = _Commands(parser)
     for title, modules in _SECTIONS.items():
         commands.help_lines.append(f"{title}:")
         for module in modules:
-            for command in module.add_parsers(commands):
-                command.add_argument("--json", action="store_true", help="print the result as JSON")
-                command.set_defaults(module=module, prog=command.prog, parser=parser)
+            commands.module = module
+            module.add_parsers(commands)
         commands.help_lines.append("")
     parser.epilog = "\n".join([*commands.help_lines, _CLOSING])
     return parser
@@ -104,6 +120,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"{arguments.prog}: error: bsf runs on Linux. On Windows, run it inside WSL 2.", file=sys.stderr)
         return BAD_INPUT
     _prepare_process()
+    if _is_long_job(arguments):
+        keep_freed_memory()
     if _may_run_pytorch(arguments, extras):
         # JAX starts before we know whether PyTorch is needed, and would take three quarters of each GPU.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -122,8 +140,9 @@ def _run(arguments: argparse.Namespace, extras: list[str]) -> tuple[int, str]:
     try:
         # A message goes above a progress bar, and not onto the end of it.
         with left_out.collecting() as omissions, logging_redirect_tqdm([logging.getLogger("bsf_jax")]):
+            arguments.overrides = overrides_in(extras, takes_config="config" in arguments)
             _prepare_devices(arguments)
-            result = arguments.module.run(arguments, extras)
+            result = arguments.module.run(arguments)
     except Stopped as stop:
         return stop.exit_code, str(stop)
     except Exception as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 from bsf_jax import left_out
 from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import add_model, cell, count_from, refuse, table
+from bsf_jax.cli.arguments import add_model, cell, count_from, table
 from bsf_jax.cli.legends import Metric, legend
 from bsf_jax.errors import BsfError
 
@@ -35,7 +35,7 @@ _NEW_COLUMNS = {
 _OPINION = "Family (model-labelled)"
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Declares the command and its flags."""
     parser = commands.add_parser(
         "manifolds", help="find the blocks that hold word families, such as the months, in order; or find new shapes"
@@ -49,12 +49,10 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     )
     add_model(parser)
     studies.add_judge(parser)
-    return [parser]
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Runs the command, and returns its result."""
-    refuse(extras)
     if arguments.new and (arguments.family or arguments.templates):
         raise BsfError("--new takes neither --family nor --templates.")
     return _find_new(arguments) if arguments.new else _find_known(arguments)

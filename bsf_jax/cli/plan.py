@@ -4,11 +4,11 @@ import argparse
 import datetime
 from typing import Any
 
-from bsf_jax.cli.arguments import add_config, count_from, overrides_in, table
+from bsf_jax.cli.arguments import add_config, count_from, table
 from bsf_jax.config import load_config
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Adds the command and its arguments."""
     parser = commands.add_parser(
         "plan", help="say what a config needs of some hardware, without using any", allow_abbrev=False
@@ -22,12 +22,11 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     parser.add_argument(
         "--devices", type=count_from(1), help="how many devices to plan for; by default, the fewest that fit"
     )
-    return [parser]
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Runs the command, and returns its result."""
-    config = load_config(arguments.config, overrides_in(extras))
+    config = load_config(arguments.config, arguments.overrides)
 
     from bsf_jax.training.plan import plan
 

@@ -4,14 +4,14 @@ import argparse
 from typing import Any
 
 from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import add_model, count_from, refuse, request_in
+from bsf_jax.cli.arguments import add_model, count_from, request_in
 from bsf_jax.cli.label_flags import add_label_flags, label_flags_given, label_options_in
 from bsf_jax.errors import BsfError
 
 _ONLY_SAVED = ("answers", "examples", "picture")  # too long to print
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Adds `bsf probe` and its flags."""
     parser = commands.add_parser("probe", help="find the blocks that predict your labels, or score text with a probe")
     parser.add_argument("dictionary", help="A dictionary, or the workdir of its run. With --score: a saved probe.")
@@ -31,12 +31,10 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     parser.add_argument("--out", metavar="DIR", help="Save the probe, all results and a picture in this folder.")
     parser.add_argument("--figure", type=studies.png_path, metavar="FILE.png", help="Draw the results in this file.")
     add_model(parser)
-    return [parser]
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Runs the command, and returns what `--json` prints."""
-    refuse(extras)
     return _fit(arguments) if arguments.labels else _score(arguments)
 
 

@@ -4,10 +4,10 @@ import argparse
 from typing import Any
 
 from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import add_model, refuse
+from bsf_jax.cli.arguments import add_model
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Adds the command and its options."""
     parser = commands.add_parser("report", help="write one HTML page in which to explore a dictionary")
     parser.add_argument("codes", help="a folder that `bsf encode` wrote")
@@ -35,13 +35,10 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
         help="leave out all passages, phrases and pictures; the page still lists single words",
     )
     add_model(parser)
-    return [parser]
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Writes the report, and returns where it is."""
-    refuse(extras)
-
     from bsf_jax.analysis import load_dictionary, load_probe
     from bsf_jax.formats.paths import to_path
     from bsf_jax.report.page import write_report

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bsf_jax.cli.arguments import cell, refuse, table
+from bsf_jax.cli.arguments import cell, table
 
 _REFRESH_SECONDS = 3
 _CLEAR_SCREEN = "\033[H\033[J"
@@ -21,20 +21,17 @@ FVU: the fraction of variance unexplained (0 is perfect), on training tokens, or
 _SILENT = "silent: the job is on another machine, and gave no sign of life in the last few seconds."
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Adds the command and its options."""
     parser = commands.add_parser("status", help="show the progress of runs, harvests and sweeps")
     parser.add_argument(
         "folders", nargs="*", default=["runs"], help="a run, harvest or sweep, or a folder of them (default: runs)"
     )
     parser.add_argument("--watch", action="store_true", help="refresh the table until every job has ended")
-    return [parser]
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Returns the status of every run in the folders. With --watch, it first prints them until all have ended."""
-    refuse(extras)
-
     from bsf_jax.formats.paths import to_path
     from bsf_jax.jobs.overview import statuses_in
 

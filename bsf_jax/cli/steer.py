@@ -7,7 +7,7 @@ import argparse
 from typing import Any
 
 from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import add_model, count_from, finite, refuse, table
+from bsf_jax.cli.arguments import add_model, count_from, finite, table
 from bsf_jax.errors import BsfError
 
 _BLOCK_FLAGS = ("towards", "direction", "ablate", "at", "temperature", "seed")
@@ -24,7 +24,7 @@ As intended: the share of trials in which the model answers as if the prompt hel
 KL elsewhere: how much the prediction changes for tokens outside the family, in nats. Lower is better."""
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Adds `bsf steer` and its flags."""
     parser = commands.add_parser("steer", help="change activations inside one block, and see what the model predicts")
     parser.add_argument(
@@ -56,12 +56,10 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
         help="how many members to move the family's words in the prompt: 2 moves March to May (default: 1)",
     )
     add_model(parser)
-    return [parser]
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Steers one prompt, or measures steering on a family's own prompts."""
-    refuse(extras)
     block_flags = _given(arguments, _BLOCK_FLAGS)
     family_flags = _given(arguments, _FAMILY_FLAGS)
     if block_flags and family_flags:

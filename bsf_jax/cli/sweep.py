@@ -3,7 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from bsf_jax.cli.arguments import add_config, cell, count_from, overrides_in, pair, refuse, table
+from bsf_jax.cli.arguments import add_config, cell, count_from, pair, table
+from bsf_jax.errors import BsfError
 from bsf_jax.jobs.commands import task_command
 from bsf_jax.jobs.local import run_locally
 
@@ -19,7 +20,7 @@ Best: * marks the lowest FVU among the runs with as many active latents, at the 
 Dead: the share of blocks that no longer fire."""
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Adds the command and its options."""
     parser = commands.add_parser(
         "sweep",
@@ -50,15 +51,15 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     parser.add_argument(
         "--task", nargs="+", metavar="RUN", help="train only these runs of an existing sweep; launchers use this"
     )
-    return [parser]
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Trains the runs that are left, a task at a time, each in a process of its own. Returns their results."""
     if arguments.task:
-        refuse(extras)
+        if arguments.overrides:
+            raise BsfError("--task takes no fields, since the sweep has already written each run's config.")
         return {"exit_code": _run_task(arguments.workdir, arguments.task)}
-    groups = prepare(arguments, extras, devices=None)
+    groups = prepare(arguments, devices=None)
     if arguments.dry_run:
         return {"tasks": groups}
     commands = [task_command(arguments.workdir, group) for group in groups]
@@ -66,7 +67,7 @@ def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
     return write_results(arguments.workdir) | {"exit_code": exit_code}
 
 
-def prepare(arguments: argparse.Namespace, extras: list[str], devices: "Devices | None") -> list[list[str]]:
+def prepare(arguments: argparse.Namespace, devices: "Devices | None") -> list[list[str]]:
     """Checks every run, and writes their configs. Returns the names of the runs that each task must train."""
     from bsf_jax.formats.paths import to_path
     from bsf_jax.jobs import sweep
@@ -74,7 +75,7 @@ def prepare(arguments: argparse.Namespace, extras: list[str], devices: "Devices 
     over: dict[str, list[str]] = {}
     for key, values in arguments.over:  # a field that is given twice takes both lists
         over.setdefault(key, []).extend(value.strip() for value in values.split(",") if value.strip())
-    members = sweep.expand(arguments.config, overrides_in(extras), over, devices)
+    members = sweep.expand(arguments.config, arguments.overrides, over, devices)
     return sweep.prepare(to_path(arguments.workdir), members, arguments.together, arguments.dry_run)
 
 

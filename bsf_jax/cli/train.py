@@ -5,11 +5,11 @@ import dataclasses
 import textwrap
 from typing import Any
 
-from bsf_jax.cli.arguments import PREFIX, add_config, overrides_in
+from bsf_jax.cli.arguments import PREFIX, add_config
 from bsf_jax.config import FIELDS, checked, load_config
 
 
-def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
+def add_parsers(commands: Any) -> None:
     """Adds the command and its arguments."""
     parser = commands.add_parser(
         "train",
@@ -21,12 +21,11 @@ def add_parsers(commands: Any) -> list[argparse.ArgumentParser]:
     )
     add_config(parser)
     parser.add_argument("--workdir", required=True, help="the folder for checkpoints, metrics and the export")
-    return [parser]
 
 
-def run(arguments: argparse.Namespace, extras: list[str]) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Runs the command, and returns its result."""
-    config = checked(load_config(arguments.config, overrides_in(extras)))
+    config = checked(load_config(arguments.config, arguments.overrides))
 
     from bsf_jax.training import train
 
