@@ -1,15 +1,19 @@
-"""How near blocks' subspaces lie to each other."""
+"""Finds the blocks whose subspaces overlap most, in one dictionary or between two.
 
-from collections.abc import Callable
-from typing import NamedTuple
+The overlap of two blocks is the mean squared cosine of their principal angles, over the larger block's dimensions. It
+is 1 for equal subspaces and 0 for orthogonal ones. Between SAEs, opposite latents have an overlap of -1.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from tqdm import tqdm
 
+from bsf_jax.analysis.device import NUMPY, Device, top_k
 from bsf_jax.analysis.dictionary import Dictionary, slices
 
-_TILE_ROWS = 2048
+_TILE_ROWS = 4096
 _SPARE_CANDIDATES = 4  # the shortlist is made in float32, which may misorder blocks that nearly tie
 
 
@@ -19,96 +23,91 @@ class Neighbours(NamedTuple):
     blocks: Int[np.ndarray, "n count"]
     overlaps: Float[np.ndarray, "n count"]
 
-    @property
-    def distances(self) -> Float[np.ndarray, "n count"]:
-        """The chordal distances: the root of the mean squared sine of the principal angles."""
-        return np.sqrt(np.maximum(1 - self.overlaps, 0))
 
+class Blocks(NamedTuple):
+    """Some blocks of a dictionary."""
 
-Nearest = Callable[[Dictionary, int, Int[np.ndarray, " n"]], Neighbours]  # such as `nearest_blocks`
+    dictionary: Dictionary
+    ids: Int[np.ndarray, " n"]
 
 
 def nearest_blocks(
-    dictionary: Dictionary,
-    count: int = 10,
-    among: Int[np.ndarray, " n"] | None = None,
-    search: Callable[..., Int[np.ndarray, "n candidates"]] | None = None,
+    dictionary: Dictionary, count: int = 10, among: Int[np.ndarray, " n"] | None = None, device: Device = NUMPY
 ) -> Neighbours:
     """Finds, for each block, the other blocks that overlap it most.
-
-    The overlap of two blocks is the mean squared cosine of their principal angles, over the larger block's dimensions.
-    It is 1 for equal subspaces and 0 for orthogonal ones. For an SAE, opposite latents have an overlap of -1.
 
     Args:
         dictionary: The dictionary whose blocks are compared.
         count: How many neighbours to find for each block.
         among: The ids of the blocks to compare with each other. By default, all of them.
-        search: A replacement for NumPy's search for a shortlist, such as one that runs on an accelerator.
+        device: Where the search runs. It takes time as (G b)² d.
 
     >>> from bsf_jax.analysis import toy_codes
-    >>> dictionary = toy_codes().dictionary
-    >>> nearest_blocks(dictionary, count=2, among=np.arange(3)).blocks.shape
+    >>> nearest_blocks(toy_codes().dictionary, count=2, among=np.arange(3)).blocks.shape
     (3, 2)
     """
-    ids = np.arange(len(dictionary.frames)) if among is None else np.asarray(among)
-    count = min(count, len(ids) - 1)
+    blocks = Blocks(dictionary, np.arange(len(dictionary.frames)) if among is None else np.asarray(among))
+    count = min(count, len(blocks.ids) - 1)
     if count < 1:
-        return Neighbours(np.empty((len(ids), 0), int), np.empty((len(ids), 0)))
-    subspaces = dictionary.subspaces
-    sizes = np.maximum(dictionary.sizes, 1).astype(np.float32)
-    is_signed = dictionary.traits.is_rectified
-
-    shortlisted = min(count + _SPARE_CANDIDATES, len(ids) - 1)
-    candidates = ids[(search or _candidates)(subspaces, sizes, ids, shortlisted, is_signed)]
-
-    overlaps = np.empty(candidates.shape)
-    for rows in slices(len(ids), 16 * shortlisted * subspaces[0].size):
-        own = subspaces[ids[rows], None].astype(np.float64)
-        cosines = subspaces[candidates[rows]].astype(np.float64) @ own.mT
-        larger_sizes = np.maximum(sizes[candidates[rows]], sizes[ids[rows], None])
-        overlaps[rows] = _square_in_place(cosines, is_signed).sum((2, 3)) / larger_sizes
-    order = np.argsort(-overlaps, axis=1, kind="stable")[:, :count]
-    return Neighbours(np.take_along_axis(candidates, order, 1), np.take_along_axis(overlaps, order, 1))
+        return Neighbours(np.empty((len(blocks.ids), 0), int), np.empty((len(blocks.ids), 0)))
+    found = best_matches(blocks, blocks, count + 1, device)
+    overlaps, places = top_k(np.where(found.blocks == blocks.ids[:, None], -np.inf, found.overlaps), count)
+    return Neighbours(np.take_along_axis(found.blocks, places, 1), overlaps)
 
 
-def _square_in_place(cosines: np.ndarray, is_signed: bool) -> np.ndarray:
-    cosines *= np.abs(cosines) if is_signed else cosines
+def best_matches(ours: Blocks, theirs: Blocks, count: int, device: Device) -> Neighbours:
+    """Returns, for each of our blocks, the `count` of theirs that overlap it most."""
+    shortlisted = min(count + _SPARE_CANDIDATES, len(theirs.ids))
+    candidates = np.sort(theirs.ids[_shortlist(ours, theirs, shortlisted, device)])  # a tie goes to the lower id
+    squares = _square(cosines_between(ours, theirs.dictionary, candidates), ours, theirs)
+    larger_sizes = np.maximum(ours.dictionary.sizes[ours.ids, None], theirs.dictionary.sizes[candidates])
+    overlaps, places = top_k(squares.sum((2, 3)) / larger_sizes.clip(1), count)
+    return Neighbours(np.take_along_axis(candidates, places, 1), overlaps)
+
+
+def cosines_between(ours: Blocks, other: Dictionary, partners: Int[np.ndarray, "n c"]) -> Float[np.ndarray, "n c b b2"]:
+    """Returns, in float64, the cosines between each of our blocks' rows and those of its partners in `other`."""
+    cosines = np.empty((*partners.shape, ours.dictionary.frames.shape[1], other.frames.shape[1]))
+    for part in slices(len(partners), 16 * (ours.dictionary.frames[0].size + partners.shape[1] * other.frames[0].size)):
+        our_rows = ours.dictionary.subspaces[ours.ids[part], None].astype(np.float64)
+        cosines[part] = our_rows @ other.subspaces[partners[part]].astype(np.float64).mT
     return cosines
 
 
-def _candidates(
-    subspaces: Float[np.ndarray, "G b d"],
-    sizes: Float[np.ndarray, " G"],
-    ids: Int[np.ndarray, " n"],
-    count: int,
-    is_signed: bool,
-) -> Int[np.ndarray, "n count"]:
-    """Shortlists each block's neighbours in float32, as places in `ids`. Each pair of tiles is multiplied once."""
-    _, size, width = subspaces.shape
-    best_overlaps = np.full((len(ids), count), -np.inf, np.float32)
-    best_places = np.zeros((len(ids), count), int)
+def _square(cosines: Any, ours: Blocks, theirs: Blocks) -> Any:
+    """Squares cosines, in place if they are NumPy's. Two SAEs have no negative codes, so there the sign is kept."""
+    cosines *= abs(cosines) if ours.dictionary.rule.is_sae and theirs.dictionary.rule.is_sae else cosines
+    return cosines
 
-    def keep_best(rows: np.ndarray, columns: np.ndarray, overlaps: Float[np.ndarray, "rows columns"]) -> None:
-        pool = np.concatenate([best_overlaps[rows], overlaps], axis=1)
-        top = np.argpartition(pool, -count, axis=1)[:, -count:]
-        earlier_places = np.take_along_axis(best_places[rows], top % count, 1)
-        best_places[rows] = np.where(top < count, earlier_places, columns[0] + top - count)
-        best_overlaps[rows] = np.take_along_axis(pool, top, 1)
 
-    def directions(tile: np.ndarray) -> Float[np.ndarray, "b*tile d"]:
-        return subspaces[ids[tile]].swapaxes(0, 1).reshape(-1, width)
+def _shortlist(ours: Blocks, theirs: Blocks, count: int, device: Device) -> Int[np.ndarray, "n count"]:
+    """Returns each block's best matches in float32, as places in `theirs.ids`. It takes one tile of pairs at a time."""
+    is_symmetric = ours is theirs  # then only the tiles up to the diagonal are multiplied
+    our_frames = device.put(ours.dictionary.subspaces)
+    their_frames = our_frames if is_symmetric else device.put(theirs.dictionary.subspaces)
+    our_sizes, their_sizes = (each.dictionary.sizes[each.ids].clip(1).astype(np.float32) for each in (ours, theirs))
+    best_overlaps = np.full((len(ours.ids), count), -np.inf, np.float32)
+    best_places = np.zeros((len(ours.ids), count), int)
 
-    blocks_per_tile = max(1, _TILE_ROWS // size)
-    tiles = np.split(np.arange(len(ids)), range(blocks_per_tile, len(ids), blocks_per_tile))
-    for number, rows in enumerate(tqdm(tiles, desc="Finding neighbours", delay=5, leave=False)):
-        left = directions(rows)
-        for columns in tiles[: number + 1]:
-            squares = _square_in_place(left @ directions(columns).T, is_signed)
-            overlaps = squares.reshape(size, -1).sum(0).reshape(len(rows), size, -1).sum(1)
-            overlaps /= np.maximum(sizes[ids[rows], None], sizes[ids[columns]])
-            if columns is rows:
-                np.fill_diagonal(overlaps, -np.inf)
-            else:
-                keep_best(columns, rows, overlaps.T)
+    def keep_best(rows: slice, columns: slice, overlaps: Float[Any, "rows columns"]) -> None:
+        values, places = map(np.asarray, device.top_k(overlaps, min(count, overlaps.shape[1])))
+        pooled_places = np.hstack([best_places[rows], columns.start + places])
+        best_overlaps[rows], kept = top_k(np.hstack([best_overlaps[rows], values]), count)
+        best_places[rows] = np.take_along_axis(pooled_places, kept, 1)
+
+    for number, rows in enumerate(tqdm(_tiles(ours), desc="Comparing blocks", delay=5, leave=False)):
+        left = our_frames[ours.ids[rows]].swapaxes(0, 1)  # [b, blocks, d], so that the sums below read long runs
+        for columns in _tiles(theirs)[: number + 1 if is_symmetric else None]:
+            right = their_frames[theirs.ids[columns]].swapaxes(0, 1)
+            cosines = device.matmul(left.reshape(-1, left.shape[2]), right.reshape(-1, right.shape[2]).T)
+            sums = _square(cosines, ours, theirs).reshape(*left.shape[:2], *right.shape[:2]).sum(0).sum(1)
+            overlaps = sums / device.put(our_sizes[rows, None]).clip(their_sizes[columns])
             keep_best(rows, columns, overlaps)
+            if is_symmetric and columns != rows:
+                keep_best(columns, rows, overlaps.T)
     return best_places
+
+
+def _tiles(blocks: Blocks) -> list[slice]:
+    step = max(1, _TILE_ROWS // blocks.dictionary.frames.shape[1])
+    return [slice(start, start + step) for start in range(0, len(blocks.ids), step)]

@@ -39,7 +39,7 @@ def add_parsers(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Runs the command, and returns its result."""
     from bsf_jax.analysis import cluster, load_codes, map_blocks
-    from bsf_jax.encoding.neighbours import nearest_blocks
+    from bsf_jax.encoding.device import fastest_device
 
     if arguments.embedder and arguments.labels != "embedding":
         raise BsfError("--embedder goes with --labels embedding.")
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     for path in arguments.codes:
         encoded = load_codes(path)
         domains = _domains(arguments, path, encoded, embed)
-        found[path] = cluster(encoded, domains, nearest_blocks)
+        found[path] = cluster(encoded, domains, fastest_device())
         if arguments.figure:
             maps[path] = (map_blocks(encoded.dictionary), domains)
     if arguments.figure:

@@ -1,24 +1,19 @@
 """Saves the tokens that each block promotes and suppresses, so that a report can show them without the model."""
 
-import functools
-
-import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float
 from tqdm import tqdm
 
 from bsf_jax.analysis import Dictionary, EncodedCorpus
 from bsf_jax.analysis.blocks.axes import BlockAxes
-from bsf_jax.analysis.blocks.logit_lens import logit_lens
-from bsf_jax.encoding import neighbours
+from bsf_jax.encoding.device import fastest_device
 from bsf_jax.formats import files
 from bsf_jax.formats.codes import EFFECTS, CodesFolder, Effects
-from bsf_jax.kernels.matmul import matmul
 
 _TOKENS = 8  # at each end, for each direction
 _AXES = 2
 _MOST_ENTRIES = 2**24  # of the codes, from which the directions are fitted
-_BLOCKS_AT_ONCE = 256
+_BLOCKS_AT_ONCE = 64
 
 
 def save_effects(codes: CodesFolder, dictionary: Dictionary, unembedding: Float[np.ndarray, "V d"]) -> None:
@@ -27,19 +22,17 @@ def save_effects(codes: CodesFolder, dictionary: Dictionary, unembedding: Float[
     directions = _directions(sample)
     unembedding = unembedding[: len(codes.vocabulary())]
     count = min(_TOKENS, len(unembedding))
-    if neighbours.has_accelerator():
-        extremes = functools.partial(_extremes_on_device, jax.device_put(unembedding))
-    else:
-        extremes = functools.partial(_extremes, unembedding)
+    device = fastest_device()
+    output_matrix = device.put(unembedding.T)
 
     promoted = np.empty((*directions.shape[:2], count), np.int32)
     suppressed = np.empty_like(promoted)
     for start in tqdm(range(0, len(directions), _BLOCKS_AT_ONCE), desc="Applying the logit lens", delay=5, leave=False):
         blocks = slice(start, start + _BLOCKS_AT_ONCE)
         vectors = directions[blocks] @ dictionary.subspaces[blocks]
-        up, down = extremes(vectors.reshape(-1, vectors.shape[-1]), count)
-        promoted[blocks] = np.reshape(up, promoted[blocks].shape)
-        suppressed[blocks] = np.reshape(down, promoted[blocks].shape)
+        logits = device.matmul(vectors.reshape(-1, vectors.shape[-1]), output_matrix)
+        promoted[blocks] = device.top_k(logits, count)[1].reshape(promoted[blocks].shape)
+        suppressed[blocks] = device.top_k(-logits, count)[1].reshape(promoted[blocks].shape)
     files.write_tensors(codes.folder / EFFECTS, Effects(directions, promoted, suppressed)._asdict())
 
 
@@ -53,20 +46,3 @@ def _directions(encoded: EncodedCorpus) -> Float[np.ndarray, "G directions b"]:
         directions[block, 0] = fitted.centre
         directions[block, 1 : 1 + axis_count] = fitted.axes[:axis_count]
     return directions
-
-
-def _extremes(
-    unembedding: Float[np.ndarray, "V d"], vectors: Float[np.ndarray, "n d"], count: int
-) -> tuple[Int[np.ndarray, "n count"], Int[np.ndarray, "n count"]]:
-    top = logit_lens(unembedding, vectors, count)
-    return top.promoted, top.suppressed
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _extremes_on_device(
-    unembedding: Float[Array, "V d"], vectors: Float[Array, "n d"], count: int
-) -> tuple[Int[Array, "n count"], Int[Array, "n count"]]:
-    logits = matmul(vectors, unembedding.T)
-    _, promoted = jax.lax.top_k(logits, count)
-    _, suppressed = jax.lax.top_k(-logits, count)
-    return promoted, suppressed

@@ -4,7 +4,7 @@ from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary
 from bsf_jax.data.sources import Source, stream_of
 from bsf_jax.devices import hosts
-from bsf_jax.encoding import neighbours
+from bsf_jax.encoding import device
 from bsf_jax.encoding.effects import save_effects
 from bsf_jax.encoding.pictures import save_pictures
 from bsf_jax.encoding.request import Request, model_of
@@ -32,7 +32,7 @@ def _save(codes: CodesFolder, dictionary: Dictionary, source: Source, request: R
     effects = codes.folder / EFFECTS
     if effects.exists() and tensor_header.is_whole(effects):
         return
-    if not is_images and not neighbours.has_accelerator() and num_blocks * len(vocabulary) * width > _MOST_CPU_WORK:
+    if not is_images and not device.has_accelerator() and num_blocks * len(vocabulary) * width > _MOST_CPU_WORK:
         left_out.report(1, "file", "the tokens that so many blocks promote take too long to find on a CPU", EFFECTS)
         return
     try:

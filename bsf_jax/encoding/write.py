@@ -8,9 +8,10 @@ from jaxtyping import Int
 
 from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary
+from bsf_jax.analysis.geometry import nearest_blocks
 from bsf_jax.data.sources import Source, Split, TextSource, report_omissions, stream_of, whole
 from bsf_jax.devices import hosts
-from bsf_jax.encoding import neighbours
+from bsf_jax.encoding import device
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.encoding.request import shared_mask
 from bsf_jax.formats import documents, files, paths, store
@@ -74,7 +75,7 @@ def write_codes(
 
         finish_on_all_hosts(write_share, f"Encoding into {folder}")
         left_out.report(sum(hosts.gather(lambda: sum(masked))), "token", MASKED)
-        if neighbours.has_accelerator():  # a report on a laptop then need not search for them
+        if device.has_accelerator():  # a report on a laptop then need not search for them
             hosts.on_first(lambda: _save_neighbours(folder, dictionary))
     return codes
 
@@ -154,5 +155,5 @@ def _encode_chunks(
 
 def _save_neighbours(folder: Path, dictionary: Dictionary) -> None:
     if not (folder / NEIGHBOURS).exists():
-        found = neighbours.nearest_blocks(dictionary, _SAVED_NEIGHBOURS, np.flatnonzero(dictionary.sizes))
+        found = nearest_blocks(dictionary, _SAVED_NEIGHBOURS, np.flatnonzero(dictionary.sizes), device.fastest_device())
         files.write_tensors(folder / NEIGHBOURS, found._asdict())

@@ -3,14 +3,13 @@
 import logging
 from collections.abc import Mapping, Sequence
 
-import jax
 import numpy as np
 
 from bsf_jax.analysis import Agreement, Dictionary, compare_dictionaries
 from bsf_jax.analysis.measures.agreement import check_comparable
 from bsf_jax.data.held_out import sample_chunks
+from bsf_jax.encoding.device import fastest_device
 from bsf_jax.encoding.encoder import MeshEncoder
-from bsf_jax.encoding.neighbours import has_accelerator
 from bsf_jax.encoding.request import Request, open_requested, shared_mask
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.sample import is_codes_folder, read_sample
@@ -34,11 +33,10 @@ def compare_pairs(
     for first, second in pairs:
         check_comparable(dictionaries[first], dictionaries[second])
     codes = _codes_of_same_tokens(dictionaries, request, tokens) if tokens else None
-    to_device = jax.device_put if has_accelerator() else np.asarray
     agreements = []
     for first, second in pairs:
         both_codes = (codes[first], codes[second]) if codes else None
-        agreements.append(compare_dictionaries(dictionaries[first], dictionaries[second], both_codes, to_device))
+        agreements.append(compare_dictionaries(dictionaries[first], dictionaries[second], both_codes, fastest_device()))
     return agreements
 
 

@@ -16,7 +16,7 @@ from bsf_jax.analysis.measures.domains import has_enough, judged_domains
 from bsf_jax.analysis.measures.members import MemberScores, measure_members
 from bsf_jax.analysis.measures.splitting import Splitting, measure_splitting
 from bsf_jax.analysis.probing.comparison import MOST_UNITS
-from bsf_jax.encoding.neighbours import nearest_blocks
+from bsf_jax.encoding.device import fastest_device
 from bsf_jax.encoding.request import Request, model_of
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.agreement import compare_pairs
@@ -171,5 +171,5 @@ def _measure_meaning(encoded: EncodedCorpus, embed: Embed, measures: Measures, t
     if not has_enough(domains):
         _log.warning("Domain enrichment is left out: too few units have a domain.")
         return {"interpretability": interpretability, "domains": None}
-    enrichment = domain_enrichment(encoded.dictionary, domains, measures.seed, nearest_blocks)
+    enrichment = domain_enrichment(encoded.dictionary, domains, measures.seed, fastest_device())
     return {"interpretability": interpretability, "domains": {"labels": "model-labelled"} | vars(enrichment)}

@@ -12,8 +12,8 @@ from bsf_jax.analysis import Codes, Dictionary
 from bsf_jax.analysis.measures.quality import DISTORTION, Tally, duplicate_share
 from bsf_jax.data.held_out import sample_chunks
 from bsf_jax.data.sources import Source, TextSource, stream_of
+from bsf_jax.encoding.device import fastest_device
 from bsf_jax.encoding.encoder import MeshEncoder
-from bsf_jax.encoding.neighbours import nearest_blocks
 from bsf_jax.encoding.request import Request, model_of, open_unseen, shared_mask
 from bsf_jax.evaluation.sample import read_sample
 from bsf_jax.formats.normalization import Normalization
@@ -81,7 +81,7 @@ def evaluate(
         if refit:
             entries.append(dataclasses.replace(entries[-1], is_refitted=True))
     tallies = _tally(entries, source, chunks, mask)
-    duplicates = {name: duplicate_share(dictionary, nearest_blocks) for name, dictionary in dictionaries.items()}
+    duplicates = {name: duplicate_share(dictionary, fastest_device()) for name, dictionary in dictionaries.items()}
     table = [
         entry.heading() | tally.metrics(distortion) | {"duplicates": duplicates[entry.name]}
         for entry, tally in zip(entries, tallies, strict=True)
@@ -115,7 +115,8 @@ def _tally(
     for x in read_sample(source, chunks, mask, "Evaluating"):
         codes = {name: encoder(x) for name, encoder in encoders.items()}
         for entry, tally in zip(entries, tallies, strict=True):
-            tally.add(x, entry.final_codes(x, codes[entry.name]))
+            final_codes = entry.final_codes(x, codes[entry.name])
+            tally.add(x, entry.dictionary.decode(final_codes), final_codes)
     return tallies
 
 

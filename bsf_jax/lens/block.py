@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
-from bsf_jax.analysis.blocks.logit_lens import logit_lens
+from bsf_jax.analysis.device import top_k
 from bsf_jax.analysis.encoded import Firing
 from bsf_jax.errors import BsfError
 from bsf_jax.lens import checks, display
@@ -165,13 +165,10 @@ class Block:
         code = checks.code("direction", direction, len(axes))
         if not self._resources.contribution(self.id, code).any():
             raise BsfError(f"This code is zero in block {self.id}, of size {self.size}, so it changes no logit.")
-        top = logit_lens(self._logits_of_axes, code[None], count)
-
-        def named(token_ids: np.ndarray, changes: np.ndarray) -> list[tuple[str, float]]:
-            tokens = [self._resources.vocabulary[token] for token in token_ids[0]]
-            return list(zip(tokens, changes[0].tolist(), strict=True))
-
-        return Logits(named(top.promoted, top.promoted_logits), named(top.suppressed, top.suppressed_logits))
+        changes = self._logits_of_axes @ code
+        changes -= changes.mean()  # a change to all logits alters no probability
+        _, ends = top_k(np.stack([changes, -changes]), min(count, len(changes)))
+        return Logits(*([(self._resources.vocabulary[token], float(changes[token])) for token in end] for end in ends))
 
     def __repr__(self) -> str:
         if not self._resources.has_corpus:

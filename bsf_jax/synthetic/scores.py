@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Bool, Float
 
-from bsf_jax.formats.token_codes import Codes
+from bsf_jax.codes import Codes
 from bsf_jax.synthetic.factors import Mixture
 
 _SAME_FROM = 0.95  # the mean squared cosine of the principal angles

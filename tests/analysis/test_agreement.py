@@ -10,8 +10,8 @@ import scipy.linalg
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bsf_jax.analysis import compare_dictionaries, toy_codes
-from bsf_jax.analysis.measures import agreement
+from bsf_jax.analysis import compare_dictionaries, geometry, toy_codes
+from bsf_jax.analysis.device import NUMPY, Device
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
 from tests.helpers import as_dense, random_dictionary, random_frames
@@ -34,7 +34,7 @@ def test_it_matches_scipys_principal_angles(our_blocks, their_blocks, our_size, 
     ours = ragged_frames(rng, our_blocks, our_size)
     theirs = ragged_frames(rng, their_blocks, their_size)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(agreement, "_COSINES_AT_ONCE", 100)
+        patch.setattr(geometry, "_TILE_ROWS", 10)
         found = compare_dictionaries(with_frames(ours), with_frames(theirs))
     others = {i: frame[frame.any(1)].astype(float) for i, frame in enumerate(theirs) if frame.any()}
     for block, frame in enumerate(ours):
@@ -54,15 +54,15 @@ def test_it_matches_scipys_principal_angles(our_blocks, their_blocks, our_size, 
         np.testing.assert_allclose((directions**2).sum(1), np.arange(our_size) < len(rows), atol=1e-5)
 
 
-@pytest.mark.parametrize("to_device", [np.asarray, jax.device_put])
-def test_it_finds_the_one_direction_that_comes_back(to_device):
+@pytest.mark.parametrize("device", [NUMPY, Device(jax.device_put, jax.numpy.matmul, jax.lax.top_k)])
+def test_it_finds_the_one_direction_that_comes_back(device):
     rng = np.random.default_rng(0)
     ours = random_frames(rng, 30, 3, 400)
     mixes = random_frames(rng, 30, 1, 3)
     rows = np.concatenate([mixes @ ours, rng.standard_normal((30, 2, 400))], axis=1)
     order = rng.permutation(30)
     theirs = np.linalg.qr(rows.mT)[0].mT[order]
-    found = compare_dictionaries(with_frames(ours), with_frames(theirs), to_device=to_device)
+    found = compare_dictionaries(with_frames(ours), with_frames(theirs), device=device)
     np.testing.assert_array_equal(order[found.matches], np.arange(30))
     assert np.abs((found.directions[:, :1] * mixes).sum(2)).min() > 0.999
     summary = found.summary()
@@ -101,7 +101,7 @@ def test_codes_of_other_tokens_give_no_shared_firing():
 
 
 def test_memory_does_not_grow_with_the_number_of_pairs(monkeypatch):
-    monkeypatch.setattr(agreement, "_COSINES_AT_ONCE", 2**16)
+    monkeypatch.setattr(geometry, "_TILE_ROWS", 256)
     dictionary = random_dictionary(num_blocks=2000, size=2, width=4)
     tracemalloc.start()
     compare_dictionaries(dictionary, dictionary)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bsf_jax.analysis import Codes, geometry
+from bsf_jax.analysis.device import top_k
 from bsf_jax.analysis.measures.quality import Tally, duplicate_share
 from bsf_jax.exchange.importers.common import UNCHANGED
 from bsf_jax.kinds import KINDS
@@ -49,7 +50,7 @@ def test_metrics_of_a_source_with_a_known_answer():
     )
     codes = Codes(rng.integers(0, 2, (40000, 1)), rng.standard_normal((40000, 1, 2)) * [2, 1])
     x = dictionary.decode(codes) + rng.standard_normal((40000, 12)) * np.repeat([0, 0.5], [4, 8])
-    (tally := Tally(dictionary)).add(x, codes)
+    (tally := Tally(dictionary)).add(x, dictionary.decode(codes), codes)
     metrics = tally.metrics(distortion=1 / 7)  # a level of 0.1, on each of ten axes
     expected = {"support": math.log2(3), "codes": math.log2(40 * 10) / 2, "residual": 4 * math.log2(2.5)}
     assert metrics["description_parts"] == pytest.approx(expected | {"dictionary": 60 * 16e-8}, rel=0.01)
@@ -67,6 +68,14 @@ def test_neighbours_match_principal_angles(num_blocks, size, count):
         overlaps = np.array([(np.cos(scipy.linalg.subspace_angles(frames[block].T, f.T)) ** 2).mean() for f in frames])
         np.testing.assert_array_equal(found.blocks[block], np.argsort(-overlaps)[1 : count + 1])
         np.testing.assert_allclose(found.overlaps[block], overlaps[found.blocks[block]], atol=1e-6)
+
+
+@given(st.integers(1, 9), st.integers(0, 99))
+def test_top_k_agrees_with_a_stable_sort(k, seed):
+    values = np.random.default_rng(seed).integers(-3, 3, (7, 9)).astype(np.float32)
+    best, columns = top_k(values, k)
+    np.testing.assert_array_equal(columns, np.argsort(-values, kind="stable")[:, :k])
+    np.testing.assert_array_equal(best, -np.sort(-values)[:, :k])
 
 
 def test_opposite_latents_are_duplicates_only_where_codes_are_signed():

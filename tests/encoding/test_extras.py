@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from bsf_jax.analysis import load_codes
-from bsf_jax.encoding import neighbours
+from bsf_jax.encoding import device
 from bsf_jax.encoding.effects import save_effects
 from bsf_jax.formats.codes import EFFECTS, CodesFolder
 
 
 @pytest.mark.parametrize("has_accelerator", [False, True])
 def test_a_block_promotes_what_its_strong_codes_add_to_the_logits(codes, tmp_path, monkeypatch, has_accelerator):
-    monkeypatch.setattr(neighbours, "has_accelerator", lambda: has_accelerator)
+    monkeypatch.setattr(device, "has_accelerator", lambda: has_accelerator)
     folder = CodesFolder(shutil.copytree(codes, tmp_path / "codes"))
     encoded = load_codes(codes)
     unembedding = np.random.default_rng(0).standard_normal((len(encoded.vocabulary) + 50, 32), "f")

@@ -7,23 +7,21 @@ near a block of a large dictionary, so each figure comes with that of the second
 import csv
 import dataclasses
 import json
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import scipy
 from jaxtyping import Float, Int
-from tqdm import tqdm
 
-from bsf_jax.analysis.dictionary import Dictionary, slices
+from bsf_jax.analysis.device import NUMPY, Device
+from bsf_jax.analysis.dictionary import Dictionary
 from bsf_jax.analysis.encoded import EncodedCorpus
+from bsf_jax.analysis.geometry import Blocks, best_matches, cosines_between
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.codes import PackedCodes
 
 CLEAR_MARGIN = 0.25  # a block "comes back" if its best match overlaps it by this much more than its second best
-_COSINES_AT_ONCE = 2**26  # 256 MiB
-_SHORTLIST = 4  # matches are shortlisted in float32, and ranked in float64
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -96,27 +94,23 @@ class Agreement:
             "second_match": self.second_matches,
             "second_overlap": self.second_overlaps,
             "margin": self.margins,
+            "shared_firing": self.shared_firing,
+            "second_shared_firing": self.second_shared_firing,
+            **{f"squared_cosine_{i}": values for i, values in enumerate(self.squared_cosines.T, 1)},
+            **{f"direction_{i}": values for i, values in enumerate(self.directions.swapaxes(0, 1), 1)},
         }
-        if self.shared_firing is not None and self.second_shared_firing is not None:
-            columns["shared_firing"] = self.shared_firing
-            columns["second_shared_firing"] = self.second_shared_firing
-        columns |= {f"squared_cosine_{i + 1}": values for i, values in enumerate(self.squared_cosines.T)}
-        cells = [[_as_cell(value) for value in values[self.sizes > 0].tolist()] for values in columns.values()]
-        for i in range(self.directions.shape[1]):
-            directions = self.directions[self.sizes > 0, i].tolist()
-            cells.append([json.dumps([round(value, 4) for value in direction]) for direction in directions])
-        header = [*columns, *(f"direction_{i + 1}" for i in range(self.directions.shape[1]))]
+        cells = {name: map(_as_cell, values[self.sizes > 0]) for name, values in columns.items() if values is not None}
         target = paths.to_path(path)
         paths.make_folder(target.parent)
         with files.replacing(target) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([header, *zip(*cells, strict=True)])
+            csv.writer(file).writerows([list(cells), *zip(*cells.values(), strict=True)])
 
 
 def compare_dictionaries(
     first: Dictionary | EncodedCorpus,
     second: Dictionary | EncodedCorpus,
     codes: tuple[PackedCodes, PackedCodes] | None = None,
-    to_device: Callable[[np.ndarray], Any] = np.asarray,
+    device: Device = NUMPY,
 ) -> Agreement:
     """Finds each block's best match in another dictionary of the same activations.
 
@@ -128,7 +122,7 @@ def compare_dictionaries(
         second: The dictionary in which they are looked for, or its encoded text.
         codes: The two dictionaries' codes of the same tokens, for shared firing. By default, those of `first` and
             `second`, if both are encoded text of the same tokens.
-        to_device: Pass `jax.device_put` to run the search on an accelerator. It takes time as (G b)² d.
+        device: Where the search runs. It takes time as (G b)² d.
 
     >>> from bsf_jax.analysis import toy_codes
     >>> agreement = compare_dictionaries(toy_codes(), toy_codes())
@@ -141,28 +135,24 @@ def compare_dictionaries(
     theirs = _dictionary_in(second, "second")
     check_comparable(ours, theirs)
 
-    candidates = _shortlist(ours, theirs, to_device)
-    cosines = _cosines(ours, theirs, candidates)
-    overlaps = (cosines**2).sum((2, 3)) / np.maximum(ours.sizes[:, None], theirs.sizes[candidates]).clip(1)
-    ranking = np.argsort(-overlaps, axis=1, kind="stable")
-    blocks = np.arange(len(ours.sizes))
-    best = (blocks, ranking[:, 0])
-    second_best = (blocks, ranking[:, 1])
-    matches = np.where(ours.sizes > 0, candidates[best], -1)
-    second_matches = np.where(ours.sizes > 0, candidates[second_best], -1)
-    squared_cosines, directions = _principal_angles(ours, cosines[best])
-    firing = None if codes is None else _firing_matrices(codes, ours, theirs)
+    our_blocks = Blocks(ours, np.arange(len(ours.sizes)))
+    found = best_matches(our_blocks, Blocks(theirs, np.flatnonzero(theirs.sizes)), 2, device)
+    matches = np.where(ours.sizes[:, None] > 0, found.blocks, -1)
+    overlaps = found.overlaps.clip(0)
+    cosines = cosines_between(our_blocks, theirs, found.blocks) * (overlaps > 0)[..., None, None]
+    squared_cosines, directions = _principal_angles(ours, cosines)
+    shared_firing = (None, None) if codes is None else _shared_firing(codes, ours, theirs, matches).T
     return Agreement(
         sizes=ours.sizes,
-        matches=matches,
-        overlaps=overlaps[best],
-        squared_cosines=squared_cosines,
-        directions=directions,
-        shared_firing=None if firing is None else _shared_firing(*firing, matches),
-        second_matches=second_matches,
-        second_overlaps=overlaps[second_best],
-        second_squared_cosines=_principal_angles(ours, cosines[second_best])[0],
-        second_shared_firing=None if firing is None else _shared_firing(*firing, second_matches),
+        matches=matches[:, 0],
+        overlaps=overlaps[:, 0],
+        squared_cosines=squared_cosines[:, 0],
+        directions=directions[:, 0],
+        shared_firing=shared_firing[0],
+        second_matches=matches[:, 1],
+        second_overlaps=overlaps[:, 1],
+        second_squared_cosines=squared_cosines[:, 1],
+        second_shared_firing=shared_firing[1],
     )
 
 
@@ -188,8 +178,9 @@ def have_same_tokens(first: PackedCodes, second: PackedCodes) -> bool:
     return np.array_equal(first.token_ids[:count], second.token_ids[:count])
 
 
-def _as_cell(value: float) -> str:
-    return "" if np.isnan(value) else str(round(value, 4))
+def _as_cell(value: np.ndarray) -> str:
+    """Writes a number or a direction as JSON, and NaN as nothing."""
+    return "" if np.isnan(value).any() else json.dumps(value.round(4).tolist())
 
 
 def _dictionary_in(argument: Dictionary | EncodedCorpus, name: str) -> Dictionary:
@@ -200,74 +191,38 @@ def _dictionary_in(argument: Dictionary | EncodedCorpus, name: str) -> Dictionar
     return argument
 
 
-def _are_signed(ours: Dictionary, theirs: Dictionary) -> bool:
-    """Says whether opposite directions differ. They do only where no code is ever negative."""
-    return ours.traits.is_rectified and theirs.traits.is_rectified
-
-
-def _shortlist(ours: Dictionary, theirs: Dictionary, to_device: Callable[[np.ndarray], Any]) -> Int[np.ndarray, "G c"]:
-    """Returns the few blocks of `theirs` that overlap each of ours most. It takes a few of our blocks at a time."""
-    num_blocks, size, width = ours.frames.shape
-    their_blocks, their_size, _ = theirs.frames.shape
-    their_rows = to_device(theirs.subspaces.reshape(-1, width))
-    count = min(_SHORTLIST, int(np.count_nonzero(theirs.sizes)))
-    step = max(1, _COSINES_AT_ONCE // (size * len(their_rows)))
-    candidates = np.empty((num_blocks, count), int)
-    for start in tqdm(range(0, num_blocks, step), desc="Matching blocks", unit="batch", delay=5, leave=False):
-        blocks = slice(start, start + step)
-        cosines = their_rows @ ours.subspaces[blocks].reshape(-1, width).T
-        cosines *= abs(cosines) if _are_signed(ours, theirs) else cosines
-        by_our_row = cosines.reshape(their_blocks, their_size, -1).sum(1).T
-        sums = np.asarray(by_our_row.reshape(-1, size, their_blocks).sum(1))
-        overlaps = sums / np.maximum(ours.sizes[blocks, None], theirs.sizes).clip(1).astype(np.float32)
-        overlaps[:, theirs.sizes == 0] = -np.inf
-        candidates[blocks] = np.argpartition(overlaps, -count, axis=1)[:, -count:]
-    return np.sort(candidates)  # so that a tie goes to the lower id
-
-
-def _cosines(ours: Dictionary, theirs: Dictionary, candidates: Int[np.ndarray, "G c"]) -> Float[np.ndarray, "G c b b2"]:
-    """Returns, in float64, the cosines between each block's rows and those of each of its candidates."""
-    cosines = np.empty((*candidates.shape, ours.frames.shape[1], theirs.frames.shape[1]))
-    floats_per_block = 4 * (ours.frames[0].size + candidates.shape[1] * theirs.frames[0].size)
-    for blocks in slices(len(candidates), floats_per_block):
-        our_rows = ours.subspaces[blocks, None].astype(np.float64)
-        cosines[blocks] = our_rows @ theirs.subspaces[candidates[blocks]].astype(np.float64).mT
-    return cosines.clip(0) if _are_signed(ours, theirs) else cosines
-
-
 def _principal_angles(
-    ours: Dictionary, cosines: Float[np.ndarray, "G b b2"]
-) -> tuple[Float[np.ndarray, "G b"], Float[np.ndarray, "G b b"]]:
+    ours: Dictionary, cosines: Float[np.ndarray, "G 2 b b2"]
+) -> tuple[Float[np.ndarray, "G 2 b"], Float[np.ndarray, "G 2 b b"]]:
     """Returns the squared cosines of the principal angles, largest first, and our direction for each."""
     # Adding 1 along a block's real rows keeps them apart from a small block's rows of zeros, even at a right angle.
     real_rows = ours.subspaces @ ours.subspaces.mT
-    values, vectors = np.linalg.eigh(cosines @ cosines.mT + real_rows)
-    values = values[:, ::-1]
-    directions = vectors.mT[:, ::-1] * (values > 0.5)[..., None]
+    values, vectors = np.linalg.eigh(cosines @ cosines.mT + real_rows[:, None])
+    values = values[..., ::-1]
+    directions = vectors.mT[..., ::-1, :] * (values > 0.5)[..., None]
     return (values - 1).clip(0, 1), directions
 
 
-def _firing_matrices(codes: tuple[PackedCodes, PackedCodes], ours: Dictionary, theirs: Dictionary) -> tuple[Any, Any]:
-    """Returns, for each dictionary, a sparse matrix [G, N] that is true where a block fires on a token."""
+def _shared_firing(
+    codes: tuple[PackedCodes, PackedCodes], ours: Dictionary, theirs: Dictionary, matches: Int[np.ndarray, "G 2"]
+) -> Float[np.ndarray, "G 2"]:
+    """Returns the Jaccard index of each block's tokens with those of each of its matches."""
     if not have_same_tokens(*codes):
         raise BsfError("`codes` must be the two dictionaries' codes of the same tokens.")
     count = min(len(each.kept) for each in codes)
     tokens = np.flatnonzero(codes[0].kept[:count] & codes[1].kept[:count])
 
-    def firing(packed: PackedCodes, dictionary: Dictionary) -> Any:
+    def tokens_by_block(packed: PackedCodes, dictionary: Dictionary) -> list[np.ndarray]:
         entries = (np.ones(len(packed.blocks), bool), packed.blocks, packed.edges)
-        return scipy.sparse.csr_array(entries, (len(packed.kept), len(dictionary.frames)))[tokens].T.tocsr()
+        fires = scipy.sparse.csr_array(entries, (len(packed.kept), len(dictionary.frames)))[tokens].tocsc()
+        return np.split(fires.indices, fires.indptr[1:-1])
 
-    return firing(codes[0], ours), firing(codes[1], theirs)
-
-
-def _shared_firing(ours: Any, theirs: Any, matches: Int[np.ndarray, " G"]) -> Float[np.ndarray, " G"]:
-    """Returns the Jaccard index of each block's tokens with its match's."""
-    shared = np.full(len(matches), np.nan)
-    for block in np.flatnonzero(matches >= 0):
-        our_tokens = ours.indices[ours.indptr[block] : ours.indptr[block + 1]]
-        their_tokens = theirs.indices[theirs.indptr[matches[block]] : theirs.indptr[matches[block] + 1]]
-        both = len(np.intersect1d(our_tokens, their_tokens, assume_unique=True))
-        if either := len(our_tokens) + len(their_tokens) - both:
-            shared[block] = both / either
+    our_tokens = tokens_by_block(codes[0], ours)
+    their_tokens = tokens_by_block(codes[1], theirs)
+    shared = np.full(matches.shape, np.nan)
+    for (block, rank), match in np.ndenumerate(matches):
+        uses = len(our_tokens[block]) + len(their_tokens[match])
+        if match >= 0 and uses:
+            both = len(np.intersect1d(our_tokens[block], their_tokens[match], assume_unique=True))
+            shared[block, rank] = both / (uses - both)
     return shared

@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Int
 
 from bsf_jax import left_out
+from bsf_jax.analysis.device import NUMPY, Device
 from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
 from bsf_jax.analysis.encoded import EncodedCorpus
-from bsf_jax.analysis.geometry import Nearest, nearest_blocks
+from bsf_jax.analysis.geometry import nearest_blocks
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import paths
 from bsf_jax.formats.documents import Document
@@ -77,16 +78,14 @@ def has_enough(labels: Labels) -> bool:
     return len(given) > 2 * NEIGHBOURS and 1 < len(set(given)) < len(given)
 
 
-def domain_enrichment(
-    dictionary: Dictionary, labels: Labels, seed: int = 0, find: Nearest = nearest_blocks
-) -> Enrichment:
+def domain_enrichment(dictionary: Dictionary, labels: Labels, seed: int = 0, device: Device = NUMPY) -> Enrichment:
     """Measures how often a block's ten nearest labelled neighbours share its domain, against shuffled labels.
 
     Args:
         dictionary: The dictionary whose blocks are compared.
         labels: Each block's domain, or None.
         seed: Seeds the shuffles.
-        find: The search for neighbours.
+        device: Where the search for neighbours runs.
     """
     blocks = np.flatnonzero([bool(label) for label in labels])
     _, domains, counts = np.unique([label for label in labels if label], return_inverse=True, return_counts=True)
@@ -95,7 +94,7 @@ def domain_enrichment(
             f"{len(blocks)} blocks have a domain, among {len(counts)} domains. That is too few: give the documents "
             "a `domain` field, or describe more blocks with `bsf describe`."
         )
-    nearest = np.searchsorted(blocks, find(dictionary, NEIGHBOURS, blocks).blocks)
+    nearest = np.searchsorted(blocks, nearest_blocks(dictionary, NEIGHBOURS, blocks, device).blocks)
 
     def agreement_of(domains: Int[np.ndarray, " labelled"]) -> float:
         return float((domains[nearest] == domains[:, None]).mean())
@@ -109,26 +108,26 @@ def domain_enrichment(
     return Enrichment(len(blocks), agreement, chance, agreement / chance, (low, high), p_value)
 
 
-def cluster(encoded: EncodedCorpus, labels: Labels, find: Nearest = nearest_blocks) -> dict[str, Any]:
+def cluster(encoded: EncodedCorpus, labels: Labels, device: Device = NUMPY) -> dict[str, Any]:
     """Measures domain enrichment for a dictionary, and for the snapshots that its run saved.
 
     Args:
         encoded: The dictionary's codes.
         labels: Each block's domain, or None. The snapshots get the same labels.
-        find: The search for neighbours.
+        device: Where the search for neighbours runs.
 
     Returns:
         The fields of `Enrichment`, and `over_training`: pairs of tokens trained on and the enrichment then.
     """
     dictionary = encoded.dictionary
-    final = domain_enrichment(dictionary, labels, find=find)
+    final = domain_enrichment(dictionary, labels, device=device)
     history = {dictionary.metrics["tokens"]: final.enrichment} if "tokens" in dictionary.metrics else {}
     steps = filter(str.isdigit, paths.names_in(encoded.run / "snapshots")) if encoded.run else ()
     for step in steps:
         snapshot = load_dictionary(f"{encoded.run}/snapshots/{step}")
         is_same_run = all(snapshot.config[part] == dictionary.config[part] for part in ("seed", "model", "train"))
         if is_same_run:  # the workdir may have been used again since
-            history[snapshot.metrics["tokens"]] = domain_enrichment(snapshot, labels, find=find).enrichment
+            history[snapshot.metrics["tokens"]] = domain_enrichment(snapshot, labels, device=device).enrichment
     return vars(final) | {"over_training": sorted(history.items())}
 
 

@@ -1,5 +1,6 @@
 """Measures how well a dictionary reconstructs, how sparse it is, and how many bits its description takes."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -7,10 +8,11 @@ import numpy as np
 import scipy
 from jaxtyping import Float
 
+from bsf_jax.analysis.device import NUMPY, Device
 from bsf_jax.analysis.dictionary import Dictionary
-from bsf_jax.analysis.geometry import Nearest, nearest_blocks
+from bsf_jax.analysis.geometry import nearest_blocks
+from bsf_jax.codes import Codes
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.token_codes import Codes
 
 DISTORTION = 0.1  # the FVU at which description lengths are given
 _DENSE_RATE = 0.1  # a block is dense if it is active on more than this share of the tokens
@@ -18,6 +20,35 @@ _DUPLICATE_OVERLAP = 0.9  # two blocks are near-duplicates if they overlap more 
 _BITS_PER_WEIGHT = 16
 _TOKENS_SHARING_THE_DICTIONARY = 1e8
 _TINY = 1e-300
+
+
+@dataclasses.dataclass
+class Fvu:
+    """The fraction of a target's variance that a prediction leaves unexplained, from sums over batches of tokens."""
+
+    tokens: int = 0
+    target_sum: Float[np.ndarray, " d"] | float = 0.0
+    target_squares: float = 0.0
+    error_squares: float = 0.0
+
+    def add(self, target: Float[np.ndarray, "N d"], prediction: Float[np.ndarray, "N d"]) -> None:
+        """Adds a batch. Leave out masked tokens first."""
+        errors = target - prediction
+        self.tokens += len(target)
+        self.target_sum += target.sum(0, dtype=np.float64)
+        self.target_squares += np.einsum("nd,nd->", target, target, dtype=np.float64)
+        self.error_squares += np.einsum("nd,nd->", errors, errors, dtype=np.float64)
+
+    def variance(self) -> float:
+        """Returns the mean squared distance of the targets from their own mean."""
+        scatter = self.target_squares - np.square(self.target_sum).sum() / max(1, self.tokens)
+        if self.tokens < 2 or scatter <= 0:
+            raise BsfError(f"The FVU is undefined: the {self.tokens} tokens that pass the mask do not vary.")
+        return float(scatter / self.tokens)
+
+    def value(self) -> float:
+        """Returns the FVU."""
+        return float(self.error_squares / self.variance() / self.tokens)
 
 
 class Tally:
@@ -29,9 +60,7 @@ class Tally:
     def __init__(self, dictionary: Dictionary):
         num_blocks, size, width = dictionary.frames.shape
         self.dictionary = dictionary
-        self.tokens = 0
-        self._x_sum = np.zeros(width)
-        self._x_squares = 0.0
+        self._fvu = Fvu()
         self._residual_sum = np.zeros(width)
         self._residual_outer = np.zeros((width, width))
         self._uses = np.zeros(num_blocks)
@@ -39,14 +68,17 @@ class Tally:
         self._code_outer = np.zeros((num_blocks, size, size))
         self._support_bits = 0.0
 
-    def add(self, x: Float[np.ndarray, "N d"], codes: Codes) -> None:
-        """Adds a batch of raw activations and their codes. Leave out masked tokens first."""
-        normalize = self.dictionary.normalization.apply
-        normalized = normalize(x.astype(np.float32))
-        residual = normalized - normalize(self.dictionary.decode(codes))
-        self.tokens += len(x)
-        self._x_sum += normalized.sum(0, dtype=np.float64)
-        self._x_squares += np.einsum("nd,nd->", normalized, normalized, dtype=np.float64)
+    @property
+    def tokens(self) -> int:
+        """The number of tokens so far."""
+        return self._fvu.tokens
+
+    def add(self, target: Float[np.ndarray, "N d"], prediction: Float[np.ndarray, "N d"], codes: Codes) -> None:
+        """Adds a batch of raw activations, and the prediction that its codes give. Leave out masked tokens first."""
+        target = self.dictionary.normalization.apply(target.astype(np.float32))
+        prediction = self.dictionary.normalization.apply(prediction)
+        self._fvu.add(target, prediction)
+        residual = target - prediction
         self._residual_sum += residual.sum(0, dtype=np.float64)
         self._residual_outer += residual.T @ residual
 
@@ -60,17 +92,14 @@ class Tally:
 
     def metrics(self, distortion: float = DISTORTION) -> dict[str, Any]:
         """Returns the metrics of `bsf eval` so far, with description lengths at an FVU of `distortion`."""
-        count = max(1, self.tokens)
-        variance = self._x_squares / count - ((self._x_sum / count) ** 2).sum()
-        if self.tokens < 2 or variance <= 0:
-            raise BsfError(f"The FVU is undefined: the {self.tokens} tokens that pass the mask do not vary.")
+        variance = self._fvu.variance()
         sizes = self.dictionary.sizes
         rates = self._uses / self.tokens
         energies = self._principal_energies(self._code_outer)
         dimensions = energies.sum(1) ** 2 / np.maximum((energies**2).sum(1), _TINY)
         bits = self._description_bits(rates, distortion * variance)
         return {
-            "fvu": float(np.trace(self._residual_outer) / self.tokens / variance),
+            "fvu": self._fvu.value(),
             "active_blocks": float(rates.sum()),
             "active_latents": float(rates @ sizes),
             "dead": float((rates[sizes > 0] == 0).mean()),
@@ -122,9 +151,9 @@ class Tally:
         }
 
 
-def duplicate_share(dictionary: Dictionary, nearest: Nearest = nearest_blocks) -> float:
+def duplicate_share(dictionary: Dictionary, device: Device = NUMPY) -> float:
     """Returns the share of blocks that nearly coincide with another."""
-    overlaps = nearest(dictionary, 1, np.flatnonzero(dictionary.sizes)).overlaps
+    overlaps = nearest_blocks(dictionary, 1, np.flatnonzero(dictionary.sizes), device).overlaps
     return float((overlaps > _DUPLICATE_OVERLAP).any(1).mean())
 
 
@@ -133,7 +162,7 @@ def _free_weights(dictionary: Dictionary) -> int:
     sizes = dictionary.sizes
     width = dictionary.frames.shape[2]
     weights = (sizes * (width - sizes)).sum()
-    if not dictionary.traits.is_tied:
+    if dictionary.encoder is not None:
         weights += sizes.sum() * width
     return int(weights)
 
