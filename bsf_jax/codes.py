@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from bsf_jax.libraries import lengths, library_of
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -24,7 +25,7 @@ class Codes(NamedTuple):
     @property
     def norms(self) -> Float[Any, "*tokens k"]:
         """The length of each code, which is how strongly its block fires."""
-        return library_of(self.coordinates).linalg.norm(self.coordinates, axis=-1)
+        return lengths(self.coordinates)
 
     @classmethod
     def join(cls, parts: Sequence[Codes]) -> Codes:
@@ -48,15 +49,10 @@ class Codes(NamedTuple):
         """Returns the same codes, with each token's slots in order of norm, and its empty slots last."""
         xp = library_of(self.blocks)
         order = xp.argsort(xp.where(self.blocks >= 0, -self.norms, 1), axis=1, stable=True)
-        tokens = xp.arange(len(order), device=order.device)[:, None]
+        tokens = xp.arange(len(order))[:, None]
         return Codes(self.blocks[tokens, order], self.coordinates[tokens, order])
 
     def trimmed(self) -> Codes:
         """Returns the same codes, without the last slots that every token leaves empty. One slot always stays."""
         slots = max(1, int((self.blocks >= 0).any(0).sum()))
         return Codes(self.blocks[:, :slots], self.coordinates[:, :slots])
-
-
-def library_of(array: Any) -> Any:
-    """Returns the module whose functions take this array: `numpy`, `jax.numpy` or `torch`."""
-    return array.__array_namespace__() if hasattr(array, "__array_namespace__") else sys.modules["torch"]

@@ -1,14 +1,22 @@
 """The kinds of dictionary, and the rule by which each one chooses a token's blocks.
 
-`bsf_jax/analysis/selection.py` follows a rule in a few plain lines.
+`Rule` is the whole statement. NumPy and PyTorch run it as it stands. Training follows it with faster kernels.
 """
 
+from __future__ import annotations
+
 import math
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from bsf_jax.codes import Codes
+from bsf_jax.libraries import lengths, library_of, top_k
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, Int
 
 
 class Rule(NamedTuple):
-    """How blocks are scored and cut. A block with the code z has the score |max(z[:rows], floor)|.
+    """How blocks are scored and cut. For a normalised token x, block g has the code z = gain_g * E_g x + bias_g.
 
     Attributes:
         rows: How many of a block's first rows count in its score. None means all of them.
@@ -21,6 +29,29 @@ class Rule(NamedTuple):
     floor: float = -math.inf
     cut: Literal["top_k", "threshold"] = "top_k"
     shrinkage: float = 0.0
+
+    def scores(self, z: Float[Any, "... b"]) -> Float[Any, "..."]:
+        """Returns the score of each block, given its code."""
+        return lengths(z[..., : self.rows].clip(min=self.floor))
+
+    def choose(self, z: Float[Any, "N G b"], k: int | None, threshold: Float[Any, " G"]) -> Int[Any, "N slots"]:
+        """Returns each token's active blocks, given the codes of all blocks. An empty slot holds -1."""
+        scores = self.scores(z)
+        if self.cut == "top_k":
+            assert k is not None
+            return top_k(scores, k, above=self.floor)
+        scores = scores * (scores > threshold)
+        most_active = max([1, *(scores != 0).sum(1).tolist()])
+        return top_k(scores, most_active, above=0)
+
+    def codes(self, blocks: Int[Any, "N slots"], z: Float[Any, "N slots b"], threshold: Float[Any, " G"]) -> Codes:
+        """Returns what `encode` does, given the chosen blocks and their codes z."""
+        xp = library_of(z)
+        is_active = blocks >= 0
+        if self.shrinkage:
+            share_lost = self.shrinkage * threshold[blocks] / xp.where(is_active, lengths(z), 1)
+            z = z * (1 - share_lost)[..., None]
+        return Codes(blocks, xp.where(is_active[..., None], z, 0)).strongest_first()
 
     @property
     def is_sae(self) -> bool:

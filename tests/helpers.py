@@ -13,13 +13,13 @@ def random_dictionary(kind="grassmannian", num_blocks=20, size=3, width=12, k=4)
     from bsf_jax.formats.site import Site
     from bsf_jax.kinds import KINDS
 
-    rng, traits = np.random.default_rng(0), KINDS[kind]
-    frames = random_frames(rng, num_blocks, 1 if traits.is_rectified else size, width)
+    rng, rule = np.random.default_rng(0), KINDS[kind].rule
+    frames = random_frames(rng, num_blocks, 1 if rule.is_sae else size, width)
     terms = {"frames": frames, "gain": rng.uniform(0.5, 2, num_blocks).astype("f"), "k": k}
-    if not traits.is_tied:
+    if not KINDS[kind].is_tied:
         terms["encoder"] = frames + 0.1 * rng.standard_normal(frames.shape, "f")
         terms |= {"bias": 0.2 * rng.standard_normal(frames.shape[:2], "f"), "gain": np.ones(num_blocks, "f")}
-    if traits.is_thresholded:
+    if rule.cut == "threshold":
         terms |= {"threshold": (frames.shape[1] * rng.uniform(0, 1, num_blocks)).astype("f"), "k": None}
     normalization = Normalization(rng.standard_normal(width, np.float32), np.float32(0.3), np.float32(50))
     site = Site("some/model", "abc", 6, 128)

@@ -52,7 +52,7 @@ def test_gradients_match_finite_differences(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_backward_pass_keeps_no_code_of_an_inactive_block(kind):
     dictionary = random_dictionary(kind, num_blocks=2000)
-    if dictionary.traits.is_thresholded:
+    if dictionary.rule.cut == "threshold":
         dictionary = dataclasses.replace(dictionary, threshold=np.full(2000, 5, "f"))
     module = load_module(dictionary)
     saved = []
@@ -359,6 +359,22 @@ def test_with_the_error_kept_only_an_edit_changes_values_or_gradients():
     contributions = (codes.coordinates * (codes.blocks == 7)[..., None]).sum(1) @ module.frames[7] / module.scale
     assert contributions[1:].any()
     torch.testing.assert_close(module.splice(x, None, ablate_in_place, keep_error=True)[1:], (x - contributions)[1:])
+
+
+@torch.no_grad()
+def test_the_input_comes_from_where_it_reads_and_the_output_goes_where_it_writes(model):
+    model, parts = model
+    module = load_module(dictionary_at("attention"))
+    module.writes = dictionary_at("residual").site
+    seen = []
+    with (
+        spliced(model, module),
+        parts["attention"].register_forward_hook(lambda _m, _i, x: seen.append(x[0] if isinstance(x, tuple) else x)),
+        parts["residual"].register_forward_hook(lambda _m, _i, x: seen.append(x)),
+    ):
+        model(torch.tensor(PROMPTS[:1]))
+    read, written = seen
+    torch.testing.assert_close(written[:, 1:], module(read)[:, 1:])
 
 
 def test_a_model_that_lacks_the_site_is_refused(model):

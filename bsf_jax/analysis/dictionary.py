@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bsf_jax.analysis.selection import above, top_k
-from bsf_jax.analysis.threads import in_parts
 from bsf_jax.codes import Codes
 from bsf_jax.errors import BsfError
 from bsf_jax.exchange.hub import locate
@@ -54,17 +52,9 @@ class Dictionary(DictionaryRecord):
             x: Raw activations. Every row is encoded, even one that training would have masked: see `keeps`.
         """
         x = self._checked(x)
-        num_blocks, size, width = self._ranking_rows.shape
-        pieces = list(slices(max(1, len(x)), max(num_blocks * size, width)))
-        # Every piece uses the same memory for its projections and scores, since fresh memory is slow to fault in.
-        memory = np.empty(num_blocks * (size + 1) * len(x[pieces[0]]), np.float32)
-        if self.k is None:
-            return Codes.join([self._encode_piece(x[rows], rows.start, memory) for rows in pieces])
-        shape = len(x), self.k, self.frames.shape[1]
-        codes = Codes(np.empty(shape[:2], np.int32), np.empty(shape, np.float32))
-        for rows in pieces:
-            codes.blocks[rows], codes.coordinates[rows] = self._encode_piece(x[rows], rows.start, memory)
-        return codes
+        num_blocks, size, width = self.frames.shape
+        floats_per_token = 2 * max(num_blocks * (self.rule.rows or size), width)  # the codes, and a clipped copy
+        return Codes.join([self._encode(x[rows], rows.start) for rows in slices(max(1, len(x)), floats_per_token)])
 
     def decode(self, codes: Codes) -> Float[np.ndarray, "N d"]:
         """Returns the reconstruction, as raw activations.
@@ -75,14 +65,14 @@ class Dictionary(DictionaryRecord):
         blocks, coordinates = self._checked_codes(codes)
         x = np.empty((len(blocks), self.frames.shape[2]), np.float32)
         for rows, frames in self._active_frames(blocks):
-            x[rows] = self.normalization.undo((coordinates[rows].reshape(len(frames), 1, -1) @ frames)[:, 0])
+            x[rows] = self.output_normalization.undo((coordinates[rows].reshape(len(frames), 1, -1) @ frames)[:, 0])
         return x
 
     def refit(self, x: Float[np.ndarray, "N d"], codes: Codes) -> Codes:
         """Returns the same blocks, with the coordinates that reconstruct `x` best. An SAE's may then be negative.
 
         Args:
-            x: Raw activations.
+            x: The raw activations to reconstruct.
             codes: Their codes, from `encode`.
         """
         x = self._checked(x)
@@ -92,7 +82,7 @@ class Dictionary(DictionaryRecord):
         fitted = np.empty_like(coordinates)
         for rows, frames in self._active_frames(blocks):
             gram = frames @ frames.mT
-            projections = frames @ self.normalization.apply(x[rows].astype(np.float32))[..., None]
+            projections = frames @ self.output_normalization.apply(x[rows].astype(np.float32))[..., None]
             diagonal = np.einsum("nii->ni", gram)  # a view, so the next line changes `gram`
             diagonal += np.where(diagonal > 0, _RIDGE * diagonal, 1)
             fitted[rows] = np.linalg.solve(gram, projections).reshape(fitted[rows].shape)
@@ -138,80 +128,29 @@ class Dictionary(DictionaryRecord):
         inverse = (axes * np.divide(1, roots, where=roots > 0, out=np.zeros_like(roots))) @ axes.mT
         return ((axes * roots) @ axes.mT).astype(np.float32), inverse.astype(np.float32) @ self.frames
 
-    @property
-    def _ranking_rows(self) -> Float[np.ndarray, "G r d"]:
-        """The rows that decide each block's rank."""
-        return self.frames[:, :1] if self.traits.is_anchored else self.encoder_rows
-
-    def _encode_piece(self, raw: np.ndarray, first_row: int, memory: Float[np.ndarray, " floats"]) -> Codes:
-        """Applies the kind's rule of selection. The classes in `bsf_jax.model` hold the same rules for the devices."""
-        x = self._normalized(raw, first_row)
-        projections, scores = self._score(x, memory)
-        if self.threshold is not None:
-            blocks = above(scores, np.abs(self.threshold) if self._is_one_sided else self.threshold**2, self.k)
-        else:
-            assert self.k is not None
-            blocks = top_k(scores, self.k, keeps_zeros=not self._is_one_sided)
-
-        coordinates = projections[blocks, :, np.arange(len(x))[:, None]]
-        if self.traits.is_anchored:
-            coordinates = np.dstack([coordinates, self._after_anchors(blocks, x)])
-        coordinates *= np.where(blocks >= 0, self.gain[blocks], 0)[..., None]
-        codes = Codes(blocks, coordinates)
-        if self.traits.is_shrunk and self.threshold is not None:
-            norms = np.where(blocks >= 0, codes.norms, 1)
-            codes.coordinates[:] *= np.maximum(1 - self.threshold[blocks] / norms, 0)[..., None]
-        return codes.strongest_first() if self.traits.is_shrunk or self.traits.is_anchored else codes
-
-    @property
-    def _is_one_sided(self) -> bool:
-        """Whether a block's score is one number of its code, which must be positive, and not its squared norm."""
-        return self.traits.is_rectified or self.traits.is_anchored
-
-    def _normalized(self, raw: np.ndarray, first_row: int) -> Float[np.ndarray, "N d"]:
-        x = np.empty(raw.shape, np.float32)
-
-        def normalize(part: slice) -> Bool[np.ndarray, " n"]:
-            with np.errstate(over="ignore", invalid="ignore"):
-                np.subtract(raw[part], self.normalization.mean, out=x[part], dtype=np.float32)
-                x[part] *= self.normalization.scale
-                return np.isfinite(np.vecdot(x[part], x[part]))
-
-        is_finite = np.concatenate(in_parts(normalize, len(x), self.frames.shape[2]))
+    def _encode(self, raw: Float[np.ndarray, "N d"], first_row: int) -> Codes:
+        """Follows the rule. The rows that do not count in a score are computed only for the chosen blocks."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            x = self.normalization.apply(raw.astype(np.float32)).astype(np.float32, copy=False)
+            is_finite = np.isfinite(np.vecdot(x, x))
         if not is_finite.all():
             raise BsfError(f"Row {first_row + is_finite.argmin()} has NaN, inf or values too large to square.")
-        return x
 
-    def _score(
-        self, x: Float[np.ndarray, "N d"], memory: Float[np.ndarray, " floats"]
-    ) -> tuple[Float[np.ndarray, "G r N"], Float[np.ndarray, "G N"]]:
-        """Returns the values of the rows that rank each block, before its gain, and its score. Both lie in `memory`."""
-        num_blocks, size, width = self._ranking_rows.shape
-        table = memory[: num_blocks * (size + 1) * len(x)].reshape(num_blocks * (size + 1), len(x))
-        scores = table[:num_blocks]
-        products = np.matmul(self._ranking_rows.reshape(-1, width), x.T, out=table[num_blocks:])
-        projections = products.reshape(num_blocks, size, len(x))
-        gain = self.gain.astype(np.float32)[:, None]
+        scored_rows = self.encoder_rows[:, : self.rule.rows]
+        num_blocks, count, width = scored_rows.shape
+        gain = self.gain[:, None]
+        bias = np.zeros(self.frames.shape[:2], np.float32) if self.bias is None else self.bias
+        z = (x @ scored_rows.reshape(-1, width).T).reshape(len(x), num_blocks, count)
+        z *= gain.repeat(count, axis=1)
+        z += bias[:, :count]
+        blocks = self.rule.choose(z, self.k, self.threshold)
 
-        def score(part: slice) -> None:
-            if self.bias is not None:
-                projections[part] += (self.bias[part] / gain[part])[..., None]
-            if self._is_one_sided:
-                np.multiply(projections[part, 0], gain[part], out=scores[part])
-            else:
-                np.einsum("grn,grn->gn", projections[part], projections[part], out=scores[part])
-                scores[part] *= gain[part] ** 2
-
-        in_parts(score, num_blocks, projections[0].size)
-        return projections, scores
-
-    def _after_anchors(self, blocks: Int[np.ndarray, "N k"], x: Float[np.ndarray, "N d"]) -> Float[np.ndarray, "N k r"]:
-        """Returns the values of each chosen block's other rows, before its gain."""
-
-        def project(part: slice) -> Float[np.ndarray, "n k r"]:
-            return np.vecdot(self.frames[blocks[part], 1:], x[part, None, None])
-
-        return np.concatenate(in_parts(project, len(x), blocks.shape[1] * self.frames[0].size))
+        chosen = np.empty((*blocks.shape, self.frames.shape[1]), np.float32)
+        chosen[..., :count] = z[np.arange(len(x))[:, None], blocks]
+        for slot, ids in enumerate(blocks.T):
+            other_rows = self.encoder_rows[ids, count:]
+            chosen[:, slot, count:] = gain[ids] * np.vecdot(other_rows, x[:, None]) + bias[ids, count:]
+        return self.rule.codes(blocks, chosen, self.threshold)
 
     def _active_frames(self, blocks: Int[np.ndarray, "N k"]) -> Iterator[tuple[slice, Float[np.ndarray, "n kb d"]]]:
         """Yields the frames of a few tokens at a time, so that they are still in the cache when they are used."""

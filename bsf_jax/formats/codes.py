@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from bsf_jax.codes import Codes
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import documents, files, paths, store, tensor_header
 from bsf_jax.formats.documents import Document
-from bsf_jax.formats.token_codes import Codes
 from bsf_jax.formats.windows import edges_of
 
 FORMAT_VERSION = 1

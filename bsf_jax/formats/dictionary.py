@@ -123,7 +123,7 @@ class DictionaryRecord:
     def tensors(self) -> dict[str, np.ndarray]:
         """The arrays of its safetensors file, by name."""
         terms = self.normalization._asdict() | vars(self)
-        return {name: np.asarray(terms[name], np.float32) for name in _tensor_shapes(self.traits)}
+        return {name: np.asarray(terms[name], np.float32) for name in _tensor_shapes(KINDS[self.kind])}
 
     @functools.cached_property
     def digest(self) -> str:
@@ -137,9 +137,9 @@ class DictionaryRecord:
         """Raises `BsfError` if its parts do not fit together, or are not finite. The message begins with `subject`."""
         tensors = self.tensors
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        if self.frames.ndim != 3 or shapes != _tensor_shapes(self.traits, self.frames.shape):
+        if self.frames.ndim != 3 or shapes != _tensor_shapes(KINDS[self.kind], self.frames.shape):
             raise BsfError(f"{subject} has shapes that do not fit together: {shapes}.")
-        if not self.traits.is_thresholded and not (isinstance(self.k, int) and 1 <= self.k <= len(self.frames)):
+        if self.rule.cut == "top_k" and not (isinstance(self.k, int) and 1 <= self.k <= len(self.frames)):
             raise BsfError(f"{subject} has k={self.k!r}, and {len(self.frames)} blocks.")
         for name, tensor in tensors.items():
             if not np.isfinite(tensor).all():
@@ -160,6 +160,7 @@ def write_dictionary(folder: Path, record: DictionaryRecord) -> None:
     header = {
         "format_version": FORMAT_VERSION,
         "kind": record.kind,
+        "rule": _rule_header(record.rule),
         "k": record.k,
         "max_norm": max_norm if np.isfinite(max_norm) else None,
         **(record.site.to_header() if record.site else unknown_site),
@@ -187,6 +188,9 @@ def read_dictionary(folder: Path) -> DictionaryRecord:
     header = files.read_versioned(folder / HEADER, FORMAT_VERSION)
     if (kind := header.get("kind")) not in KINDS:
         raise BsfError(f"{folder} holds a dictionary of kind {kind!r}, which is not one of {', '.join(KINDS)}.")
+    rule = header.get("rule", {})  # earlier releases named only the kind
+    if not (isinstance(rule, dict) and rule.items() <= _rule_header(KINDS[kind].rule).items()):
+        raise BsfError(f"{folder} holds a dictionary with the rule {rule}, which is not the rule of the kind {kind}.")
     tensors: dict[str, Any] = files.read_tensors(folder / TENSORS, *_tensor_shapes(KINDS[kind]))
     max_norm = np.float32(header.get("max_norm") or np.inf)
     record = DictionaryRecord(
@@ -200,6 +204,11 @@ def read_dictionary(folder: Path) -> DictionaryRecord:
     )
     record.check(f"The dictionary in {folder}")
     return record
+
+
+def _rule_header(rule: Rule) -> dict[str, Any]:
+    """Returns a rule as JSON, where null stands for no floor."""
+    return rule._asdict() | {"floor": rule.floor if np.isfinite(rule.floor) else None}
 
 
 def _site_in(header: dict[str, Any], folder: Path) -> Site | None:
@@ -217,6 +226,6 @@ def _tensor_shapes(kind: Kind, frames: tuple[int, ...] = (0, 0, 0)) -> dict[str,
     shapes = {"frames": frames, "gain": frames[:1], "mean": frames[2:], "scale": ()}
     if not kind.is_tied:
         shapes |= {"encoder": frames, "bias": frames[:2]}
-    if kind.is_thresholded:
+    if kind.rule.cut == "threshold":
         shapes["threshold"] = frames[:1]
     return shapes

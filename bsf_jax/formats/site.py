@@ -1,15 +1,13 @@
 """Where activations were taken: the model, the layer, and the place in that layer."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import Any, Final, Literal, NamedTuple
 
 from bsf_jax.errors import BsfError
+from bsf_jax.place import SITE_KINDS, Place
 
-SITE_KINDS = ("residual", "mlp", "attention")
 _PLACES = {"residual": "layer", "mlp": "the MLP output of layer", "attention": "the attention output of layer"}
-HOOKS = {"residual": "hook_resid_post", "mlp": "hook_mlp_out", "attention": "hook_attn_out"}  # TransformerLens's names
 
 
 class Delimiters(NamedTuple):
@@ -38,24 +36,9 @@ def delimiters_in(header: Mapping[str, Any]) -> KnownDelimiters:
     return found and Delimiters(tuple(found["opening"]), tuple(found["closing"]))
 
 
-def place_of_hook(name: str) -> tuple[int, str] | None:
-    """Returns the layer and the kind of site that a TransformerLens hook reads, or None if it is no site of ours.
-
-    >>> place_of_hook("blocks.3.hook_mlp_out"), place_of_hook("blocks.3.hook_resid_pre"), place_of_hook("hook_embed")
-    ((3, 'mlp'), (2, 'residual'), None)
-    """
-    found = re.fullmatch(r"blocks\.(\d+)\.(\w+)", name)
-    if not found:
-        return None
-    layer = int(found[1])
-    if found[2] == "hook_resid_pre" and layer > 0:
-        return layer - 1, "residual"
-    return next(((layer, kind) for kind, hook in HOOKS.items() if hook == found[2]), None)
-
-
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """A place in a model where activations are read.
+    """A place in a model, with all that says which model it is and how that was run.
 
     Attributes:
         model: The model's name on the Hub, or its folder. Empty if unknown.
@@ -64,8 +47,7 @@ class Site:
         context_length: The positions in a window, with its delimiters. 0 if unknown.
         compute_dtype: The type of the model's matmuls. `auto` if unknown.
         fingerprint: A digest of the weights, which a model on the Hub shares with its local copies. Empty if unknown.
-        kind: `residual` for the residual stream that leaves the layer. `mlp` or `attention` for what that sublayer
-            adds to the residual stream.
+        kind: `residual`, `mlp` or `attention`, as `bsf_jax/place.py` defines them.
         delimiters: The tokens around each window, as far as they are known.
         branch: The branch, tag or commit that was asked for. Empty for the main branch.
 
@@ -134,6 +116,11 @@ class Site:
         return keys
 
     @property
+    def place(self) -> Place:
+        """Where in the model it is."""
+        return Place(self.layer, self.kind)
+
+    @property
     def added_positions(self) -> int:
         """How many of a window's positions hold its delimiters."""
         return self.delimiters.positions if isinstance(self.delimiters, Delimiters) else 1
@@ -145,7 +132,7 @@ class Site:
 
     def matches(self, other: "Site") -> bool:
         """Returns whether both are the same place in the same model, as far as both are known."""
-        return self.layer == other.layer and self.kind == other.kind and self._is_same_model(other)
+        return self.place == other.place and self._is_same_model(other)
 
     def describe(self) -> str:
         """Returns a phrase for messages, such as "the MLP output of layer 3 of EleutherAI/pythia-70m"."""

@@ -12,8 +12,8 @@ from tqdm import tqdm
 from bsf_jax import left_out
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.paths import PathLike, is_remote
-from bsf_jax.formats.site import place_of_hook
 from bsf_jax.formats.windows import edges_of
+from bsf_jax.place import place_of_hook
 from bsf_jax.readers.array_files import is_array_file, is_ids_file, open_rows
 from bsf_jax.readers.finding import find_files
 from bsf_jax.readers.scratch import Scratch

@@ -1,15 +1,15 @@
-"""A dictionary of any kind as a PyTorch module. Its traits decide how it encodes, as they do in NumPy."""
+"""A dictionary of any kind as a PyTorch module. It encodes by the same `bsf_jax.kinds.Rule` as NumPy does."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.nn.functional import pad
 
 from bsf_jax.analysis.dictionary import load_dictionary
+from bsf_jax.codes import Codes
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.paths import PathLike
@@ -17,25 +17,7 @@ from bsf_jax.formats.site import Delimiters
 
 _WORKING_FLOATS = 2**25  # the most codes that exist at once, for tokens times latents: 128 MiB in float32
 
-
-class Codes(NamedTuple):
-    """Each token's active blocks, and its coordinates inside them.
-
-    Attributes:
-        blocks: The ids of the active blocks, strongest first. An empty slot holds -1.
-        coordinates: The signed code of each of those blocks. An empty slot holds zeros.
-    """
-
-    blocks: Int[Tensor, "... k"]
-    coordinates: Float[Tensor, "... k b"]
-
-    @property
-    def norms(self) -> Float[Tensor, "... k"]:
-        """The length of each code, which is how strongly its block fires."""
-        return self.coordinates.norm(dim=-1)
-
-
-Edit = Callable[[Codes], Codes]
+CodeEdit = Callable[[Codes], Codes]
 
 
 class DictionaryModule(torch.nn.Module):
@@ -45,15 +27,17 @@ class DictionaryModule(torch.nn.Module):
     `requires_grad_()`. It computes in its weights' type, on their device, and returns the input's type and device.
 
     Attributes:
-        site: Where in a model the dictionary reads, or None if that is unknown.
+        reads: Where in a model its input comes from, or None if that is unknown. `site` is the same.
+        writes: Where its output belongs.
         k: How many blocks are active for a token, or None where thresholds decide.
     """
 
     def __init__(self, dictionary: DictionaryRecord):
         super().__init__()
         self.kind = dictionary.kind
-        self.traits = dictionary.traits
-        self.site = dictionary.site
+        self.rule = dictionary.rule
+        self.site = self.reads = dictionary.reads
+        self.writes = dictionary.writes
         self.k = dictionary.k
         self.max_norm = float(dictionary.normalization.max_norm)
         self.frames = _frozen(dictionary.frames)
@@ -63,6 +47,8 @@ class DictionaryModule(torch.nn.Module):
         self.threshold = _frozen(dictionary.threshold)
         self.register_buffer("mean", torch.tensor(dictionary.normalization.mean))
         self.register_buffer("scale", torch.tensor(dictionary.normalization.scale))
+        self.register_buffer("output_mean", torch.tensor(dictionary.output_normalization.mean), persistent=False)
+        self.register_buffer("output_scale", torch.tensor(dictionary.output_normalization.scale), persistent=False)
 
     def extra_repr(self) -> str:
         """Returns what `print` shows of the module."""
@@ -83,12 +69,8 @@ class DictionaryModule(torch.nn.Module):
         """
         self._check_activations(x)
         rows = x.reshape(-1, x.shape[-1]).to(self.frames)
-        parts = [self._encode_rows(chunk) for chunk in rows.split(self._rows_at_once)]
-        slots = max(part.blocks.shape[1] for part in parts)
-        parts = [_widened(part, slots) for part in parts]
-        blocks = torch.cat([part.blocks for part in parts])
-        coordinates = torch.cat([part.coordinates for part in parts])
-        return Codes(blocks.view(*x.shape[:-1], slots), coordinates.view(*x.shape[:-1], *coordinates.shape[1:]))
+        codes = Codes.join([self._encode_rows(chunk) for chunk in rows.split(self._rows_at_once)])
+        return Codes(*(part.view(*x.shape[:-1], *part.shape[1:]) for part in codes))
 
     def decode(self, codes: Codes) -> Float[Tensor, "... d"]:
         """Returns the raw activations that the codes stand for, in the module's type and on its device.
@@ -103,7 +85,7 @@ class DictionaryModule(torch.nn.Module):
         coordinates = codes.coordinates.reshape(-1, slots, size).to(self.frames)
         chunks = zip(blocks.split(self._rows_at_once), coordinates.split(self._rows_at_once), strict=True)
         normalized = torch.cat([self._decode_rows(*chunk) for chunk in chunks])
-        return (self.mean + normalized / self.scale).view(*leading, width)
+        return (self.output_mean + normalized / self.output_scale).view(*leading, width)
 
     def keeps(self, x: Float[Tensor, "... d"]) -> Bool[Tensor, "..."]:
         """Returns the mask that training used: False for tokens of outlying norm, and for rows of zeros."""
@@ -115,8 +97,9 @@ class DictionaryModule(torch.nn.Module):
         self,
         x: Float[Tensor, "... T d"],
         where: Bool[Tensor, "... T"] | None = None,
-        edit: Edit | None = None,
+        edit: CodeEdit | None = None,
         keep_error: bool = False,
+        target: Float[Tensor, "... T d"] | None = None,
     ) -> Float[Tensor, "... T d"]:
         """Returns the activations, with the reconstruction in place of each token that the dictionary is meant for.
 
@@ -128,7 +111,9 @@ class DictionaryModule(torch.nn.Module):
                 delimiters are left out. For most models that is only the first token, BOS.
             edit: Takes the `Codes` of all the tokens, and returns those to decode in their place.
             keep_error: Add back what the dictionary fails to reconstruct, so that only `edit` changes anything.
+            target: The activations to replace, from the place that the dictionary writes. By default they are `x`.
         """
+        target = x if target is None else target
         is_replaced = self.keeps(x)
         if where is None:
             if x.ndim < 2:
@@ -147,8 +132,8 @@ class DictionaryModule(torch.nn.Module):
             edited = edit(Codes(codes.blocks.clone(), codes.coordinates.clone()))
         replacement = self.decode(edited)
         if keep_error:
-            replacement = x + (replacement - self.decode(codes)).to(x.device)
-        return torch.where(is_replaced, replacement.to(x), x)
+            replacement = target + (replacement - self.decode(codes)).to(target.device)
+        return torch.where(is_replaced, replacement.to(target), target)
 
     def _between_delimiters(self, length: int) -> Bool[Tensor, " T"]:
         delimiters = self.site and self.site.delimiters
@@ -159,32 +144,13 @@ class DictionaryModule(torch.nn.Module):
     def _encode_rows(self, x: Float[Tensor, "N d"]) -> Codes:
         encoder = self.frames if self.encoder is None else self.encoder
         normalized = self.scale * (x - self.mean)
-        codes = (normalized @ encoder.flatten(0, 1).T).unflatten(1, encoder.shape[:2]) * self.gain[:, None]
+        z = (normalized @ encoder.flatten(0, 1).T).unflatten(1, encoder.shape[:2]) * self.gain[:, None]
         if self.bias is not None:
-            codes = codes + self.bias
-        blocks, is_active = self._select(codes.detach())
+            z = z + self.bias
+        precise = z.detach().to(torch.promote_types(z.dtype, torch.float32))  # in bfloat16, many scores would tie
+        blocks = self.rule.choose(precise, self.k, self.threshold)
         # Unlike `gather`, indexing does not keep all the blocks' codes for the backward pass.
-        coordinates = codes[torch.arange(len(x), device=x.device)[:, None], blocks]
-        if self.traits.is_shrunk:
-            norms = torch.where(is_active, coordinates.norm(dim=-1), 1)
-            coordinates = coordinates * (1 - self.threshold[blocks] / norms)[..., None]
-        chosen = Codes(torch.where(is_active, blocks, -1), coordinates * is_active[..., None])
-        return _strongest_first(chosen) if self.traits.is_anchored else chosen
-
-    @torch.no_grad()
-    def _select(self, codes: Float[Tensor, "N G b"]) -> tuple[Int[Tensor, "N k"], Bool[Tensor, "N k"]]:
-        """Returns the blocks of highest score, best first, and whether each of them is active."""
-        codes = codes.to(torch.promote_types(codes.dtype, torch.float32))  # in bfloat16, many norms would tie
-        ranks_by_first = self.traits.is_rectified or self.traits.is_anchored
-        scores = codes[..., 0].relu() if ranks_by_first else codes.norm(dim=-1)
-        slots = self.k
-        if self.traits.is_thresholded:
-            scores = (scores - self.threshold).relu() if self.traits.is_shrunk else scores * (scores > self.threshold)
-            slots = max([1, *scores.count_nonzero(dim=1).tolist()])
-        top = scores.topk(slots)
-        if ranks_by_first or self.traits.is_thresholded:
-            return top.indices, top.values != 0  # a NaN stays active, so that it shows in the result
-        return top.indices, torch.ones_like(top.indices, dtype=torch.bool)
+        return self.rule.codes(blocks, z[torch.arange(len(x))[:, None], blocks], self.threshold)
 
     def _decode_rows(self, blocks: Int[Tensor, "N k"], coordinates: Float[Tensor, "N k b"]) -> Float[Tensor, "N d"]:
         """Uses a dense matmul, which every device has in every type. Gathering frames would take [N, k, b, d]."""
@@ -241,19 +207,6 @@ def load_module(
     if not isinstance(dictionary, DictionaryRecord):
         dictionary = load_dictionary(dictionary)
     return DictionaryModule(dictionary).to(device=device, dtype=dtype)
-
-
-def _strongest_first(codes: Codes) -> Codes:
-    """Sorts each token's slots by the norms of their codes. Empty slots stay last."""
-    order = codes.coordinates.detach().norm(dim=-1).argsort(dim=1, descending=True, stable=True)
-    tokens = torch.arange(len(order), device=order.device)[:, None]
-    return Codes(codes.blocks[tokens, order], codes.coordinates[tokens, order])
-
-
-def _widened(codes: Codes, slots: int) -> Codes:
-    """Returns the codes with empty slots added at the end."""
-    more = slots - codes.blocks.shape[1]
-    return Codes(pad(codes.blocks, (0, more), value=-1), pad(codes.coordinates, (0, 0, 0, more)))
 
 
 def _frozen(array: np.ndarray | None) -> Any:

@@ -12,7 +12,8 @@ from torch import Tensor
 from bsf_jax.errors import BsfError
 from bsf_jax.exchange.importers import UNKNOWN_SITE_ADVICE
 from bsf_jax.formats.site import Delimiters, Site
-from bsf_jax.torch.module import DictionaryModule, Edit, type_and_shape
+from bsf_jax.place import Place
+from bsf_jax.torch.module import CodeEdit, DictionaryModule, type_and_shape
 from bsf_jax.torch.passes import Passes
 from bsf_jax.torch.sites import (
     find_layers,
@@ -28,7 +29,9 @@ _log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def spliced(model: Any, module: DictionaryModule, edit: Edit | None = None, keep_error: bool = False) -> Iterator[None]:
+def spliced(
+    model: Any, module: DictionaryModule, edit: CodeEdit | None = None, keep_error: bool = False
+) -> Iterator[None]:
     """Inside a `with` block, puts the dictionary's reconstruction in place of the model's activations at its site.
 
     It works for calls of the model and for `model.generate`. These pass through unchanged: the tokens that open and
@@ -41,23 +44,29 @@ def spliced(model: Any, module: DictionaryModule, edit: Edit | None = None, keep
         edit: Takes the `Codes` of each pass, with leading axes [n, T], and returns those to decode in their place.
         keep_error: Add back what the dictionary fails to reconstruct, so that only `edit` changes anything.
     """
-    site = _checked_site(model, module)
-    layer = find_layers(model)[site.layer]
-    passes = Passes(model, _delimiters(model, site))
+    reads, writes = _checked_sites(model, module)
+    layers = find_layers(model)
+    passes = Passes(model, _delimiters(model, reads))
+    inputs: list[Tensor] = []  # from the place that it reads, until the pass reaches the place that it writes
 
-    def replace(x: Tensor) -> Tensor | None:
+    def read(x: Tensor) -> None:
+        inputs[:] = [x]
+
+    def write(target: Tensor) -> Tensor | None:
         if _is_finding_a_sublayer.get():
             return None
+        x = inputs.pop()
         where = passes.tokens_to_replace()
         if where.numel() != x.shape[:-1].numel():
             raise BsfError(
                 f"The model was given {tuple(where.shape)} tokens, but its activations have shape {tuple(x.shape)}. "
                 "Hook `module.splice` yourself, and give it `where`."
             )
-        by_token = x.reshape(*where.shape, x.shape[-1])  # some MLPs join the first two axes
-        return module.splice(by_token, where, edit, keep_error).reshape(x.shape)
+        x = x.reshape(*where.shape, -1)  # some MLPs join the first two axes
+        return module.splice(x, where, edit, keep_error, target.reshape(x.shape)).reshape(target.shape)
 
-    with hook_output(_module_at(model, layer, site), replace), passes.watching(layer):
+    source, destination = (_module_at(model, layers, site.place) for site in (reads, writes))
+    with hook_output(source, read), hook_output(destination, write), passes.watching(layers[writes.layer]):
         yield
 
 
@@ -69,37 +78,38 @@ def _delimiters(model: Any, site: Site) -> Delimiters | None:
     return Delimiters(opening=(bos,)) if isinstance(bos, int) else None
 
 
-def _checked_site(model: Any, module: DictionaryModule) -> Site:
-    """Returns the dictionary's site, after checking that the model has it."""
+def _checked_sites(model: Any, module: DictionaryModule) -> tuple[Site, Site]:
+    """Returns where the dictionary reads and writes, after checking that the model has those places."""
     if not isinstance(module, DictionaryModule):
         raise BsfError(f"module must come from load_module, and this is {type_and_shape(module)}.")
     if not is_transformers_model(model):
         raise BsfError(
             f"model must be from transformers, not {type_and_shape(model)}. Elsewhere, hook `module.splice`."
         )
-    site = module.site
-    if site is None:
+    site = module.reads
+    if site is None or module.writes is None:
         raise BsfError(f"The dictionary does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
     config = model.config.get_text_config()
     width = module.frames.shape[2]
-    if config.hidden_size != width or site.layer >= config.num_hidden_layers:
+    if config.hidden_size != width or max(site.layer, module.writes.layer) >= config.num_hidden_layers:
         raise BsfError(
             f"The dictionary reads {site.describe()}, of width {width}. "
             f"This model has {config.num_hidden_layers} layers, of width {config.hidden_size}."
         )
     if not site.matches(dataclasses.replace(site, model=model.name_or_path, revision="")):
         _log.warning(f"The dictionary was trained on {site.model}, and this model is {model.name_or_path}.")
-    return site
+    return site, module.writes
 
 
-def _module_at(model: Any, layer: Any, site: Site) -> Any:
-    """Returns the part of a layer whose output is the site."""
-    if site.kind == "residual":
+def _module_at(model: Any, layers: Any, place: Place) -> Any:
+    """Returns the layer, or the part of it, whose output is the place."""
+    layer = layers[place.layer]
+    if place.site == "residual":
         return layer
     stack = models_around(model, layer)[-1]
     token_ids = some_tokens(model.config.get_text_config().vocab_size).to(model.device)
     before = _is_finding_a_sublayer.set(True)  # a dictionary that is already spliced in would hide how a layer adds up
     try:
-        return find_sublayers(layer, lambda: stack(input_ids=token_ids))[site.kind]
+        return find_sublayers(layer, lambda: stack(input_ids=token_ids))[place.site]
     finally:
         _is_finding_a_sublayer.reset(before)

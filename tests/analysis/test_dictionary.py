@@ -38,16 +38,13 @@ def test_ties_go_to_the_lower_id():
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_follows_its_rule_however_the_work_is_cut(kind, monkeypatch):
     monkeypatch.setattr("bsf_jax.analysis.dictionary._WORKING_FLOATS", 5000)
-    monkeypatch.setattr("bsf_jax.analysis.threads._FLOATS_PER_PART", 100)
-    monkeypatch.setattr("os.cpu_count", lambda: 3)
     dictionary = random_dictionary(kind, num_blocks=53)
-    traits = dictionary.traits
     x = 3 * np.random.default_rng(0).standard_normal((200, 12))
     every = np.einsum("g,gbd,nd->ngb", dictionary.gain, dictionary.encoder_rows, dictionary.normalization.apply(x))
-    every += 0 if traits.is_tied else dictionary.bias
-    scores = every[..., 0] if traits.is_anchored or traits.is_rectified else np.linalg.norm(every, axis=2)
-    cuts = dictionary.threshold if traits.is_thresholded else np.sort(scores)[:, -5:-4].clip(0)
-    shares = (1 - cuts / scores).clip(0) if traits.is_shrunk else scores > cuts
+    every += 0 if kind in ("grassmannian", "anchored") else dictionary.bias
+    scores = every[..., 0] if kind in ("anchored", "sae", "jumprelu_sae") else np.linalg.norm(every, axis=2)
+    cuts = np.sort(scores)[:, -5:-4].clip(0) if dictionary.k else dictionary.threshold
+    shares = (1 - cuts / scores).clip(0) if kind == "soft_group_lasso" else scores > cuts
     codes = dictionary.encode(x)
     np.testing.assert_allclose(as_dense(codes, 53), every * shares[..., None], atol=1e-5)
     assert (np.diff(codes.norms) <= 1e-6).all()
@@ -81,6 +78,7 @@ def test_the_export_has_the_documented_format(tmp_path):
         **{"format_version": 1, "kind": "grassmannian", "k": 4, "max_norm": 50.0, "config": {"seed": 0}, "metrics": {}},
         **{"model": "some/model", "revision": "abc", "layer": 6, "site": "residual", "context_length": 128, "data": {}},
         **{"compute_dtype": "auto", "fingerprint": "", "delimiters": None},
+        "rule": {"rows": None, "floor": None, "cut": "top_k", "shrinkage": 0.0},
     }
     loaded = load_dictionary(tmp_path)
     assert loaded.site == original.site
@@ -108,7 +106,12 @@ def test_analysis_imports_no_framework(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"kind": "relu"}, "kind 'relu'"), ({"format_version": 2}, "version 2"), ({"k": 21}, "k=21")],
+    [
+        ({"kind": "relu"}, "kind 'relu'"),
+        ({"format_version": 2}, "version 2"),
+        ({"k": 21}, "k=21"),
+        ({"rule": {"rows": 1}}, "not the rule of the kind grassmannian"),
+    ],
 )
 def test_unknown_exports_are_refused(tmp_path, change, message):
     write_dictionary(tmp_path, random_dictionary())

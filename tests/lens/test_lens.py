@@ -16,10 +16,11 @@ from bsf_jax import Lens, left_out, lm
 from bsf_jax.analysis import load_codes, toy_codes
 from bsf_jax.corpus.tokenizer import Tokenizer
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.site import SITE_KINDS, Delimiters, Site
+from bsf_jax.formats.site import Delimiters, Site
 from bsf_jax.formats.spelling import Spelling
 from bsf_jax.kinds import KINDS
 from bsf_jax.lens.texts import Tokens
+from bsf_jax.place import SITE_KINDS
 from tests.helpers import as_dense, random_dictionary
 
 PROMPT = "abc de fgh ab"

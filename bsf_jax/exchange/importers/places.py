@@ -7,7 +7,8 @@ import re
 
 from bsf_jax.errors import BsfError
 from bsf_jax.exchange.importers.model_names import adds_plain_sublayer_outputs, has_norms_after_sublayers, hub_name
-from bsf_jax.formats.site import HOOKS, Site
+from bsf_jax.formats.site import Site
+from bsf_jax.place import HOOKS
 
 _INSIDE_A_LAYER = re.compile(
     r"((model|language_model|transformer|gpt_neox|decoder|backbone)\.)*(blocks|layers|h)\.(?P<layer>\d+)(\.(?P<part>.+))?"

@@ -9,7 +9,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.exchange.importers import saelens_usage
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.site import HOOKS
+from bsf_jax.place import HOOKS
 
 WEIGHTS = "sae_weights.safetensors"
 CONFIG = "cfg.json"
