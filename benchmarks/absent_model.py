@@ -148,7 +148,8 @@ def trace_capture(model, layer, mesh, context_length):
     used = model.spec.attention[: layer + 1]
     for attention, count in collections.Counter(used).items():
         weights = weights_of(used.index(attention))
-        programs.append((decoder.apply_layer.trace(weights, residual, ids, None, model.spec, attention, by_row), count))
+        stage = decoder.Stage(model.spec, attention, by_row)
+        programs.append((decoder.advance.trace(stage, weights, decoder.State(residual), ids, None), count))
     return programs
 
 

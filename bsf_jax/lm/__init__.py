@@ -7,10 +7,12 @@ import os
 from bsf_jax.errors import BsfError
 from bsf_jax.lm.architectures import decoder_spec
 from bsf_jax.lm.in_jax import JaxModel
-from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Place, Tokens
+from bsf_jax.lm.model import Gradient, LanguageModel
+from bsf_jax.lm.reads_and_edits import LOGITS, NEXT_LOGITS, Edit, Replacement, Tokens
 from bsf_jax.lm.repository import Repository
+from bsf_jax.place import Place
 
-__all__ = ["Edit", "Gradient", "LanguageModel", "Place", "Tokens", "load"]
+__all__ = ["LOGITS", "NEXT_LOGITS", "Edit", "Gradient", "LanguageModel", "Place", "Replacement", "Tokens", "load"]
 
 _log = logging.getLogger(__name__)
 

@@ -20,6 +20,7 @@ from jaxtyping import Array, Float, Int
 from bsf_jax.lm.attention import Attention, AttentionWeights, KeyCache
 from bsf_jax.lm.linear_attention import LinearAttention, LinearAttentionWeights, StateCache
 from bsf_jax.lm.parts import Affine, Norm, capped, linear
+from bsf_jax.lm.reads_and_edits import SITES
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -84,136 +85,72 @@ def embed(
     return jax.lax.with_sharding_constraint(residual, by_row)
 
 
-class Paused(NamedTuple):
-    """A layer that has run up to its MLP or attention site. `finish_layer` goes on from here."""
+class State(NamedTuple):
+    """A pass that has run up to a site. The activations can be read or replaced before it goes on."""
 
     activations: Float[Array, "n T d"]
-    stream: Float[Array, "n T d"]  # the residual stream that they are added to
+    stream: Float[Array, "n T d"] | None = None  # the residual stream that they are added to, unless they are it
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "attention", "by_row"), donate_argnames="cache")
-def apply_layer(
-    layer: Layer,
-    residual: Float[Array, "n T d"],
-    positions: Int[Array, "n T"],
-    cache: Cache | None,
-    spec: DecoderSpec,
-    attention: Attention | LinearAttention,
-    by_row: NamedSharding,
-) -> tuple[Float[Array, "n T d"], Cache | None]:
-    """Runs a whole layer. Returns the residual stream that leaves it, and the cache with these tokens added.
+class Stage(NamedTuple):
+    """The part of a layer that is run at once. It is a static argument, so layers of one kind share a program."""
 
-    `positions` counts from 0 in each window of a row, and is -1 for padding. Layers of one kind share a program.
+    spec: DecoderSpec
+    attention: Attention | LinearAttention
+    by_row: NamedSharding
+    sites: tuple[str, ...] = SITES  # those that it computes, in order
+
+
+@functools.partial(jax.jit, static_argnames="stage", donate_argnames="cache")
+def advance(
+    stage: Stage, layer: Layer, state: State, positions: Int[Array, "n T"], cache: Cache | None
+) -> tuple[State, Cache | None]:
+    """Runs a layer, or a part of it. Returns the state at the stage's last site, and the cache with these tokens added.
+
+    `positions` counts from 0 in each window of a row, and is -1 for padding.
     """
-    run = functools.partial(_run_layer, spec, attention)
-    return _on_each_device(run, by_row, layer, residual, positions, cache)
+    return _on_each_device(functools.partial(_advance, stage), stage.by_row, layer, state, positions, cache)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "attention", "site", "by_row"), donate_argnames="cache")
-def start_layer(
-    layer: Layer,
-    residual: Float[Array, "n T d"],
-    positions: Int[Array, "n T"],
-    cache: Cache | None,
-    spec: DecoderSpec,
-    attention: Attention | LinearAttention,
-    site: str,
-    by_row: NamedSharding,
-) -> tuple[Paused, Cache | None]:
-    """Like `apply_layer`, but stops at the MLP or attention site, so that its activations can be read or replaced."""
-    run = functools.partial(_run_to_site, spec, attention, site)
-    return _on_each_device(run, by_row, layer, residual, positions, cache)
+@functools.partial(jax.jit, static_argnames="stage")
+def advance_gradient(stage: Stage, layer: Layer, state: State, positions: Int[Array, "n T"], gradient: State) -> State:
+    """Carries a gradient from the result of `advance` back to `state`. It runs the stage again to do so."""
+
+    def backward(layer: Layer, state: State, positions: Array, gradient: State) -> State:
+        _, pull_back = jax.vjp(lambda state: _advance(stage, layer, state, positions, None)[0], state)
+        return pull_back(gradient)[0]
+
+    return _on_each_device(backward, stage.by_row, layer, state, positions, gradient)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "site", "by_row"))
-def finish_layer(
-    layer: Layer, paused: Paused, spec: DecoderSpec, site: str, by_row: NamedSharding
-) -> Float[Array, "n T d"]:
-    """Runs the rest of a layer from its MLP or attention site. Returns the residual stream that leaves the layer."""
-    return _on_each_device(functools.partial(_run_from_site, spec, site), by_row, layer, paused)
+class Head(NamedTuple):
+    """The final norm's weights, and the output matrix."""
+
+    norm: Affine
+    rows: Float[Array, "vocabulary d"]
 
 
 @functools.partial(jax.jit, static_argnames="spec")
 def unembed(
-    norm: Affine, rows: Float[Array, "vocabulary d"], residual: Float[Array, "n T d"], spec: DecoderSpec
-) -> Float[Array, "n T vocabulary"]:
-    """Returns the logits for the residual stream that left the last layer."""
-    return capped(linear(Affine(rows), spec.norm(norm, residual), jnp.float32), spec.logit_cap)
+    spec: DecoderSpec, head: Head, residual: Float[Array, "n T d"], columns: Int[Array, " n"] | None
+) -> Float[Array, "n *T vocabulary"]:
+    """Returns the logits for the residual stream that left the last layer: all, or those of one column in each row."""
+    if columns is not None:
+        return unembed(spec, head, jnp.take_along_axis(residual, columns[:, None, None], axis=1), None)[:, 0]
+    return capped(linear(Affine(head.rows), spec.norm(head.norm, residual), jnp.float32), spec.logit_cap)
 
 
 @functools.partial(jax.jit, static_argnames="spec")
-def unembed_last(
-    norm: Affine,
-    rows: Float[Array, "vocabulary d"],
-    residual: Float[Array, "n T d"],
-    last: Int[Array, " n"],
+def unembed_gradient(
     spec: DecoderSpec,
-) -> Float[Array, "n vocabulary"]:
-    """Like `unembed`, for one position of each row."""
-    return unembed(norm, rows, jnp.take_along_axis(residual, last[:, None, None], axis=1), spec)[:, 0]
-
-
-@functools.partial(jax.jit, static_argnames="spec")
-def unembed_last_gradient(
-    norm: Affine,
-    rows: Float[Array, "vocabulary d"],
+    head: Head,
     residual: Float[Array, "n T d"],
-    last: Int[Array, " n"],
-    targets: Int[Array, "n m"],
-    weights: Float[Array, "n m"],
-    spec: DecoderSpec,
-) -> tuple[Float[Array, "n T d"], Float[Array, " n"]]:
-    """Returns the gradient at `residual` of each row's score, and the scores.
-
-    A score is the weighted sum of the targets' log probabilities after position `last`.
-    """
-
-    def total(residual: Array) -> tuple[Array, Array]:
-        log_probabilities = jax.nn.log_softmax(unembed_last(norm, rows, residual, last, spec))
-        scores = (weights * jnp.take_along_axis(log_probabilities, targets, axis=1)).sum(1)
-        return scores.sum(), scores
-
-    return jax.grad(total, has_aux=True)(residual)
-
-
-@functools.partial(jax.jit, static_argnames=("spec", "attention", "by_row"))
-def apply_layer_gradient(
-    layer: Layer,
-    residual: Float[Array, "n T d"],
-    positions: Int[Array, "n T"],
-    gradient: Float[Array, "n T d"],
-    spec: DecoderSpec,
-    attention: Attention | LinearAttention,
-    by_row: NamedSharding,
+    columns: Int[Array, " n"] | None,
+    gradient: Float[Array, "n *T vocabulary"],
 ) -> Float[Array, "n T d"]:
-    """Carries a gradient from a layer's output back to its input, `residual`. It runs the layer again to do so."""
-
-    def backward(layer: Layer, residual: Array, positions: Array, gradient: Array) -> Array:
-        def forward(x: Array) -> Array:
-            return _run_layer(spec, attention, layer, x, positions, None)[0]
-
-        _, pull_back = jax.vjp(forward, residual)
-        return pull_back(gradient)[0]
-
-    return _on_each_device(backward, by_row, layer, residual, positions, gradient)
-
-
-@functools.partial(jax.jit, static_argnames=("spec", "site", "by_row"))
-def finish_layer_gradient(
-    layer: Layer,
-    paused: Paused,
-    gradient: Float[Array, "n T d"],
-    spec: DecoderSpec,
-    site: str,
-    by_row: NamedSharding,
-) -> Float[Array, "n T d"]:
-    """Carries a gradient from a layer's output back to the activations at its MLP or attention site."""
-
-    def backward(layer: Layer, paused: Paused, gradient: Array) -> Array:
-        _, pull_back = jax.vjp(functools.partial(_run_from_site, spec, site, layer), paused)
-        return pull_back(gradient)[0].activations
-
-    return _on_each_device(backward, by_row, layer, paused, gradient)
+    """Carries a gradient from the result of `unembed` back to `residual`."""
+    _, pull_back = jax.vjp(lambda residual: unembed(spec, head, residual, columns), residual)
+    return pull_back(gradient)[0]
 
 
 def _on_each_device(function: Callable[..., Any], by_row: NamedSharding, layer: Layer, *arrays: Any) -> Any:
@@ -223,48 +160,28 @@ def _on_each_device(function: Callable[..., Any], by_row: NamedSharding, layer: 
     return mapped(layer, *arrays)
 
 
-def _run_layer(
-    spec: DecoderSpec,
-    attention: Callable[..., tuple[Array, Any]],
-    layer: Layer,
-    residual: Float[Array, "n T d"],
-    positions: Int[Array, "n T"],
-    cache: Cache | None,
-) -> tuple[Float[Array, "n T d"], Cache | None]:
-    at_mlp, cache = _run_to_site(spec, attention, "mlp", layer, residual, positions, cache)
-    return _run_from_site(spec, "mlp", layer, at_mlp), cache
+def _advance(
+    stage: Stage, layer: Layer, state: State, positions: Int[Array, "n T"], cache: Cache | None
+) -> tuple[State, Cache | None]:
+    norm = stage.spec.norm
+    activations, stream = state
+    if "attention" in stage.sites:
+        stream = activations
+        attend: Callable[..., tuple[Array, Cache | None]] = stage.attention
+        heads, cache = attend(layer.attention, norm(layer.attention_norm, stream), positions, cache, norm)
+        activations = norm(layer.attention_out_norm, linear(layer.attention_out, heads, jnp.float32))
+    assert stream is not None
+    if "mlp" in stage.sites:
+        attended = stream + activations
+        activations = _mlp(stage.spec, layer, norm(layer.mlp_norm, stream if stage.spec.is_parallel else attended))
+        stream = attended
+    if "residual" in stage.sites:
+        return State(stream + activations), cache
+    return State(activations, stream), cache
 
 
-def _run_to_site(
-    spec: DecoderSpec,
-    attention: Callable[..., tuple[Array, Any]],
-    site: str,
-    layer: Layer,
-    residual: Float[Array, "n T d"],
-    positions: Int[Array, "n T"],
-    cache: Cache | None,
-) -> tuple[Paused, Cache | None]:
-    norm = spec.norm
-    heads, cache = attention(layer.attention, norm(layer.attention_norm, residual), positions, cache, norm)
-    attention_output = norm(layer.attention_out_norm, linear(layer.attention_out, heads, jnp.float32))
-    at_attention = Paused(attention_output, residual)
-    if site == "attention":
-        return at_attention, cache
-    return _run_mlp(spec, layer, at_attention), cache
-
-
-def _run_from_site(spec: DecoderSpec, site: str, layer: Layer, paused: Paused) -> Float[Array, "n T d"]:
-    at_mlp = _run_mlp(spec, layer, paused) if site == "attention" else paused
-    return at_mlp.stream + at_mlp.activations
-
-
-def _run_mlp(spec: DecoderSpec, layer: Layer, at_attention: Paused) -> Paused:
-    """Goes from a layer's attention site to its MLP site."""
-    norm = spec.norm
+def _mlp(spec: DecoderSpec, layer: Layer, x: Float[Array, "n T d"]) -> Float[Array, "n T d"]:
     activate = ACTIVATIONS[spec.activation]
-    attended = at_attention.stream + at_attention.activations
-    x = norm(layer.mlp_norm, at_attention.stream if spec.is_parallel else attended)
     hidden = linear(layer.mlp_in, x)
     hidden = activate(linear(layer.mlp_gate, x)) * hidden if layer.mlp_gate else activate(hidden)
-    mlp_output = norm(layer.mlp_out_norm, linear(layer.mlp_out, hidden, jnp.float32))
-    return Paused(mlp_output, attended)
+    return spec.norm(layer.mlp_out_norm, linear(layer.mlp_out, hidden, jnp.float32))

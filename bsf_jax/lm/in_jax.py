@@ -1,28 +1,42 @@
 """The JAX back end. Each of this host's devices holds a share of every weight, and takes a share of the sequences."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 from tqdm import tqdm
 
 from bsf_jax.kernels.tiling import round_up
 from bsf_jax.lm import decoder, footprint
 from bsf_jax.lm.architectures import ARCHITECTURES, affine, decoder_spec
 from bsf_jax.lm.attention import Attention, fused_if_possible
-from bsf_jax.lm.linear_attention import LinearAttention
-from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Prompts, Replacement, Targets
-from bsf_jax.lm.parts import Affine
+from bsf_jax.lm.model import LanguageModel
+from bsf_jax.lm.reads_and_edits import (
+    NEXT_LOGITS,
+    SITES,
+    AnyEdit,
+    Cotangent,
+    Edit,
+    Output,
+    PulledBack,
+    Read,
+    Replacement,
+    Tokens,
+    cotangent_at,
+    depth,
+)
 from bsf_jax.lm.repository import Repository
 from bsf_jax.lm.weights import check_nothing_alters
+from bsf_jax.place import Place
 
 _AXIS = "devices"
 _SHORTEST_PADDED_PROMPT = 16
+_StepBack = Callable[[decoder.State], decoder.State]  # carries a gradient back through one stage
 
 
 class JaxModel(LanguageModel):
@@ -57,122 +71,122 @@ class JaxModel(LanguageModel):
             for attention in self.spec.attention
         )
 
-    def _activations(self, tokens: Prompts, layers: Sequence[int], site: str) -> list[Any]:
-        return self._packed_activations(tokens.ids, tokens.positions, layers, site)
+    def _run(self, tokens: Tokens, reads: Collection[Read], edits: Sequence[AnyEdit]) -> dict[Read, Any]:
+        are_prompts = NEXT_LOGITS in reads  # prompts come in all lengths, and a harvest's rows in only one
+        rows = _Rows(tokens, self._by_row, is_padded=are_prompts)
+        found = self._forward(rows, reads, edits)
+        return {read: rows.fetch(found[read]) if are_prompts else rows.trim(found[read]) for read in reads}
 
-    def _packed_activations(
-        self, ids: np.ndarray, positions: np.ndarray, layers: Sequence[int], site: str
-    ) -> list[Any]:
-        found = {}
-        sharded_positions = self._shard(positions)
-        residual = self._embed(ids, sharded_positions)
-        for index in self._loaded(range(max(layers) + 1)):
-            if index not in layers:
-                residual, _ = self._apply(index, residual, sharded_positions)
-                continue
-            found[index], finish, _ = self._pause(index, site, residual, sharded_positions)
-            if index < max(layers):
-                residual = finish(found[index])
-        return [_first_rows(len(ids), found[layer]) for layer in layers]
+    def _pull_back(
+        self, tokens: Tokens, cotangents: Mapping[Read, Cotangent], reads: Collection[Place], edits: Sequence[AnyEdit]
+    ) -> PulledBack:
+        rows = _Rows(tokens, self._by_row, is_padded=True)
+        steps_back: dict[Place, _StepBack] = {}
+        found = self._forward(rows, {*reads, *cotangents}, edits, steps_back=steps_back)
+        values = {read: rows.fetch(found[read]) for read in (*reads, *cotangents)}
 
-    def _logits(self, tokens: Prompts, replacement: Replacement | None) -> Any:
-        residual = self._last_residual(tokens, replacement)
-        return _first_rows(len(tokens.ids), decoder.unembed(*self._head, residual, self.spec))
+        given: dict[Place, Array] = {}
+        for read, cotangent in cotangents.items():
+            place = self._place_of(read)
+            array = rows.send(cotangent_at(values[read], cotangent))
+            if isinstance(read, Output):
+                array = decoder.unembed_gradient(self.spec, self._head, found[place], rows.columns(read), array)
+            given[place] = given.get(place, 0) + array
 
-    def _next_logits(self, tokens: Prompts, replacement: Replacement | None) -> np.ndarray:
-        padded = Prompts(_pad_prompts(tokens.ids), _pad_prompts(tokens.mask))
-        if replacement:
-            replacement = replacement._replace(activations=_pad_prompts(replacement.activations))
-        residual = self._last_residual(padded, replacement)
-        logits = decoder.unembed_last(*self._head, residual, self._shard(tokens.last), self.spec)
-        return np.array(logits)[: len(tokens.ids)]
+        places = sorted({*reads, *given, *steps_back}, key=depth, reverse=True)
+        zeros = jnp.zeros_like(found[places[0]])
+        gradient = decoder.State(zeros, None if places[0].site == "residual" else zeros)
+        gradients = {}
+        for place in places:
+            gradient = gradient._replace(activations=gradient.activations + given.get(place, zeros))
+            if place in reads:
+                gradients[place] = rows.fetch(gradient.activations)
+            if len(gradients) == len(reads):
+                break
+            gradient = steps_back[place](gradient)
+        return PulledBack(values, gradients)
 
-    def _last_residual(self, tokens: Prompts, replacement: Replacement | None) -> Float[Array, "n T d"]:
-        """Returns the residual stream that leaves the last layer."""
-        positions = self._shard(tokens.positions)
-        if replacement is None:
-            return self._run(range(self.num_layers), self._embed(tokens.ids, positions), positions)
-        layer, site, activations = replacement
-        residual = self._shard(activations)
-        if site != "residual":  # the rest of the stream is needed too, so the earlier layers must run
-            entering = self._run(range(layer), self._embed(tokens.ids, positions), positions)
-            _, finish, _ = self._pause(layer, site, entering, positions)
-            residual = finish(residual)
-        return self._run(range(layer + 1, self.num_layers), residual, positions)
-
-    def _gradient(self, tokens: Prompts, targets: Targets, layer: int, site: str, at: np.ndarray | None) -> Gradient:
-        count, length = tokens.ids.shape
-        padded = Prompts(_pad_prompts(tokens.ids), _pad_prompts(tokens.mask))
-        positions = self._shard(padded.positions)
-
-        entering = self._run(range(layer), self._embed(padded.ids, positions), positions)
-        activations, finish, _ = self._pause(layer, site, entering, positions)
-        if at is not None:
-            activations = self._shard(_pad_prompts(at))
-        residual = finish(activations)
-        inputs = {}
-        for index in self._loaded(range(layer + 1, self.num_layers)):
-            inputs[index] = residual
-            residual, _ = self._apply(index, residual, positions)
-
-        # Going back a layer at a time lets all layers of one kind share a program, however deep the model is.
-        gradient, log_probability = decoder.unembed_last_gradient(
-            *self._head, residual, self._shard(tokens.last), *map(self._shard, targets), self.spec
-        )
-        for index in reversed(inputs):
-            options = self.spec, self.spec.attention[index], self._by_row
-            gradient = decoder.apply_layer_gradient(self._layers[index], inputs[index], positions, gradient, *options)
-        if site == "attention":  # at the other sites, the activations go straight into the layer's output
-            paused = decoder.Paused(activations, entering)
-            gradient = decoder.finish_layer_gradient(
-                self._layers[layer], paused, gradient, self.spec, site, self._by_row
-            )
-        return Gradient(
-            np.array(activations)[:count, :length],
-            np.array(gradient)[:count, :length],
-            np.array(log_probability)[:count],
-        )
-
-    def _generate(self, prompts: Prompts, tokens: int, edit: Edit | None, temperature: float, seed: int) -> np.ndarray:
-        count, length = prompts.ids.shape
-        # The prompts and the caches take few sizes, so that a new prompt seldom needs a new program.
-        padding = _padded_length(length) - length
-        room = _padded_length(padding + length + tokens)
-        caches: list[Any] = [
-            jax.tree.map(self._shard, attention.empty_cache(count, room, jnp.dtype(self.dtype)))
-            for attention in self.spec.attention
-        ]
+    def _generate(
+        self, prompts: Tokens, count: int, edits: Sequence[Edit], temperature: float, seed: int
+    ) -> Int[np.ndarray, "n new"]:
+        rows = _Rows(prompts, self._by_row, is_padded=True)
+        room = _padded_length(rows.ids.shape[1] + count)
+        caches = {
+            index: jax.tree.map(rows.shard, attention.empty_cache(len(prompts.ids), room, jnp.dtype(self.dtype)))
+            for index, attention in enumerate(self.spec.attention)
+        }
         rng = np.random.default_rng(seed)
-        ids = np.pad(prompts.ids, [(0, 0), (padding, 0)])
-        positions = np.pad(prompts.positions, [(0, 0), (padding, 0)], constant_values=-1)
-        continued = np.empty((count, 0), np.int32)
-        while continued.shape[1] < tokens and not np.isin(continued, self.end_tokens).any(1).all():
-            logits = self._decode_step(ids, positions, caches, edit, padding)
-            padding = 0
+        continued = np.empty((len(prompts.ids), 0), np.int32)
+        while continued.shape[1] < count and not np.isin(continued, self.end_tokens).any(1).all():
+            logits = rows.fetch(self._forward(rows, [NEXT_LOGITS], edits, caches)[NEXT_LOGITS])
             noise = temperature * rng.gumbel(size=logits.shape) if temperature else 0
-            ids = (logits + noise).argmax(-1).astype(np.int32)
-            positions = positions[:, -1:] + 1
+            ids = (logits + noise).argmax(-1, keepdims=True).astype(np.int32)
+            rows = _Rows(Tokens(ids, rows.tokens.positions[:, -1:] + 1), self._by_row, is_padded=False)
             continued = np.concatenate([continued, ids], axis=1)
         return continued
 
-    def _decode_step(
-        self, ids: np.ndarray, positions: np.ndarray, caches: list[Any], edit: Edit | None, padding: int
-    ) -> Float[np.ndarray, "n 1 vocabulary"]:
-        """Returns the logits after the last of these tokens, and adds the tokens to `caches`.
+    def _forward(
+        self,
+        rows: "_Rows",
+        reads: Collection[Read],
+        edits: Sequence[AnyEdit],
+        caches: dict[int, decoder.Cache | None] | None = None,
+        steps_back: dict[Place, _StepBack] | None = None,
+    ) -> dict[Read, Array]:
+        """Runs the model as far as the last read, and returns the values at the reads, on the devices.
 
-        The edit does not see the first `padding` columns.
+        It pauses after each layer, and at each site that is read or edited.
+
+        Args:
+            rows: The tokens.
+            reads: With an output among them, the last layer's residual stream is returned too.
+            edits: The edits.
+            caches: Each layer's cache, to which the tokens are added.
+            steps_back: For each pause after the first read, it is given the step back to the pause before.
         """
-        sharded_positions = self._shard(positions)
-        residual = self._embed(ids, sharded_positions)
-        for index in self._loaded(range(self.num_layers)):
-            if edit and index == edit.layer:
-                found, finish, caches[index] = self._pause(index, edit.site, residual, sharded_positions, caches[index])
-                edited = np.array(found)[: len(ids)]
-                edited[:, padding:] = edit.apply(edited[:, padding:], ids[:, padding:])
-                residual = finish(self._shard(edited))
-            else:
-                residual, caches[index] = self._apply(index, residual, sharded_positions, caches[index])
-        return np.asarray(decoder.unembed(*self._head, residual[:, -1:], self.spec))[: len(ids)]
+        places = {self._place_of(read) for read in reads}
+        last = max(places, key=depth)
+        every_pause = {*places, *(edit.place for edit in edits), *map(Place, range(last.layer))}
+        pauses = sorted((place for place in every_pause if depth(place) <= depth(last)), key=depth)
+
+        # If the residual stream is replaced before anything is read, the layers up to there need not run.
+        first_read = min(depth(place) for place in places)
+        replaced = [edit for edit in edits if isinstance(edit, Replacement) and edit.site == "residual"]
+        skipping = [edit for edit in replaced if depth(edit.place) <= first_read]
+        start = max(skipping, key=lambda edit: edit.layer, default=None)
+        if start:
+            state = decoder.State(rows.send(start.activations))
+            pauses = pauses[pauses.index(start.place) :]
+        else:
+            state = decoder.State(decoder.embed(self._embedding, rows.ids, rows.positions, self.spec, self._by_row))
+        previous = start.place if start else Place(-1)
+        self._load(range(previous.layer + 1, last.layer + 1))
+
+        caches = caches or {}
+        found: dict[Read, Array] = {}
+        for place in pauses:
+            if place != previous:
+                layer = self._layers[place.layer]
+                sites = SITES[(depth(previous) + 1) % len(SITES) : SITES.index(place.site) + 1]
+                stage = decoder.Stage(self.spec, self.spec.attention[place.layer], self._by_row, sites)
+                if found and steps_back is not None:
+                    steps_back[place] = functools.partial(decoder.advance_gradient, stage, layer, state, rows.positions)
+                cache = caches.get(place.layer)
+                state, caches[place.layer] = decoder.advance(self._fused(stage), layer, state, rows.positions, cache)
+            for edit in edits:
+                if edit.place == place:
+                    state = state._replace(activations=rows.edited(state.activations, edit))
+            if place in places:
+                found[place] = state.activations
+            previous = place
+        for read in reads:
+            if isinstance(read, Output):
+                found[read] = decoder.unembed(self.spec, self._head, state.activations, rows.columns(read))
+        return found
+
+    def _place_of(self, read: Read) -> Place:
+        """An output is computed from the residual stream that leaves the last layer."""
+        return Place(self.num_layers - 1) if isinstance(read, Output) else read
 
     def _head_and_final_norm(self) -> tuple[np.ndarray, np.ndarray, bool]:
         norm = self.spec.norm
@@ -180,56 +194,19 @@ class JaxModel(LanguageModel):
         rows = self.repository.tensor(self._head_name) if self._head_name else self._tensor(self._architecture.tokens)
         return rows, gain, norm.centres
 
-    def _embed(self, ids: Int[np.ndarray, "n T"], positions: Int[Array, "n T"]) -> Float[Array, "n T d"]:
-        return decoder.embed(self._embedding, self._shard(ids), positions, self.spec, self._by_row)
+    def _fused(self, stage: decoder.Stage) -> decoder.Stage:
+        """Returns the stage with cuDNN's attention, where that can run."""
+        is_on_gpu = self._mesh.devices[0].platform == "gpu"
+        if isinstance(stage.attention, Attention) and is_on_gpu and self.dtype == "bfloat16":
+            return stage._replace(attention=fused_if_possible(stage.attention))
+        return stage
 
-    def _run(self, indices: range, residual: Array, positions: Array) -> Float[Array, "n T d"]:
-        """Runs some layers, one after another."""
-        for index in self._loaded(indices):
-            residual, _ = self._apply(index, residual, positions)
-        return residual
-
-    def _apply(
-        self, index: int, residual: Array, positions: Array, cache: decoder.Cache | None = None
-    ) -> tuple[Float[Array, "n T d"], decoder.Cache | None]:
-        options = self.spec, self._attention(index), self._by_row
-        return decoder.apply_layer(self._layers[index], residual, positions, cache, *options)
-
-    def _pause(
-        self, index: int, site: str, residual: Array, positions: Array, cache: decoder.Cache | None = None
-    ) -> tuple[Float[Array, "n T d"], Callable[[Array], Array], decoder.Cache | None]:
-        """Runs a layer up to a site.
-
-        Returns the activations there, a function that takes activations on to the layer's output, and the cache.
-        """
-        self._loaded(range(index, index + 1))
-        if site == "residual":
-            leaving, cache = self._apply(index, residual, positions, cache)
-            return leaving, lambda activations: activations, cache
-        layer = self._layers[index]
-        options = self.spec, self._attention(index), site, self._by_row
-        paused, cache = decoder.start_layer(layer, residual, positions, cache, *options)
-
-        def finish(activations: Array) -> Array:
-            changed = paused._replace(activations=activations)
-            return decoder.finish_layer(layer, changed, self.spec, site, self._by_row)
-
-        return paused.activations, finish, cache
-
-    def _attention(self, index: int) -> Attention | LinearAttention:
-        attention = self.spec.attention[index]
-        if isinstance(attention, Attention) and self._mesh.devices[0].platform == "gpu" and self.dtype == "bfloat16":
-            return fused_if_possible(attention)
-        return attention
-
-    def _loaded(self, indices: range) -> range:
-        """Puts these layers on the devices, and returns the indices. The host holds one layer at a time."""
+    def _load(self, indices: range) -> None:
+        """Puts these layers on the devices. The host holds one layer at a time."""
         if missing := [index for index in indices if index not in self._layers]:
             for index in tqdm(missing, desc="Loading the model", unit="layer", delay=10, leave=False):
-                self._layers[index] = self._to_devices(
-                    self._architecture.layer(self._tensor, self.config, index), axis=0
-                )
-        return indices
+                weights = self._architecture.layer(self._tensor, self.config, index)
+                self._layers[index] = self._to_devices(weights, axis=0)
 
     @functools.cached_property
     def _embedding(self) -> decoder.Embedding:
@@ -238,13 +215,12 @@ class JaxModel(LanguageModel):
         return self._to_devices(decoder.Embedding(tokens, positions), axis=1)
 
     @functools.cached_property
-    def _head(self) -> tuple[Affine, Float[Array, "vocabulary d"]]:
-        """The final norm's weights and the output matrix, on the devices."""
+    def _head(self) -> decoder.Head:
         has_bias = self.spec.norm.centres
         norm = self._to_devices(affine(self._tensor, self._architecture.final_norm, has_bias), axis=0)
         if not self._head_name:
-            return norm, self._embedding.tokens
-        return norm, self._to_devices(self.repository.tensor(self._head_name), axis=1)
+            return decoder.Head(norm, self._embedding.tokens)
+        return decoder.Head(norm, self._to_devices(self.repository.tensor(self._head_name), axis=1))
 
     @functools.cached_property
     def _head_name(self) -> str | None:
@@ -274,9 +250,49 @@ class JaxModel(LanguageModel):
         # Without the wait, the host would read on, and hold every layer that is not yet sent.
         return jax.block_until_ready(jax.tree.map(send, weights))
 
-    def _shard(self, array: np.ndarray) -> Array:
-        """Shares an array's rows among the devices, and adds rows of zeros until every device has as many."""
-        padding = [(0, -len(array) % self._mesh.size)] + [(0, 0)] * (array.ndim - 1)
+
+class _Rows:
+    """The tokens of one pass, on the devices. It moves other arrays of that pass between the host and the devices.
+
+    Rows of zeros are added until every device has as many. If `is_padded`, columns are added on the left up to one of
+    few lengths, so that a new prompt seldom needs a new program. The host sees neither.
+    """
+
+    def __init__(self, tokens: Tokens, by_row: NamedSharding, is_padded: bool):
+        self.tokens = tokens
+        self._by_row = by_row
+        self._count, length = tokens.ids.shape
+        self._padding = _padded_length(length) - length if is_padded else 0
+        self.ids = self.shard(np.pad(tokens.ids, [(0, 0), (self._padding, 0)]))
+        self.positions = self.shard(np.pad(tokens.positions, [(0, 0), (self._padding, 0)], constant_values=-1))
+
+    def columns(self, output: Output) -> Int[Array, " n"] | None:
+        """Returns the column of each row at which an output is computed, or None for all columns."""
+        return self.shard(self.tokens.last + self._padding) if output is NEXT_LOGITS else None
+
+    def edited(self, activations: Float[Array, "n T d"], edit: AnyEdit) -> Float[Array, "n T d"]:
+        """Returns the activations after an edit."""
+        if isinstance(edit, Replacement):
+            return self.send(edit.activations)
+        return self.send(edit.apply(self.fetch(activations), self.tokens.ids))
+
+    def send(self, values: Float[ArrayLike, "n *T width"]) -> Array:
+        """Puts activations, logits or their gradients on the devices."""
+        array = np.asarray(values, np.float32)
+        return self.shard(np.pad(array, [(0, 0), (self._padding, 0), (0, 0)]) if array.ndim == 3 else array)
+
+    def fetch(self, values: Float[Array, "n *T width"]) -> np.ndarray:
+        """The inverse of `send`."""
+        array = np.array(values)[: self._count]
+        return array[:, self._padding :] if array.ndim == 3 else array
+
+    def trim(self, array: Array) -> Array:
+        """Drops the added rows, and leaves the others on the devices."""
+        return array if len(array) == self._count else array[: self._count]
+
+    def shard(self, array: np.ndarray) -> Array:
+        """Shares an array's rows among the devices."""
+        padding = [(0, -len(array) % self._by_row.mesh.size)] + [(0, 0)] * (array.ndim - 1)
         return jax.device_put(np.pad(array, padding), self._by_row)
 
 
@@ -290,16 +306,6 @@ def placement(shape: tuple[int, ...], dtype: str, mesh: Any, axis: int) -> tuple
     return dtype, NamedSharding(mesh, PartitionSpec(*axes))
 
 
-def _pad_prompts(array: np.ndarray) -> np.ndarray:
-    """Pads [n, T, ...] on the right to one of few lengths, so that a new prompt seldom needs a new program."""
-    length = array.shape[1]
-    return np.pad(array, [(0, 0), (0, _padded_length(length) - length)] + [(0, 0)] * (array.ndim - 2))
-
-
 def _padded_length(length: int) -> int:
     """Returns the next power of two, or for a long prompt the next multiple of 256."""
     return min(max(_SHORTEST_PADDED_PROMPT, 2 ** (length - 1).bit_length()), round_up(length, 256))
-
-
-def _first_rows(count: int, array: Array) -> Array:
-    return array if len(array) == count else array[:count]

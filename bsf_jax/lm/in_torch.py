@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,9 +16,22 @@ from jaxtyping import Bool, Float, Int
 from transformers.quantizers import AutoHfQuantizer
 
 from bsf_jax.errors import BsfError, cause_of
-from bsf_jax.lm.model import Edit, Gradient, LanguageModel, Prompts, Replacement, Targets
+from bsf_jax.lm.model import LanguageModel
+from bsf_jax.lm.reads_and_edits import (
+    LOGITS,
+    NEXT_LOGITS,
+    AnyEdit,
+    Cotangent,
+    Edit,
+    Output,
+    PulledBack,
+    Read,
+    Tokens,
+    cotangent_at,
+)
 from bsf_jax.lm.repository import Repository, is_passing
 from bsf_jax.lm.weights import check_nothing_alters
+from bsf_jax.place import Place
 from bsf_jax.torch.sites import (
     StopForward,
     check_chained,
@@ -52,7 +65,7 @@ class TorchModel(LanguageModel):
                 "or delete adapter_config.json if it is already merged into them."
             )
         self._may_use_cpu = may_use_cpu
-        self._modules: dict[tuple[int, str], Any] = {}  # by layer and site
+        self._modules: dict[Place, Any] = {}
         if not may_use_cpu and not self._has_accelerator() and jax.default_backend() != "cpu":
             raise BsfError(
                 f"{repository.name} needs PyTorch, and this PyTorch cannot use the host's "
@@ -73,69 +86,106 @@ class TorchModel(LanguageModel):
         positions = max(context_length, _POSITIONS_A_PASS)
         return positions * (4 * self.width + 3 * int(mlp_width)) * getattr(torch, self.dtype).itemsize
 
-    def image_activations(
-        self, pixels: Float[np.ndarray, "n 3 H W"], layers: Sequence[int], site: str = "residual"
+    def run_images(
+        self, pixels: Float[np.ndarray, "n 3 H W"], reads: Sequence[Place]
     ) -> list[Float[np.ndarray, "n T d"]]:
-        """Returns each layer's activations for some images. The patches come after any class and register tokens."""
+        """Like `run`, for images. The patches come after any class and register tokens."""
         inputs = {"pixel_values": torch.from_numpy(pixels).to(self._model.device, self._model.dtype)}
-        return self._capture(inputs, layers, site)
+        with torch.no_grad():
+            found = self._forward(inputs, reads)
+        return [found[place].numpy() for place in reads]
 
-    def _activations(self, tokens: Prompts, layers: Sequence[int], site: str) -> list[Any]:
-        return self._capture(self._inputs(tokens), layers, site)
+    def image_activations(self, pixels: np.ndarray, layers: Sequence[int], site: str = "residual") -> list[np.ndarray]:
+        """Returns `run_images` at one site of several layers."""
+        return self.run_images(pixels, [Place(layer, site) for layer in layers])
 
-    def _packed_activations(
-        self, ids: np.ndarray, positions: np.ndarray, layers: Sequence[int], site: str
-    ) -> list[Any]:
-        """Gives each window a row of its own, since not every model can keep the windows of a row apart."""
-        found = [np.zeros((ids.size, self.width), np.float32) for _ in layers]
-        for slots, mask in _unpacked(positions.ravel(), may_pad=self._ignores_padding):
-            captured = self._activations(Prompts(ids.ravel()[slots], mask), layers, site)
-            for whole, activations in zip(found, captured, strict=True):
-                whole[slots[mask]] = activations[mask]
-        return [whole.reshape(*ids.shape, self.width) for whole in found]
+    def _run(self, tokens: Tokens, reads: Collection[Read], edits: Sequence[AnyEdit]) -> dict[Read, Any]:
+        if edits or any(isinstance(read, Output) for read in reads):
+            return self._run_rows(tokens, reads, edits)
+        # Each window gets a row of its own, since not every model can keep the windows of a row apart.
+        found = {read: np.zeros((tokens.ids.size, self.width), np.float32) for read in reads}
+        for slots, mask in _unpacked(tokens.positions.ravel(), may_pad=self._ignores_padding):
+            windows = Tokens.from_mask(tokens.ids.ravel()[slots], mask)
+            for read, activations in self._run_rows(windows, reads).items():
+                found[read][slots[mask]] = activations[mask]
+        return {read: array.reshape(*tokens.ids.shape, self.width) for read, array in found.items()}
 
-    def _logits(self, tokens: Prompts, replacement: Replacement | None) -> Any:
-        inputs = self._inputs(tokens)
-        with contextlib.ExitStack() as hooks, torch.no_grad():
-            if replacement:
-                layer, site, activations = replacement
-                hooks.enter_context(self._hook(layer, site, inputs, lambda _: torch.tensor(activations)))
-            return _to_numpy(self._model(**inputs).logits)
+    def _run_rows(
+        self, tokens: Tokens, reads: Collection[Read], edits: Sequence[AnyEdit] = ()
+    ) -> dict[Read, np.ndarray]:
+        """Runs rows of one window each, in one pass."""
+        with torch.no_grad():
+            return {read: value.numpy() for read, value in self._forward(self._inputs(tokens), reads, edits).items()}
 
-    def _next_logits(self, tokens: Prompts, replacement: Replacement | None) -> np.ndarray:
-        return self._logits(tokens, replacement)[np.arange(len(tokens.ids)), tokens.last]
+    def _pull_back(
+        self, tokens: Tokens, cotangents: Mapping[Read, Cotangent], reads: Collection[Place], edits: Sequence[AnyEdit]
+    ) -> PulledBack:
+        with torch.enable_grad():
+            found = self._forward(self._inputs(tokens) | {"use_cache": False}, {*reads, *cotangents}, edits)
+        values = {read: _to_numpy(value) for read, value in found.items()}
+        gradients = torch.autograd.grad(
+            outputs=[found[read] for read in cotangents],
+            inputs=[found[place] for place in reads],
+            grad_outputs=[torch.tensor(cotangent_at(values[read], given)) for read, given in cotangents.items()],
+            materialize_grads=True,
+        )
+        return PulledBack(values, dict(zip(reads, map(_to_numpy, gradients), strict=True)))
 
-    def _gradient(self, tokens: Prompts, targets: Targets, layer: int, site: str, at: np.ndarray | None) -> Gradient:
-        inputs = self._inputs(tokens)
-        leaves = []
-
-        def start_graph(activations: torch.Tensor) -> torch.Tensor:
-            leaf = activations.to(torch.float32, copy=True) if at is None else torch.tensor(at)
-            leaves.append(leaf.requires_grad_())
-            return leaf.clone()  # a layer may go on to change it in place
-
-        with self._hook(layer, site, inputs, start_graph), torch.enable_grad():
-            logits = self._model(**inputs, use_cache=False).logits
-            rows = np.arange(len(logits))
-            of_targets = logits[rows, tokens.last].float().log_softmax(-1)[rows[:, None], targets.ids]
-            log_probability = (of_targets * torch.tensor(targets.weights).to(of_targets)).sum(1)
-            (gradient,) = torch.autograd.grad(log_probability.sum(), leaves)
-        return Gradient(_to_numpy(leaves[0]), _to_numpy(gradient), _to_numpy(log_probability))
-
-    def _generate(self, prompts: Prompts, tokens: int, edit: Edit | None, temperature: float, seed: int) -> np.ndarray:
+    def _generate(
+        self, prompts: Tokens, count: int, edits: Sequence[Edit], temperature: float, seed: int
+    ) -> Int[np.ndarray, "n new"]:
         model = self._model
         sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
         # The model's own config would bring its penalties and its sampling with it.
         model.generation_config = transformers.GenerationConfig(
-            max_new_tokens=tokens, eos_token_id=self.end_tokens or None, pad_token_id=0, **sampling
+            max_new_tokens=count, eos_token_id=self.end_tokens or None, pad_token_id=0, **sampling
         )
         inputs = self._inputs(prompts)
-        with contextlib.ExitStack() as hooks, torch.no_grad(), torch.random.fork_rng():
-            if edit:
-                hooks.enter_context(self._editing(edit, inputs))
+        ids = []  # of each pass so far
+
+        def edit(place: Place, activations: torch.Tensor) -> torch.Tensor:
+            return _edited(activations, place, edits, ids[-1])
+
+        with (
+            self._hooked({edit.place for edit in edits}, inputs, edit),
+            model.get_input_embeddings().register_forward_pre_hook(lambda _, arguments: ids.append(arguments[0])),
+            torch.no_grad(),
+            torch.random.fork_rng(),
+        ):
             torch.manual_seed(seed)
             whole = model.generate(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"])
         return whole[:, prompts.ids.shape[1] :].cpu().numpy()
+
+    def _forward(
+        self, inputs: dict[str, Any], reads: Collection[Read], edits: Sequence[AnyEdit] = ()
+    ) -> dict[Read, torch.Tensor]:
+        """Runs the model as far as the last read, and returns the values at the reads, in float32 on the CPU.
+
+        If gradients are enabled, the rest of the model is computed from those very tensors.
+        """
+        found: dict[Read, torch.Tensor] = {}
+        edited_places = {edit.place for edit in edits}
+
+        def visit(place: Place, activations: torch.Tensor) -> torch.Tensor | None:
+            x = activations.to("cpu", torch.float32, copy=True)
+            if place in edited_places:
+                x = _edited(x, place, edits, inputs["input_ids"])
+            if place in reads:
+                found[place] = x.requires_grad_() if torch.is_grad_enabled() else x
+            if found.keys() == set(reads):
+                raise StopForward
+            # It is copied, since a layer may go on to change it in place.
+            return x.clone() if place in edited_places or x.requires_grad else None
+
+        places = edited_places | {read for read in reads if isinstance(read, Place)}
+        with self._hooked(places, inputs, visit), contextlib.suppress(StopForward):
+            logits = self._model(**inputs).logits
+            if LOGITS in reads:
+                found[LOGITS] = logits.to("cpu", torch.float32)
+            if NEXT_LOGITS in reads:
+                last = inputs["attention_mask"].cumsum(1).argmax(1).cpu()
+                found[NEXT_LOGITS] = logits[torch.arange(len(last)), last].to("cpu", torch.float32)
+        return found
 
     def _head_and_final_norm(self) -> tuple[np.ndarray, np.ndarray, bool]:
         """Reads the gain from what reaches the head when chosen vectors leave the last layer, and checks it on another.
@@ -165,59 +215,37 @@ class TorchModel(LanguageModel):
             seen[:] = [_to_numpy(tensor).reshape(len(residuals), -1) for tensor in (arguments[0], output)]
 
         if isinstance(getattr(head, "weight", None), torch.Tensor):
-            tokens = Prompts(np.ones((1, len(residuals)), np.int32), np.ones((1, len(residuals)), bool))
             with head.register_forward_hook(keep):
-                self._logits(tokens, Replacement(self.num_layers - 1, "residual", residuals[None]))
+                self.logits(np.ones((1, len(residuals)), np.int32), replace=(self.num_layers - 1, residuals[None]))
         return seen
 
     @contextlib.contextmanager
-    def _editing(self, edit: Edit, inputs: dict[str, Any]) -> Iterator[None]:
-        """Applies an edit in every pass, with the token ids of that pass."""
-        ids = []
+    def _hooked(
+        self,
+        places: Collection[Place],
+        inputs: dict[str, Any],
+        function: Callable[[Place, torch.Tensor], torch.Tensor | None],
+    ) -> Iterator[None]:
+        """Calls `function` on each place and its activations [n, T, d]. It may return others to take their place.
 
-        def keep_ids(_module: Any, arguments: Any) -> None:
-            ids.append(arguments[0].cpu().numpy())
-
-        def apply(activations: torch.Tensor) -> torch.Tensor:
-            return torch.tensor(edit.apply(_to_numpy(activations), ids[-1]))
-
-        embedding = self._model.get_input_embeddings()
-        with self._hook(edit.layer, edit.site, inputs, apply), embedding.register_forward_pre_hook(keep_ids):
-            yield
-
-    def _capture(self, inputs: dict[str, Any], layers: Sequence[int], site: str) -> list[np.ndarray]:
-        found = {}
-
-        def keep(layer: int, activations: torch.Tensor) -> None:
-            found[layer] = _to_numpy(activations)
-            if layer == max(layers):
-                raise StopForward
-
-        with contextlib.ExitStack() as hooks, contextlib.suppress(StopForward), torch.no_grad():
-            for layer in sorted(layers, reverse=True):  # finding a sublayer runs the layers before it, still unhooked
-                hooks.enter_context(self._hook(layer, site, inputs, functools.partial(keep, layer)))
-            self._model(**inputs)
-        return [found[layer] for layer in layers]
-
-    def _hook(
-        self, layer: int, site: str, inputs: dict[str, Any], function: Callable[[torch.Tensor], torch.Tensor | None]
-    ) -> Any:
-        """Calls `function` on the activations [n, T, d] at a site. It may return others to take their place.
-
-        `inputs` are those of the coming pass. Returns the hook's handle.
+        `inputs` are those of the coming pass.
         """
         count = len(next(iter(inputs.values())))
-        module = self._module_at(layer, site, inputs)
+        modules = {place: self._module_at(place, inputs) for place in places}  # this runs the model, so it comes first
 
-        def with_three_axes(output: torch.Tensor) -> torch.Tensor | None:
-            changed = function(output.reshape(count, -1, self.width))
+        def with_three_axes(place: Place, output: torch.Tensor) -> torch.Tensor | None:
+            changed = function(place, output.reshape(count, -1, self.width))
             return None if changed is None else changed.to(output).reshape(output.shape)
 
-        return hook_output(module, with_three_axes)
+        with contextlib.ExitStack() as hooks:
+            for place, module in modules.items():
+                hooks.enter_context(hook_output(module, functools.partial(with_three_axes, place)))
+            yield
 
-    def _module_at(self, layer: int, site: str, inputs: dict[str, Any]) -> Any:
+    def _module_at(self, place: Place, inputs: dict[str, Any]) -> Any:
         """Finds a site by running the model on some tokens, or on the first image of `inputs`."""
-        if (layer, site) not in self._modules:
+        if place not in self._modules:
+            layer, site = place
             layers = find_layers(self._whole_model)
             is_text = "input_ids" in inputs
             ids = some_tokens(self.vocabulary_size).to(self._model.device)
@@ -231,23 +259,24 @@ class TorchModel(LanguageModel):
             if not self._modules:
                 check_chained(layers, run_model)
             found = {"residual": layers[layer]} if site == "residual" else find_sublayers(layers[layer], run_model)
-            self._modules |= {(layer, name): module for name, module in found.items()}
-        return self._modules[layer, site]
+            self._modules |= {Place(layer, name): module for name, module in found.items()}
+        return self._modules[place]
 
     @functools.cached_property
     def _ignores_padding(self) -> bool:
         """Whether the mask hides padding wholly. It does not from a convolution that looks ahead, for one."""
-        layers = [min(1, self.num_layers - 1)]
+        place = Place(min(1, self.num_layers - 1))
         ids = some_tokens(self.vocabulary_size).numpy()
-        (alone,) = self._activations(Prompts(ids[:, :4], np.ones((1, 4), bool)), layers, "residual")
-        (padded,) = self._activations(Prompts(ids, np.arange(ids.size)[None] < 4), layers, "residual")
+        alone = self._run_rows(Tokens.from_mask(ids[:, :4]), [place])[place]
+        padded = self._run_rows(Tokens.from_mask(ids, np.arange(ids.size)[None] < 4), [place])[place]
         errors = np.linalg.norm(padded[:, :4] - alone, axis=-1) / np.linalg.norm(alone, axis=-1)
         return errors.max() < _PADDING_TOLERANCE[self.dtype]
 
-    def _inputs(self, tokens: Prompts) -> dict[str, Any]:
-        inputs = {"input_ids": tokens.ids, "attention_mask": tokens.mask}
+    def _inputs(self, tokens: Tokens) -> dict[str, Any]:
+        mask = tokens.positions >= 0
+        inputs = {"input_ids": tokens.ids, "attention_mask": mask}
         # Only left padding needs positions. Otherwise the model's own are right, even where they do not start at 0.
-        if not tokens.mask[:, 0].all() and "position_ids" in inspect.signature(self._model.forward).parameters:
+        if not mask[:, 0].all() and "position_ids" in inspect.signature(self._model.forward).parameters:
             inputs["position_ids"] = np.maximum(tokens.positions, 0)
         return {name: torch.from_numpy(array).long().to(self._model.device) for name, array in inputs.items()}
 
@@ -325,6 +354,17 @@ class TorchModel(LanguageModel):
         return model.eval().requires_grad_(False)
 
 
+def _edited(x: torch.Tensor, place: Place, edits: Sequence[AnyEdit], token_ids: torch.Tensor) -> torch.Tensor:
+    """Returns the activations at a place after its edits. A gradient passes through them unchanged."""
+    values: Any = _to_numpy(x)
+    for edit in edits:
+        if edit.place == place:
+            values = edit.apply(values, token_ids.cpu().numpy()) if isinstance(edit, Edit) else edit.activations
+            values = np.array(values, np.float32)
+    edited = torch.from_numpy(values)
+    return edited + (x - x.detach()) if x.requires_grad else edited
+
+
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().to("cpu", torch.float32, copy=True).numpy()
 
@@ -337,8 +377,9 @@ def _unpacked(
     positions: Int[np.ndarray, " N"], may_pad: bool
 ) -> Iterator[tuple[Int[np.ndarray, "n T"], Bool[np.ndarray, "n T"]]]:
     """Yields passes with one window a row, longest first: where each token lies in `positions`, and the mask."""
-    starts = np.flatnonzero(positions == 0)
-    lengths = np.bincount(np.cumsum(positions == 0)[positions >= 0] - 1)
+    slots = np.flatnonzero(positions >= 0)
+    starts = np.flatnonzero(positions[slots] == 0)
+    lengths = np.diff(starts, append=len(slots))
     waiting = np.argsort(-lengths, kind="stable")
     while len(waiting):
         longest = lengths[waiting[0]]
@@ -346,5 +387,5 @@ def _unpacked(
         shortest = longest / 2 if may_pad else longest  # shorter ones would be mostly padding
         windows = windows[lengths[windows] >= shortest]
         mask = np.arange(longest) < lengths[windows, None]
-        yield starts[windows, None] + np.where(mask, np.arange(longest), 0), mask
+        yield slots[starts[windows, None] + np.where(mask, np.arange(longest), 0)], mask
         waiting = waiting[len(windows) :]

@@ -1,78 +1,43 @@
 """`LanguageModel`: what both back ends offer, and the checks of its arguments.
 
-Shapes: n sequences, T positions, d the model's width.
+There are two primitives. `run` reads and edits several places in one pass, and `pull_back` carries a gradient back to
+several places. The other methods that run the model are short forms of these two, except `generate`.
 
-A site is a place in a layer: `residual` is the residual stream that leaves the layer, before any final norm. `mlp` and
-`attention` are what that sublayer adds to the residual stream, after any norm on its output.
+Shapes: n sequences, T positions, d the model's width.
 """
 
 import abc
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Float, Int
+import scipy.special
+from jaxtyping import ArrayLike, Float, Int
 
 from bsf_jax.errors import BsfError
 from bsf_jax.lm.architectures import ARCHITECTURES
 from bsf_jax.lm.fingerprint import fingerprint
+from bsf_jax.lm.reads_and_edits import (
+    LOGITS,
+    NEXT_LOGITS,
+    SITES,
+    AnyEdit,
+    Cotangent,
+    Edit,
+    Mask,
+    Output,
+    PulledBack,
+    Read,
+    Replacement,
+    Tokens,
+)
 from bsf_jax.lm.repository import Repository
+from bsf_jax.place import Place
 
-Mask = Bool[ArrayLike, "n T"] | None  # false for padding, on either side
 _PREDICTING_CLASSES = ("CausalLM", "LMHead", "DoubleHeads", "ConditionalGeneration")
-
-
-class Place(NamedTuple):
-    """A site in one layer. Layers are counted from zero."""
-
-    layer: int
-    site: str = "residual"
-
-
-class Tokens(NamedTuple):
-    """Rows of token ids. A row may hold several windows end to end, and no window sees another."""
-
-    ids: Int[np.ndarray, "n T"]
-    positions: Int[np.ndarray, "n T"]  # counts from 0 in each window, and is -1 for padding
-
-
-class Edit(NamedTuple):
-    """A change to the activations at one site, made while the model runs.
-
-    Attributes:
-        layer: The layer, counted from zero.
-        function: Takes the activations [n, T, d] and the token ids [n, T], and returns the new activations.
-        site: `residual`, `mlp` or `attention`.
-    """
-
-    layer: int
-    function: Callable[[np.ndarray, np.ndarray], ArrayLike]
-    site: str = "residual"
-
-    def apply(self, activations: Float[np.ndarray, "n T d"], ids: Int[np.ndarray, "n T"]) -> Float[np.ndarray, "n T d"]:
-        """Calls the function, and checks the shape of its result."""
-        edited = np.asarray(self.function(activations, ids), np.float32)
-        if edited.shape != activations.shape:
-            raise BsfError(f"The edit's function must return shape {activations.shape}, not {edited.shape}.")
-        return edited
-
-
-class Replacement(NamedTuple):
-    """Activations that take the place of the model's own at one site."""
-
-    layer: int
-    site: str
-    activations: Float[np.ndarray, "n T d"]
-
-
-class Targets(NamedTuple):
-    """For each sequence, some next tokens, and the weights with which their log probabilities are summed."""
-
-    ids: Int[Any, "n m"]
-    weights: Float[Any, "n m"]
 
 
 class Gradient(NamedTuple):
@@ -81,23 +46,6 @@ class Gradient(NamedTuple):
     activations: Float[np.ndarray, "n T d"]
     gradient: Float[np.ndarray, "n T d"]  # of each sequence's log probability, with respect to its activations
     log_probability: Float[np.ndarray, " n"]  # with several targets, the weighted sum
-
-
-class Prompts(NamedTuple):
-    """Token ids that have been checked, and their mask."""
-
-    ids: Int[np.ndarray, "n T"]
-    mask: Bool[np.ndarray, "n T"]
-
-    @property
-    def positions(self) -> Int[np.ndarray, "n T"]:
-        """Each token's position, counted from its sequence's first token. Padding gets -1."""
-        return np.where(self.mask, self.mask.cumsum(1) - 1, -1).astype(np.int32)
-
-    @property
-    def last(self) -> Int[np.ndarray, " n"]:
-        """The column of each sequence's last token."""
-        return self.positions.argmax(1).astype(np.int32)
 
 
 class LanguageModel(abc.ABC):
@@ -110,6 +58,7 @@ class LanguageModel(abc.ABC):
         num_layers: The number of layers.
         vocabulary_size: The number of token ids. 0 for a vision model.
         repository: Its files, with the tokenizer.
+        fingerprint: Takes a layer, and returns a digest of the model up to it, which only its copies share.
     """
 
     backend: str
@@ -127,7 +76,42 @@ class LanguageModel(abc.ABC):
         self.width: int = self.config.hidden_size
         self.num_layers: int = self.config.num_hidden_layers
         self.vocabulary_size: int = getattr(self.config, "vocab_size", 0)
-        self._fingerprints: dict[int, str] = {}
+        self.fingerprint = functools.cache(functools.partial(fingerprint, repository))
+
+    def run(self, tokens: Tokens, reads: Sequence[Read], edits: Sequence[AnyEdit] = ()) -> list[Float[Any, "n ..."]]:
+        """Returns an array in float32 for each read, from one pass. Layers after the last read are not run.
+
+        Unless `NEXT_LOGITS` is read, the JAX back end returns device arrays, sharded by row, and does not wait for
+        them. Otherwise the results are NumPy arrays.
+
+        Args:
+            tokens: The sequences. No BOS is added. With edits or logits, each row must hold one window.
+            reads: Places, `LOGITS` or `NEXT_LOGITS`. A place that is also edited is read after its edits.
+            edits: Those at one place are made in the order given.
+        """
+        found = self._run(self._checked(tokens, reads, edits), set(reads), edits)
+        return [found[read] for read in reads]
+
+    def pull_back(
+        self,
+        tokens: Tokens,
+        cotangents: Mapping[Read, Cotangent],
+        reads: Sequence[Place],
+        edits: Sequence[AnyEdit] = (),
+    ) -> PulledBack:
+        """Returns the gradient of a score at each place in `reads`, from one pass forward and one pass back.
+
+        Args:
+            tokens: The sequences, one in each row. No BOS is added.
+            cotangents: The gradient of the score at each place or output on which it depends directly. Each is an
+                array, or a function that takes the model's values there and returns that array.
+            reads: Where the gradient is wanted.
+            edits: As for `run`. The gradient passes through an edit unchanged, as if the edit had added a constant.
+        """
+        if not cotangents or not reads:
+            raise BsfError("pull_back needs at least one cotangent, and at least one place to read.")
+        tokens = self._checked(tokens, [*reads, *cotangents], edits, may_be_packed=False)
+        return self._pull_back(tokens, cotangents, set(reads), edits)
 
     def activations(
         self, token_ids: Int[ArrayLike, "n T"], layer: int, mask: Mask = None, site: str = "residual"
@@ -140,8 +124,7 @@ class LanguageModel(abc.ABC):
             mask: False for padding, which may be on either side.
             site: `residual`, `mlp` or `attention`.
         """
-        tokens = self._checked(token_ids, mask, [layer], site)
-        return self._activations(tokens, [layer], site)[0]
+        return self.run(Tokens.from_mask(token_ids, mask), [Place(layer, site)])[0]
 
     def residual(self, token_ids: Int[ArrayLike, "n T"], layer: int, mask: Mask = None) -> Float[Any, "n T d"]:
         """Returns the residual stream that leaves a layer. The arguments are those of `activations`."""
@@ -151,7 +134,7 @@ class LanguageModel(abc.ABC):
         self, token_ids: Int[ArrayLike, "n T"], layers: Sequence[int], mask: Mask = None
     ) -> list[Float[Any, "n T d"]]:
         """Returns `residual` for several layers, from one pass."""
-        return self._activations(self._checked(token_ids, mask, layers), layers, "residual")
+        return self.run(Tokens.from_mask(token_ids, mask), [Place(layer) for layer in layers])
 
     def packed_activations(
         self,
@@ -160,43 +143,8 @@ class LanguageModel(abc.ABC):
         layers: Sequence[int],
         site: str = "residual",
     ) -> list[Float[Any, "n T d"]]:
-        """Returns each layer's activations for rows that hold several windows end to end. No window sees another.
-
-        The JAX back end returns device arrays, sharded by row, and does not wait for them. The PyTorch back end
-        returns NumPy arrays.
-
-        Args:
-            token_ids: The rows.
-            positions: Counts from 0 in each window, and is -1 for the padding at a row's end.
-            layers: The layers, counted from zero.
-            site: `residual`, `mlp` or `attention`.
-        """
-        tokens = Tokens(np.asarray(token_ids), np.asarray(positions))
-        return self.run(tokens, [Place(layer, site) for layer in layers])
-
-    def run(self, tokens: Tokens, reads: Sequence[Place]) -> list[Float[Any, "n T d"]]:
-        """Returns the activations at each place, from one pass."""
-        ids = self._checked_ids(tokens.ids)
-        positions = np.asarray(tokens.positions, np.int32)
-        if positions.shape != ids.shape:
-            raise BsfError(f"The positions have shape {positions.shape}, and the token ids have {ids.shape}.")
-        previous = np.pad(positions[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
-        if not (np.isin(positions, (-1, 0)) | (positions == previous + 1)).all():
-            raise BsfError("Positions must count up from 0 in each window, and be -1 for padding.")
-        for layer, site in reads:
-            self.check_site(layer, positions.max() + 1, site)
-        found = {}
-        for site in {place.site for place in reads}:
-            places = [place for place in reads if place.site == site]
-            arrays = self._packed_activations(ids, positions, [place.layer for place in places], site)
-            found |= dict(zip(places, arrays, strict=True))
-        return [found[place] for place in reads]
-
-    def packed_residuals(
-        self, token_ids: Int[ArrayLike, "n T"], positions: Int[ArrayLike, "n T"], layers: Sequence[int]
-    ) -> list[Float[Any, "n T d"]]:
-        """Returns `packed_activations` at the residual site."""
-        return self.packed_activations(token_ids, positions, layers)
+        """Returns each layer's activations for rows that hold several windows end to end. See `Tokens`."""
+        return self.run(Tokens(np.asarray(token_ids), np.asarray(positions)), [Place(layer, site) for layer in layers])
 
     def logits(
         self,
@@ -213,9 +161,8 @@ class LanguageModel(abc.ABC):
             replace: A layer, and activations [n, T, d] that take the place of the model's own there.
             site: The site that `replace` is for.
         """
-        self._check_has_head()
-        tokens = self._checked(token_ids, mask, [0], site)
-        return self._logits(tokens, self._checked_replacement(replace, site, tokens))
+        edits = [Replacement(*replace, site)] if replace else []
+        return self.run(Tokens.from_mask(token_ids, mask), [LOGITS], edits)[0]
 
     def next_logits(
         self,
@@ -225,9 +172,8 @@ class LanguageModel(abc.ABC):
         site: str = "residual",
     ) -> Float[np.ndarray, "n vocabulary"]:
         """Returns the logits for the token after each sequence's last. The arguments are those of `logits`."""
-        self._check_has_head()
-        tokens = self._checked(token_ids, mask, [0], site)
-        return self._next_logits(tokens, self._checked_replacement(replace, site, tokens))
+        edits = [Replacement(*replace, site)] if replace else []
+        return self.run(Tokens.from_mask(token_ids, mask), [NEXT_LOGITS], edits)[0]
 
     def gradient(
         self,
@@ -251,18 +197,25 @@ class LanguageModel(abc.ABC):
             weights: The log probabilities of a sequence's targets are summed with these weights. With two targets,
                 (1, -1) gives a difference of logits.
         """
-        self._check_has_head()
-        tokens = self._checked(token_ids, mask, [layer], site)
+        tokens = Tokens.from_mask(token_ids, mask)
         count = len(tokens.ids)
         shape = np.shape(targets)
         if shape[:1] != (count,) or len(shape) > 2:
             raise BsfError(f"targets must have shape [{count}] or [{count}, m], a row for each sequence, not {shape}.")
         if np.shape(weights) not in ((), shape[1:], shape):
             raise BsfError(f"weights must have the shape of targets, {shape}, not {np.shape(weights)}.")
+        by_token = np.zeros((count, self.vocabulary_size), np.float32)
         target_ids = self._checked_ids(np.reshape(targets, (count, -1)))
-        target_weights = np.broadcast_to(weights, shape).astype(np.float32).reshape(count, -1)
-        activations = None if at is None else self._checked_activations(at, tokens)
-        return self._gradient(tokens, Targets(target_ids, target_weights), layer, site, activations)
+        np.add.at(by_token, (np.arange(count)[:, None], target_ids), np.broadcast_to(weights, shape).reshape(count, -1))
+
+        def cotangent(logits: Float[np.ndarray, "n vocabulary"]) -> Float[np.ndarray, "n vocabulary"]:
+            return by_token - by_token.sum(1, keepdims=True) * scipy.special.softmax(logits, axis=1)
+
+        place = Place(layer, site)
+        edits = [] if at is None else [Replacement(layer, at, site)]
+        values, gradients = self.pull_back(tokens, {NEXT_LOGITS: cotangent}, [place], edits)
+        log_probabilities = scipy.special.log_softmax(values[NEXT_LOGITS], axis=1)
+        return Gradient(values[place], gradients[place], (by_token * log_probabilities).sum(1, where=by_token != 0))
 
     def generate(
         self,
@@ -281,18 +234,17 @@ class LanguageModel(abc.ABC):
             temperature: 0 always takes the likeliest token.
             seed: The seed for sampling.
         """
-        self._check_has_head()
         if not len(prompts) or not all(map(len, prompts)):
             raise BsfError("Generation needs at least one prompt, and no prompt may be empty.")
         if tokens < 1 or temperature < 0:
             raise BsfError(f"Generation needs tokens >= 1 and temperature >= 0, not {tokens} and {temperature}.")
         longest = max(map(len, prompts))
         self.check_site(0, longest + tokens)
-        if edit:
-            self.check_site(edit.layer, longest + tokens, edit.site)
         ids = [np.pad(np.asarray(prompt), (longest - len(prompt), 0)) for prompt in prompts]
         mask = np.array([np.arange(longest) >= longest - len(prompt) for prompt in prompts])
-        continued = self._generate(self._checked(np.array(ids), mask, [0]), tokens, edit, temperature, seed)
+        edits = [edit] if edit else []
+        padded = self._checked(Tokens.from_mask(np.array(ids), mask), [NEXT_LOGITS], edits)
+        continued = self._generate(padded, tokens, edits, temperature, seed)
         has_ended = np.isin(continued, self.end_tokens).cumsum(1) > 0
         return [row[~ended].tolist() for row, ended in zip(continued, has_ended, strict=True)]
 
@@ -310,15 +262,9 @@ class LanguageModel(abc.ABC):
             folded -= folded.mean(1, keepdims=True)
         return folded
 
-    def fingerprint(self, layer: int) -> str:
-        """Returns a digest of the model up to this layer, which its copies share and its fine-tunes do not."""
-        if layer not in self._fingerprints:
-            self._fingerprints[layer] = fingerprint(self.repository, layer)
-        return self._fingerprints[layer]
-
     def check_site(self, layer: int, context_length: int, site: str = "residual") -> None:
         """Raises a `BsfError` unless the model has this layer and site, and takes windows of this length."""
-        if site not in ("residual", "mlp", "attention"):
+        if site not in SITES:
             raise BsfError(f"The site must be residual, mlp or attention, not {site!r}.")
         name = self.repository.name
         longest = getattr(self.config, "max_position_embeddings", None) or math.inf
@@ -355,28 +301,17 @@ class LanguageModel(abc.ABC):
     # A back end implements these. Their arguments have been checked.
 
     @abc.abstractmethod
-    def _activations(self, tokens: Prompts, layers: Sequence[int], site: str) -> list[Any]: ...
+    def _run(self, tokens: Tokens, reads: Collection[Read], edits: Sequence[AnyEdit]) -> dict[Read, Any]: ...
 
     @abc.abstractmethod
-    def _packed_activations(
-        self, ids: np.ndarray, positions: np.ndarray, layers: Sequence[int], site: str
-    ) -> list[Any]: ...
-
-    @abc.abstractmethod
-    def _logits(self, tokens: Prompts, replacement: Replacement | None) -> Any: ...
-
-    @abc.abstractmethod
-    def _next_logits(self, tokens: Prompts, replacement: Replacement | None) -> np.ndarray: ...
-
-    @abc.abstractmethod
-    def _gradient(
-        self, tokens: Prompts, targets: Targets, layer: int, site: str, at: np.ndarray | None
-    ) -> Gradient: ...
+    def _pull_back(
+        self, tokens: Tokens, cotangents: Mapping[Read, Cotangent], reads: Collection[Place], edits: Sequence[AnyEdit]
+    ) -> PulledBack: ...
 
     @abc.abstractmethod
     def _generate(
-        self, prompts: Prompts, tokens: int, edit: Edit | None, temperature: float, seed: int
-    ) -> np.ndarray: ...
+        self, prompts: Tokens, count: int, edits: Sequence[Edit], temperature: float, seed: int
+    ) -> Int[np.ndarray, "n new"]: ...
 
     @abc.abstractmethod
     def _head_and_final_norm(self) -> tuple[Float[np.ndarray, "vocabulary d"], Float[np.ndarray, " d"], bool]:
@@ -399,13 +334,28 @@ class LanguageModel(abc.ABC):
     def _has_accelerator(self) -> bool:
         return jax.default_backend() != "cpu"
 
-    def _checked(self, token_ids: ArrayLike, mask: Mask, layers: Sequence[int], site: str = "residual") -> Prompts:
-        ids = self._checked_ids(token_ids)
-        if mask is not None and np.shape(mask) != ids.shape:
-            raise BsfError(f"The mask has shape {np.shape(mask)}, and the token ids have {ids.shape}.")
-        for layer in layers:
-            self.check_site(layer, ids.shape[1], site)
-        return Prompts(ids, np.ones(ids.shape, bool) if mask is None else np.asarray(mask, bool))
+    def _checked(
+        self, tokens: Tokens, reads: Sequence[Read], edits: Sequence[AnyEdit], may_be_packed: bool = True
+    ) -> Tokens:
+        """Checks the arguments of a pass, and returns the tokens as int32 arrays."""
+        if not reads:
+            raise BsfError("A pass needs at least one place to read.")
+        reads_logits = any(isinstance(read, Output) for read in reads)
+        if reads_logits:
+            self._check_has_head()
+        tokens = Tokens(self._checked_ids(tokens.ids), np.asarray(tokens.positions, np.int32))
+        tokens.check_positions()
+        if tokens.is_packed and (edits or reads_logits or not may_be_packed):
+            raise BsfError("Edits, logits and gradients need one window in each row, and a row has several.")
+        longest = tokens.positions.max() + 1
+        for read in [*reads, *(edit.place for edit in edits)]:
+            layer, site = read if isinstance(read, Place) else Place(0)
+            self.check_site(layer, longest, site)
+        shape = (*tokens.ids.shape, self.width)
+        for edit in edits:
+            if isinstance(edit, Replacement) and np.shape(edit.activations) != shape:
+                raise BsfError(f"The activations must have shape {shape}, not {np.shape(edit.activations)}.")
+        return tokens
 
     def _checked_ids(self, token_ids: ArrayLike) -> Int[np.ndarray, "n T"]:
         ids = np.asarray(token_ids)
@@ -416,18 +366,3 @@ class LanguageModel(abc.ABC):
         if ids.min() < 0 or ids.max() >= self.vocabulary_size:  # JAX would clamp them in silence
             raise BsfError(f"Token ids must lie between 0 and {self.vocabulary_size - 1}.")
         return ids.astype(np.int32)
-
-    def _checked_replacement(
-        self, replace: tuple[int, ArrayLike] | None, site: str, tokens: Prompts
-    ) -> Replacement | None:
-        if replace is None:
-            return None
-        layer, activations = replace
-        self.check_site(layer, 1, site)
-        return Replacement(layer, site, self._checked_activations(activations, tokens))
-
-    def _checked_activations(self, activations: ArrayLike, tokens: Prompts) -> Float[np.ndarray, "n T d"]:
-        shape = (*tokens.ids.shape, self.width)
-        if np.shape(activations) != shape:
-            raise BsfError(f"The activations must have shape {shape}, not {np.shape(activations)}.")
-        return np.asarray(activations, np.float32)

@@ -1,5 +1,6 @@
 """Each architecture against transformers, on tiny random models."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -184,14 +185,20 @@ def site_module(reference, layer, site):
 
 
 def hf_at_site(reference, tokens, layer, site, change):
-    """Returns the logits when `change` replaces the activations at a site."""
+    return hf_at_places(reference, tokens, {(layer, site): change})
 
-    def hook(_module, _inputs, output):
+
+def hf_at_places(reference, tokens, changes):
+    """Returns the logits when a function replaces the activations at each of some places."""
+
+    def hook(change, _module, _inputs, output):
         tensor = output[0] if isinstance(output, tuple) else output
         changed = change(tensor.reshape(*np.shape(tokens), -1)).reshape(tensor.shape)
         return (changed, *output[1:]) if isinstance(output, tuple) else changed
 
-    with site_module(reference, layer, site).register_forward_hook(hook):
+    with contextlib.ExitStack() as hooks:
+        for place, change in changes.items():
+            hooks.enter_context(site_module(reference, *place).register_forward_hook(functools.partial(hook, change)))
         return reference(torch.as_tensor(tokens), use_cache=False).logits
 
 
@@ -251,6 +258,51 @@ def test_the_gradient_of_a_log_probability(saved, case, backend, site):
     other = model.gradient(TOKENS, [9, 9, 9], 1, mask, site, at)
     difference = model.gradient(TOKENS, np.c_[targets, [9, 9, 9]], 1, mask, site, at, weights=(1, -1))
     assert relative_error(difference.gradient, found.gradient - other.gradient) < 1e-4
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+@pytest.mark.parametrize("case", ["neox", "gemma2"])
+def test_several_reads_edits_and_gradients_match_hooks_and_autograd(saved, case, backend):
+    folder, reference = saved(case)
+    rng = np.random.default_rng(1)
+    replaced, shift, at_mlp = rng.standard_normal((3, 3, 21, 32), np.float32)
+    at_logits = rng.standard_normal((3, 21, 90), np.float32)
+    edits = [
+        lm.Edit(2, lambda x, ids: x + shift * (ids % 2)[..., None], "mlp"),
+        lm.Replacement(1, replaced, "attention"),
+        lm.Edit(1, lambda x, _: 0.5 * x, "attention"),
+        lm.Edit(0, lambda x, _: x + shift),
+    ]
+    places = [lm.Place(layer, site) for layer in (2, 0, 1) for site in ("residual", "attention", "mlp")]
+    kept = {}
+
+    def edit_and_keep(place, x):
+        values = x.detach().numpy()
+        for edit in edits:
+            if edit.place == place:
+                values = edit.apply(values, TOKENS) if isinstance(edit, lm.Edit) else edit.activations
+        kept[place] = x + (torch.tensor(values) - x).detach()
+        return kept[place]
+
+    logits = hf_at_places(reference, TOKENS, {place: functools.partial(edit_and_keep, place) for place in places})
+    score = (logits * torch.tensor(at_logits)).sum() + (kept[1, "mlp"] * torch.tensor(at_mlp)).sum()
+    score += (logits[:, -1] ** 2).sum() / 2
+    expected_gradients = torch.autograd.grad(score, [kept[place] for place in places])
+
+    model = lm.load(folder, backend=backend)
+    tokens = lm.Tokens.from_mask(TOKENS)
+    *found, found_logits = model.run(tokens, [*places, lm.LOGITS], edits)
+    cotangents = {lm.LOGITS: at_logits, lm.Place(1, "mlp"): at_mlp, lm.NEXT_LOGITS: lambda logits: logits}
+    values, gradients = model.pull_back(tokens, cotangents, places, edits)
+    assert relative_error(found_logits, logits.detach().numpy()) < 2e-5
+    for place, activations, gradient in zip(places, found, expected_gradients, strict=True):
+        assert relative_error(activations, kept[place].detach().numpy()) < 2e-5
+        assert relative_error(values[place], kept[place].detach().numpy()) < 2e-5
+        assert relative_error(gradients[place], gradient.numpy()) < 1e-4
+
+    _, gradients = model.pull_back(tokens, {lm.Place(1, "mlp"): at_mlp}, [lm.Place(1, "mlp"), lm.Place(2, "mlp")])
+    np.testing.assert_array_equal(gradients[1, "mlp"], at_mlp)
+    assert not gradients[2, "mlp"].any()
 
 
 def test_a_prompt_of_a_new_length_compiles_nothing(saved):
@@ -332,9 +384,10 @@ def test_the_memory_of_attention_is_linear_in_the_context(saved):
     model.residual(TOKENS, 1)
 
     def temporary_bytes(length):
-        arrays = jax.ShapeDtypeStruct((4, length, 32), "float32"), jax.ShapeDtypeStruct((4, length), "int32")
-        options = model.spec, model.spec.attention[1], model._by_row
-        compiled = decoder.apply_layer.lower(model._layers[1], *arrays, None, *options).compile()
+        state = decoder.State(jax.ShapeDtypeStruct((4, length, 32), "float32"))
+        positions = jax.ShapeDtypeStruct((4, length), "int32")
+        stage = decoder.Stage(model.spec, model.spec.attention[1], model._by_row)
+        compiled = decoder.advance.lower(stage, model._layers[1], state, positions, None).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(16384) < 4.4 * temporary_bytes(4096)

@@ -82,6 +82,14 @@ def test_positions_that_skip_are_refused(tiny_gpt2):
         lm.load(tiny_gpt2[0]).packed_activations([[5, 6, 7]], [[0, 2, -1]], [0])
 
 
+def test_logits_of_packed_rows_and_a_cotangent_of_another_shape_are_refused(tiny_gpt2):
+    model = lm.load(tiny_gpt2[0])
+    with pytest.raises(BsfError, match="one window in each row"):
+        model.run(lm.Tokens(np.array([[5, 6, 7]]), np.array([[0, 1, 0]])), [lm.LOGITS])
+    with pytest.raises(BsfError, match="A cotangent must have the shape"):
+        model.pull_back(lm.Tokens.from_mask(TOKENS), {lm.Place(0): np.ones(3)}, [lm.Place(0)])
+
+
 def test_later_layers_are_never_run(save_gpt2):
     folder, reference = save_gpt2(lambda model: model.transformer.h[2].mlp.c_fc.weight.fill_(np.nan))
     assert worst_token_error(lm.load(folder).residual(TOKENS, 1), hf_residual(reference, TOKENS, 1)) < 1e-5
