@@ -89,8 +89,7 @@ def _score(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import load_probe
     from bsf_jax.encoding.request import model_of
     from bsf_jax.probing.from_text import score_answer
-    from bsf_jax.readers.label_records import as_prompt
-    from bsf_jax.readers.labels import Answer
+    from bsf_jax.readers.labels import Answer, as_prompt
 
     if not arguments.score.strip():
         raise BsfError("The text to score is empty.")

@@ -1,80 +1,71 @@
 """Says which fields of a file hold the text, its prompt, its label and its group: those named, or the usual ones."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.listing import listed
 from bsf_jax.readers.records import key_in
 
-_TEXT = ("text", "statement", "sentence", "answer", "response", "output", "completion")
-_LABEL = ("label", "labels", "spans", "class", "target")
-PROMPT_FIELDS = ("prompt", "question", "instruction", "input")
+TEXT_FIELDS = ("text", "statement", "sentence", "answer", "response", "output", "completion")
+LABEL_FIELDS = ("label", "labels", "spans", "class", "target")
+_PROMPT_FIELDS = ("prompt", "question", "instruction", "input")
+_GROUP_FIELDS = ("topic", "source_id")
 
 
-@dataclasses.dataclass(frozen=True)
-class Fields:
-    """The names of a file's fields. One that is None is not known yet."""
+class Fields(NamedTuple):
+    """The names of a file's fields. One that is empty or None is not known yet, or does not exist."""
 
-    text: str | None = None
-    label: str | None = None
+    text: str = ""
+    label: str = ""
     prompt: Sequence[str] | None = None  # their texts are joined, in this order
-    group: str | None = None
+    group: str = ""
 
-    @property
-    def header_names(self) -> list[str]:
-        """A table's header has at least one of these."""
-        return [*([self.text] if self.text else _TEXT), *([self.label] if self.label else _LABEL)]
-
-    def as_spelled_in(self, names: Sequence[str], path: Path) -> "Fields":
-        """Returns the same fields in a file's own letter case, and refuses one that the file lacks."""
-
-        def spelled(name: str, flag: str) -> str:
-            if key := key_in(names, name):
-                return key
-            raise BsfError(f"{path} has no field {name!r}, which {flag} names. Its fields are {listed(names)}.")
-
-        return Fields(
-            text=self.text and spelled(self.text, "--text-field"),
-            label=self.label and spelled(self.label, "--label-field"),
-            prompt=self.prompt and [spelled(name, "--prompt-field") for name in self.prompt if name],
-            group=self.group and spelled(self.group, "--group-by"),
+    def __str__(self) -> str:
+        prompt = f" The prompt is in {listed(self.prompt)}." if self.prompt else ""
+        group = f"value of {self.group!r}" if self.group else "prompt, or else each text,"
+        return (
+            f"The text is in {self.text!r}, and the labels are in {self.label!r}.{prompt} Each {group} is a group. "
+            "No field gives the split: a random half of the groups is held out."
         )
 
-    def text_and_label(self, names: Sequence[str], path: Path) -> tuple[str, str]:
-        """Returns the text's field and the label's. One with no usual name is found only if no other field is left."""
-        free = [name for name in names if name not in (self.text, self.label, *(self.prompt or ()))]
-        texts = [self.text] if self.text else _usual(free, _TEXT)
-        labels = [self.label] if self.label else _usual(free, _LABEL)
-        others = [name for name in free if name not in (*texts, *labels)]
-        others = [name for name in others if name != self.group] or others  # the labels may be the groups too
-        text = _only(texts or others, "text", names, path)
-        others = [name for name in others if name not in (text, *_usual(others, PROMPT_FIELDS))]
-        label = _only(labels or others, "label", names, path)
-        if text == label:
-            raise BsfError(f"--text-field and --label-field both name {text!r}.")
-        return text, label
 
-    def prompt_among(self, names: Sequence[str], path: Path) -> Sequence[str]:
-        """Returns the prompt's fields, if there are any. `names` are the fields that hold neither text nor label."""
-        if self.prompt is not None:
-            return self.prompt
-        usual = _usual(names, PROMPT_FIELDS)
-        if len(usual) > 1:
+def find_fields(named: Fields, names: Sequence[str], path: Path) -> Fields:
+    """Completes the fields that the user has named, from the `names` that a file has, and spells them as it does."""
+
+    def choose(what: str, flag: str, given: str, candidates: Sequence[str]) -> str:
+        if given and (key := key_in(names, given)):
+            return key
+        if given:
+            raise BsfError(f"{path} has no field {given!r}, which {flag} names. Its fields are {listed(names)}.")
+        if len(candidates) != 1:
             raise BsfError(
-                f"{path} has the fields {listed(usual)}. Name the prompt with --prompt-field, which takes one or more."
+                f"{path} has the fields {listed(names)}. It is not clear which is the {what}: name it with {flag}."
             )
-        return usual
-
-
-def _usual(names: Sequence[str], usual: Sequence[str]) -> list[str]:
-    return [name for name in names if name.strip().lower() in usual]
-
-
-def _only(candidates: Sequence[str], what: str, names: Sequence[str], path: Path) -> str:
-    if len(candidates) == 1:
         return candidates[0]
-    raise BsfError(
-        f"{path} has the fields {listed(names)}. It is not clear which is the {what}: name it with --{what}-field."
-    )
+
+    taken = {key_in(names, name) for name in (named.label, *(named.prompt or ()))}
+    text = choose("text", "--text-field", named.text, usual([name for name in names if name not in taken], TEXT_FIELDS))
+    others = [name for name in names if name != text]
+    labels = usual(others, LABEL_FIELDS)
+    if len(others) == 1 and not usual(others, _PROMPT_FIELDS):
+        labels = others  # the file holds nothing else to predict
+    label = choose("label", "--label-field", named.label, labels)
+    if text == label:
+        raise BsfError(f"--text-field and --label-field both name {text!r}.")
+
+    others.remove(label)
+    prompts = usual(others, _PROMPT_FIELDS)
+    if named.prompt is not None or not prompts:
+        prompt = [choose("prompt", "--prompt-field", name, []) for name in named.prompt or () if name]
+    else:
+        prompt = [choose("prompt", "--prompt-field", "", prompts)]
+    groups = usual(others, _GROUP_FIELDS)
+    group = choose("group", "--group-by", named.group, groups) if named.group or groups else ""
+    return Fields(text, label, prompt, group)
+
+
+def usual(names: Sequence[str], usual_names: Collection[str]) -> list[str]:
+    """Returns those of the names that are usual ones, in any letter case."""
+    return [name for name in names if name.strip().lower() in usual_names]

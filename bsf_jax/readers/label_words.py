@@ -19,7 +19,7 @@ FILLER = 0  # in no labelled span
 NEGATIVE = 1
 POSITIVE = 2
 
-Kind = Literal["two_classes", "many_classes", "number"]
+LabelKind = Literal["two_classes", "many_classes", "number"]
 
 NO_LABEL = {"", "#n/a", "<na>", "n/a", "n.a", "na", "nan", "null", "unknown"}
 _PERHAPS_NO_LABEL = {"none", "missing", "-", "?"}  # beside other words, each may also be a class
@@ -39,6 +39,8 @@ _MOST_NAMED = 4
 _AMOUNTS = ("age", "amount", "count", "length", "population", "price", "size", "year")  # usual names of fields
 _LIKE_A_NUMBER = re.compile(r"\W*\d[\d\W]*(e[-+]?\d+)?")  # such as "1 200", "$5", "7%" and "2020/01/31"
 _INTEGER = re.compile(r"-?\d+")
+# What a spreadsheet calls a row that sums up the others.
+SUMMARY = re.compile(r"((grand |sub[ -]?)?totals?|sum|average|avg|mean|median|count|min(imum)?|max(imum)?):?", re.I)
 
 
 @dataclasses.dataclass
@@ -75,8 +77,6 @@ class Meaning:
     names_its_positive: bool = True
 
     def __post_init__(self) -> None:
-        if self.label_type not in (None, "classes", "number"):
-            raise BsfError(f"label_type must be 'classes' or 'number', not {self.label_type!r}.")
         if self.is_number and (self.positive is not None or self.label_type == "classes"):
             raise BsfError("--label-type number or --decimal-mark does not go with --positive or --label-type classes.")
 
@@ -93,18 +93,15 @@ class Concept:
     Attributes:
         kind: Two classes, many classes, or a number.
         labels: The label of each word from `as_word`. Label i stands for `classes[i - 1]`, or for `values[i - 1]`.
+            A word that stands for a missing label has none, and nor has a class that is too rare.
         classes: The classes in the user's own words. Of two, the first is negative and the second positive.
         values: A number's distinct values.
     """
 
-    kind: Kind
+    kind: LabelKind
     labels: Mapping[str, int]
     classes: Sequence[str] = ()
     values: Sequence[float] = ()
-
-    def label_of(self, word: str) -> int:
-        """Returns a word's label, or `LEFT_OUT` if the word means "no label" or its class is too rare."""
-        return self.labels.get(word, LEFT_OUT)
 
 
 def as_word(label: Any) -> str:
@@ -193,6 +190,9 @@ def choose_concept(found: Mapping[str, Usage], meaning: Meaning, has_spans: bool
         return _two_classes(found, _on_side(found, _NO if detects_no else _YES))
     if len(found) <= 2:
         return _two_classes(found, {_usual_positive(found, meaning)})
+    for usage in found.values():
+        if len(usage.spellings) > 1:
+            _log.info(f"These labels are read as one class: {listed(usage.spellings)}.")
     words = sorted(found, key=_natural_order)
     labels = {word: i for i, word in enumerate(words, start=1)}
     return Concept("many_classes", labels, [_name(word, found[word]) for word in words])
@@ -261,9 +261,6 @@ def _common_classes(found: Mapping[str, Usage]) -> Mapping[str, Usage]:
             f"The labels have {len(common):,} classes, and the limit is {_MOST_CLASSES}. "
             "Merge some, or name one with --positive."
         )
-    for usage in common.values():
-        if len(usage.spellings) > 1:
-            _log.info(f"These labels are read as one class: {listed(usage.spellings)}.")
     return common
 
 
@@ -278,26 +275,19 @@ def _usual_positive(found: Mapping[str, Usage], meaning: Meaning) -> str:
 
 
 def _number(found: Mapping[str, Usage], meaning: Meaning) -> Concept:
+    """Reads the labels as amounts, if the user or the name of their field says that they are. 1.2 may be a class."""
     values = _read_numbers(found, meaning.decimal_mark)
     is_amount = all(re.split(r"[\W_]+", usage.field.strip().lower())[-1] in _AMOUNTS for usage in found.values())
-    if not (meaning.is_number or is_amount) and _may_be_names(found):
+    if not (meaning.is_number or is_amount):
         raise BsfError(
-            f"The labels are {listed([_name(word, found[word]) for word in sorted(found, key=values.__getitem__)])}. "
-            "They may be amounts, such as ratings, or the names of classes, such as ids or versions. "
-            "Say which, with --label-type number or --label-type classes."
+            f"The labels are {_listed(found)}. They may be amounts, such as ratings, or the names of classes, such as "
+            "ids or versions. Say which, with --label-type number or --label-type classes."
         )
     distinct = sorted(set(values.values()))
     if len(distinct) < 2:
         raise BsfError(f"Every label is {distinct[0]:g}, so there is nothing to predict.")
     labels = {value: i for i, value in enumerate(distinct, start=1)}
     return Concept("number", {word: labels[value] for word, value in values.items()}, values=distinct)
-
-
-def _may_be_names(found: Mapping[str, Usage]) -> bool:
-    """Says whether numbers are written as ids are, or as the versions 3.9 and 3.10 are."""
-    decimals = [word.partition(".")[2] for word in found if re.fullmatch(r"\d+\.\d+", word)]
-    are_versions = len(set(map(len, decimals))) > 1 and any(each.endswith("0") for each in decimals)
-    return are_versions or all(map(_INTEGER.fullmatch, found))
 
 
 def _read_numbers(found: Mapping[str, Usage], decimal_mark: str | None) -> dict[str, float]:
@@ -327,4 +317,4 @@ def _name(word: str, usage: Usage) -> str:
 
 
 def _listed(found: Mapping[str, Usage]) -> str:
-    return listed([_name(word, found[word]) for word in sorted(found)])
+    return listed([_name(word, found[word]) for word in sorted(found, key=_natural_order)])

@@ -5,26 +5,25 @@ import dataclasses
 import logging
 import math
 import numbers
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bsf_jax import left_out
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.listing import listed
-from bsf_jax.formats.paths import PathLike
+from bsf_jax.formats.paths import PathLike, names_in
 from bsf_jax.readers import label_records, label_words, records
-from bsf_jax.readers.conversations import Messages
+from bsf_jax.readers.conversations import Messages, decoded
 from bsf_jax.readers.finding import find_files
-from bsf_jax.readers.label_fields import Fields
-from bsf_jax.readers.label_records import Record, Row, Sources
-from bsf_jax.readers.label_words import LEFT_OUT, RARE_CLASS, Concept, Meaning, Usage, as_number, as_word
+from bsf_jax.readers.label_fields import LABEL_FIELDS, TEXT_FIELDS, Fields, find_fields, usual
+from bsf_jax.readers.label_records import Mark, Reader, Record
+from bsf_jax.readers.label_words import LEFT_OUT, RARE_CLASS, SUMMARY, Concept, Meaning, Usage, as_number, as_word
+from bsf_jax.readers.opening import suffix_of
 
 _log = logging.getLogger(__name__)
-_GROUP_FIELDS = ("topic", "source_id")
 _UNLABELLED = "no label (it is empty, or a word such as NA; --no-label says which words)"
-_SUMMARY = re.compile(r"(grand |sub ?)?totals?:?|(sum|average|mean):?")  # the text of a spreadsheet's last row
+_SOURCES = "source_info"  # RAGTruth keeps its prompts in a file of this name
 _FEWEST_ROWS_OF_A_SUM = 10  # of fewer, one may be the sum of the others by chance
 
 
@@ -33,11 +32,10 @@ class Span(NamedTuple):
 
     start: int
     stop: int
-    label: int  # from `Concept.label_of`
+    label: int  # one of `Concept.labels`, or `LEFT_OUT`
 
 
-@dataclasses.dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     """A labelled text. It may be a model's answer to a prompt."""
 
     before: Messages  # the prompt, if there is one
@@ -59,200 +57,206 @@ class Labelled:
     unannotated: int = 0
 
 
-class _Entry(NamedTuple):
-    row: Row
-    before: Messages
-    group: str
-    path: Path
-    line: int
+class _Row(NamedTuple):
+    """An answer whose labels are still as they are written."""
+
+    answer: Answer  # with no spans
+    marks: list[Mark] | None
+    is_whole: bool  # its one label is for the whole text
+    field: str  # of the labels
+    where: str  # the path and the line
 
 
 def read_labels(
     patterns: Sequence[PathLike],
     group_by: str | None = None,
-    positive: str | None = None,
-    *,
     text_field: str | None = None,
     label_field: str | None = None,
-    prompt_field: str | Sequence[str] | None = None,
+    prompt_field: Sequence[str] | None = None,
     **meaning: Any,
 ) -> Labelled:
-    """Reads files of labels, and counts what it leaves out.
+    """Reads files of labels, says which fields it takes, and counts what it leaves out.
 
     Args:
         patterns: Files, globs or folders.
         group_by: The field whose values are the groups. By default it is `topic` or `source_id`, or else each
             prompt or text is a group.
-        positive: One label to tell from all others.
         text_field: The field with the text, if its name is not a usual one.
         label_field: The field with the label or the spans, if its name is not a usual one.
-        prompt_field: The field or fields with the prompt that the text answers. "" means that there is none.
-        **meaning: The other attributes of `Meaning`, such as `label_type`.
+        prompt_field: The fields with the prompt that the text answers. [""] means that there is none.
+        **meaning: The attributes of `Meaning`, such as `positive` and `label_type`.
     """
-    stated = Meaning(positive, **meaning)
-    prompt_fields = [prompt_field] if isinstance(prompt_field, str) else prompt_field
-    named = Fields(text=text_field, label=label_field, prompt=prompt_fields, group=group_by)
-    found = find_files(patterns, lambda path: records.suffix_of(path) in records.SUFFIXES, "labels")
-    source_files = [path for path in found if label_records.holds_sources(path)]
-    entries: list[_Entry] = []
-    for path in found:
-        if path not in source_files:
-            entries += _LabelFile(path, named).entries(Sources(path, source_files))
+    stated = Meaning(**meaning)
+    named = Fields(text_field or "", label_field or "", prompt_field, group_by or "")
+    paths = find_files(patterns, lambda path: suffix_of(path) in records.SUFFIXES, "labels")
+    files_named = collections.Counter(path.name for path in paths)
+    rows: list[_Row] = []
+    for path in paths:
+        if not _holds_sources(path):
+            rows += _read_file(path, path.name if files_named[path.name] == 1 else str(path), named)
 
-    usages = _usages(entries)
+    usages = _usages(rows)
     missing = label_words.missing_words(usages, stated)
     usages = {word: usage for word, usage in usages.items() if word not in missing}
     if not usages:
         raise BsfError(f"There is no labelled text in {listed([str(pattern) for pattern in patterns])}.")
-    has_spans = not all(entry.row.is_whole for entry in entries)
-    field = next(iter(usages.values())).field
+    has_spans = not all(row.is_whole for row in rows)
     concept = label_words.choose_concept(usages, stated, has_spans)
-    labelled = Labelled(concept, "label" if has_spans else field, has_spans)
-    _add_answers(entries, labelled, missing)
+    labelled = Labelled(concept, "label" if has_spans else rows[0].field, has_spans)
+    _add_answers(rows, labelled, missing)
     return labelled
 
 
-class _LabelFile:
-    """One file, with what the user has said about its fields."""
-
-    def __init__(self, path: Path, named: Fields):
-        self._path = path
-        try:
-            self._records = list(records.read_records(path, named.header_names, fewest_columns=2))
-        except records.NoHeader as error:
-            raise BsfError(
-                f"{error} Name its columns with --text-field and --label-field. If it has no header, add one."
-            ) from None
-        self._names = _names_in(fields for _, fields in self._records)
-        self._named = named.as_spelled_in(self._names, path) if self._records else named
-
-    def entries(self, sources: Sources) -> list[_Entry]:
-        """Returns what each record says."""
-        if not self._records:
-            left_out.report(1, "file", "empty", str(self._path))
-            return []
-        parsed = [Record(fields, f"{self._path}, line {line}") for line, fields in self._records]
-        rows = self._rows_of(parsed, sources)
-        _refuse_a_total(rows, parsed)
-        prompt_fields = self._prompt_fields(rows)
-        entries = []
-        for (line, _), record, row in zip(self._records, parsed, rows, strict=True):
-            prompt_parts = filter(None, map(record.text, prompt_fields))
-            before = row.before or label_records.as_prompt("\n\n".join(prompt_parts))
-            entries.append(_Entry(row, before, self._group_of(record, row, before), self._path, line))
-        return entries
-
-    def _rows_of(self, parsed: Sequence[Record], sources: Sources) -> list[Row]:
-        """Reads each record in the annotated format that it has, or else as a text with its labels."""
-        is_named = self._named.text or self._named.label
-        annotated = [None if is_named else label_records.read_annotated(record, sources) for record in parsed]
-        plain = [record.fields for record, row in zip(parsed, annotated, strict=True) if row is None]
-        if not plain:
-            return list(filter(None, annotated))
-        text_field, label_field = self._named.text_and_label(_names_in(plain), self._path)
-        _log.info(f"{self._path.name}: the text is in {text_field!r}, and the labels are in {label_field!r}.")
-        has_spans = label_records.holds_spans(fields.get(label_field) for fields in plain)
-        return [
-            row or label_records.read_fields(record, text_field, label_field, has_spans)
-            for record, row in zip(parsed, annotated, strict=True)
-        ]
-
-    def _prompt_fields(self, rows: Sequence[Row]) -> Sequence[str]:
-        """Returns the prompt's fields, and names the other fields of text, which the model will not read."""
-        used = {name.strip().lower() for row in rows for name in row.fields}
-        others = [name for name in self._names if name.strip().lower() not in used]
-        prompt_fields = self._named.prompt_among(others, self._path)
-        if prompt_fields:
-            _log.info(f"{self._path.name}: the prompt is in {listed(prompt_fields)}.")
-        with_text = {name for _, fields in self._records for name, value in fields.items() if _is_text(value)}
-        with_text -= {*prompt_fields, self._named.group}
-        unread = [name for name in others if name in with_text and name.strip().lower() not in _GROUP_FIELDS]
-        cause = f"the model does not read {listed(unread)} of {self._path.name}. If one is a prompt, add --prompt-field"
-        left_out.report(len(unread), "field", cause)
-        return prompt_fields
-
-    def _group_of(self, record: Record, row: Row, before: Messages) -> str:
-        names = [name for name in _GROUP_FIELDS if name != row.fields[1].strip().lower()]
-        given = record.get(self._named.group) if self._named.group else record.get(*names)
-        if given not in (None, ""):
-            return str(given).strip().lower()
-        return before[-1]["content"].strip() if before else row.text
+def as_prompt(prompt: str | None) -> Messages:
+    """Returns a user's question as the messages before an answer."""
+    return [{"role": "user", "content": prompt}] if prompt else []
 
 
-def _names_in(all_fields: Iterable[dict[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(name for fields in all_fields for name in fields))
+def _read_file(path: Path, short_name: str, named: Fields) -> list[_Row]:
+    """Returns a row for each record. All the records of a file have the same form."""
+    headings = [*filter(None, [named.text, named.label]), *TEXT_FIELDS, *LABEL_FIELDS]
+    try:
+        by_line = list(records.read_records(path, headings, fewest_columns=2))
+    except records.NoHeader as error:
+        advice = "Name its columns with --text-field and --label-field. If it has no header, add one."
+        raise BsfError(f"{error} {advice}") from None
+    if not by_line:
+        left_out.report(1, "file", "empty", str(path))
+        return []
+    fields, read = _form_of([values for _, values in by_line], named, path)
+    _log.info(f"{short_name}: {fields}")
+    needs_sources = read is label_records.read_ragtruth and not fields.prompt
+    sources = dict(_read_sources(path.parent)) if needs_sources else {}
+
+    rows = []
+    for line, values in by_line:
+        record = Record(values, f"{path}, line {line}")
+        text, marks, before = read(record, fields)
+        prompt = "\n\n".join(filter(None, map(record.text, fields.prompt or ())))
+        if needs_sources and (source := as_word(record.get("source_id"))):
+            prompt = sources.get(source, "")
+            if not prompt:
+                raise BsfError(
+                    f"{record.where}: its labels are judged against source {source}, whose prompt is missing. "
+                    f"Put RAGTruth's {_SOURCES}.jsonl in {path.parent}, or give the record a `prompt`."
+                )
+        before = before or as_prompt(prompt)
+        group = before[-1]["content"].strip() if before else text
+        if fields.group and values.get(fields.group) not in (None, ""):
+            group = str(values[fields.group]).strip().lower()
+        answer = Answer(before, text, [], group, f"{short_name}:{line}")
+        rows.append(_Row(answer, marks, read is label_records.read_whole_text, fields.label, record.where))
+    if suffix_of(path) in records.DELIMITED:
+        _refuse_summaries([row for row in rows if row.is_whole and row.answer.text])
+    return rows
+
+
+def _form_of(all_values: Sequence[dict[str, Any]], named: Fields, path: Path) -> tuple[Fields, Reader]:
+    """Returns a file's fields, and the reader for its records. It names the other fields of text, which go unread."""
+    names = list(dict.fromkeys(name for values in all_values for name in values))
+
+    def nested_under(name: str) -> list[Any]:
+        cells = [decoded(values.get(records.key_in(names, name) or "")) for values in all_values]
+        return [cell for cell in cells if isinstance(cell, list | dict)]
+
+    data_set = None
+    if not (named.text or named.label or usual(names, LABEL_FIELDS)):
+        for (text, label), read in label_records.DATA_SETS.items():
+            if records.key_in(names, text) and nested_under(label):
+                named = named._replace(text=text, label=label)
+                data_set = read
+    fields = find_fields(named, names, path)
+
+    used = {fields.text, fields.label, fields.group, *(fields.prompt or ())}
+    unread = [name for name in names if name not in used and any(_is_text(values.get(name)) for values in all_values)]
+    cause = f"the model does not read {listed(unread)} of {path.name}. If one is a prompt, add --prompt-field"
+    left_out.report(len(unread), "field", cause)
+
+    if data_set:
+        return fields, data_set
+    if not any(_is_list_of_spans(cell) for cell in nested_under(fields.label)):
+        return fields, label_records.read_whole_text
+    is_ragtruth = (fields.text.lower(), fields.label.lower()) == ("response", "labels")
+    return fields, label_records.read_ragtruth if is_ragtruth else label_records.read_spans
 
 
 def _is_text(value: Any) -> bool:
     return isinstance(value, str) and any(map(str.isalpha, value))
 
 
-def _refuse_a_total(rows: Sequence[Row], parsed: Sequence[Record]) -> None:
-    """Refuses a last row that sums up the others: its text says so, or its label is the sum of theirs."""
-    last = rows[-1]
-    if not (last.is_whole and last.marks and last.text):  # a row with no text is left out anyway
+def _is_list_of_spans(value: Any) -> bool:
+    return isinstance(value, list) and (not value or isinstance(value[0], dict | list))
+
+
+def _holds_sources(path: Path) -> bool:
+    return path.name.lower().startswith(_SOURCES) and suffix_of(path) in records.SUFFIXES
+
+
+def _read_sources(folder: Path) -> Iterator[tuple[str, str]]:
+    """Yields the id and the prompt of each of RAGTruth's sources."""
+    for path in filter(_holds_sources, (folder / name for name in names_in(folder))):
+        for line, values in records.read_records(path, ["source_id"]):
+            record = Record(values, f"{path}, line {line}")
+            yield as_word(record.get("source_id", is_required=True)), record.text("prompt")
+
+
+def _refuse_summaries(rows: Sequence[_Row]) -> None:
+    """Refuses a row that a spreadsheet adds: its label is a number, and it is called "Total" or is the others' sum."""
+    labels = [mark.written for row in rows for mark in row.marks or ()]
+    if len(set(labels)) <= 2:  # two classes, in which "mean" or "count" is a word like any other
         return
     for decimal_mark in ".,":
-        *others, total = (as_number(row.marks[0].written, decimal_mark) if row.marks else None for row in rows)
-        values = [value for value in others if value]
-        if total is None:
-            continue
-        is_sum = len(values) >= _FEWEST_ROWS_OF_A_SUM and total > max(values) and math.isclose(total, sum(values))
-        if is_sum or _SUMMARY.fullmatch(last.text.lower()):
-            raise BsfError(
-                f"{parsed[-1].where}: the last row, {last.text!r:.60}, seems to sum up the others. "
-                "Delete it. If it is an example, move it up."
-            )
+        values = [as_number(label, decimal_mark) for label in labels]
+        amounts = [value for value in values if value]
+        half = sum(amounts) / 2 if len(amounts) > _FEWEST_ROWS_OF_A_SUM and min(amounts) > 0 else math.nan
+        for row, value in zip(rows, values, strict=True):
+            if value is not None and (SUMMARY.fullmatch(row.answer.text) or math.isclose(value, half)):
+                raise BsfError(
+                    f"{row.where}: the row {row.answer.text!r:.60} seems to sum up the others. "
+                    "Delete it. If it is an example, save the file as JSON Lines."
+                )
 
 
-def _usages(entries: Iterable[_Entry]) -> dict[str, Usage]:
+def _usages(rows: Sequence[_Row]) -> dict[str, Usage]:
     """Returns where and how each label is used."""
     usages: dict[str, Usage] = {}
-    for entry in entries:
-        if not entry.row.text.strip():
-            continue
-        for mark in entry.row.marks or ():
-            word = as_word(mark.written)
-            if word not in usages:
-                usages[word] = Usage(f"{entry.path}, line {entry.line}", entry.row.fields[1])
+    for row in rows:
+        for mark in row.marks if row.marks and row.answer.text.strip() else ():
+            usage = usages.setdefault(as_word(mark.written), Usage(row.where, row.field))
             is_number = isinstance(mark.written, numbers.Number)
-            usages[word].spellings[mark.written if is_number else str(mark.written).strip()] += 1
-            usages[word].groups.add(entry.group)
+            usage.spellings[mark.written if is_number else str(mark.written).strip()] += 1
+            usage.groups.add(row.answer.group)
     return usages
 
 
-def _add_answers(entries: Sequence[_Entry], labelled: Labelled, missing: set[str]) -> None:
+def _add_answers(rows: Sequence[_Row], labelled: Labelled, missing: set[str]) -> None:
     """Gives each span its label, and counts what is left out."""
-    files_named = collections.Counter(path.name for path in {entry.path for entry in entries})
     moved = []
     with left_out.Counts() as omitted:
-        for row, before, group, path, line in entries:
-            origin = f"{path.name if files_named[path.name] == 1 else path}:{line}"
-            if row.marks is None:
+        for answer, marks, is_whole, *_ in rows:
+            if marks is not None and not answer.text.strip():
+                omitted.add("row", "no text", answer.origin)
+                continue
+            if marks is None or (is_whole and as_word(marks[0].written) in missing):
                 labelled.unannotated += 1
-                omitted.add("row", _UNLABELLED, origin)
+                omitted.add("row", _UNLABELLED, answer.origin)
                 continue
-            if not row.text.strip():
-                omitted.add("row", "no text", origin)
-                continue
-            spans = []
-            for mark in row.marks:
+            for mark in marks:
                 word = as_word(mark.written)
-                label = labelled.concept.label_of(word)
+                label = labelled.concept.labels.get(word, LEFT_OUT)
                 if mark.place:
-                    spans.append(Span(*mark.place, label))
-                if label == LEFT_OUT and word in missing:
-                    labelled.unannotated += row.is_whole
-                    omitted.add("row" if row.is_whole else "span", _UNLABELLED, origin)
+                    answer.spans.append(Span(*mark.place, label))
+                if word in missing:
+                    omitted.add("span", _UNLABELLED, answer.origin)
                 elif label == LEFT_OUT:
-                    omitted.add("row" if row.is_whole else "span", RARE_CLASS, f"{origin} ({mark.written!r:.40})")
+                    omitted.add("row" if is_whole else "span", RARE_CLASS, f"{answer.origin} ({mark.written!r:.40})")
                 elif not mark.place:
-                    labelled.unplaced.append(origin)
-                    omitted.add("span", "not in the answer, or there twice with no offset", origin)
+                    labelled.unplaced.append(answer.origin)
+                    omitted.add("span", "not in the answer, or there twice with no offset", answer.origin)
                 elif mark.is_moved:
-                    moved.append(origin)
-            if not row.is_whole or spans[0].label != LEFT_OUT:
-                labelled.answers.append(Answer(before, row.text, spans, group, origin))
+                    moved.append(answer.origin)
+            if not is_whole or answer.spans[0].label != LEFT_OUT:
+                labelled.answers.append(answer)
     if moved:
         _log.warning(
             f"Spans whose offsets point at other text than they quote: {len(moved):,}, the first in {moved[0]}. "

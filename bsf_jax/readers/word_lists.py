@@ -10,6 +10,7 @@ from bsf_jax import left_out
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.listing import listed
 from bsf_jax.readers import opening
+from bsf_jax.readers.label_words import SUMMARY
 
 Rows = list[list[str]]
 
@@ -42,6 +43,12 @@ def read_members(path: Path) -> Rows:
     filled = [row for row in rows if any(row)]
     if len(filled) == 1:
         return [[word] for word in dict.fromkeys(_filled(filled[0]))]
+    for first, *others in map(_filled, filled):
+        if SUMMARY.fullmatch(first) and any(map(_NUMBER.fullmatch, others)):
+            raise BsfError(
+                f"{path}: the row {listed([first, *others])} seems to sum up the others. "
+                "Delete it. If it is a member, list the members in a .json file."
+            )
     header = _find_header(rows)
     if header is not None:
         count = sum(map(any, rows[: header + 1]))

@@ -1,4 +1,5 @@
 import json
+import logging
 
 import hypothesis
 import pytest
@@ -80,7 +81,8 @@ def read(tmp_path, *records, **options):
     ],
 )
 def test_each_format(tmp_path, record, spans, unplaced):
-    labelled = read(tmp_path, record, {"output": "No idea.", "annotations": None})
+    never_annotated = {key: value for key, value in record.items() if isinstance(value, str) or key == "conversation"}
+    labelled = read(tmp_path, record, never_annotated)
     (answer,) = labelled.answers
     assert (answer.before, answer.text, answer.spans) == (ASKED, TEXT, spans)
     assert (labelled.unplaced, labelled.unannotated) == (["a.jsonl:1"] * unplaced, 1)
@@ -101,14 +103,16 @@ def test_statements_as_people_save_them(tmp_path):
     [
         ({"statement": "x", "label": "maybe"}, "line 2: the label 'maybe'.*--positive"),
         ({"statement": "x", "label": ["a", "b"]}, "line 2: 'label' must be one label"),
+        ({"conversation": ["Hello"], "annotations": []}, "line 2: each message must be an object"),
         ({"answer": "short", "spans": [{"start": 0.5, "end": 2, "label": 1}]}, "'start' must be a whole number"),
         ({"answer": "short", "spans": [{"start": 2, "end": 9, "label": 1}]}, "line 2: a span runs from 2 to 9"),
         ({"answer": "short", "spans": ["short"]}, "line 2: 'short' should be an object"),
     ],
 )
 def test_bad_records_are_named(tmp_path, record, message):
+    fine = {"statement": "fine", "label": "supported", "answer": "fine", "spans": [], "conversation": ASKED}
     with pytest.raises(BsfError, match=message):
-        read(tmp_path, {"statement": "fine", "label": "supported"}, record)
+        read(tmp_path, {key: fine.get(key, []) for key in record}, record)
 
 
 def test_labels_that_are_missing_are_counted(tmp_path):
@@ -121,16 +125,15 @@ def test_labels_that_are_missing_are_counted(tmp_path):
     ]
     conversation = [*ASKED, {"role": "assistant", "content": TEXT}]
     rows = [{"statement": "Fine.", "label": label} for label in (None, "", float("nan"))]
+    (tmp_path / "0.jsonl").write_text(json.dumps({"conversation": conversation, "annotations": annotations}))
     with left_out.collecting() as omissions:
-        (answer,) = read(
-            tmp_path, {"conversation": conversation, "annotations": annotations}, *rows, {"statement": " ", "label": 1}
-        ).answers
+        (answer,) = read(tmp_path, *rows, {"statement": " ", "label": 1}).answers
     assert answer.spans == [(9, 13, -1), (30, 34, -1), (36, 41, 1)]
     counted = {(each.unit, each.cause.partition(" (")[0]): (each.count, each.first) for each in omissions}
     assert counted == {
-        ("span", "no label"): (4, "a.jsonl:1"),
-        ("row", "no label"): (3, "a.jsonl:2"),
-        ("row", "no text"): (1, "a.jsonl:5"),
+        ("span", "no label"): (4, "0.jsonl:1"),
+        ("row", "no label"): (3, "a.jsonl:1"),
+        ("row", "no text"): (1, "a.jsonl:4"),
     }
 
 
@@ -210,14 +213,14 @@ def with_labels(tmp_path, labels, **options):
     ("content", "options"),
     [
         ("Text,Label\nIt was fine,good\nIt was poor,bad\n", {}),
-        ("label,review\ngood,It was fine\nbad,It was poor\n", {}),
+        ("label,review\ngood,It was fine\nbad,It was poor\n", {"text_field": "review"}),
         ("mood,review\ngood,It was fine\nbad,It was poor\n", {"text_field": "review"}),
         ("My reviews;;\n\nid;review;label\n1;It was fine;good\n2;It was poor;bad\n", {"text_field": "review"}),
         ("Text\n,text,mood,split\n0,It was fine,good,train\n1,It was poor,bad,test\n", {"label_field": "mood"}),
         ("text,topic\nIt was fine,good\nIt was poor,bad\n", {}),
-        ("prompt,label\nIt was fine,good\nIt was poor,bad\n", {}),
-        ("question,answer\nIt was fine,good\nIt was poor,bad\n", {"label_field": "answer"}),
-        ("text,shop,mood\nIt was fine,a,good\nIt was poor,b,bad\n", {"group_by": "shop"}),
+        ("prompt,label\nIt was fine,good\nIt was poor,bad\n", {"text_field": "prompt"}),
+        ("question,answer\nIt was fine,good\nIt was poor,bad\n", {"text_field": "question"}),
+        ("text,shop,mood\nIt was fine,a,good\nIt was poor,b,bad\n", {"group_by": "shop", "label_field": "mood"}),
         ("text,a,b,label\nx,It was fine,good,0\ny,It was poor,bad,1\n", {"text_field": "A", "label_field": "b"}),
     ],
 )
@@ -232,6 +235,10 @@ def test_the_columns_are_found(tmp_path, content, options):
     ("content", "options", "message"),
     [
         ("text,label_id,source\nFine,0,web\nPoor,1,book\n", {}, "which is the label.*--label-field"),
+        ("uid,label\na1f,0\nb2e,1\n", {}, "which is the text.*--text-field"),
+        ("question,answer,is_train\nFine?,yes,0\nPoor?,no,1\n", {}, "which is the label.*--label-field"),
+        ("text,topic,source_id,label\nFine,a,b,0\n", {}, "which is the group.*--group-by"),
+        ("Class,text\n1.1,a\n1.2,b\n2.1,c\n", {}, "'1.1', '1.2', '2.1'.*--label-type classes"),
         ("text,class,target\nFine,0,1\nPoor,1,0\n", {}, "which is the label.*--label-field"),
         ("question,answer\nFine?,yes\nPoor?,no\n", {}, "which is the label.*--label-field"),
         ("text,response,label\nFine,Yes,0\nPoor,No,1\n", {}, "which is the text.*--text-field"),
@@ -264,23 +271,22 @@ def test_many_classes_keep_their_names_and_rare_ones_are_counted(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("labels", "label_type", "values"),
+    ("labels", "values"),
     [
-        ([1950, "1900", 2000.0], "number", [1950, 1900, 2000]),
-        (["1e-3", "\N{MINUS SIGN}2.5", ".5"], None, [0.001, -2.5, 0.5]),
-        (["1,5", "2", "0,125"], None, [1.5, 2, 0.125]),
-        (["1,200", "950", "1,000,000"], None, [1200, 950, 1e6]),
-        (["1.200,5", "950", "2.000"], None, [1200.5, 950, 2000]),
-        (["1\N{NO-BREAK SPACE}200,5", "950", "7"], None, [1200.5, 950, 7]),
-        ([1.234, 2.345, 3.456], None, [1.234, 2.345, 3.456]),
-        (["1.20", "3.10", "0.95"], None, [1.2, 3.1, 0.95]),
-        (["3.1", "3.10", "2"], "number", [3.1, 3.1, 2]),
-        ([5, 1, 3], "number", [5, 1, 3]),
-        ([0, 1], "number", [0, 1]),
+        ([1950, "1900", 2000.0], [1950, 1900, 2000]),
+        (["1e-3", "\N{MINUS SIGN}2.5", ".5"], [0.001, -2.5, 0.5]),
+        (["1,5", "2", "0,125"], [1.5, 2, 0.125]),
+        (["1,200", "950", "1,000,000"], [1200, 950, 1e6]),
+        (["1.200,5", "950", "2.000"], [1200.5, 950, 2000]),
+        (["1\N{NO-BREAK SPACE}200,5", "950", "7"], [1200.5, 950, 7]),
+        ([1.234, 2.345, 3.456], [1.234, 2.345, 3.456]),
+        (["1.20", "3.10", "0.95"], [1.2, 3.1, 0.95]),
+        (["3.1", "3.10", "2"], [3.1, 3.1, 2]),
+        ([0, 1], [0, 1]),
     ],
 )
-def test_numbers(tmp_path, labels, label_type, values):
-    labelled = with_labels(tmp_path, labels, label_type=label_type)
+def test_numbers(tmp_path, labels, values):
+    labelled = with_labels(tmp_path, labels, label_type="number")
     assert [labelled.concept.values[answer.spans[0].label - 1] for answer in labelled.answers] == values
 
 
@@ -351,12 +357,31 @@ def test_words_that_stand_for_a_missing_label(tmp_path, labels, no_label, classe
     assert labelled.unannotated == 10 * (len(labels) - len(classes))
 
 
-@pytest.mark.parametrize("last", ["Total,1", "Average:,105.5", "Summe,1266", 'Alle,"1,266"'])
-def test_a_row_that_sums_up_the_others_is_refused(tmp_path, last):
+@pytest.mark.parametrize("place", [0, 5, 12])
+@pytest.mark.parametrize("summary", ["Total,1", "average:,105.5", "COUNT,12", "Summe,1266", 'Alle,"1,266"'])
+def test_a_row_that_sums_up_the_others_is_refused(tmp_path, summary, place):
     rows = [f"item {i},{100 + i}" for i in range(12)]
-    with pytest.raises(BsfError, match=r"line 14: the last row.*sum up"):
-        table(tmp_path, "\n".join(["text,price", *rows, last]))
-    assert len(table(tmp_path, "\n".join(["text,price", "total,7", *rows])).answers) == 13
+    with pytest.raises(BsfError, match=f"line {place + 2}: the row .* sum up"):
+        table(tmp_path, "\n".join(["text,price", *rows[:place], summary, *rows[place:], ",", "From our survey,"]))
+
+
+def test_the_word_total_can_be_an_example(tmp_path):
+    assert len(read(tmp_path, *({"text": word, "length": len(word)} for word in ("total", "a", "to"))).answers) == 3
+    assert len(table(tmp_path, "text,label\nmean,1\nkind,0\n").answers) == 2
+
+
+@pytest.mark.parametrize(
+    ("record", "said"),
+    [
+        ({"text": "a", "label": 1, "Topic": "b"}, "in 'text', and the labels are in 'label'. Each value of 'Topic' is"),
+        ({"answer": "a", "class": 1, "question": "b"}, "The prompt is in 'question'. Each prompt"),
+        ({"output": "a", "annotations": [fact("a", "S")], "topic": "b"}, "in 'annotations'. Each value of 'topic' is"),
+    ],
+)
+def test_the_fields_that_are_taken_are_said(tmp_path, caplog, record, said):
+    with caplog.at_level(logging.INFO, "bsf_jax"):
+        read(tmp_path, record)
+    assert said in caplog.text and "No field gives the split" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -364,7 +389,7 @@ def test_a_row_that_sums_up_the_others_is_refused(tmp_path, last):
     [
         ({}, "Is 2 even?", "'context' of"),
         ({"prompt_field": ["Context", "question"]}, "On numbers.\n\nIs 2 even?", None),
-        ({"prompt_field": ""}, None, "'context', 'Question' of"),
+        ({"prompt_field": [""]}, None, "'context', 'Question' of"),
     ],
 )
 def test_a_question_is_the_prompt_and_the_group(tmp_path, options, prompt, unread):

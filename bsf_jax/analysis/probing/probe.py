@@ -18,7 +18,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.codes import DICTIONARY, PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
-from bsf_jax.readers.label_words import Kind
+from bsf_jax.readers.label_words import LabelKind
 
 # Versions 1 and 2 always have two classes. Version 1 does not name them: it detects what is not supported.
 # Up to version 3, a probe was fitted without the tokens that its dictionary masks.
@@ -44,7 +44,7 @@ class Probe:
         return f"Probe({self.kind}, on {self.dictionary})"
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> LabelKind:
         """What it predicts: "two_classes", "many_classes" or "number"."""
         return self.comparison.get("kind", "two_classes")
 

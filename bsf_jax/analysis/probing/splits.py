@@ -11,7 +11,7 @@ from bsf_jax.analysis.dictionary import Dictionary, slices
 from bsf_jax.analysis.probing.features import DenseUnits, SparseUnits
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
-from bsf_jax.readers.label_words import POSITIVE, Kind
+from bsf_jax.readers.label_words import POSITIVE, LabelKind
 
 FEWEST_GROUPS = 10
 _TOKENS_TO_STANDARDISE_BY = 2**14
@@ -42,12 +42,12 @@ class LabelledTokens:
     positions: Int[np.ndarray, " N"]
     residuals: Float[np.ndarray, "N d"] | None = None
     sae: tuple[Dictionary, PackedCodes] | None = None
-    kind: Kind = "two_classes"
+    kind: LabelKind = "two_classes"
     classes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if self.kind not in typing.get_args(Kind):
-            raise BsfError(f"kind must be one of {typing.get_args(Kind)}, not {self.kind!r}.")
+        if self.kind not in typing.get_args(LabelKind):
+            raise BsfError(f"kind must be one of {typing.get_args(LabelKind)}, not {self.kind!r}.")
         if not isinstance(self.codes, PackedCodes):
             raise BsfError(f"codes must be `PackedCodes`, not {type(self.codes).__name__}. See `from_activations`.")
         count = len(self.codes.kept)
@@ -68,7 +68,7 @@ class LabelledTokens:
         x: Float[np.ndarray, "N d"],
         labels: Int[np.ndarray, " N"] | Float[np.ndarray, " N"],
         groups: Int[np.ndarray, " N"],
-        kind: Kind = "two_classes",
+        kind: LabelKind = "two_classes",
         classes: Sequence[str] = (),
     ) -> "LabelledTokens":
         """Encodes raw activations `x`. The other arguments are as described for the class. Positions are all 0."""
