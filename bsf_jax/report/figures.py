@@ -5,30 +5,24 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import matplotlib
 import numpy as np
 from jaxtyping import Float
+from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from scipy.linalg import orthogonal_procrustes
 
 from bsf_jax.analysis import EncodedCorpus
 from bsf_jax.analysis.blocks.axes import BlockAxes
+from bsf_jax.analysis.blocks.tokens import main_tokens
 from bsf_jax.analysis.manifolds.discovery import Candidate
-from bsf_jax.analysis.manifolds.search import Manifold
+from bsf_jax.analysis.manifolds.search import Manifold, principal_axes
 from bsf_jax.analysis.measures.domains import Labels
 from bsf_jax.report import charts
-from bsf_jax.report.drawing import (
-    PALETTE,
-    UNLABELLED,
-    direction_colours,
-    draw_path,
-    inert,
-    panels,
-    principal_plane,
-    turned_like,
-    visible,
-)
+from bsf_jax.report.drawing import PALETTE, UNLABELLED, direction_colours, frame_points, inert, name_points, panels
 
-_NAMED_TOKENS = 24
+_NAMED_TOKENS = 16
 _NAME_WIDTH = 44  # the letters of a title that fit above one panel
 _GREY = "#80858f"
 
@@ -38,18 +32,19 @@ def manifold_views(manifold: Manifold) -> dict[str, Float[np.ndarray, "m 2"]]:
 
     The first view is the block's codes. The other two need raw activations.
     """
-    name = _units_name(manifold.blocks)
-    if len(manifold.members) < len(manifold.family.members):
-        name += f" ({len(manifold.members)} of {len(manifold.family.members)} members)"
+    name = units_name(manifold.blocks)
+    shown = len(manifold.members)
+    in_family = len(manifold.family.members)
+    some_members = f" ({shown} of {in_family} members)" if shown < in_family else ""
     views = {
-        f"{name}: mean codes": manifold.points,
+        f"{name}{some_members}: mean codes": manifold.points,
         "The model's own mean activations": manifold.means,
-        f"The model's means, projected onto {_units_name(manifold.blocks).lower()}": manifold.projected_means,
+        f"The model's means, projected onto {name.lower()}": manifold.projected_means,
     }
-    reference = principal_plane(manifold.points if manifold.means is None else manifold.means)
-    return {
-        title: turned_like(principal_plane(points), reference) for title, points in views.items() if points is not None
-    }
+    planes = {title: _principal_plane(points) for title, points in views.items() if points is not None}
+    reference = _principal_plane(manifold.points if manifold.means is None else manifold.means)
+    # Each view is turned or mirrored to lie as the model's does, so that they are easy to compare.
+    return {title: plane @ orthogonal_procrustes(plane, reference)[0] for title, plane in planes.items()}
 
 
 def manifolds_figure(manifolds: Sequence[Manifold], sources: Sequence[str] = ()) -> Figure:
@@ -68,16 +63,18 @@ def manifolds_figure(manifolds: Sequence[Manifold], sources: Sequence[str] = ())
     Block 0: mean codes
     """
     columns = 3 if all(manifold.means is not None for manifold in manifolds) else 1
-    figure, axes = panels(columns * len(manifolds), 3, height=3.6)
+    figure, axes = panels(columns * len(manifolds), 3, height=3.9)
     for row, (manifold, source) in enumerate(zip(manifolds, sources or [""] * len(manifolds), strict=True)):
         row_panels = axes[row * columns : (row + 1) * columns]
         verdict = "found" if manifold.is_found else "not found"
         heading = f"{manifold.family.name}: {verdict}, p = {manifold.p_value:.2g}"
         for panel, (view, points) in zip(row_panels, manifold_views(manifold).items(), strict=False):
-            draw_path(panel, points, manifold.captions, manifold.family.is_ring, is_joined=manifold.is_found)
-            _set_title(panel, source, heading, view)
-            if not manifold.is_found:
-                _grey_out(panel)
+            _draw_words(panel, points, manifold.captions, manifold.family.is_ring, source, heading, view)
+            if manifold.is_found:
+                path = np.vstack([points, points[0]]) if manifold.family.is_ring else points
+                panel.plot(*path.T, c="#b9bec9", lw=1, zorder=0)
+            else:
+                setp([panel.title, *panel.texts, *panel.collections], color=_GREY)
     return figure
 
 
@@ -90,46 +87,49 @@ def candidates_figure(candidates: Sequence[Candidate], sources: Sequence[str] = 
     """
     figure, axes = panels(len(candidates), 3, 3.6, 3.6)
     for panel, candidate, source in zip(axes, candidates, sources or [""] * len(candidates), strict=True):
-        draw_path(panel, candidate.points, candidate.labels, candidate.shape == "ring", is_joined=False)
+        heading = f"{units_name(candidate.blocks)}: {candidate.shape}"
         evidence = f"score {candidate.score:.1f}, p = {candidate.p_value:.2g}"
-        _set_title(panel, source, f"{_units_name(candidate.blocks)}: {candidate.shape}", evidence)
+        _draw_words(panel, candidate.points, candidate.labels, candidate.shape == "ring", source, heading, evidence)
     return figure
 
 
 def block_figure(encoded: EncodedCorpus, block: int, points: int = 2000) -> Figure:
-    """Draws the directions of a block's codes, and names its strongest tokens. Hue is direction, and size is strength.
+    """Draws the directions of a block's codes, and names its main tokens. Hue is direction, and size is strength.
+
+    A token is named at its strongest use, since the mean of its uses may lie where none of them does.
 
     Args:
         encoded: The codes.
         block: The block's id.
-        points: How many of its codes to draw, at most. They are a random sample.
+        points: How many of its codes to draw, at most. Strong codes are likelier to be drawn.
 
     >>> from bsf_jax.analysis import toy_codes
     >>> "March" in [text.get_text() for text in block_figure(toy_codes(), 0).axes[0].texts]
     True
     """
     firing = encoded.firing(block)
-    figure, (panel,) = panels(1, 1, 5, 4.5)
+    figure, (panel,) = panels(1, 1, 4.2, 4.2)
     panel.set(title=f"Block {block}", xlabel="Axis 1", ylabel="Axis 2")
-    if not len(firing.rows):
+    if not firing.norms.any():
         return figure
-    axes = BlockAxes.of(firing)
-    plane = axes.plane(firing.coordinates)
-    strengths = firing.norms / max(firing.norms.max(), 1e-30)
+    rng = np.random.default_rng(0)
+    strengths = firing.norms.astype(float) / firing.norms.max()
+    drawn = np.argsort(rng.exponential(size=len(strengths)) / (strengths**2 + 1e-30))[:points]
     if encoded.dictionary.sizes[block] == 1:  # its codes have no direction to show
-        plane = np.column_stack([firing.norms, np.random.default_rng(0).random(len(plane))])
-        panel.set(xlabel="Strength", ylabel="", yticks=[])
-        colours = np.full(len(plane), PALETTE[0])
+        plane = np.column_stack([firing.norms, rng.random(len(strengths))])
+        colours = np.full(len(drawn), PALETTE[0])
+        panel.set(xlabel="Strength", xlim=(0, 1.1 * firing.norms.max()), ylabel="", ylim=(-0.1, 1.1), yticks=[])
     else:
-        panel.set_aspect("equal", "datalim")
-        colours = direction_colours(plane / max(axes.spreads[0], 1e-30))
-    drawn = np.random.default_rng(0).permutation(len(plane))[:points]
-    panel.scatter(plane[drawn, 0], plane[drawn, 1], c=colours[drawn], s=2 + 20 * strengths[drawn] ** 2, lw=0)
+        axes = BlockAxes.of(firing)
+        plane = axes.plane(firing.coordinates)
+        colours = direction_colours(plane[drawn] / max(axes.spreads[0], 1e-30))
+        frame_points(panel, plane[drawn], margin=0.06)
+    panel.scatter(plane[drawn, 0], plane[drawn, 1], c=colours, s=2 + 20 * strengths[drawn] ** 2, lw=0)
 
-    strongest = np.argsort(-strengths)[:200]
-    places = dict(zip(encoded.labels.at(firing.rows[strongest]), plane[strongest], strict=True))
-    for token, place in itertools.islice(places.items(), _NAMED_TOKENS):
-        panel.annotate(visible(token), place, size=8, parse_math=False)
+    token_ids = encoded.labels.ids[firing.rows]
+    named = main_tokens(token_ids, firing.norms, _NAMED_TOKENS).ids
+    strongest_uses = [np.argmax(strengths * (token_ids == token)) for token in named]
+    name_points(panel, plane[strongest_uses], [encoded.labels.pieces[token] for token in named], side=255)
     return figure
 
 
@@ -177,21 +177,28 @@ def probes_figure(task: Mapping[str, Any]) -> Figure:
     return figure
 
 
-def _units_name(blocks: Sequence[int]) -> str:
+def units_name(blocks: Sequence[int]) -> str:
+    """Returns the name of a block, or of several latents that are taken together."""
     return ("Block " if len(blocks) == 1 else "Latents ") + ", ".join(map(str, blocks))
 
 
-def _set_title(panel: Axes, *lines: str) -> None:
-    """Gives a panel a title of several lines. Long ones are wrapped, and empty ones are dropped."""
-    wrapped = [piece for line in lines for piece in textwrap.wrap(line, _NAME_WIDTH)]
-    panel.set_title("\n".join(wrapped), size=9, parse_math=False)
+def _principal_plane(points: Float[np.ndarray, "m d"]) -> Float[np.ndarray, "m 2"]:
+    """Returns centred points on the two axes along which they spread most."""
+    projected = (points - points.mean(0)) @ principal_axes(points)[:2].T
+    return np.pad(projected, ((0, 0), (0, 1)))[:, :2]  # points of one dimension get a second, of zeros
 
 
-def _grey_out(panel: Axes) -> None:
-    for points in panel.collections:
-        points.set_facecolor(_GREY)
-    for text in (panel.title, *panel.texts):
-        text.set_color(_GREY)
+def _draw_words(
+    panel: Axes, points: Float[np.ndarray, "m 2"], words: Sequence[str], is_ring: bool, *title: str
+) -> None:
+    """Draws a named point for each word, coloured by its order. The title's empty lines are dropped."""
+    colour_map = matplotlib.colormaps["hsv" if is_ring else "viridis"]
+    colours = colour_map(np.linspace(0, 1, len(points), endpoint=not is_ring))
+    panel.scatter(points[:, 0], points[:, 1], c=colours, s=36, ec="white")
+    frame_points(panel, points, margin=0.18)
+    name_points(panel, points, words, side=210)
+    lines = [piece for line in title for piece in textwrap.wrap(line, _NAME_WIDTH)]
+    panel.set_title("\n".join(lines), size=9, parse_math=False)
 
 
 def _draw_map(panel: Axes, places: Float[np.ndarray, "G 2"], labels: Labels, domains: Sequence[str]) -> None:

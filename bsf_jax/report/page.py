@@ -13,7 +13,6 @@ from typing import Any
 
 import jinja2
 import numpy as np
-from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from bsf_jax import left_out
@@ -27,7 +26,6 @@ from bsf_jax.analysis.probing import meanings
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.pictures import patch_grid
-from bsf_jax.kinds import KINDS
 from bsf_jax.report import catalogue, charts, corpus, drawing, gallery, quotes, search
 from bsf_jax.report.blocks import BlockPages, Summary
 from bsf_jax.report.domains import Descriptions, labellings
@@ -140,7 +138,7 @@ def _title(dictionary: Dictionary) -> str:
 
 
 def _baseline_name(baseline: Dictionary) -> str:
-    if KINDS[baseline.kind].is_rectified:
+    if baseline.rule.is_sae:
         return "the baseline SAE"
     return f"the baseline dictionary ({baseline.kind})"
 
@@ -215,7 +213,7 @@ def _template() -> jinja2.Template:
     environment.globals |= {
         "charts": charts,
         "chart_url": _chart_url,
-        "figure_url": _figure_url,
+        "figure_url": drawing.as_url,
         "probe_figure": probe_figure,
         "meanings": meanings,
         "plots": gallery.plots,
@@ -246,11 +244,7 @@ def _chart_url(draw: Callable[..., None], *data: Any, width: float = 4.2) -> str
     """Draws one of `charts`, and returns it as the URL of an SVG file."""
     figure, (panel,) = drawing.panels(1, 1, width=width, height=3)
     draw(panel, *data)
-    return _figure_url(figure)
-
-
-def _figure_url(figure: Figure) -> str:
-    return data_url(drawing.as_svg(figure), "image/svg+xml")
+    return drawing.as_url(figure)
 
 
 def _import_map() -> dict[str, Any]:

@@ -9,10 +9,10 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from bsf_jax.formats import files
+from bsf_jax.report import drawing
 
 Row = Mapping[str, Any]
 _TITLE_CHARACTERS = 36  # on one line above a panel
@@ -48,11 +48,10 @@ def write_plot(path: Path, rows: Sequence[Row]) -> None:
     labels = list(dict.fromkeys(label for lines in panels.values() for label in lines))
 
     columns = len(panels) if len(panels) <= 3 else math.ceil(math.sqrt(len(panels)))
-    grid_rows = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(6, 4.5) if len(panels) == 1 else (3.6 * columns, 3 * grid_rows), layout="constrained")
+    width, height = (6, 4.5) if len(panels) == 1 else (3.6, 3)
+    figure, all_axes = drawing.panels(len(panels), columns, width, height)
     handles = {}
-    for number, (title, lines) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(grid_rows, columns, number)
+    for axes, (title, lines) in zip(all_axes, panels.items(), strict=True):
         for label, points in lines.items():
             index = labels.index(label)
             style = f"C{index % _COLOURS}{_MARKERS[index // _COLOURS % len(_MARKERS)]}-"
