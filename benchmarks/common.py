@@ -69,8 +69,10 @@ class Prepared:
         buffer_tokens = shuffle_tokens(default_config(), self.source.width, reuse=1)
         order = Order(self.training.chunk_lengths, 0, size, buffer_tokens)
         sharding = NamedSharding(make_mesh(1, 1, 1), BY_TOKEN)
-        with contextlib.closing(iter(batches(self.training, order, range(count), sharding))) as stream:
-            yield from map(np.asarray, stream)
+        with contextlib.closing(
+            iter(batches([self.source], self.training.chunks, order, range(count), sharding))
+        ) as stream:
+            yield from (np.asarray(batch) for (batch,) in stream)
 
     def _clean(self, rows):
         rows = rows.astype(np.float32)

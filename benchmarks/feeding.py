@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from benchmarks.common import LARGE, in_turns
 from bsf_jax.data.order import Order
 from bsf_jax.data.pipeline import batches
-from bsf_jax.data.sources import TextSource, whole
+from bsf_jax.data.sources import StoreSource, whole
 from bsf_jax.devices.mesh import BY_TOKEN, make_mesh
 
 _BUFFER_TOKENS = 2**16
@@ -43,17 +43,19 @@ def run(arguments):
         }
 
 
-def _batches(windows, buffers):
-    split = whole(TextSource(windows))
+def _batches(source, buffers):
+    split = whole(source)
     order = Order(split.chunk_lengths, 0, LARGE.B, _BUFFER_TOKENS)
     sharding = NamedSharding(make_mesh(1, 1, 1), BY_TOKEN)
-    return contextlib.closing(iter(batches(split, order, range(buffers * _STEPS_PER_BUFFER), sharding)))
+    return contextlib.closing(
+        iter(batches([source], split.chunks, order, range(buffers * _STEPS_PER_BUFFER), sharding))
+    )
 
 
 def _seconds_per_token(store, buffers=12):
     start = time.perf_counter()
-    with _batches(store, buffers) as data:
-        tokens = sum(len(batch.block_until_ready()) for batch in data)
+    with _batches(StoreSource(store), buffers) as data:
+        tokens = sum(len(batch.block_until_ready()) for (batch,) in data)
     return (time.perf_counter() - start) / tokens
 
 
@@ -78,8 +80,8 @@ def _host_seconds_per_token(stream):
 
     as_on_a_gpu = unittest.mock.patch("jax.default_backend", return_value="gpu")  # passes then have a GPU's size
     with as_on_a_gpu, _batches(stream, 100) as data:
-        for batch in itertools.islice(data, 2 * _STEPS_PER_BUFFER):  # every shape is compiled meanwhile
+        for (batch,) in itertools.islice(data, 2 * _STEPS_PER_BUFFER):  # every shape is compiled meanwhile
             batch.block_until_ready()
         start = host_seconds()
-        tokens = sum(len(batch.block_until_ready()) for batch in itertools.islice(data, 2 * _STEPS_PER_BUFFER))
+        tokens = sum(len(batch.block_until_ready()) for (batch,) in itertools.islice(data, 2 * _STEPS_PER_BUFFER))
         return (host_seconds() - start) / tokens

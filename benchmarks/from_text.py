@@ -17,7 +17,7 @@ from bsf_jax import left_out
 from bsf_jax.analysis import load_dictionary
 from bsf_jax.config import FIELDS
 from bsf_jax.data.held_out import read_held_out
-from bsf_jax.data.sources import TextSource, whole
+from bsf_jax.data.sources import whole
 from bsf_jax.formats.normalization import fit_normalization
 from bsf_jax.readers.text import find_text_files, read_file
 
@@ -74,7 +74,7 @@ def _test_activations(model, layer, text, tokens):
     from bsf_jax.config import MAX_TOKENS
     from bsf_jax.data.stream import TextStream
 
-    split = whole(TextSource(TextStream(model, layer, text, MAX_TOKENS, CONTEXT_LENGTH)))
+    split = whole(TextStream(model, layer, text, MAX_TOKENS, CONTEXT_LENGTH))
     x = read_held_out(split, tokens).activations.astype(np.float32)
     return x[fit_normalization(x, FIELDS["data.max_norm_ratio"].default).keeps(x)]
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from benchmarks.common import LARGE
+from bsf_jax.data.harvest import default_shard_tokens, shards_per_group
 from bsf_jax.data.order import Order
 from bsf_jax.data.passes import Capacity, pack
-from bsf_jax.data.shard_writer import default_shard_tokens, shards_per_group
 from bsf_jax.formats.site import Delimiters
 from bsf_jax.formats.windows import Layout, edges_of
 from bsf_jax.training.defaults import derive_settings

@@ -180,11 +180,11 @@ def trained(store, tmp_path_factory):
 @pytest.fixture(scope="session")
 def codes(trained, store, tmp_path_factory):
     from bsf_jax.analysis import load_dictionary
-    from bsf_jax.data.sources import TextSource, whole
+    from bsf_jax.data.sources import StoreSource, whole
     from bsf_jax.encoding.write import write_codes
 
     return write_codes(
-        load_dictionary(trained), whole(TextSource(store)), tmp_path_factory.mktemp("codes"), run=str(trained)
+        load_dictionary(trained), whole(StoreSource(store)), tmp_path_factory.mktemp("codes"), run=str(trained)
     ).folder
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int, UInt16
 
-from bsf_jax.data.capture import check_finite, progress_bar, round_and_check, run_passes
+from bsf_jax.data.capture import Captured, run_passes
 from bsf_jax.data.passes import Pass
 from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.site import Site
@@ -22,34 +22,32 @@ _BY_DEVICE = PartitionSpec(_AXIS)
 
 
 class DeviceBuffer:
-    """The activations of some passes, which it runs. Each device keeps those that it computed, in that order."""
+    """The activations of some passes at some sites. It runs the passes, and each device keeps what it computed."""
 
-    def __init__(self, model: LanguageModel, site: Site, passes: Sequence[Pass]):
+    def __init__(self, model: LanguageModel, sites: Sequence[Site], passes: Sequence[Pass]):
         self._mesh = Mesh(np.array(jax.local_devices()), (_AXIS,))
         rows = np.concatenate([each.rows.reshape(self._mesh.size, -1) for each in passes], axis=1)
         slots = np.flatnonzero(rows >= 0)
         self._slot_of_row = np.empty(len(slots), np.int32)
         self._slot_of_row[rows.ravel()[slots]] = slots
 
-        self._activations = None
+        self._by_site = [None] * len(sites)
         filled = 0
-        was_finite = True
-        with progress_bar(len(slots)) as bar:
-            for each in run_passes(model, passes, [site.layer], site.kind):
-                rounded, is_finite = round_and_check(each.activations[0], each.rows >= 0)
-                self._activations = _write(self._activations, rounded, filled, rows.shape[1], self._mesh)
-                filled += each.rows.size // self._mesh.size
-                # This waits for the pass before, while the devices already have the next.
-                check_finite(model, site.layer, was_finite)
-                was_finite = is_finite
-                bar.update(int((each.rows >= 0).sum()))
-        check_finite(model, site.layer, was_finite)
+        unchecked: list[Captured] = []
+        for outputs in run_passes(model, passes, sites):
+            for index, each in enumerate(outputs):
+                self._by_site[index] = _write(self._by_site[index], each.activations, filled, rows.shape[1], self._mesh)
+            filled += outputs[0].rows.size // self._mesh.size
+            for each in unchecked:  # this waits for the pass before, while the devices already have the next
+                each.check_finite()
+            unchecked = outputs
+        for each in unchecked:
+            each.check_finite()
 
-    def take(self, rows: Int[np.ndarray, "devices n"]) -> list[Float[Array, "n d"]]:
-        """Gives each of `jax.local_devices()` the activations of its own rows."""
-        taken = _take(self._activations, self._slot_of_row[rows].ravel(), self._mesh)
-        by_device = {shard.device: shard.data for shard in taken.addressable_shards}
-        return [by_device[device] for device in self._mesh.devices]
+    def take(self, rows: Int[np.ndarray, "devices n"]) -> list[list[Float[Array, "n d"]]]:
+        """For each site, gives each of `jax.local_devices()` the activations of its own rows."""
+        slots = self._slot_of_row[rows].ravel()
+        return [[shard.data for shard in _take(each, slots, self._mesh).addressable_shards] for each in self._by_site]
 
 
 @functools.partial(jax.jit, static_argnames=("slots", "mesh"), donate_argnames="buffer")

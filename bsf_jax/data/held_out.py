@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from jaxtyping import Float, Int
 
-from bsf_jax.data.sources import Source, Split, TextSource, arrays_of, chunk_hashes, whole
+from bsf_jax.data.sources import BY_HASH, Source, Split, whole
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.windows import edges_of
 
@@ -15,10 +15,9 @@ _FEWEST_TOKENS = 128  # a score on fewer would mean little
 
 @dataclasses.dataclass(frozen=True)
 class HeldOut:
-    """A sample of held-out activations, with their token ids if those are known."""
+    """A sample of held-out activations."""
 
     activations: Float[np.ndarray, "N d"]
-    token_ids: Int[np.ndarray, " N"] | None
 
 
 def hold_out(source: Source, tokens: int, by_hash: bool = True) -> tuple[Split, Split]:
@@ -28,10 +27,15 @@ def hold_out(source: Source, tokens: int, by_hash: bool = True) -> tuple[Split, 
     are put in that order here, unless `by_hash` is off. If the last documents would take over a fifth of the data, the
     long one among them is left to training, and the first documents make up for it.
     """
-    by_hash = by_hash and arrays_of(source) is not None
-    edges, cuts = _in_order_of_hashes(source) if by_hash else (source.chunk_edges, source.cuts)
+    by_hash = by_hash and source.arrays is not None
+    edges, cuts = source.chunk_edges, source.cuts()
+    if by_hash:
+        hashes = source.chunk_hashes()
+        order = np.argsort(hashes, kind="stable")
+        edges = edges_of(np.diff(edges)[order])
+        cuts = 1 + np.flatnonzero(np.diff(hashes[order]))
     start = 0
-    stop = _last_cut(edges, cuts, tokens)
+    stop = last_cut(edges, cuts, tokens)
     total = int(edges[-1])
     wanted = min(tokens, _LARGEST_SHARE * total)
     most = 2 * _LARGEST_SHARE * total
@@ -44,29 +48,16 @@ def hold_out(source: Source, tokens: int, by_hash: bool = True) -> tuple[Split, 
         if tail + edges[head] >= min(wanted, _FEWEST_TOKENS):
             start = int(head)
             stop = int(next_cut)
-    training = Split(source, start, stop, by_hash=by_hash)
+    training = Split.from_record(source, (start, stop, BY_HASH) if by_hash else (start, stop))
     return training, rest_of(training)
-
-
-def last_held_out(source: Source, tokens: int) -> Split:
-    """Returns the training part that is left if just the last documents are held out, however long they are."""
-    return Split(source, 0, _last_cut(source.chunk_edges, source.cuts, tokens))
 
 
 def rest_of(training: Split) -> Split:
     """Returns the chunks that are not in the training part."""
-    everything = whole(training.source)
-    return dataclasses.replace(everything, only=np.delete(everything.chunks, training.chunks))
+    return Split(training.source, np.delete(whole(training.source).chunks, training.chunks))
 
 
-def _in_order_of_hashes(source: Source) -> tuple[Int[np.ndarray, " chunks+1"], Int[np.ndarray, " cuts"]]:
-    """Returns the `chunk_edges` and the `cuts` that the source would have in that order."""
-    hashes = chunk_hashes(source)
-    order = np.argsort(hashes, kind="stable")
-    return edges_of(np.diff(source.chunk_edges)[order]), 1 + np.flatnonzero(np.diff(hashes[order]))
-
-
-def _last_cut(edges: Int[np.ndarray, " chunks+1"], cuts: Int[np.ndarray, " cuts"], tokens: int) -> int:
+def last_cut(edges: Int[np.ndarray, " chunks+1"], cuts: Int[np.ndarray, " cuts"], tokens: int) -> int:
     """Returns the last cut that has enough tokens after it."""
     if not len(cuts):
         raise BsfError(
@@ -100,6 +91,4 @@ def sample_chunks(split: Split, tokens: int) -> Int[np.ndarray, " n"]:
 def read_held_out(split: Split, tokens: int) -> HeldOut:
     """Reads a sample of up to `tokens` tokens from a split."""
     chunks = sample_chunks(split, tokens)
-    source = split.source
-    token_ids = source.windows.read(chunks, "token_ids")[:tokens] if isinstance(source, TextSource) else None
-    return HeldOut(source.read(chunks)[:tokens], token_ids)
+    return HeldOut(split.source.read(chunks)[:tokens])

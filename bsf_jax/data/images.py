@@ -15,14 +15,15 @@ from tqdm import tqdm
 from bsf_jax import left_out
 from bsf_jax.config import check_count
 from bsf_jax.corpus.token_ids import lay_out
-from bsf_jax.data.capture import PassOutput
+from bsf_jax.data.capture import Captured
 from bsf_jax.data.models import site_of
+from bsf_jax.data.sources import Chunks
 from bsf_jax.data.stream import Stream
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.documents import Document
+from bsf_jax.formats.documents import Document, pack
 from bsf_jax.formats.paths import PathLike
-from bsf_jax.formats.site import UNRECORDED
-from bsf_jax.lm import LanguageModel
+from bsf_jax.formats.site import UNRECORDED, Site
+from bsf_jax.lm import LanguageModel, Place
 from bsf_jax.readers.finding import find_files
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
@@ -38,7 +39,7 @@ class ImageStream(Stream):
         check_count(max_tokens)
         model.check_site(layer, 1, site)
         patch = getattr(model.config, "patch_size", None)
-        if not isinstance(patch, int) or not hasattr(model, "image_activations"):
+        if not isinstance(patch, int) or not hasattr(model, "run_images"):
             raise BsfError(f"{model.repository.name} is not a vision transformer with square patches.")
         self.model = model
         found = find_files(images, lambda path: path.suffix.lower() in _SUFFIXES, "images", train_only=True)
@@ -56,26 +57,27 @@ class ImageStream(Stream):
         where = site_of(model, layer, corpus.layout.context_length, site)
         super().__init__(model, dataclasses.replace(where, delimiters=UNRECORDED), corpus, digest)
 
-    def documents(self) -> Iterator[Document]:
+    def packed_documents(self, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
         """Yields a document with no text for each image. Its domain is the name of its folder."""
-        return (Document("", str(path), {"domain": path.parent.name}) for path in self._files)
+        return (pack(Document("", str(self._files[i]), {"domain": self._files[i].parent.name})) for i in ids)
 
     def vocabulary(self) -> list[str]:
         """Returns each patch's row and column, as its token's text."""
         return [f"({row},{column})" for row, column in np.ndindex(self._grid)]
 
-    def _run(self, windows: Int[np.ndarray, " n"], layers: Sequence[int]) -> Iterator[PassOutput]:
+    def _run(self, windows: Chunks, sites: Sequence[Site]) -> Iterator[list[Captured]]:
         patches = self.layout.context_length - 1
-        for first in range(0, len(windows), _IMAGES_PER_PASS):
+        firsts = range(0, len(windows), _IMAGES_PER_PASS)
+        for first in tqdm(firsts, desc="Running the model", unit="pass", delay=20, leave=False):
             paths = [self._files[i] for i in self.layout.document_ids[windows[first : first + _IMAGES_PER_PASS]]]
             pixels = list(map(self._pixels, paths))
             for path, image in zip(paths, pixels, strict=True):
                 if image.shape != self._shape:
                     raise BsfError(f"The model's processor makes {image.shape} of {path}, and {self._shape} of others.")
             model: Any = self.model  # only the PyTorch back end reads images
-            by_layer = model.image_activations(np.stack(pixels), layers, self.contents.site.kind)
-            rows = first * patches + np.arange(len(paths) * patches)
-            yield PassOutput(rows, [each[:, -patches:].reshape(len(rows), -1) for each in by_layer])
+            outputs = model.run_images(np.stack(pixels), [Place(site.layer, site.kind) for site in sites])
+            rows = first * patches + np.arange(len(paths) * patches).reshape(-1, patches)
+            yield [Captured(site, rows, each[:, -patches:]) for site, each in zip(sites, outputs, strict=True)]
 
     def _pixels(self, path: Path) -> Float[np.ndarray, "3 H W"]:
         return np.asarray(self.model.repository.image_processor(read_image(path))["pixel_values"][0], np.float32)

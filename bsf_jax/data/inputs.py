@@ -15,20 +15,11 @@ from ml_collections import ConfigDict
 
 from bsf_jax.config import MAX_TOKENS, split_paths
 from bsf_jax.corpus.hashes import NOTHING
-from bsf_jax.data.array_sites import at_site, declared_site, site_like
-from bsf_jax.data.held_out import HeldOut, check_separate, hold_out, last_held_out, read_held_out, rest_of
+from bsf_jax.data.array_sites import at_site, declared_site
+from bsf_jax.data.earlier_releases import unrecorded_training_part
+from bsf_jax.data.held_out import HeldOut, check_separate, hold_out, read_held_out, rest_of
 from bsf_jax.data.models import open_model
-from bsf_jax.data.sources import (
-    BY_HASH,
-    ArraySource,
-    Source,
-    Split,
-    TextSource,
-    arrays_of,
-    open_source,
-    report_omissions,
-    whole,
-)
+from bsf_jax.data.sources import BY_HASH, Source, Split, open_source, whole
 from bsf_jax.data.trained_on import hashes_of, unseen_part
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn
@@ -36,7 +27,6 @@ from bsf_jax.formats.site import Site
 
 if TYPE_CHECKING:
     from bsf_jax.data.stream import Stream
-    from bsf_jax.lm import LanguageModel
 
 _DOCUMENT_SLACK = 2**14  # whole documents are held out, so they may take more than eval.tokens
 
@@ -65,8 +55,17 @@ class Inputs:
 
     def checksums(self) -> dict[str, int]:
         """Returns the checksums of any files of arrays. With them, a later start need not read those again."""
-        arrays = filter(None, map(arrays_of, self.sources.values()))
-        return {stamp: checksum for source in arrays for stamp, checksum in source.checksums.items()}
+        return {stamp: checksum for source in self.sources.values() for stamp, checksum in source.checksums.items()}
+
+    def at(self, layer: int, site: str) -> "Inputs":
+        """Returns the same parts of the same tokens, at another place."""
+        source = self.training.source.at(layer, site)
+        evaluation = self.evaluation
+        if other := self.sources.get("eval"):
+            check_separate(source, other)
+        elif evaluation:
+            evaluation = evaluation._replace(source=source)
+        return Inputs(self.training._replace(source=source), evaluation, self.eval_tokens)
 
     @functools.cached_property
     def held_out(self) -> HeldOut | None:
@@ -88,32 +87,21 @@ class Inputs:
                 )
 
 
-def open_streamed_model(config: ConfigDict, earlier: Mapping[str, Any]) -> "LanguageModel | None":
-    """Opens the model that a run streams from, if it does. `earlier` is as for `open_inputs`."""
-    return None if config.data.path else open_model(config.data, _earlier_site(earlier))
-
-
-def open_inputs(
-    config: ConfigDict,
-    earlier: Mapping[str, Any],
-    model: "LanguageModel | None" = None,
-    parent_data: Mapping[str, Any] | None = None,
-) -> Inputs:
+def open_inputs(config: ConfigDict, earlier: Mapping[str, Any], parent_data: Mapping[str, Any] | None = None) -> Inputs:
     """Opens a run's data, and splits it. `earlier` is `Workdir.earlier`, or empty for a run that has not begun.
 
     If the data is as it was, the sample and the split are those of the run's first start, whatever release made it.
-    `model` is from `open_streamed_model`, if the caller has opened it already.
     `parent_data` is what a warm start's dictionary recorded of its data.
     """
     before = earlier.get("data", {})
-    source = open_training_source(config, earlier, model)
-    report_omissions(source)
+    source = open_training_source(config, earlier)
+    source.report_omissions()
     if not config.eval.tokens:
         return Inputs(whole(source), None, 0)
     if config.eval.path:
         other = open_source(_paths(config.eval.path, earlier), earlier.get("checksums"))
-        if isinstance(other, ArraySource) and source.site and arrays_of(source):
-            other = at_site(other, site_like(other.arrays, source.site), config.data)
+        if source.arrays:
+            other = at_site(other, source.site, config.data)
         check_separate(source, other)
         return Inputs(whole(source), whole(other), config.eval.tokens)
     if is_same_data(before, source):
@@ -125,28 +113,25 @@ def open_inputs(
     return Inputs(*hold_out(source, config.eval.tokens, by_hash), config.eval.tokens)
 
 
-def open_training_source(
-    config: ConfigDict, earlier: Mapping[str, Any], model: "LanguageModel | None" = None
-) -> Source:
+def open_training_source(config: ConfigDict, earlier: Mapping[str, Any]) -> Source:
     """Opens the store, the arrays or the stream that a config names."""
     data = config.data
     before = earlier.get("data", {})
-    earlier_site = _earlier_site(earlier)
-    source: Source
+    earlier_site = Site.from_header(before) if "layer" in before else None
     if data.path:
         source = open_source(_paths(data.path, earlier), earlier.get("checksums"))
         # A run whose arrays had no site when it began goes on without one.
-        if isinstance(source, ArraySource) and (earlier_site or not before):
-            source = _with_declared_site(source, data, earlier_site)
+        if source.arrays and (earlier_site or not before):
+            source = at_site(source, declared_site(source.arrays, data, earlier_site), data)
+        _check_site(data, source)
     else:
         held_out = config.eval.tokens + _DOCUMENT_SLACK if config.eval.tokens and not config.eval.path else 0
-        inputs = _paths(data.text or data.images, earlier)
         # With reuse, the model runs on only some of the sample's windows. They then come from more documents.
         tokens = min(config.train.tokens + held_out, MAX_TOKENS)
-        stream = open_stream(data, inputs, tokens, earlier=earlier_site, model=model)
-        source = TextSource(stream.resuming(before))
-    _check_site(config, source)
-    return source
+        source = open_stream(data, _paths(data.text or data.images, earlier), tokens, earlier=earlier_site)
+    if data.width not in (0, source.width):
+        raise BsfError(f"data.width is {data.width}, but the data has width {source.width}.")
+    return source.resuming(before)
 
 
 def is_same_data(before: Mapping[str, Any], source: Source) -> bool:
@@ -159,9 +144,7 @@ def training_part(config: ConfigDict, before: Mapping[str, Any], source: Source)
     """Returns the part of a run's own data that it trains on."""
     if "training_chunks" in before:
         return Split.from_record(source, before["training_chunks"])
-    if config.eval.path or not config.eval.tokens:
-        return whole(source)
-    return last_held_out(source, config.eval.tokens)
+    return unrecorded_training_part(config, source)
 
 
 def located(path: str, folders: Sequence[str]) -> str:
@@ -185,7 +168,6 @@ def open_stream(
     tokens: int,
     trained_on: UInt64[np.ndarray, " n"] = NOTHING,
     earlier: Site | None = None,
-    model: "LanguageModel | None" = None,
 ) -> "Stream":
     """Opens a model, and a sample of up to `tokens` tokens to run through it.
 
@@ -195,13 +177,12 @@ def open_stream(
         tokens: The most tokens to take.
         trained_on: The sorted hashes of documents to skip.
         earlier: The site of the work that this goes on with. See `open_model`.
-        model: The model of `data`, if it is open already.
     """
     from bsf_jax.data.images import ImageStream
     from bsf_jax.data.rounding import in_accurate_type
     from bsf_jax.data.stream import TextStream
 
-    model = model or open_model(data, earlier)
+    model = open_model(data, earlier)
     stream: Stream
     if data.images:
         stream = ImageStream(model, data.layer, inputs, tokens, data.site)
@@ -221,35 +202,20 @@ def open_stream(
     return in_accurate_type(stream, data.max_rounding_noise) if is_type_free else stream
 
 
-def _earlier_site(earlier: Mapping[str, Any]) -> Site | None:
-    before = earlier.get("data", {})
-    return Site.from_header(before) if "layer" in before else None
-
-
-def _with_declared_site(source: ArraySource, data: ConfigDict, earlier: Site | None) -> Source:
-    site = declared_site(source.arrays, data)
-    if site and earlier and earlier.model:  # `data.model` may now be the folder of a copy
-        site = dataclasses.replace(site, model=earlier.model, revision=earlier.revision)
-    if site and earlier:
-        site = dataclasses.replace(site, delimiters=earlier.delimiters)
-    return at_site(source, site, data) if site else source
-
-
 def _paths(setting: str, earlier: Mapping[str, Any]) -> list[str]:
     return [located(path, earlier.get("folders", ())) for path in split_paths(setting)]
 
 
-def _check_site(config: ConfigDict, source: Source) -> None:
-    if config.data.width not in (0, source.width):
-        raise BsfError(f"data.width is {config.data.width}, but the data has width {source.width}.")
-    if not (config.data.path and source.site):
+def _check_site(data: ConfigDict, source: Source) -> None:
+    """Refuses saved activations of another site than the config says."""
+    if not (site := source.site):
         return
-    what = "the arrays are" if arrays_of(source) else "the store is"
-    if config.data.layer not in (-1, source.site.layer):
-        raise BsfError(f"data.layer is {config.data.layer}, but {what} of layer {source.site.layer}.")
-    if config.data.site not in ("residual", source.site.kind):  # the default says nothing
-        raise BsfError(f"data.site is {config.data.site}, but {what} of the {source.site.kind} site.")
+    what = "the arrays are" if source.arrays else "the store is"
+    if data.layer not in (-1, site.layer):
+        raise BsfError(f"data.layer is {data.layer}, but {what} of layer {site.layer}.")
+    if data.site not in ("residual", site.kind):  # the default says nothing
+        raise BsfError(f"data.site is {data.site}, but {what} of the {site.kind} site.")
     # A folder's name does not say which model it holds.
-    are_hub_names = not source.site.is_local and not Path(config.data.model).expanduser().is_dir()
-    if config.data.model not in ("", source.site.model) and are_hub_names:
-        raise BsfError(f"data.model is {config.data.model}, but {what} of model {source.site.model}.")
+    are_hub_names = not site.is_local and not Path(data.model).expanduser().is_dir()
+    if data.model not in ("", site.model) and are_hub_names:
+        raise BsfError(f"data.model is {data.model}, but {what} of model {site.model}.")

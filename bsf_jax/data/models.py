@@ -1,17 +1,15 @@
 """Opens a language model, and recognises it as the one that a run, a store or a dictionary was made with."""
 
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ml_collections import ConfigDict
 
+from bsf_jax.data.earlier_releases import may_be_a_copy
 from bsf_jax.formats.site import Site
 
 if TYPE_CHECKING:
     from bsf_jax.lm import LanguageModel
-
-_log = logging.getLogger(__name__)
 
 
 def open_model(data: ConfigDict, earlier: Site | None = None) -> "LanguageModel":
@@ -24,10 +22,11 @@ def open_model(data: ConfigDict, earlier: Site | None = None) -> "LanguageModel"
     from bsf_jax import lm
 
     dtype = earlier.compute_dtype if earlier and data.dtype == "auto" else data.dtype
-    is_asked_again = earlier and not earlier.is_local and (data.model, data.revision) == (earlier.model, earlier.branch)
-    revision = earlier.revision if earlier and is_asked_again and not _is_folder(data.model) else data.revision
+    is_same_name = earlier and (data.model, data.revision) == (earlier.model, earlier.branch)
+    is_on_hub = earlier and not earlier.is_local and not Path(data.model).expanduser().is_dir()
+    revision = earlier.revision if earlier and is_same_name and is_on_hub else data.revision
     model = lm.load(data.model, revision or None, dtype, data.backend, data.trust_remote_code)
-    if earlier and earlier.revision and (_names_a_branch_of(earlier, data) or _is_the_model_of(earlier, model)):
+    if earlier and earlier.revision and _is_the_model_of(earlier, model, data):
         model.repository.stands_for = earlier.model, earlier.revision, earlier.branch
     return model
 
@@ -39,23 +38,9 @@ def site_of(model: "LanguageModel", layer: int, context_length: int, kind: str =
     return Site(name, revision, layer, context_length, model.dtype, model.fingerprint(layer), kind, branch=branch)
 
 
-def _is_folder(model: str) -> bool:
-    return Path(model).expanduser().is_dir()
-
-
-def _names_a_branch_of(earlier: Site, data: ConfigDict) -> bool:
-    """An imported dictionary, or one trained on arrays, may record a branch such as `step1000` in place of a commit."""
-    return not earlier.fingerprint and (data.model, data.revision) == (earlier.model, earlier.revision)
-
-
-def _is_the_model_of(earlier: Site, model: "LanguageModel") -> bool:
-    found = site_of(model, earlier.layer, earlier.context_length, earlier.kind)
-    if found.matches(earlier):
+def _is_the_model_of(earlier: Site, model: "LanguageModel", data: ConfigDict) -> bool:
+    # An imported dictionary, or one trained on arrays, may record a branch such as `step1000` in place of a commit.
+    if not earlier.fingerprint and (data.model, data.revision) == (earlier.model, earlier.revision):
         return True
-    if earlier.fingerprint or earlier.is_local or not found.is_local:
-        return False
-    # The first release recorded only the Hub's commit, and a plain copy of a model does not say which commit it is.
-    if model.repository.commit:
-        return model.repository.commit == earlier.revision
-    _log.warning(f"Taking {found.model} for a copy of {earlier.model}. Nothing was recorded by which to check that.")
-    return True
+    found = site_of(model, earlier.layer, earlier.context_length, earlier.kind)
+    return found.matches(earlier) or may_be_a_copy(earlier, found, model)

@@ -1,10 +1,9 @@
-"""The Grain pipeline from a source to batches on the devices. It prepares the next buffer while this one is used."""
+"""The Grain pipeline from sources to batches on the devices. It prepares the next buffer while this one is used."""
 
 import concurrent.futures
 import contextlib
-import weakref
-from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
 
 import grain
 import jax
@@ -13,24 +12,28 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, Int
 
 from bsf_jax.data.order import Order
-from bsf_jax.data.sources import Split, TextSource, stream_of
-from bsf_jax.formats.shard import DTYPE
-from bsf_jax.formats.store import Store
-
-if TYPE_CHECKING:
-    from bsf_jax.data.stream import Stream
+from bsf_jax.data.sources import Chunks, Rows, Source
 
 BATCHES_AHEAD = 4
 
-Batches = Generator[Float[Array, "B d"], None, None]
+Batches = Generator[list[Float[Array, "B d"]], None, None]
 
 
-def batches(split: Split, order: Order, steps: range, sharding: NamedSharding) -> Batches:
-    """Yields the global [B, d] batches of `steps`. This host reads or computes only the rows that its devices hold."""
-    share = _HostShare(sharding, (order.batch_size, split.source.width))
-    chunks = split.chunks
+def batches(sources: Sequence[Source], chunks: Chunks, order: Order, steps: range, sharding: NamedSharding) -> Batches:
+    """Yields for each of `steps` a global [B, d] array from each source. Row i of each is of the same token.
 
-    def buffers(prepare: Callable[[Int[np.ndarray, " chunks"]], Any]) -> grain.IterDataset:
+    This host reads or computes only the rows that its devices hold.
+
+    Args:
+        sources: The same tokens, at one or more places. Streams are computed in one pass of their model.
+        chunks: The chunks to take tokens from.
+        order: The order of those chunks' tokens.
+        steps: The steps, counted from 0.
+        sharding: How a batch is divided among the devices.
+    """
+    share = _HostShare(sharding, order.batch_size)
+
+    def buffers(prepare: Callable[[Chunks], Any]) -> grain.IterDataset:
         """For each buffer: what `prepare` makes of its chunks, and the rows to pick from it at each step."""
 
         def one_buffer(index: int) -> tuple[Any, Int[np.ndarray, "steps rows"]]:
@@ -43,82 +46,68 @@ def batches(split: Split, order: Order, steps: range, sharding: NamedSharding) -
         indices = grain.MapDataset.range(first, order.buffer_at(steps[-1]) + 1 if steps else first)
         return indices.map(one_buffer).to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=1))
 
-    source = split.source
-    if (stream := stream_of(source)) and stream.model.backend == "jax":
-        return _shuffled_on_devices(stream, buffers, share)
-    if isinstance(source, TextSource) and isinstance(source.windows, Store):
-        return _shuffled_on_host(buffers(_recycling_reader(source.windows)), share)
-    return _shuffled_on_host(buffers(source.read), share)
+    if (model := sources[0].model) and model.backend == "jax":
+        return _shuffled_on_devices(sources, buffers, share)
+    return _shuffled_on_host(buffers(sources[0].buffer_reader(sources)), share)
 
 
 class _HostShare:
     """The rows of a batch that this host's devices hold. On a TPU's torus, they need not be consecutive."""
 
-    def __init__(self, sharding: NamedSharding, shape: tuple[int, int]):
+    def __init__(self, sharding: NamedSharding, batch_size: int):
         self._sharding = sharding
-        self._shape = shape
-        indices = sharding.addressable_devices_indices_map(shape)
-        held = {device: np.arange(shape[0])[index[0]] for device, index in indices.items() if index}
+        self._batch_size = batch_size
+        indices = sharding.addressable_devices_indices_map((batch_size, 1))
+        held = {device: np.arange(batch_size)[index[0]] for device, index in indices.items() if index}
         self.rows = np.unique(np.concatenate(list(held.values())))
-        self.places = {device: np.searchsorted(self.rows, rows) for device, rows in held.items()}  # within `rows`
+        self.of_device = {device: np.searchsorted(self.rows, rows) for device, rows in held.items()}  # within `rows`
 
-    def join(self, parts: dict[Any, Float[Array, "rows d"]]) -> Float[Array, "B d"]:
+    def join(self, parts: Sequence[Float[Array, "rows d"]]) -> Float[Array, "B d"]:
         """Makes the global batch from each device's part of it."""
-        arrays = [parts[device] for device in self.places]
-        return jax.make_array_from_single_device_arrays(self._shape, self._sharding, arrays)
+        by_device = {part.device: part for part in parts}
+        arrays = [by_device[device] for device in self.of_device]
+        return jax.make_array_from_single_device_arrays((self._batch_size, parts[0].shape[1]), self._sharding, arrays)
 
 
 def _shuffled_on_host(buffers: grain.IterDataset, share: _HostShare) -> Batches:
     """A thread for each device picks its rows and sends them, a few batches ahead of the training."""
 
-    def to_devices(step: tuple[Float[np.ndarray, "N d"], Int[np.ndarray, " rows"]]) -> Float[Array, "B d"]:
-        activations, picks = step
-
+    def to_devices(activations: Rows, picks: Int[np.ndarray, " rows"]) -> Float[Array, "B d"]:
         def send(device: Any) -> Float[Array, "rows d"]:
-            return jax.device_put(activations.take(picks[share.places[device]], axis=0), device)
+            return jax.device_put(activations.take(picks[share.of_device[device]], axis=0), device)
 
-        return share.join(dict(zip(share.places, senders.map(send, share.places), strict=True)))
+        return share.join(list(senders.map(send, share.of_device)))
 
-    with concurrent.futures.ThreadPoolExecutor(len(share.places)) as senders:
-        on_devices = grain.experimental.FlatMapIterDataset(buffers, _EachStep()).map(to_devices)
+    def one_step(step: tuple[list[Rows], Int[np.ndarray, " rows"]]) -> list[Float[Array, "B d"]]:
+        by_place, picks = step
+        return [to_devices(activations, picks) for activations in by_place]
+
+    with concurrent.futures.ThreadPoolExecutor(len(share.of_device)) as senders:
+        on_devices = grain.experimental.FlatMapIterDataset(buffers, _EachStep()).map(one_step)
         ahead = grain.experimental.ThreadPrefetchIterDataset(on_devices, prefetch_buffer_size=BATCHES_AHEAD)
         with contextlib.closing(iter(ahead)) as iterator:
             yield from iterator
 
 
-def _shuffled_on_devices(stream: "Stream", buffers: Callable[..., grain.IterDataset], share: _HostShare) -> Batches:
+def _shuffled_on_devices(
+    streams: Sequence[Any], buffers: Callable[..., grain.IterDataset], share: _HostShare
+) -> Batches:
     """Grain's thread packs the tokens. The model and the training then take turns on the devices, a buffer each."""
     # transformers takes seconds to import, which runs from disk need not wait for.
     from bsf_jax.data.device_buffer import DeviceBuffer
 
     # The model runs on all of the host's devices, and the mesh may have only one of them.
-    any_places = next(iter(share.places.values()))
-    places = np.stack([share.places.get(device, any_places) for device in jax.local_devices()])
-    with contextlib.closing(iter(buffers(stream.passes_of))) as iterator:
+    any_rows = next(iter(share.of_device.values()))
+    rows = np.stack([share.of_device.get(device, any_rows) for device in jax.local_devices()])
+    with contextlib.closing(iter(buffers(streams[0].passes_of))) as iterator:
         for passes, picks_by_step in iterator:
-            buffer = DeviceBuffer(stream.model, stream.contents.site, passes)
+            buffer = DeviceBuffer(streams[0].model, [stream.site for stream in streams], passes)
             for picks in picks_by_step:
-                yield share.join(dict(zip(jax.local_devices(), buffer.take(picks[places]), strict=True)))
+                yield [share.join(parts) for parts in buffer.take(picks[rows])]
             del buffer  # before the next is allocated
 
 
-def _recycling_reader(store: Store) -> Callable[[Int[np.ndarray, " n"]], Float[np.ndarray, "N d"]]:
-    """Reads into the memory of buffers that are done with. Fresh memory takes longer to fault in than to fill."""
-    spare: list[np.ndarray] = []
-
-    def read(windows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
-        count = int(store.layout.lengths_of(windows).sum())
-        memory = spare.pop() if spare else None
-        if memory is None or len(memory) < count:
-            memory = np.empty((count + count // 4, store.contents.width), DTYPE)  # buffers differ a little in size
-        rows = memory[:count]
-        weakref.finalize(rows, spare.append, memory)
-        return store.read(windows, out=rows)
-
-    return read
-
-
 class _EachStep(grain.experimental.FlatMapTransform):
-    def flat_map(self, element: tuple[np.ndarray, np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
-        activations, picks_by_step = element
-        return [(activations, picks) for picks in picks_by_step]
+    def flat_map(self, element: tuple[list[Rows], np.ndarray]) -> list[tuple[list[Rows], np.ndarray]]:
+        by_place, picks_by_step = element
+        return [(by_place, picks) for picks in picks_by_step]

@@ -22,14 +22,13 @@ def in_accurate_type(stream: Stream, most_noise: float) -> Stream:
 
     Every host must call it at the same point.
     """
-    model = stream.model
-    if model.dtype != "bfloat16":
+    if stream.model.dtype != "bfloat16":
         return stream
     if not all(hosts.gather(lambda: _fits_in_both_types(stream))):
         _log.info("The model runs in bfloat16. The devices have no room to compare that with float32.")
         return stream
-    exact = stream.through(type(model)(model.repository, "float32"))
-    windows = np.flatnonzero(stream.layout.window_edges[:-1] < _CHECKED_TOKENS)
+    exact = stream.in_float32()
+    windows = np.flatnonzero(stream.chunk_edges[:-1] < _CHECKED_TOKENS)
     noise = max(hosts.gather(lambda: noise_share(stream.read(windows), exact.read(windows))))
     chosen = exact if noise > most_noise else stream
     _log.info(
@@ -51,5 +50,5 @@ def noise_share(rounded: Float[np.ndarray, "N d"], exact: Float[np.ndarray, "N d
 
 def _fits_in_both_types(stream: Stream) -> bool:
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    weights, _ = stream.model.cost(stream.contents.site.layer, jax.local_device_count())
+    weights, _ = stream.model.cost(stream.site.layer, jax.local_device_count())
     return not memory or weights <= _MOST_SHARE_OF_MEMORY * memory

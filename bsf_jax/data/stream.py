@@ -1,14 +1,15 @@
-"""Activations computed on demand by the model."""
+"""Activations that the model computes when they are read."""
 
 import abc
 import copy
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Float, Int, UInt64
+from jaxtyping import Int, UInt64
 
 from bsf_jax import left_out
 from bsf_jax.config import check_count
@@ -19,14 +20,15 @@ from bsf_jax.corpus.special_tokens import delimiters_of
 from bsf_jax.corpus.text_files import TextFiles
 from bsf_jax.corpus.token_ids import Corpus
 from bsf_jax.corpus.tokenizer import Tokenizer
-from bsf_jax.data.capture import PassOutput, pack_for, run_passes, start_copying
+from bsf_jax.data.capture import Captured, pack_for, run_passes, start_copying
 from bsf_jax.data.models import site_of
 from bsf_jax.data.passes import Pass
+from bsf_jax.data.sources import Chunks, Rows, TextSource
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import store
-from bsf_jax.formats.documents import Document, pack, unpack
 from bsf_jax.formats.paths import PathLike
+from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.site import UNRECORDED, KnownDelimiters, Site, delimiters_in
+from bsf_jax.formats.store import Contents
 from bsf_jax.formats.windows import ranges
 from bsf_jax.lm import LanguageModel
 from bsf_jax.readers.text import find_text_files
@@ -34,76 +36,46 @@ from bsf_jax.readers.text import find_text_files
 _log = logging.getLogger(__name__)
 
 
-class Stream(abc.ABC):
+class Stream(TextSource):
     """The rows that a harvest of the same input would store, with no activations on disk."""
 
     stamp = ""  # if not empty, it changes whenever the documents may have
-    omissions: Sequence[left_out.Omission] = ()
 
     def __init__(self, model: LanguageModel, site: Site, corpus: Corpus, digest: str):
-        self.model = model
-        self.layout = corpus.layout
-        self._token_ids = corpus.token_ids
-        self.contents = store.Contents(site, model.width, len(corpus.token_ids), digest, model.dtype)
+        super().__init__(Contents(site, model.width, len(corpus.token_ids), digest, model.dtype), corpus.layout)
+        self.model: LanguageModel = model
+        self._corpus = corpus
 
-    @abc.abstractmethod
-    def documents(self) -> Iterator[Document]:
-        """Yields the documents in the order of their ids."""
+    def at(self, layer: int, site: str) -> Self:
+        self.model.check_site(layer, 1, site)
+        return self._with(self.model, layer=layer, kind=site, fingerprint=self.model.fingerprint(layer))
 
-    @abc.abstractmethod
-    def vocabulary(self) -> list[str]:
-        """Returns the text of each token id."""
+    def in_float32(self) -> Self:
+        """Returns a stream of the same tokens, through the same model in float32."""
+        return self._with(type(self.model)(self.model.repository, "float32"), compute_dtype="float32")
 
-    @abc.abstractmethod
-    def _run(self, windows: Int[np.ndarray, " n"], layers: Sequence[int]) -> Iterable[PassOutput]: ...
-
-    def packed_documents(self, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
-        """Yields some documents, as `formats.documents.pack` gives them."""
-        documents = list(self.documents())
-        return (pack(documents[i]) for i in ids)
-
-    def resuming(self, before: Mapping[str, Any]) -> Self:
-        """Returns the stream with which to go on with a job. `before` is what the job recorded of its data, if any."""
-        return self
-
-    def report_omissions(self) -> None:
-        """Says what the input holds that the stream does not."""
-        for omission in self.omissions:
-            left_out.report(*dataclasses.astuple(omission))
-
-    def at(self, layer: int) -> Self:
-        """Returns a stream of the same input, at another layer."""
-        self.model.check_site(layer, 1)
-        other = copy.copy(self)
-        site = dataclasses.replace(self.contents.site, layer=layer, fingerprint=self.model.fingerprint(layer))
-        other.contents = dataclasses.replace(self.contents, site=site)
-        return other
-
-    def through(self, model: LanguageModel) -> Self:
-        """Returns a stream of the same input, through the same model in another type."""
-        other = copy.copy(self)
-        other.model = model
-        site = dataclasses.replace(self.contents.site, compute_dtype=model.dtype)
-        other.contents = dataclasses.replace(self.contents, site=site, compute_dtype=model.dtype)
-        return other
-
-    def read(self, windows: Int[np.ndarray, " n"], name: str = "activations") -> np.ndarray:
-        """Returns the `activations` or `token_ids` of some windows, in the order given."""
+    def read(self, chunks: Chunks, name: str = "activations") -> np.ndarray:
         if name == "token_ids":
-            return self._token_ids[ranges(self.layout.window_edges[windows], self.layout.window_edges[windows + 1])]
-        return self.start_capture(windows, [self.contents.site.layer])()[0]
+            return self._corpus.token_ids[ranges(self.chunk_edges[chunks], self.chunk_edges[chunks + 1])]
+        return self.start_capture(chunks, [self.site])()[0]
 
-    def passes_of(self, windows: Int[np.ndarray, " n"]) -> list[Pass]:
-        """Returns the passes in which this host runs some windows of text through the model."""
-        token_ids = self.read(windows, "token_ids")
-        return pack_for(self.model, self.contents.site, token_ids, self.layout.lengths_of(windows))
+    def buffer_reader(self, sources: Sequence[Self]) -> Callable[[Chunks], list[Rows]]:
+        return lambda windows: self.start_capture(windows, [source.site for source in sources])()
 
-    def start_capture(
-        self, windows: Int[np.ndarray, " n"], layers: Sequence[int]
-    ) -> Callable[[], list[Float[np.ndarray, "N d"]]]:
-        """Starts the model on some windows. The function that it returns waits for each layer's activations."""
-        count = int(self.layout.lengths_of(windows).sum())
-        return start_copying(self.model, self._run(windows, layers), count, layers)
+    def start_capture(self, windows: Chunks, sites: Sequence[Site]) -> Callable[[], list[Rows]]:
+        """Starts the model on some windows. The function that it returns waits for each site's activations."""
+        shape = (self.layout.lengths_of(windows).sum(), self.width)
+        return start_copying(self._run(windows, sites), [np.empty(shape, DTYPE) for _ in sites])
+
+    @abc.abstractmethod
+    def _run(self, windows: Chunks, sites: Sequence[Site]) -> Iterable[list[Captured]]: ...
+
+    def _with(self, model: LanguageModel, **changes: Any) -> Self:
+        """Returns a stream of the same tokens, through this model, and with these changes to its site."""
+        other = copy.copy(self)
+        site = dataclasses.replace(self.site, **changes)
+        Stream.__init__(other, model, site, self._corpus, self.contents.token_digest)
+        return other
 
 
 class TextStream(Stream):
@@ -143,11 +115,8 @@ class TextStream(Stream):
                 f"not {context_length}."
             )
         self._tokenizer = Tokenizer(model.repository)
-        self._text = text
-        self._text_field = text_field
-        self._max_tokens = max_tokens
-        sampler = Sampler(TextFiles(find_text_files(text), text_field, self._tokenizer))
-        sample = sampler.draw(max_tokens, trained_on)
+        self._earlier_sample = functools.partial(earlier_sample, text, text_field, model.repository, max_tokens)
+        sample = Sampler(TextFiles(find_text_files(text), text_field, self._tokenizer)).draw(max_tokens, trained_on)
         where = site_of(model, layer, context_length, site)
         self._take(sample, model, dataclasses.replace(where, delimiters=delimiters))
 
@@ -155,12 +124,11 @@ class TextStream(Stream):
         """Returns the stream with the job's own delimiters and, if an earlier version began it, with its own sample."""
         if "token_digest" not in before:
             return self
-        site = dataclasses.replace(self.contents.site, delimiters=delimiters_in(before))
+        site = dataclasses.replace(self.site, delimiters=delimiters_in(before))
         sample = self._sample
         if sample.digest != before["token_digest"] and site.delimiters == UNRECORDED:
-            repository, digest = self.model.repository, before["token_digest"]
-            sample = earlier_sample(self._text, self._text_field, repository, self._max_tokens, digest) or sample
-        if sample is self._sample and site == self.contents.site:
+            sample = self._earlier_sample(before["token_digest"]) or sample
+        if sample is self._sample and site == self.site:
             return self
         other = copy.copy(self)
         other._take(sample, self.model, site)
@@ -168,22 +136,20 @@ class TextStream(Stream):
 
     def report_omissions(self) -> None:
         """Says what the input holds that the stream does not, and how many special tokens its plain text spells."""
-        super().report_omissions()
+        for omission in self.omissions:
+            left_out.report(*dataclasses.astuple(omission))
         if count := self._sample.special_tokens:
             _log.info(f"The text spells {count:,} special tokens. The model reads them as such, as in transformers.")
 
-    def documents(self) -> Iterator[Document]:
-        """Yields the documents in the order of their ids."""
-        packed = self.packed_documents(np.arange(self.layout.document_ids.max() + 1))
-        return (unpack(each).document for each in packed)
-
     def packed_documents(self, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
-        """Yields some documents, as `formats.documents.pack` gives them."""
         return self._sample.packed_documents(ids)
 
     def vocabulary(self) -> list[str]:
-        """Returns the text of each token id."""
         return self._tokenizer.vocabulary()
+
+    def passes_of(self, windows: Chunks) -> list[Pass]:
+        """Returns the passes in which this host runs some windows through the model."""
+        return pack_for(self.model, self.site, self.read(windows, "token_ids"), self.layout.lengths_of(windows))
 
     def _take(self, sample: Sample, model: LanguageModel, site: Site) -> None:
         super().__init__(model, site, sample.corpus(site.context_length, site.added_positions), sample.digest)
@@ -191,5 +157,5 @@ class TextStream(Stream):
         self.stamp = sample.stamp
         self.omissions = sample.omissions
 
-    def _run(self, windows: Int[np.ndarray, " n"], layers: Sequence[int]) -> Iterable[PassOutput]:
-        return run_passes(self.model, self.passes_of(windows), layers, self.contents.site.kind)
+    def _run(self, windows: Chunks, sites: Sequence[Site]) -> Iterable[list[Captured]]:
+        return run_passes(self.model, self.passes_of(windows), sites)

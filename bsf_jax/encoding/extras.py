@@ -2,7 +2,7 @@
 
 from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary
-from bsf_jax.data.sources import Source, stream_of
+from bsf_jax.data.sources import Source
 from bsf_jax.devices import hosts
 from bsf_jax.encoding import device
 from bsf_jax.encoding.effects import save_effects
@@ -36,8 +36,7 @@ def _save(codes: CodesFolder, dictionary: Dictionary, source: Source, request: R
         left_out.report(1, "file", "the tokens that so many blocks promote take too long to find on a CPU", EFFECTS)
         return
     try:
-        stream = stream_of(source)
-        model = stream.model if stream else model_of(dictionary.site, request)
+        model = source.model or model_of(dictionary.site, request)
         needed = model.repository.image_processor if is_images else model.unembedding()
     except (BsfError, ConnectionError) as error:
         cause = f"only the report uses it, and it needs the model ({cause_of(error).rstrip('.')})"

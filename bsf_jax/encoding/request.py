@@ -12,12 +12,12 @@ from jaxtyping import UInt64
 from bsf_jax.analysis import Dictionary
 from bsf_jax.config import FIELDS, MAX_TOKENS, from_settings, split_paths
 from bsf_jax.corpus.hashes import ALL_TRAINED_ON, NOTHING, TRAINED_ON
-from bsf_jax.data.array_sites import at_site, site_like
+from bsf_jax.data.array_sites import at_site
 from bsf_jax.data.held_out import read_held_out
 from bsf_jax.data.inputs import is_same_data, located, open_stream, open_training_source, training_part
 from bsf_jax.data.models import open_model, site_of
-from bsf_jax.data.sources import ArraySource, Source, Split, TextSource, open_source, report_omissions, whole
-from bsf_jax.data.trained_on import hashes_of, known_hashes, unit_of, unseen_part
+from bsf_jax.data.sources import Source, Split, open_source, whole
+from bsf_jax.data.trained_on import hashes_of, known_hashes, unseen_part
 from bsf_jax.errors import BsfError
 from bsf_jax.exchange.importers import UNKNOWN_SITE_ADVICE, lacks_owner
 from bsf_jax.formats.dictionary import TrainedOn
@@ -85,11 +85,11 @@ def open_unseen(dictionaries: Mapping[str, Dictionary], request: Request, tokens
         )
     trained_on = [each for each in known.values() if each]
     source = source or _open(dictionaries, request, tokens, known_hashes(trained_on, "document"))
-    report_omissions(source)
+    source.report_omissions()
     unseen = unseen_part(whole(source), trained_on, TRAINED_ON)
     if not unseen.tokens:
         raise BsfError(ALL_TRAINED_ON)
-    unit = unit_of(source)
+    unit = source.unit
     unchecked = [name for name, each in known.items() if not (each and each.covers(dictionaries[name].config, unit))]
     if unchecked:
         _log.warning(f"It cannot be checked whether these tokens include training data of {', '.join(unchecked)}.")
@@ -141,7 +141,7 @@ def _open(
         source = _open_data(request, first.site)
     elif request.text:
         _say_whose_windows(dictionaries)
-        source = TextSource(open_stream(_section(first.site, request), request.text, tokens, trained_on, first.site))
+        source = open_stream(_section(first.site, request), request.text, tokens, trained_on, first.site)
     elif "data" not in first.config:
         raise BsfError("An imported or shared dictionary does not record its data. Give --data or --text.")
     else:
@@ -168,10 +168,10 @@ def _say_whose_windows(dictionaries: Mapping[str, Dictionary]) -> None:
 def _open_data(request: Request, site: Site | None) -> Source:
     """Opens a store or arrays. Token ids in arrays are taken to be those of the dictionary's model."""
     source = open_source(request.data)
-    if not (site and isinstance(source, ArraySource) and (source.arrays.place or source.arrays.has_token_ids)):
+    if not (site and source.arrays and (source.arrays.place or source.arrays.has_token_ids)):
         return source
     data = _section(site, request) if site.model or request.model else from_settings({}).data
-    return at_site(source, site_like(source.arrays, site), data)
+    return at_site(source, site, data)
 
 
 def _recover(name: str, dictionary: Dictionary, request: Request, at_hand: Source | None) -> TrainedOn | None:

@@ -9,7 +9,7 @@ from jaxtyping import Int
 from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary
 from bsf_jax.analysis.geometry import nearest_blocks
-from bsf_jax.data.sources import Source, Split, TextSource, report_omissions, stream_of, whole
+from bsf_jax.data.sources import Source, Split, whole
 from bsf_jax.devices import hosts
 from bsf_jax.encoding import device
 from bsf_jax.encoding.encoder import MeshEncoder
@@ -40,10 +40,10 @@ def write_codes(
     earlier = hosts.on_first(lambda: CodesFolder(folder).header if (folder / HEADER).exists() else {})
     # Version 0.1 kept the source's document ids, and its codes resume likewise.
     is_first_release = bool(earlier) and not earlier.get("renumbered")
-    if (stream := stream_of(split.source)) and (resumed := stream.resuming(earlier.get("data", {}))) is not stream:
-        split = whole(TextSource(resumed))
+    if (resumed := split.source.resuming(earlier.get("data", {}))) is not split.source:
+        split = whole(resumed)
     source = split.source
-    report_omissions(source)
+    source.report_omissions()
 
     cuts = _shard_cuts(split, tokens or split.tokens)
     shard_edges = source.chunk_edges[cuts]
@@ -83,16 +83,16 @@ def write_codes(
 def _shard_cuts(split: Split, tokens: int) -> Int[np.ndarray, " shards+1"]:
     """Returns the chunk at which each shard begins, and then the chunk at which the last one ends."""
     chunk_edges = split.source.chunk_edges
-    stop = min(split.stop, int(np.searchsorted(chunk_edges, tokens)))
+    stop = min(len(split.chunks), int(np.searchsorted(chunk_edges, tokens)))
     starts = np.searchsorted(chunk_edges, np.arange(0, chunk_edges[stop], _SHARD_TOKENS))
     return np.unique([*starts, stop])
 
 
 def _documents_to_copy(source: Source, tokens: int, keeps_ids: bool) -> Int[np.ndarray, " documents"]:
     """Returns the sorted ids of the documents of the first `tokens` tokens. A document's place here is its new id."""
-    if not isinstance(source, TextSource):
+    if not source.text:
         return np.empty(0, int)
-    layout = source.windows.layout
+    layout = source.text.layout
     if keeps_ids:
         return np.arange(layout.document_ids.max() + 1)
     return np.sort(layout.document_ids[: np.searchsorted(layout.document_edges, tokens)])
@@ -116,18 +116,18 @@ def _prepare(
 ) -> list[int]:
     """Writes everything but the shards, and returns the shards that are still to be written."""
     _check_same(folder, identity)
-    windows = source.windows if isinstance(source, TextSource) else None
-    store_path = paths.absolute(windows.folder) if isinstance(windows, store.Store) else None
-    codes = CodesFolder.create(folder, identity | about | {"has_text": windows is not None, "store": store_path})
+    text = source.text
+    store_path = paths.absolute(source.store.folder) if source.store else None
+    codes = CodesFolder.create(folder, identity | about | {"has_text": text is not None, "store": store_path})
     unwritten = codes.unwritten_shards()
     entries = identity["tokens"] * (dictionary.k or 0) * len(unwritten) // identity["shards"]
     bytes_per_entry = 4 * (1 + dictionary.frames.shape[1])
     paths.check_space(folder, entries * bytes_per_entry, "Encoding")
     # These are written every time, since they may be damaged, and the documents' fields may have been corrected.
     write_dictionary(folder / DICTIONARY, dictionary)
-    if windows is not None:
-        documents.write_documents(folder, windows.packed_documents(copied))
-        files.write_json(folder / store.VOCABULARY, windows.vocabulary())
+    if text is not None:
+        documents.write_documents(folder, text.packed_documents(copied))
+        files.write_json(folder / store.VOCABULARY, text.vocabulary())
     return unwritten
 
 
@@ -143,12 +143,12 @@ def _encode_chunks(
     with np.errstate(over="ignore"):
         kept = mask.keeps(x.astype(np.float32))
     codes = encoder(x[kept])
-    if not isinstance(source, TextSource):
+    if not source.text:
         unknown = np.full(len(x), -1)
         return PackedCodes.pack(codes, kept, unknown, unknown, unknown)
-    layout = source.windows.layout
+    layout = source.text.layout
     rows = source.chunk_edges[chunks[0]] + np.arange(len(x))
-    token_ids = source.windows.read(chunks, "token_ids")
+    token_ids = source.text.read(chunks, "token_ids")
     document_ids = np.searchsorted(copied, layout.documents_at(rows))
     return PackedCodes.pack(codes, kept, token_ids, document_ids, layout.positions_at(rows))
 

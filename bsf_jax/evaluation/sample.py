@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from bsf_jax.analysis import Dictionary, EncodedCorpus, load_codes
 from bsf_jax.analysis.measures.agreement import have_same_tokens
-from bsf_jax.data.sources import Source, TextSource
+from bsf_jax.data.sources import Source
 from bsf_jax.encoding.request import Request, open_requested
 from bsf_jax.encoding.write import write_codes
 from bsf_jax.errors import BsfError
@@ -54,7 +54,7 @@ class EncodedTexts:
         self._to_encode = [name for name in dictionaries if names_data or not is_codes_folder(name)]
         if self._to_encode:
             self._split = open_requested(dictionaries, request.for_run_of(next(iter(dictionaries))), tokens)
-            if not isinstance(self._split.source, TextSource):
+            if not self._split.source.text:
                 raise BsfError(
                     "These activations have no tokens. --members and --interpretability need a store or text."
                 )

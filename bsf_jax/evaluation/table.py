@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from bsf_jax.analysis import Codes, Dictionary
 from bsf_jax.analysis.measures.quality import DISTORTION, Tally, duplicate_share
 from bsf_jax.data.held_out import sample_chunks
-from bsf_jax.data.sources import Source, TextSource, stream_of
+from bsf_jax.data.sources import Source
 from bsf_jax.encoding.device import fastest_device
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.encoding.request import Request, model_of, open_unseen, shared_mask
@@ -94,13 +94,13 @@ def evaluate(
         "training_data_unknown": unchecked,
     }
 
-    if model and isinstance(source, TextSource):
+    if model and (text := source.text):
         from bsf_jax.evaluation.splice import spliced_losses
 
         count = np.searchsorted(lengths.cumsum(), splice_tokens) + 1
-        token_ids = source.windows.read(chunks[:count], "token_ids")
+        token_ids = text.read(chunks[:count], "token_ids")
         reconstructions = [entry.reconstruct for entry in entries]
-        losses = spliced_losses(model, source.windows.contents.site, token_ids, lengths[:count], mask, reconstructions)
+        losses = spliced_losses(model, text.site, token_ids, lengths[:count], mask, reconstructions)
         table = [row | loss for row, loss in zip(table, losses, strict=True)]
         result["spliced_tokens"] = len(token_ids)
     return result | {"dictionaries": table}
@@ -122,9 +122,8 @@ def _tally(
 
 def _model_to_splice(source: Source, request: Request) -> Any:
     """Returns the language model behind the activations, or None if there is no loss to measure."""
-    if isinstance(source, TextSource):
-        stream = stream_of(source)
-        model = stream.model if stream else model_of(source.site, request)
+    if source.text:
+        model = source.model or model_of(source.site, request)
         if model.predicts:
             return model
     _log.info("The spliced loss is left out. It needs a store or text, from a model that predicts the next token.")

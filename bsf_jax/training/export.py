@@ -10,7 +10,6 @@ from bsf_jax import left_out
 from bsf_jax.analysis import BlockTokens, top_tokens
 from bsf_jax.data.held_out import read_held_out, sample_chunks
 from bsf_jax.data.inputs import Inputs
-from bsf_jax.data.sources import TextSource
 from bsf_jax.devices import hosts
 from bsf_jax.devices.mesh import blocks_to_host
 from bsf_jax.formats import files
@@ -120,7 +119,7 @@ def _examples(inputs: Inputs, evaluation: Evaluation) -> list[BlockTokens]:
 
     Blocks are ranked by how often each is a token's best. The examples are spread evenly over the upper half.
     """
-    if not inputs.evaluation or not isinstance(source := inputs.evaluation.source, TextSource):
+    if not inputs.evaluation or not (source := inputs.evaluation.source.text):
         return []
     best = evaluation.blocks[:, 0]
     leaders, counts = np.unique(best[best >= 0], return_counts=True)

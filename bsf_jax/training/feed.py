@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from bsf_jax.data.inputs import Inputs
 from bsf_jax.data.order import Order
 from bsf_jax.data.pipeline import batches
-from bsf_jax.data.sources import Split, stream_of
+from bsf_jax.data.sources import Split
 from bsf_jax.devices.mesh import batch_sharding
 from bsf_jax.formats.normalization import STATISTICS_TOKENS, Normalization, fit_normalization
 
@@ -59,8 +59,9 @@ class Feed:
         steps = config.train.tokens // batch_size
         order = order_of(config, data.chunk_lengths)
         _report_use(config, data, order)
-        source = batches(data, order, range(first_step - 1, steps), batch_sharding(self.mesh, batch_size))
-        return self._resources.enter_context(contextlib.closing(source))
+        sharding = batch_sharding(self.mesh, batch_size)
+        source = batches([data.source], data.chunks, order, range(first_step - 1, steps), sharding)
+        return (batch for (batch,) in self._resources.enter_context(contextlib.closing(source)))
 
 
 def tokens_to_read(config: ConfigDict) -> int:
@@ -91,8 +92,8 @@ def _report_use(config: ConfigDict, data: Split, order: Order) -> None:
     if steps > order.steps_per_epoch:
         passes = reuse * steps / order.steps_per_epoch
         _log.info(f"The data has {data.tokens:,} tokens to train on, so the run makes {passes:.2f} passes.")
-    if reuse > 1 or stream_of(data.source):
-        gets = "computes the activations of" if stream_of(data.source) else "reads"
+    if reuse > 1 or data.source.model:
+        gets = "computes the activations of" if data.source.model else "reads"
         times = f"{reuse} times" if reuse > 1 else "once"
         _log.info(f"The run {gets} {tokens_to_read(config):,} tokens, and trains on each {times} (data.reuse).")
 

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from bsf_jax.analysis import Dictionary
 from bsf_jax.config import batch_settings, checked, flatten
-from bsf_jax.data.inputs import Inputs, open_inputs, open_streamed_model
+from bsf_jax.data.inputs import Inputs, open_inputs
 from bsf_jax.devices import hosts
 from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.errors import BsfError
@@ -101,12 +101,12 @@ def _open_data(claims: Sequence[_Claim]) -> tuple[Inputs, int]:
     config = claims[0].config
     runs = [(each.config, each.workdir) for each in claims]
     earlier = hosts.on_first(lambda: shared_earlier(runs))
-    model = open_streamed_model(config, earlier)
-    reuse = config.data.reuse
-    if model and not reuse:
-        reuse = hosts.on_first(lambda: shared_reuse(runs, model))
     parent = claims[0].parent
-    return open_inputs(config, earlier, model, parent.data if parent else None), reuse or 1
+    inputs = open_inputs(config, earlier, parent.data if parent else None)
+    reuse = config.data.reuse
+    if not reuse and (model := inputs.training.source.model):
+        reuse = hosts.on_first(lambda: shared_reuse(runs, model))
+    return inputs, reuse or 1
 
 
 def _record_start(inputs: Inputs, reuse: int, mesh: Mesh, held: _Claim) -> _Claim | Result:

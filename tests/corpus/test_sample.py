@@ -23,7 +23,6 @@ from bsf_jax.corpus.tokenizer import Tokenizer
 from bsf_jax.data.harvest import harvest
 from bsf_jax.data.held_out import hold_out
 from bsf_jax.data.inputs import open_inputs
-from bsf_jax.data.sources import TextSource
 from bsf_jax.data.stream import TextStream
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.store import Store
@@ -216,13 +215,11 @@ def test_input_ids_give_the_rows_of_their_text(draw, stream, tmp_path):
 @pytest.mark.parametrize("seed", range(4))
 def test_one_long_document_is_not_held_out(draw, texts, tmp_path, seed):
     records = [{"text": text} for text in [*texts[:30], f"{seed} " + " ".join(texts * 4)]]
-    source = TextSource(draw(write(tmp_path / "a.jsonl", records), 10**6))
+    source = draw(write(tmp_path / "a.jsonl", records), 10**6)
     training, evaluation = hold_out(source, 32768)
     assert training.tokens + evaluation.tokens == source.chunk_edges[-1]
     assert 0.03 < evaluation.tokens / source.chunk_edges[-1] < 0.11
-    sides = [
-        set(source.windows.layout.documents_at(source.chunk_edges[each.chunks])) for each in (training, evaluation)
-    ]
+    sides = [set(source.layout.documents_at(source.chunk_edges[each.chunks])) for each in (training, evaluation)]
     assert not sides[0] & sides[1]
 
 
@@ -249,7 +246,7 @@ def test_jobs_of_the_first_release_keep_their_sample(draw, stream, tiny_gpt2, te
     assert all_ids(Store(harvest(now, store.folder).folder)) == expected
     settings = {"data__text": tmp_path / "text", "data__model": tiny_gpt2[0], "data__layer": 1, "eval__tokens": 0}
     config = small_config("", **settings, data__context_length=32, train__tokens=2000)
-    assert all_ids(open_inputs(config, {"data": store.contents.flat()}).training.source.windows) == expected
+    assert all_ids(open_inputs(config, {"data": store.contents.flat()}).training.source) == expected
 
 
 def test_jobs_of_the_second_release_keep_their_files(draw, tmp_path):

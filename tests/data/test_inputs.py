@@ -91,15 +91,17 @@ def test_several_layers_in_one_pass(stream, store, tmp_path, monkeypatch):
     outs, windows = {0: tmp_path / "0", 1: tmp_path / "1"}, np.arange(40)
     first, second = harvest_layers(stream, outs, shard_tokens=2048)
     np.testing.assert_array_equal(second.read(windows), store.read(windows))
-    np.testing.assert_array_equal(first.read(windows), harvest(stream.at(0), tmp_path / "alone", 2048).read(windows))
+    np.testing.assert_array_equal(
+        first.read(windows), harvest(stream.at(0, "residual"), tmp_path / "alone", 2048).read(windows)
+    )
     deleted = {path: path.read_bytes() for path in (first.shard_path(0), first.shard_path(1), second.shard_path(1))}
     for path in deleted:
         path.unlink()
     untouched = second.shard_path(0).stat().st_ino
     asked, start = [], stream.start_capture
-    monkeypatch.setattr(stream, "start_capture", lambda windows, layers: asked.append(layers) or start(windows, layers))
+    monkeypatch.setattr(stream, "start_capture", lambda windows, sites: asked.append(sites) or start(windows, sites))
     harvest_layers(stream, outs)
-    assert asked == [[0, 1]]  # both shards are in one group
+    assert [[site.layer for site in sites] for sites in asked] == [[0, 1]]  # both shards are in one group
     assert {path: path.read_bytes() for path in deleted} == deleted
     assert second.shard_path(0).stat().st_ino == untouched
 

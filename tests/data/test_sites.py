@@ -113,9 +113,9 @@ def test_arrays_with_token_ids_are_read_as_text(tiny_gpt2, texts, cache, tmp_pat
     is_text = (cache["attention_mask"][:20] == 1) & (np.arange(32) > 0)
     windows = np.arange(20)
     np.testing.assert_array_equal(source.read(windows), cache["blocks.1.hook_mlp_out"][:20][is_text])
-    np.testing.assert_array_equal(source.windows.read(windows, "token_ids"), cache["token_ids"][:20][is_text])
+    np.testing.assert_array_equal(source.read(windows, "token_ids"), cache["token_ids"][:20][is_text])
     assert [(each.count, each.unit) for each in omissions] == [((~is_text).sum(), "row")]
-    for text, packed in zip(texts, source.windows.packed_documents(windows), strict=False):
+    for text, packed in zip(texts, source.packed_documents(windows), strict=False):
         assert text.startswith(unpack(packed).document.text)
 
 
@@ -154,8 +154,8 @@ def test_the_training_data_of_arrays_is_recognised_as_text(tiny_gpt2, text_file,
     inputs = open_inputs(small_config(tmp_path, data__model=tiny_gpt2[0]), {})
     rest = TextStream(lm.load(tiny_gpt2[0]), 1, [text_file], 10**6, 32, trained_on=inputs.trained_on.hashes)
     # A text that was cut short is not known again by 31 tokens.
-    is_whole = cache["attention_mask"][: inputs.training.stop, -1] == 0
-    assert 0 < is_whole.sum() <= 150 - len(rest.layout.document_ids) <= inputs.training.stop
+    is_whole = cache["attention_mask"][: len(inputs.training.chunks), -1] == 0
+    assert 0 < is_whole.sum() <= 150 - len(rest.layout.document_ids) <= len(inputs.training.chunks)
 
 
 def test_arrays_without_token_ids_say_their_site_offline(planted_file):

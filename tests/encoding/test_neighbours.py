@@ -3,7 +3,7 @@ import pytest
 
 from bsf_jax.analysis import geometry, load_codes, load_dictionary
 from bsf_jax.analysis.device import NUMPY
-from bsf_jax.data.sources import TextSource, whole
+from bsf_jax.data.sources import StoreSource, whole
 from bsf_jax.encoding import device
 from bsf_jax.encoding.write import write_codes
 from tests.helpers import random_dictionary
@@ -24,7 +24,7 @@ def test_the_device_finds_the_neighbours_that_numpy_finds(kind):
 
 def test_analyses_take_the_neighbours_that_encoding_saved(trained, store, tmp_path, monkeypatch):
     dictionary = load_dictionary(trained)
-    write_codes(dictionary, whole(TextSource(store)), tmp_path, tokens=100)
+    write_codes(dictionary, whole(StoreSource(store)), tmp_path, tokens=100)
     expected = geometry.nearest_blocks(dictionary, 3)
     monkeypatch.setattr(geometry, "_shortlist", None)
     found = load_codes(tmp_path).neighbours(3, np.arange(len(dictionary.frames)))

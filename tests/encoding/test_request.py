@@ -12,7 +12,7 @@ from bsf_jax.analysis import load_dictionary
 from bsf_jax.data.harvest import harvest
 from bsf_jax.data.held_out import hold_out
 from bsf_jax.data.inputs import open_inputs
-from bsf_jax.data.sources import TextSource, open_source, whole
+from bsf_jax.data.sources import StoreSource, open_source, whole
 from bsf_jax.data.stream import TextStream
 from bsf_jax.data.trained_on import hashes_of
 from bsf_jax.encoding.request import Request, model_of, open_requested, open_unseen
@@ -28,7 +28,7 @@ NEW = ["a new document about cabbage", "a second one, about a badge"]
 @pytest.fixture(scope="module")
 def held_out(store):
     """The texts that the `trained` run did not train on."""
-    ids = store.read(hold_out(TextSource(store), 512)[1].chunks, "document_ids")
+    ids = store.read(hold_out(StoreSource(store), 512)[1].chunks, "document_ids")
     return {document.text for i, document in enumerate(store.documents()) if i in ids}
 
 
@@ -41,7 +41,7 @@ def scored(dictionaries, **request):
     """The texts that would be scored, the dictionaries that cannot be checked, and how many documents are left out."""
     with left_out.collecting() as omissions:
         split, unchecked = open_unseen(dictionaries, Request(**request), 10**6)
-    windows = split.source.windows
+    windows = split.source
     ids = windows.layout.documents_at(split.source.chunk_edges[split.chunks])
     texts = {document.text for i, document in enumerate(windows.documents()) if i in ids}
     return texts, unchecked, sum(each.count for each in omissions if "trained on" in each.cause)
@@ -94,7 +94,7 @@ def test_a_long_file_is_recognised_after_its_cuts_have_moved(trained, stream, te
     words, rng = " ".join(texts).split(), np.random.default_rng(0)
     old, new = ("\n".join(" ".join(rng.choice(words, 20)) for _ in range(lines)) for lines in (1600, 1000))
     (path := tmp_path / "a.txt").write_text(old)
-    trained_on = hashes_of(whole(TextSource(TextStream(stream.model, 1, [path], 10**6, 32))))
+    trained_on = hashes_of(whole(TextStream(stream.model, 1, [path], 10**6, 32)))
     path.write_text(f"{new}\n{old}")
     dictionary = dataclasses.replace(load_dictionary(trained), trained_on=trained_on)
     (passage,), _, left = scored({"it": dictionary}, text=[str(path)])
@@ -103,7 +103,7 @@ def test_a_long_file_is_recognised_after_its_cuts_have_moved(trained, stream, te
 
 def test_every_dictionary_that_is_compared_counts(trained, stream, text_file, held_out, tmp_path):
     first, *others = sorted(held_out)
-    source = TextSource(TextStream(stream.model, 1, [write(tmp_path / "a.jsonl", others)], 10**6, 32))
+    source = TextStream(stream.model, 1, [write(tmp_path / "a.jsonl", others)], 10**6, 32)
     dictionary = load_dictionary(trained)
     second = dataclasses.replace(dictionary, trained_on=hashes_of(whole(source)))
     imported = dataclasses.replace(dictionary, trained_on=None, config={}, data={})
@@ -175,7 +175,7 @@ def test_a_streamed_run_from_another_folder(run, tiny_gpt2, texts, tmp_path, mon
     before = scored(dictionaries, dictionary="run")[0]
     write(project / "b.jsonl", NEW)
     assert scored(dictionaries, dictionary="run")[0] == before | set(NEW)
-    model = open_requested(dictionaries, Request(backend="torch", dictionary="run"), None).source.windows.model
+    model = open_requested(dictionaries, Request(backend="torch", dictionary="run"), None).source.model
     assert (model.backend, model.dtype) == ("torch", "bfloat16")
 
 

@@ -9,12 +9,13 @@ import pytest
 from bsf_jax import left_out
 from bsf_jax.analysis import load_codes, load_dictionary
 from bsf_jax.data.harvest import harvest
-from bsf_jax.data.sources import TextSource, whole
+from bsf_jax.data.sources import StoreSource, whole
 from bsf_jax.data.stream import TextStream
 from bsf_jax.encoding import write as encoding
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import CodesFolder, PackedCodes
+from bsf_jax.formats.store import Store
 from bsf_jax.kinds import KINDS
 from tests.commands import bsf, on
 from tests.helpers import as_dense, random_dictionary
@@ -31,8 +32,8 @@ def test_the_mesh_gives_numpys_codes(kind, num_blocks):
 
 def test_codes_keep_their_tokens_and_resume(trained, store, tmp_path, monkeypatch):
     monkeypatch.setattr(encoding, "_SHARD_TOKENS", 1000)
-    dictionary, split = load_dictionary(trained), whole(TextSource(store))
-    windows = np.arange(split.stop)
+    dictionary, split = load_dictionary(trained), whole(StoreSource(store))
+    windows = split.chunks
     x = store.read(windows).astype(np.float32)
     strict = dictionary.normalization._replace(max_norm=np.quantile(np.linalg.norm(x, axis=1), 0.9))
     dictionary = dataclasses.replace(dictionary, normalization=strict)
@@ -58,7 +59,7 @@ def encode_some(trained, store, tmp_path, monkeypatch):
     monkeypatch.setattr(encoding, "_SHARD_TOKENS", 500)
 
     def encode(windows=store, tokens=2000, run=None):
-        split = whole(TextSource(windows))
+        split = whole(StoreSource(windows) if isinstance(windows, Store) else windows)
         return encoding.write_codes(load_dictionary(trained), split, tmp_path / "codes", tokens, run).folder
 
     return encode

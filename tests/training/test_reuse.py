@@ -13,7 +13,7 @@ from bsf_jax.config import load_config
 from bsf_jax.data import inputs
 from bsf_jax.data.order import Order
 from bsf_jax.data.pipeline import batches
-from bsf_jax.data.sources import TextSource, whole
+from bsf_jax.data.sources import StoreSource, whole
 from bsf_jax.data.stream import TextStream
 from bsf_jax.devices.mesh import BY_TOKEN, make_mesh
 from bsf_jax.encoding.request import Request, open_unseen
@@ -33,13 +33,13 @@ def streaming(tiny_gpt2, text_file):
 def computed(monkeypatch):
     """For each pass of a model, how many tokens of text it held."""
     counts = []
-    run = lm.LanguageModel.packed_activations
+    run = lm.LanguageModel.run
 
-    def counting(model, token_ids, positions, *arguments):
-        counts.append(int((positions > 0).sum()))
-        return run(model, token_ids, positions, *arguments)
+    def counting(model, tokens, *arguments):
+        counts.append(int((tokens.positions > 0).sum()))
+        return run(model, tokens, *arguments)
 
-    monkeypatch.setattr(lm.LanguageModel, "packed_activations", counting)
+    monkeypatch.setattr(lm.LanguageModel, "run", counting)
     return counts
 
 
@@ -51,14 +51,14 @@ def reuse_of(workdir):
 def test_a_stream_computes_each_buffer_once_and_serves_its_stores_batches(
     backend, tiny_gpt2, text_file, store, computed
 ):
-    def read(windows):
-        split = whole(TextSource(windows))
+    def read(source):
+        split = whole(source)
         order = Order(split.chunk_lengths, 0, 64, 512, reuse=3, most_tokens=1024)
         sharding = NamedSharding(make_mesh(4, 2, 2), BY_TOKEN)
-        return np.array(list(batches(split, order, range(5, 48), sharding)), np.float32)
+        return np.array(list(batches([source], split.chunks, order, range(5, 48), sharding)), np.float32)
 
     stream = TextStream(lm.load(tiny_gpt2[0], backend=backend), 1, [text_file], 10**6, 32)
-    np.testing.assert_allclose(read(stream), read(store), rtol=2**-7, atol=1e-5)
+    np.testing.assert_allclose(read(stream), read(StoreSource(store)), rtol=2**-7, atol=1e-5)
     assert 1024 <= sum(computed) <= 1024 + 3 * 31  # a window that the end of a buffer cuts is run whole
 
 
@@ -81,7 +81,9 @@ def test_a_run_reads_its_share_of_the_text_and_resumes_exactly(streaming, tmp_pa
 
     unseen, _ = open_unseen({"it": dictionary}, Request(), 10**6)
     assert unseen.source.identity["token_digest"] == dictionary.data["token_digest"]
-    assert unseen.chunks.tolist() == list(range(dictionary.data["training_chunks"][1], unseen.stop))
+    assert unseen.chunks.tolist() == list(
+        range(dictionary.data["training_chunks"][1], len(unseen.source.chunk_edges) - 1)
+    )
 
 
 def test_runs_on_one_stream_agree_on_their_reuse(streaming, tmp_path):
