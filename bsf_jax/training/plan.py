@@ -1,6 +1,5 @@
 """What a config needs of named hardware. Nothing is allocated or compiled, and no weights are downloaded."""
 
-import dataclasses
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,8 +16,9 @@ from bsf_jax.devices.mesh import mesh_shape
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
 from bsf_jax.formats.paths import to_path
+from bsf_jax.formats.shard import DTYPE
 from bsf_jax.jobs.preflight import Devices, check_training
-from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
+from bsf_jax.kernels.choice import Hardware, choose
 from bsf_jax.readers.arrays import Arrays
 from bsf_jax.training import footprint, warm_start
 from bsf_jax.training.build import sizes_of
@@ -33,34 +33,28 @@ _GIB = 2**30
 _GPU_SHARE = 0.75  # of its memory, which JAX takes by default
 _MARGIN = 1.2  # the estimate may be this far out
 _MOST_DEVICES = 2**14
-_STORED_ITEM_BYTES = 2
 
 
 class Device(NamedTuple):
     """A kind of accelerator, or this machine's CPU."""
 
     hardware: Hardware
+    per_host: int  # how many of them a host usually has
     usable_bytes: float
-    peak_rate: float | None  # dense bfloat16 operations a second, as its maker gives them
-    float32_rate: float | None  # a GPU then uses no tensor cores, and a TPU makes six passes in bfloat16
+    peak_rate: float  # dense bfloat16 operations a second, as its maker gives them
+    float32_rate: float  # a GPU then uses no tensor cores, and a TPU makes six passes in bfloat16
 
-    @property
-    def per_host(self) -> int:
-        """How many of them a host usually has."""
-        return {"gpu": 8, "tpu": 4}.get(self.hardware.platform, 1)
-
-    def seconds(self, operations: float, dtype: str) -> float | None:
-        """Returns the least time that one device needs for these operations, if its rate is known."""
-        rate = self.float32_rate if dtype == "float32" else self.peak_rate
-        return rate and operations / rate
+    def seconds(self, operations: float, dtype: str) -> float:
+        """Returns the least time that one device needs for these operations."""
+        return operations / (self.float32_rate if dtype == "float32" else self.peak_rate)
 
 
 def _gpu(compute_capability: str, gibibytes: int, peak_rate: float, float32_rate: float) -> Device:
-    return Device(Hardware("gpu", compute_capability), gibibytes * _GIB * _GPU_SHARE, peak_rate, float32_rate)
+    return Device(Hardware("gpu", compute_capability), 8, gibibytes * _GIB * _GPU_SHARE, peak_rate, float32_rate)
 
 
 def _tpu(memory_bytes: float, peak_rate: float) -> Device:
-    return Device(Hardware("tpu"), memory_bytes, peak_rate, peak_rate / 6)
+    return Device(Hardware("tpu"), 4, memory_bytes, peak_rate, peak_rate / 6)
 
 
 DEVICES = {
@@ -76,38 +70,52 @@ DEVICES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
 class _Job:
-    """A config with its derived settings, on one kind of device. A mesh's `shape` is its data and model sizes."""
+    """A config on one kind of device, with the settings that a run would work out as it starts.
 
-    config: ConfigDict
-    sizes: Sizes
-    kernels: Kernels
-    model: "LanguageModel | None"  # if it is streamed
-    device: Device
+    A mesh's `shape` is its data and model sizes.
+    """
 
-    @property
-    def buffer_bytes(self) -> int:
-        return _STORED_ITEM_BYTES * self.sizes.width * min(self.config.data.shuffle_tokens, tokens_to_read(self.config))
+    def __init__(self, config: ConfigDict, device: Device):
+        has_data = bool(config.data.path or config.data.text or config.data.images)
+        config = checked(with_settings(config, {} if has_data else {"data.path": "none"}))
+        if config.train.start_from:
+            warm_start.inherit(config, warm_start.load_parent(config))
+            if not config.model.k:
+                raise BsfError(f"{config.train.start_from} has thresholds and no k. For a plan, set model.k.")
+        if config.data.dtype == "auto":
+            config.data.dtype = "float32" if device.hardware.platform == "cpu" else "bfloat16"
+        width, context_length, self.model = _inspect(config.data, has_data)  # the model is None unless it is streamed
+        config.data.width = width
+        checked(config)
+        reuse = default_reuse(config, self.model) if self.model else 1
+        config.update_from_flattened_dict(derive_settings(config, width, config.train.tokens, reuse, context_length))
 
-    @property
-    def shuffles_on_devices(self) -> bool:
-        return self.model is not None and self.model.backend == "jax"
-
-    @property
-    def node_size(self) -> int:
-        return self.device.per_host if self.device.hardware.platform == "gpu" else 0  # a TPU slice is linked throughout
+        self.config = config
+        self.device = device
+        self.sizes = sizes_of(config, width)
+        self.kernels = choose(config.kernels, device.hardware, self.sizes)
+        self.node_size = device.per_host if device.hardware.platform == "gpu" else 0  # a TPU slice is linked throughout
+        self.token_bytes = DTYPE.itemsize * width
+        self.buffer_bytes = self.token_bytes * min(config.data.shuffle_tokens, tokens_to_read(config))
+        self.shuffles_on_devices = self.model is not None and self.model.backend == "jax"
 
     def memory(self, shape: tuple[int, int]) -> dict[str, int]:
         """Returns the bytes on each device."""
+        config = self.config
         count = math.prod(shape)
-        step = footprint.step_bytes(self.config, self.sizes, self.kernels, *shape)
-        data = (BATCHES_AHEAD + 1) * _STORED_ITEM_BYTES * self.config.train.batch_size * self.sizes.width // count
+        step = footprint.step_bytes(config, self.sizes, self.kernels, *shape)
+        data = (BATCHES_AHEAD + 1) * self.token_bytes * config.train.batch_size // count
         if self.shuffles_on_devices:
             data += self.buffer_bytes // count
-        weights, working = _model_bytes(self.model, self.config.data, self.device, count) if self.model else (0, 0)
+        weights = working = 0
+        if self.model:  # each host holds the weights once
+            context_length = config.data.context_length
+            positions = max(context_length, Capacity.of(self.device.hardware.platform, 1).positions)
+            weights, _ = self.model.cost(config.data.layer, min(count, self.device.per_host), context_length)
+            working = self.model.working_bytes(positions, context_length)
         # The model's passes and the steps take turns, so their working memory is not needed at once.
-        busiest = max(step, footprint.state_bytes(self.config, self.sizes, shape[1]) + working)
+        busiest = max(step, footprint.state_bytes(config, self.sizes, shape[1]) + working)
         parts = {"step_bytes": step, "model_bytes": weights, "pass_bytes": working, "data_bytes": data}
         return parts | {"device_bytes": weights + data + busiest}
 
@@ -128,7 +136,7 @@ class _Job:
 
 def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[str, Any]:
     """Returns a job's memory, disk and arithmetic: on `devices`, or the config's mesh, or the smallest that fits."""
-    job = _resolve(config, _device(hardware))
+    job = _Job(config, _device(hardware))
     config = job.config
     is_cpu = job.device.hardware.platform == "cpu"
     check_training(config, Devices(devices, job.node_size, hosts=1) if devices and not is_cpu else None)
@@ -140,14 +148,13 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
         shape = mesh_shape(available, sizes.num_blocks, config.mesh.data, config.mesh.model, job.node_size)
 
     steps = config.train.tokens // config.train.batch_size
-    tokens = steps * config.train.batch_size
-    step_operations = tokens * footprint.operations_per_token(sizes, job.kernels)
+    step_operations = steps * config.train.batch_size * footprint.operations_per_token(sizes, job.kernels)
     read = tokens_to_read(config)
     model_operations = read * job.model.cost(config.data.layer, 1, config.data.context_length)[1] if job.model else 0
-    step_seconds = job.device.seconds(step_operations, job.kernels.dtype) or 0
-    model_seconds = job.device.seconds(model_operations, config.data.dtype) or 0
+    seconds = job.device.seconds(step_operations, job.kernels.dtype)
+    seconds += job.device.seconds(model_operations, config.data.dtype)
     hosts = -(-math.prod(shape) // job.device.per_host)
-    held_out_bytes = hosts * _STORED_ITEM_BYTES * sizes.width * config.eval.tokens
+    held_out_bytes = hosts * job.token_bytes * config.eval.tokens
     model = job.model and {"name": job.model.repository.name, "backend": job.model.backend, "dtype": job.model.dtype}
     return {
         "hardware": hardware.lower(),
@@ -168,47 +175,20 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
         "store_bytes": config.train.tokens // config.data.reuse * store.bytes_per_token(sizes.width),
         "operations": step_operations + model_operations,
         "model_operations": model_operations,
-        "least_seconds": job.device.peak_rate and (step_seconds + model_seconds) / math.prod(shape),
+        "least_seconds": None if is_cpu else seconds / math.prod(shape),  # a CPU's rate is not known
     }
-
-
-def _resolve(config: ConfigDict, device: Device) -> _Job:
-    """Fills in the settings that a run would work out as it starts."""
-    has_data = bool(config.data.path or config.data.text or config.data.images)
-    config = checked(with_settings(config, {} if has_data else {"data.path": "none"}))
-    if config.train.start_from:
-        warm_start.inherit(config, warm_start.load_parent(config))
-        if not config.model.k:
-            raise BsfError(f"{config.train.start_from} has thresholds and no k. For a plan, set model.k.")
-    if config.data.dtype == "auto":
-        config.data.dtype = "float32" if device.hardware.platform == "cpu" else "bfloat16"
-    width, context_length, model = _inspect(config, has_data)
-    config.data.width = width
-    checked(config)
-    reuse = default_reuse(config, model) if model else 1
-    config.update_from_flattened_dict(derive_settings(config, width, config.train.tokens, reuse, context_length))
-    sizes = sizes_of(config, width)
-    return _Job(config, sizes, choose(config.kernels, device.hardware, sizes), model, device)
-
-
-def _model_bytes(model: "LanguageModel", data: ConfigDict, device: Device, count: int) -> tuple[int, int]:
-    """Returns the weights and a pass's working memory, on each of `count` devices. Each host holds the weights once."""
-    positions = max(data.context_length, Capacity.of(device.hardware.platform, 1).positions)
-    weights, _ = model.cost(data.layer, min(count, device.per_host), data.context_length)
-    return weights, model.working_bytes(positions, data.context_length)
 
 
 def _device(name: str) -> Device:
     if name.lower() == "cpu":
-        return Device(Hardware.of(jax.devices("cpu")[0]), psutil.virtual_memory().total, None, None)
+        return Device(Hardware.of(jax.devices("cpu")[0]), 1, psutil.virtual_memory().total, math.nan, math.nan)
     if name.lower() not in DEVICES:
         raise BsfError(f"The hardware {name} is not one of {', '.join(DEVICES)}, cpu.")
     return DEVICES[name.lower()]
 
 
-def _inspect(config: ConfigDict, has_data: bool) -> tuple[int, int, "LanguageModel | None"]:
+def _inspect(data: ConfigDict, has_data: bool) -> tuple[int, int, "LanguageModel | None"]:
     """Returns the data's width, a saved context length or 0, and the model if it is streamed. It reads only headers."""
-    data = config.data
     if data.path.startswith(synthetic.PREFIX):
         return synthetic.parse(data.path).width, 0, None
     if has_data and data.path:
