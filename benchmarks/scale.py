@@ -11,11 +11,11 @@ import numpy as np
 
 from benchmarks.memory import peak_bytes
 from bsf_jax.analysis import FAMILIES, Codes, Dictionary, LabelledTokens, compare_probes, load_codes
-from bsf_jax.exchange.importers.common import UNCHANGED
 from bsf_jax.formats import documents, files
 from bsf_jax.formats.codes import DICTIONARY, CodesFolder, PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.documents import Document
+from bsf_jax.formats.normalization import UNCHANGED
 from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.store import VOCABULARY
 

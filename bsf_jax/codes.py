@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from bsf_jax.errors import BsfError
 from bsf_jax.libraries import lengths, library_of
 
 if TYPE_CHECKING:
@@ -44,6 +45,15 @@ class Codes(NamedTuple):
             joined.coordinates[start : start + count, :slots] = part.coordinates
             start += count
         return joined
+
+    def check(self, num_blocks: int, size: int) -> None:
+        """Raises `BsfError` unless a dictionary of so many blocks, of this size, can decode them."""
+        blocks, coordinates = self
+        if blocks.shape[-1:] in ((), (0,)) or coordinates.shape != (*blocks.shape, size):
+            shapes = f"{tuple(blocks.shape)} and {tuple(coordinates.shape)}"
+            raise BsfError(f"Codes must have blocks [..., k] and coordinates [..., k, {size}], not {shapes}.")
+        if "int" not in str(blocks.dtype) or ((blocks < -1) | (blocks >= num_blocks)).any():
+            raise BsfError(f"Block ids must be whole numbers between 0 and {num_blocks - 1}, or -1 for an empty slot.")
 
     def strongest_first(self) -> Codes:
         """Returns the same codes, with each token's slots in order of norm, and its empty slots last."""

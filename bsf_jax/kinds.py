@@ -90,7 +90,9 @@ class Kind(NamedTuple):
 
 KINDS = {
     "grassmannian": Kind("orthonormal frames that both encode and decode", Rule(), is_tied=True),
-    "anchored": Kind("the same, with blocks chosen by their first row", Rule(rows=1, floor=0), is_tied=True),
+    "anchored": Kind(
+        "the frames encode, and blocks are chosen by their first row", Rule(rows=1, floor=0), is_tied=True
+    ),
     "vanilla": Kind("a free encoder", Rule()),
     "group_lasso": Kind("a free encoder, and a learnt threshold for each block", Rule(cut="threshold")),
     "soft_group_lasso": Kind(

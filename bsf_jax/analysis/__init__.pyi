@@ -1,60 +1,35 @@
-from .blocks.tokens import BlockTokens, top_tokens
-from .descriptions.describing import describe_blocks
-from .descriptions.interpretability import score_interpretability
-from .descriptions.judge import Judge
-from .descriptions.word_domains import label_domains
-from .dictionary import Codes, Dictionary, load_dictionary
-from .encoded import EncodedCorpus, load_codes
-from .geometry import nearest_blocks
-from .manifolds.curves import Curve
-from .manifolds.discovery import discover_manifolds, judge_families
-from .manifolds.families import FAMILIES, Family, load_family
-from .manifolds.search import find_manifold
-from .measures.agreement import Agreement, compare_dictionaries
-from .measures.domains import cluster, document_domains, domain_enrichment
-from .measures.layout import map_blocks
-from .measures.members import MemberScores, measure_members
-from .measures.splitting import Splitting, measure_splitting
-from .probing.comparison import compare_probes
-from .probing.latching import measure_tilt
-from .probing.probe import Probe, load_probe
-from .probing.splits import LabelledTokens
-from .toy import toy_codes
-
-__all__ = [
-    "FAMILIES",
-    "Agreement",
-    "BlockTokens",
-    "Codes",
-    "Curve",
-    "Dictionary",
-    "EncodedCorpus",
-    "Family",
-    "Judge",
-    "LabelledTokens",
-    "MemberScores",
-    "Probe",
-    "Splitting",
-    "cluster",
-    "compare_dictionaries",
-    "compare_probes",
-    "describe_blocks",
-    "discover_manifolds",
-    "document_domains",
-    "domain_enrichment",
-    "find_manifold",
-    "judge_families",
-    "label_domains",
-    "load_codes",
-    "load_dictionary",
-    "load_family",
-    "load_probe",
-    "map_blocks",
-    "measure_members",
-    "measure_splitting",
-    "measure_tilt",
-    "nearest_blocks",
-    "score_interpretability",
-    "top_tokens",
-    "toy_codes",
-]
+from .blocks.tokens import BlockTokens as BlockTokens
+from .blocks.tokens import top_tokens as top_tokens
+from .descriptions.describing import describe_blocks as describe_blocks
+from .descriptions.interpretability import score_interpretability as score_interpretability
+from .descriptions.judge import Judge as Judge
+from .descriptions.word_domains import label_domains as label_domains
+from .dictionary import Codes as Codes
+from .dictionary import Dictionary as Dictionary
+from .dictionary import load_dictionary as load_dictionary
+from .encoded import EncodedCorpus as EncodedCorpus
+from .encoded import load_codes as load_codes
+from .geometry import nearest_blocks as nearest_blocks
+from .manifolds.curves import Curve as Curve
+from .manifolds.discovery import discover_manifolds as discover_manifolds
+from .manifolds.discovery import judge_families as judge_families
+from .manifolds.families import FAMILIES as FAMILIES
+from .manifolds.families import Family as Family
+from .manifolds.families import load_family as load_family
+from .manifolds.search import find_manifold as find_manifold
+from .measures.agreement import Agreement as Agreement
+from .measures.agreement import compare_dictionaries as compare_dictionaries
+from .measures.domains import cluster as cluster
+from .measures.domains import document_domains as document_domains
+from .measures.domains import domain_enrichment as domain_enrichment
+from .measures.layout import map_blocks as map_blocks
+from .measures.members import MemberScores as MemberScores
+from .measures.members import measure_members as measure_members
+from .measures.splitting import Splitting as Splitting
+from .measures.splitting import measure_splitting as measure_splitting
+from .probing.comparison import compare_probes as compare_probes
+from .probing.latching import measure_tilt as measure_tilt
+from .probing.probe import Probe as Probe
+from .probing.probe import load_probe as load_probe
+from .probing.splits import LabelledTokens as LabelledTokens
+from .toy import toy_codes as toy_codes

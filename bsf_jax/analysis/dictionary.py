@@ -40,11 +40,6 @@ class Dictionary(DictionaryRecord):
         [[0.0, 0.0, 3.0, -4.0]]
     """
 
-    def __repr__(self) -> str:
-        num_blocks, size, width = self.frames.shape
-        site = self.site.describe() if self.site else "an unknown site"
-        return f"Dictionary({self.kind}, G={num_blocks}, b={size}, d={width}, k={self.k}, for {site})"
-
     def encode(self, x: Float[np.ndarray, "N d"]) -> Codes:
         """Returns each token's active blocks, strongest first, and its coordinates inside them.
 
@@ -100,11 +95,6 @@ class Dictionary(DictionaryRecord):
             with np.errstate(over="ignore"):
                 kept[rows] = self.normalization.keeps(x[rows].astype(np.float32, copy=False))
         return kept
-
-    @functools.cached_property
-    def sizes(self) -> Int[np.ndarray, " G"]:
-        """Each block's dimensions: its rows that are not zeros."""
-        return self.frames.any(-1).sum(1)
 
     @property
     def subspaces(self) -> Float[np.ndarray, "G b d"]:
@@ -174,16 +164,13 @@ class Dictionary(DictionaryRecord):
     def _checked_codes(self, codes: Codes) -> Codes:
         if not hasattr(codes, "blocks") or not hasattr(codes, "coordinates"):
             raise BsfError(f"codes must be the Codes that `encode` returns, not {type(codes).__name__}.")
-        blocks = np.asarray(codes.blocks)
-        coordinates = np.asarray(codes.coordinates, np.float32)
-        num_blocks, size, _ = self.frames.shape
-        if blocks.ndim != 2 or coordinates.shape != (*blocks.shape, size):
+        codes = Codes(np.asarray(codes.blocks), np.asarray(codes.coordinates, np.float32))
+        codes.check(*self.frames.shape[:2])
+        if codes.blocks.ndim != 2:
             raise BsfError(
-                f"Codes must have shapes [N, k] and [N, k, {size}], not {blocks.shape} and {coordinates.shape}."
+                f"codes.blocks must have a row for each token, and so shape [N, k], not {codes.blocks.shape}."
             )
-        if blocks.dtype.kind not in "iu" or (blocks.size and not -1 <= blocks.min() <= blocks.max() < num_blocks):
-            raise BsfError(f"Block ids must be whole numbers between 0 and {num_blocks - 1}, or -1 for none.")
-        return Codes(blocks, coordinates)
+        return codes
 
 
 def load_dictionary(path: PathLike) -> Dictionary:
@@ -195,15 +182,11 @@ def load_dictionary(path: PathLike) -> Dictionary:
     """
     location = locate(path)
     if export := find_export(location):
-        return as_dictionary(read_dictionary(export))
+        record = read_dictionary(export)
+    else:
+        from bsf_jax.exchange.tools import read_any  # our own exports need none of what this imports
 
-    from bsf_jax.exchange.importers import read_any
-
-    return as_dictionary(read_any(location))
-
-
-def as_dictionary(record: DictionaryRecord) -> Dictionary:
-    """Returns a record as a dictionary that can encode."""
+        record = read_any(location)
     return Dictionary(**{field.name: getattr(record, field.name) for field in dataclasses.fields(record)})
 
 

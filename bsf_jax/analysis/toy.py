@@ -11,7 +11,7 @@ from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.analysis.manifolds.families import FAMILIES
 from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.documents import Document
-from bsf_jax.formats.normalization import Normalization
+from bsf_jax.formats.normalization import UNCHANGED
 
 _TOPICS = {
     "time": FAMILIES["months"].labels,
@@ -38,7 +38,7 @@ def toy_codes(seed: int = 0) -> EncodedCorpus:
     rng = np.random.default_rng(seed)
     width = len(_TOPICS) * _BLOCK_SIZE
     frames = np.eye(width, dtype=np.float32).reshape(len(_TOPICS), _BLOCK_SIZE, width)
-    unchanged = Normalization(np.zeros(width, np.float32), np.float32(1), np.float32(np.inf))
+    unchanged = UNCHANGED._replace(mean=np.zeros(width, np.float32))
     dictionary = Dictionary(frames, np.ones(len(frames), np.float32), unchanged, k=1, site=None, config={}, metrics={})
 
     document_ids, offsets = np.divmod(np.arange(_DOCUMENTS * _DOCUMENT_TOKENS), _DOCUMENT_TOKENS)

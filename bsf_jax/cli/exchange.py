@@ -1,7 +1,6 @@
 """`bsf export` and `bsf import`."""
 
 import argparse
-import logging
 import shlex
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,6 @@ from typing import Any
 from bsf_jax.cli.arguments import count_from
 from bsf_jax.config import FIELDS
 from bsf_jax.errors import BsfError
-
-_log = logging.getLogger(__name__)
 
 
 def add_parsers(commands: Any) -> None:
@@ -92,57 +89,35 @@ def format_result(result: dict[str, Any]) -> str:
 
 
 def _export(arguments: argparse.Namespace, out: Path) -> dict[str, Any]:
-    from bsf_jax.exchange.importers import saelens_usage
-    from bsf_jax.formats import paths
+    from bsf_jax.cli.studies import DESCRIPTIONS, saved
+    from bsf_jax.exchange import hub, saelens_export, tools
+    from bsf_jax.formats import paths, staging
+    from bsf_jax.sharing.folder import Options, share
 
-    dictionary = _share(arguments, out) if arguments.share else _copy(arguments, out)
+    writer = tools.WRITERS[arguments.format]
+    options = Options(arguments.format, arguments.model, arguments.license, arguments.keep_training_hashes)
+    if arguments.share:
+        options.check(out)
+    elif options != Options(arguments.format):
+        raise BsfError("--model, --license and --keep-training-hashes are only for --share.")
+    source = hub.locate(arguments.source)
+    with staging.staged(out, options.names if arguments.share else writer.names) as stage:
+        dictionary = _read_state(source, arguments.step)
+        if arguments.share:
+            dictionary = share(dictionary, stage, options, source, saved(str(source), DESCRIPTIONS))
+        else:
+            writer.write(stage, dictionary)
     result: dict[str, Any] = {"dictionary": repr(dictionary)}
     if arguments.format == "saelens":
-        result["program"] = saelens_usage.program(dictionary, repr(str(out)))
+        result["program"] = saelens_export.program(dictionary, repr(str(out)))
     if arguments.share:
         result["files"] = paths.names_in(out)
     return result
 
 
-def _copy(arguments: argparse.Namespace, out: Path) -> Any:
-    """Writes the dictionary with all that it records, and returns it."""
-    from bsf_jax.exchange.hub import locate
-    from bsf_jax.exchange.importers import write_as, written_names
-    from bsf_jax.formats.staging import staged
-
-    if arguments.model or arguments.license or arguments.keep_training_hashes:
-        raise BsfError("--model, --license and --keep-training-hashes are only for --share.")
-    source = locate(arguments.source)
-    with staged(out, written_names(arguments.format)) as stage:
-        dictionary = _read_state(source, arguments.step)
-        write_as(arguments.format, stage, dictionary)
-    return dictionary
-
-
-def _share(arguments: argparse.Namespace, out: Path) -> Any:
-    """Writes a folder to publish, and returns the dictionary as it is there."""
-    from bsf_jax.analysis import load_codes
-    from bsf_jax.cli.studies import DESCRIPTIONS, saved
-    from bsf_jax.exchange.hub import locate
-    from bsf_jax.exchange.sharing import Options, share
-    from bsf_jax.formats import codes
-    from bsf_jax.formats.staging import staged
-
-    options = Options(arguments.format, arguments.model, arguments.license, arguments.keep_training_hashes)
-    options.check(out)
-    source = locate(arguments.source)
-    with staged(out, options.names) as stage:
-        dictionary = _read_state(source, arguments.step)
-        if (source / codes.HEADER).exists() and codes.CodesFolder(source).header["has_text"]:
-            return share(dictionary, stage, options, load_codes(source), saved(str(source), DESCRIPTIONS))
-        _log.info("To share each block's top tokens too, run `bsf encode` on text, and export the folder of its codes.")
-        return share(dictionary, stage, options)
-
-
 def _read_state(folder: Path, step: int | None) -> Any:
     """Reads a finished dictionary, or else the checkpoint of a run that `step` or the folder's name gives."""
-    from bsf_jax.analysis.dictionary import as_dictionary
-    from bsf_jax.exchange.importers import read_any
+    from bsf_jax.exchange.tools import read_any
     from bsf_jax.jobs.workdir import Workdir
 
     if folder.parent.name == "checkpoints" and folder.name.isdigit():
@@ -150,50 +125,36 @@ def _read_state(folder: Path, step: int | None) -> Any:
         folder = folder.parent.parent
     workdir = Workdir(folder)
     if step is None and (workdir.is_finished or not workdir.record):
-        return as_dictionary(read_any(folder))
+        return read_any(folder)
 
     from bsf_jax.training.checkpoint_export import read_checkpoint
 
-    return as_dictionary(read_checkpoint(workdir, step))
+    return read_checkpoint(workdir, step)
 
 
 def _import(arguments: argparse.Namespace, out: Path) -> dict[str, Any]:
-    from bsf_jax.analysis.dictionary import as_dictionary
-    from bsf_jax.exchange.hub import locate
-    from bsf_jax.exchange.importers import lacks_owner, read_any, write_as, written_names
-    from bsf_jax.formats.staging import staged
+    from bsf_jax.exchange import hub, model_names, tools, weights
+    from bsf_jax.formats import staging
+    from bsf_jax.formats.normalization import UNCHANGED
 
-    path = locate(arguments.source)
-    with staged(out, written_names("bsf")) as stage:
-        dictionary = as_dictionary(read_any(path, _hints(arguments)))
-        site = dictionary.site
-        if site and not arguments.model and lacks_owner(site):
-            raise BsfError(f"{path} names its model only as {site.model!r}. Give --model: OWNER/NAME, or a folder.")
-        write_as("bsf", stage, dictionary)
+    path = hub.locate(arguments.source)
+    with staging.staged(out, tools.WRITERS["bsf"].names) as stage:
+        normalization = UNCHANGED if arguments.raw else None
+        site = None
+        if arguments.data:
+            from bsf_jax.data.sources import open_source, whole
+            from bsf_jax.encoding.request import fit_to
+
+            source = open_source(arguments.data)
+            normalization = fit_to(whole(source))
+            site = source.site
+        dictionary = tools.read_any(path, arguments.k, arguments.block_size, normalization)
+        if site:  # a store of its training data says where it reads
+            dictionary = tools.placed(dictionary, site.model, site.layer, arguments.site or site.kind)
+        dictionary = tools.placed(dictionary, arguments.model, arguments.layer, arguments.site)
+        if arguments.centred:
+            dictionary = weights.with_centred_input(dictionary)
+        if dictionary.site and not arguments.model:
+            model_names.check_owner(dictionary.site)
+        tools.WRITERS["bsf"].write(stage, dictionary)
     return {"dictionary": repr(dictionary)}
-
-
-def _hints(arguments: argparse.Namespace) -> Any:
-    """Returns what the flags of `bsf import` add to a dictionary's files."""
-    from bsf_jax.exchange.importers import Hints
-    from bsf_jax.exchange.importers.common import UNCHANGED
-
-    hints = Hints(
-        model=arguments.model,
-        layer=arguments.layer,
-        site=arguments.site,
-        centred=arguments.centred,
-        k=arguments.k,
-        block_size=arguments.block_size,
-        normalization=UNCHANGED if arguments.raw else None,
-    )
-    if arguments.data:
-        from bsf_jax.data.sources import open_source, whole
-        from bsf_jax.encoding.request import fit_to
-
-        source = open_source(arguments.data)
-        hints = hints._replace(normalization=fit_to(whole(source)))
-        if site := source.site:  # a store of its training data says where it reads
-            layer = site.layer if hints.layer is None else hints.layer
-            hints = hints._replace(model=hints.model or site.model, layer=layer, site=hints.site or site.kind)
-    return hints

@@ -19,10 +19,10 @@ from bsf_jax.data.models import open_model, site_of
 from bsf_jax.data.sources import Source, Split, open_source, whole
 from bsf_jax.data.trained_on import hashes_of, known_hashes, unseen_part
 from bsf_jax.errors import BsfError
-from bsf_jax.exchange.importers import UNKNOWN_SITE_ADVICE, lacks_owner
+from bsf_jax.exchange.model_names import check_owner
 from bsf_jax.formats.dictionary import TrainedOn
 from bsf_jax.formats.normalization import STATISTICS_TOKENS, Normalization, fit_normalization
-from bsf_jax.formats.site import Delimiters, Site
+from bsf_jax.formats.site import UNKNOWN_SITE_ADVICE, Delimiters, Site
 from bsf_jax.jobs.workdir import folders_of_run
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def open_unseen(dictionaries: Mapping[str, Dictionary], request: Request, tokens
     return unseen, unchecked
 
 
-def check_fits(name: str, dictionary: Dictionary, source: Source) -> None:
+def _check_fits(name: str, dictionary: Dictionary, source: Source) -> None:
     """Raises a `BsfError` unless the activations have the dictionary's width and site."""
     if (width := dictionary.frames.shape[2]) != source.width:
         raise BsfError(f"{name} has width {width}, and the activations have width {source.width}.")
@@ -104,7 +104,7 @@ def check_fits(name: str, dictionary: Dictionary, source: Source) -> None:
         raise BsfError(f"{name} does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
     if dictionary.site and source.site and not dictionary.site.matches(source.site):
         message = f"{name} reads {dictionary.site.describe()}, and the activations are of {source.site.describe()}."
-        if (dictionary.site.layer, dictionary.site.kind) == (source.site.layer, source.site.kind):
+        if dictionary.site.place == source.site.place:
             message += f" {_DIFFERENT}"
         raise BsfError(message)
 
@@ -123,8 +123,8 @@ def fit_to(split: Split) -> Normalization:
 
 def model_of(site: Site | None, request: Request) -> "LanguageModel":
     """Opens the model that a dictionary reads, and refuses any other."""
-    model = open_model(_section(site, request), site)
-    assert site is not None  # `_section` refuses an unknown site
+    model = open_model(_data_config(site, request), site)
+    assert site is not None  # `_data_config` refuses an unknown site
     model.check_site(site.layer, 1)
     found = site_of(model, site.layer, 0, site.kind)
     if not site.matches(found):
@@ -136,12 +136,11 @@ def _open(
     dictionaries: Mapping[str, Dictionary], request: Request, tokens: int, trained_on: UInt64[np.ndarray, " n"]
 ) -> Source:
     first = next(iter(dictionaries.values()))
-    source: Source
     if request.data:
         source = _open_data(request, first.site)
     elif request.text:
-        _say_whose_windows(dictionaries)
-        source = open_stream(_section(first.site, request), request.text, tokens, trained_on, first.site)
+        _warn_of_other_windows(dictionaries)
+        source = open_stream(_data_config(first.site, request), request.text, tokens, trained_on, first.site)
     elif "data" not in first.config:
         raise BsfError("An imported or shared dictionary does not record its data. Give --data or --text.")
     else:
@@ -150,16 +149,15 @@ def _open(
         except BsfError as error:
             raise BsfError(f"Cannot open the data that it was trained on: {error} Give --data or --text.") from None
     for name, dictionary in dictionaries.items():
-        check_fits(name, dictionary, source)
+        _check_fits(name, dictionary, source)
     return source
 
 
-def _say_whose_windows(dictionaries: Mapping[str, Dictionary]) -> None:
+def _warn_of_other_windows(dictionaries: Mapping[str, Dictionary]) -> None:
     """Dictionaries are compared on the same activations, so all get the windows of the first."""
-    sites = {name: each.site for name, each in dictionaries.items() if each.site}
-    windows = {(site.context_length or USUAL_CONTEXT, site.delimiters) for site in sites.values()}
-    lengths = {length for length, _ in windows}
-    recorded = {delimiters for _, delimiters in windows if isinstance(delimiters, Delimiters)}
+    sites = [each.site for each in dictionaries.values() if each.site]
+    lengths = {site.context_length or USUAL_CONTEXT for site in sites}
+    recorded = {site.delimiters for site in sites if isinstance(site.delimiters, Delimiters)}
     if len(lengths) > 1 or len(recorded) > 1:
         first = next(iter(dictionaries))
         _log.warning(f"The dictionaries differ in their context length or delimiters. All are given those of {first}.")
@@ -170,7 +168,7 @@ def _open_data(request: Request, site: Site | None) -> Source:
     source = open_source(request.data)
     if not (site and source.arrays and (source.arrays.place or source.arrays.has_token_ids)):
         return source
-    data = _section(site, request) if site.model or request.model else from_settings({}).data
+    data = _data_config(site, request) if site.model or request.model else from_settings({}).data
     return at_site(source, site, data)
 
 
@@ -196,7 +194,7 @@ def _own_data(dictionary: Dictionary, request: Request, moved_text: Sequence[str
     # A file may come from anyone, so it cannot grant trust.
     config.data.trust_remote_code = request.trust_remote_code
     if config.data.model and dictionary.site:
-        section = _section(dictionary.site, request)
+        section = _data_config(dictionary.site, request)
         config.data.update({name: section[name] for name in ("model", "revision", "dtype")})
     if request.backend != "auto":
         config.data.backend = request.backend
@@ -205,14 +203,14 @@ def _own_data(dictionary: Dictionary, request: Request, moved_text: Sequence[str
     return open_training_source(config, {"data": dictionary.data, "folders": folders_of_run(request.dictionary)})
 
 
-def _section(site: Site | None, request: Request) -> "ConfigDict":
+def _data_config(site: Site | None, request: Request) -> "ConfigDict":
     """Returns the `data` section of a config that streams from the site."""
     if site is None:
         raise BsfError(f"The dictionary does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
     if not (request.model or site.model):
         raise BsfError("The dictionary does not say which model it reads. Give --model.")
-    if not request.model and lacks_owner(site):
-        raise BsfError(f"The dictionary names its model only as {site.model!r}. Give --model: OWNER/NAME, or a folder.")
+    if not request.model:
+        check_owner(site)
     model = request.model or (located(site.model, folders_of_run(request.dictionary)) if site.is_local else site.model)
     is_commit = not request.model and not site.is_local
     settings = {

@@ -1,1 +1,1 @@
-"""Dictionaries from and for other tools, and for the Hugging Face Hub. No JAX."""
+"""Dictionaries from and for other tools, and from the Hugging Face Hub. Start with `tools.py`. No JAX."""

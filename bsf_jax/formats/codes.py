@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -103,23 +103,21 @@ class CodesFolder:
 
         return [shard for shard in range(self.header["shards"]) if not is_written(shard)]
 
-    def shards(self) -> Iterator[PackedCodes]:
-        """Yields each shard's codes, in order."""
-        self._check_complete()
-        return map(self._read, range(self.header["shards"]))
-
     def load(self, fits: Callable[[int, int], bool]) -> PackedCodes:
         """Reads the first shard, and further ones for as long as `fits(rows, entries)` is true of the total.
 
         The arrays are allocated once and filled in, because joining the shards would hold them twice.
         """
-        self._check_complete()
+        if unwritten := self.unwritten_shards():
+            raise BsfError(
+                f"{self.folder} lacks {len(unwritten)} of its shards, which are missing or truncated. "
+                "Run the same `bsf encode` command again."
+            )
         shards, lengths = self._measure(fits)
         arrays: dict[str, np.ndarray] = {}
         filled = collections.Counter[str]()
-        for codes in map(self._read, range(shards)):
-            for name in _ARRAYS:
-                part = getattr(codes, name)
+        for shard in range(shards):
+            for name, part in files.read_tensors(self._path(shard), *_ARRAYS).items():
                 if name not in arrays:
                     arrays[name] = np.empty((lengths[name], *part.shape[1:]), part.dtype)
                 arrays[name][filled[name] : filled[name] + len(part)] = part
@@ -128,11 +126,11 @@ class CodesFolder:
 
     def documents(self) -> list[Document]:
         """Returns the documents in the order of their ids."""
-        return [stored.document for stored in documents.read_all(self.folder)] if self.header["has_text"] else []
+        return [stored.document for stored in documents.read_all(self.folder)]
 
     def vocabulary(self) -> list[str]:
         """Returns the text of each token id."""
-        return files.read_json(self.folder / store.VOCABULARY) if self.header["has_text"] else []
+        return files.read_json(self.folder / store.VOCABULARY)
 
     def _measure(self, fits: Callable[[int, int], bool]) -> tuple[int, collections.Counter[str]]:
         """Returns how many shards fit, and the length of each array in them all. It reads only their headers."""
@@ -144,16 +142,6 @@ class CodesFolder:
                 return shard, lengths
             lengths = with_shard
         return self.header["shards"], lengths
-
-    def _check_complete(self) -> None:
-        if unwritten := self.unwritten_shards():
-            raise BsfError(
-                f"{self.folder} lacks {len(unwritten)} of its shards, which are missing or truncated. "
-                "Run the same `bsf encode` command again."
-            )
-
-    def _read(self, shard: int) -> PackedCodes:
-        return PackedCodes(**files.read_tensors(self._path(shard), *_ARRAYS))
 
     def _path(self, shard: int) -> Path:
         return self.folder / f"codes-{shard:06d}.safetensors"

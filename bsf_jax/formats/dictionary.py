@@ -18,7 +18,7 @@ from bsf_jax.formats.site import Site
 from bsf_jax.kinds import KINDS, Kind, Rule
 
 if TYPE_CHECKING:
-    from jaxtyping import Float, UInt64
+    from jaxtyping import Float, Int, UInt64
 
 FORMAT_VERSION = 1
 HEADER = "dictionary.json"
@@ -55,7 +55,7 @@ class TrainedOn(NamedTuple):
         return cls(unit, hashes, includes_parents)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class DictionaryRecord:
     """What a dictionary's files hold. For a normalised token x', block g has the code gain_g * E_g x' + bias_g.
 
@@ -89,6 +89,11 @@ class DictionaryRecord:
     data: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     trained_on: TrainedOn | None = None
 
+    def __repr__(self) -> str:
+        num_blocks, size, width = self.frames.shape
+        site = self.site.describe() if self.site else "an unknown site"
+        return f"Dictionary({self.kind}, G={num_blocks}, b={size}, d={width}, k={self.k}, for {site})"
+
     @property
     def rule(self) -> Rule:
         """How its blocks are scored and cut."""
@@ -118,6 +123,11 @@ class DictionaryRecord:
     def encoder_rows(self) -> Float[np.ndarray, "G b d"]:
         """The rows that encode: the encoder if there is one, and otherwise the frames."""
         return self.frames if self.encoder is None else self.encoder
+
+    @functools.cached_property
+    def sizes(self) -> Int[np.ndarray, " G"]:
+        """Each block's dimensions: its rows that are not zeros."""
+        return self.frames.any(-1).sum(1)
 
     @property
     def tensors(self) -> dict[str, np.ndarray]:

@@ -103,13 +103,6 @@ def read_tensors(path: Path, *names: str) -> dict[str, np.ndarray]:
         raise BsfError(f"{path} has no tensor {error}.") from None
 
 
-def read_floats(path: Path) -> dict[str, np.ndarray]:
-    """Returns every tensor of a safetensors file in float32, even one that is stored in bfloat16."""
-    import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks it for)
-
-    return {name: tensor.astype(np.float32, copy=False) for name, tensor in read_tensors(path).items()}
-
-
 def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], headline: str) -> None:
     """Raises the headline, with an indented line for each key whose value has changed, if any has."""
     changed = sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key))

@@ -39,6 +39,9 @@ class Normalization(NamedTuple):
         return self.mean + x / self.scale
 
 
+UNCHANGED = Normalization(mean=np.float32(0), scale=np.float32(1), max_norm=np.float32(np.inf))
+
+
 def fit_normalization(sample: Float[np.ndarray, "N d"], max_norm_ratio: float) -> Normalization:
     """Finds the mean and the scale at which E|x'|^2 = d, over the rows that are kept."""
     x = sample.astype(np.float32)

@@ -7,6 +7,10 @@ from typing import Any, Final, Literal, NamedTuple
 from bsf_jax.errors import BsfError
 from bsf_jax.place import SITE_KINDS, Place
 
+UNKNOWN_SITE_ADVICE = (
+    "`bsf import` it with --model, --layer and --site: --site=residual for the stream that leaves the layer, or mlp or "
+    "attention for what that sublayer adds to the stream. If it reads anything else, apply it to arrays, with --data."
+)
 _PLACES = {"residual": "layer", "mlp": "the MLP output of layer", "attention": "the attention output of layer"}
 
 

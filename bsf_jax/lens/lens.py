@@ -16,9 +16,9 @@ from bsf_jax.data.models import site_of
 from bsf_jax.encoding.request import USUAL_CONTEXT, Request, model_of
 from bsf_jax.errors import BsfError
 from bsf_jax.exchange.hub import locate
-from bsf_jax.exchange.importers import UNKNOWN_SITE_ADVICE
 from bsf_jax.formats import codes as codes_format
 from bsf_jax.formats.paths import PathLike, to_path
+from bsf_jax.formats.site import UNKNOWN_SITE_ADVICE
 from bsf_jax.lens import attribution, checks, reading, search, steering, texts
 from bsf_jax.lens.attribution import Attribution
 from bsf_jax.lens.block import Block, Example

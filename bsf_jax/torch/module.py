@@ -78,9 +78,14 @@ class DictionaryModule(torch.nn.Module):
         Args:
             codes: What `encode` returned, or a changed copy. A block that appears twice for a token counts twice.
         """
-        self._check_codes(codes)
+        if not (isinstance(codes, Codes) and all(isinstance(part, Tensor) for part in codes)):
+            raise BsfError(
+                f"codes must be a Codes of two tensors, not {type_and_shape(codes)}. "
+                "NumPy's codes need converting, and an `edit` must return the codes."
+            )
+        num_blocks, size, width = self.frames.shape
+        codes.check(num_blocks, size)
         *leading, slots = codes.blocks.shape
-        _, size, width = self.frames.shape
         blocks = codes.blocks.reshape(-1, slots).to(self.frames.device, torch.int64)
         coordinates = codes.coordinates.reshape(-1, slots, size).to(self.frames)
         chunks = zip(blocks.split(self._rows_at_once), coordinates.split(self._rows_at_once), strict=True)
@@ -167,22 +172,6 @@ class DictionaryModule(torch.nn.Module):
         width = self.frames.shape[2]
         if not (isinstance(x, Tensor) and x.is_floating_point() and x.shape[-1:] == (width,)):
             raise BsfError(f"x must be a tensor of floats with shape [..., {width}], not {type_and_shape(x)}.")
-
-    def _check_codes(self, codes: object) -> None:
-        num_blocks, size, _ = self.frames.shape
-        if not (isinstance(codes, Codes) and all(isinstance(part, Tensor) for part in codes)):
-            raise BsfError(
-                f"codes must be a bsf_jax.torch.Codes of two tensors, not {type_and_shape(codes)}. "
-                "NumPy's codes need converting, and an `edit` must return the codes."
-            )
-        blocks, coordinates = codes
-        if blocks.is_floating_point() or blocks.shape[-1:] in ((), (0,)) or coordinates.shape != (*blocks.shape, size):
-            raise BsfError(
-                f"codes must hold integer blocks [..., k] and coordinates [..., k, {size}], "
-                f"not {type_and_shape(blocks)} and {type_and_shape(coordinates)}."
-            )
-        if ((blocks < -1) | (blocks >= num_blocks)).any():
-            raise BsfError(f"codes.blocks must lie between 0 and {num_blocks - 1}, or be -1 for an empty slot.")
 
 
 def load_module(

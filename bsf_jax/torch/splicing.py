@@ -10,8 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from bsf_jax.errors import BsfError
-from bsf_jax.exchange.importers import UNKNOWN_SITE_ADVICE
-from bsf_jax.formats.site import Delimiters, Site
+from bsf_jax.formats.site import UNKNOWN_SITE_ADVICE, Delimiters, Site
 from bsf_jax.place import Place
 from bsf_jax.torch.module import CodeEdit, DictionaryModule, type_and_shape
 from bsf_jax.torch.passes import Passes

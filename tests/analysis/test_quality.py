@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from bsf_jax.analysis import Codes, geometry
 from bsf_jax.analysis.device import top_k
 from bsf_jax.analysis.measures.quality import Tally, duplicate_share
-from bsf_jax.exchange.importers.common import UNCHANGED
+from bsf_jax.formats.normalization import UNCHANGED
 from bsf_jax.kinds import KINDS
 from tests.helpers import as_dense, random_dictionary
 

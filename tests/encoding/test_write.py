@@ -14,11 +14,15 @@ from bsf_jax.data.stream import TextStream
 from bsf_jax.encoding import write as encoding
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.codes import CodesFolder, PackedCodes
+from bsf_jax.formats.codes import CodesFolder
 from bsf_jax.formats.store import Store
 from bsf_jax.kinds import KINDS
 from tests.commands import bsf, on
 from tests.helpers import as_dense, random_dictionary
+
+
+def load_all(folder):
+    return folder.load(lambda rows, entries: True)
 
 
 @pytest.mark.parametrize("num_blocks", [201, 202, 200])  # meshes of (4, 1), (2, 2) and (1, 4)
@@ -40,11 +44,9 @@ def test_codes_keep_their_tokens_and_resume(trained, store, tmp_path, monkeypatc
     folder = encoding.write_codes(dictionary, split, tmp_path)
     (tmp_path / "codes-000002.safetensors").unlink()
     with pytest.raises(BsfError, match="lacks 1 of its shards"):
-        folder.shards()
-    codes, kept = (
-        PackedCodes.join(list(encoding.write_codes(dictionary, split, tmp_path).shards())),
-        dictionary.keeps(x),
-    )
+        load_all(folder)
+    codes = load_all(encoding.write_codes(dictionary, split, tmp_path))
+    kept = dictionary.keeps(x)
     np.testing.assert_array_equal(codes.counts, dictionary.k * kept)
     np.testing.assert_allclose(codes.coordinates, dictionary.encode(x[kept]).coordinates.reshape(-1, 2), atol=1e-4)
     for name in ("token_ids", "document_ids", "positions"):
@@ -104,7 +106,7 @@ def test_codes_disown_a_new_run_in_their_workdir(encode_some, trained, tmp_path)
 def test_codes_are_held_once_and_only_as_many_as_fit(encode_some, monkeypatch):
     folder = CodesFolder(encode_some(tokens=None))
     tracemalloc.start()
-    codes = folder.load(lambda rows, entries: True)
+    codes = load_all(folder)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.5 * sum(array.nbytes for array in vars(codes).values())
@@ -121,5 +123,5 @@ def test_two_hosts_encode_and_the_codes_stand_alone(trained, store, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     bsf(*on(2), "encode", run, "--out", tmp_path / "codes")
     shutil.rmtree(run)
-    assert sum(len(shard.kept) for shard in CodesFolder(tmp_path / "codes").shards()) == store.contents.tokens
+    assert len(load_all(CodesFolder(tmp_path / "codes")).kept) == store.contents.tokens
     assert load_dictionary(tmp_path / "codes" / "dictionary").digest == load_dictionary(trained).digest

@@ -12,7 +12,7 @@ from bsf_jax.data.stream import TextStream
 from bsf_jax.encoding.request import Request
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.table import evaluate
-from bsf_jax.exchange.importers import saelens
+from bsf_jax.exchange import saelens_export
 from tests.helpers import random_dictionary
 
 
@@ -54,7 +54,7 @@ def test_it_agrees_with_saelens(kind, tiny_gpt2, windows, trained, tmp_path):
     (store, tokens), dictionary = windows, load_dictionary(trained)
     if kind != "grassmannian":
         dictionary = dataclasses.replace(random_dictionary(kind, width=32), site=dictionary.site)
-    saelens.write(tmp_path, dictionary)
+    saelens_export.write(tmp_path, dictionary)
     sae, model = sae_lens.SAE.load_from_disk(tmp_path), load_model("AutoModelForCausalLM", str(tiny_gpt2[0]), "cpu")
     sae.cfg.metadata.hook_name = "transformer.h.1"
     source = sae_lens.ActivationsStore.from_sae(model, sae, tokens, store_batch_size_prompts=64, streaming=False)

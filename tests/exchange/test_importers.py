@@ -18,7 +18,7 @@ import yaml
 
 from bsf_jax.analysis import load_dictionary
 from bsf_jax.errors import BsfError
-from bsf_jax.exchange.importers.model_names import hub_name
+from bsf_jax.exchange.model_names import hub_name
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.site import Site
 from bsf_jax.kinds import KINDS
@@ -56,7 +56,7 @@ def test_saelens_loads_our_exports_or_they_are_refused(run, tmp_path, kind, size
 
     write_dictionary(tmp_path / "ours", dictionary := random_dictionary(kind, size=size))
     exit_code, _, errors = run("export", tmp_path / "ours", "--format=saelens", "--out", tmp_path / "theirs")
-    if dictionary.traits.is_shrunk or (dictionary.traits.is_anchored and size > 1):
+    if kind == "soft_group_lasso" or (kind == "anchored" and size > 1):
         assert exit_code == 2 and "load_module" in errors and not (tmp_path / "theirs").exists()
         return
     assert exit_code == 0
@@ -466,13 +466,21 @@ def test_our_own_from_the_hub_and_a_typo_that_stays_local(hub, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("status", "is_bad_input"), [(401, False), (404, True), (429, False), (500, False), (503, False), (None, False)]
+    ("status", "complaint", "is_bad_input"),
+    [
+        (401, "Invalid credentials in Authorization header", False),
+        (401, "", True),  # the Hub's answer for a missing repository
+        (404, "", True),
+        *((status, "", False) for status in (429, 500, 503, None)),
+    ],
 )
-def test_a_hub_that_is_down_is_a_passing_fault(tmp_path, monkeypatch, status, is_bad_input):
+def test_a_hub_that_is_down_is_a_passing_fault(tmp_path, monkeypatch, status, complaint, is_bad_input):
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             if status:  # otherwise the connection ends with no reply
-                self.send_error(status)
+                self.send_response(status)
+                self.send_header("X-Error-Message", complaint)
+                self.end_headers()
 
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

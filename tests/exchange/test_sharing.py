@@ -14,10 +14,10 @@ import pytest
 from hypothesis import strategies as st
 
 from bsf_jax.analysis import load_codes, load_dictionary
-from bsf_jax.exchange.sharing.blocks import summarize_blocks
-from bsf_jax.exchange.sharing.card import model_card
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.site import Site
+from bsf_jax.sharing.blocks import summarize_blocks
+from bsf_jax.sharing.card import model_card
 from tests.helpers import random_dictionary
 
 SECRET = "/home/ada/secret"
@@ -64,7 +64,7 @@ def test_a_shared_run_loads_again_and_holds_nothing_private(run, codes, trained,
 
 
 def test_top_tokens_are_the_strongest_of_those_in_two_documents(run, codes, tmp_path, monkeypatch):
-    monkeypatch.setattr("bsf_jax.exchange.sharing.blocks._TOKENS_PER_BLOCK", 1000)  # the rare tokens rank low here
+    monkeypatch.setattr("bsf_jax.sharing.blocks._TOKENS_PER_BLOCK", 1000)  # the rare tokens rank low here
     assert run("export", codes, "--share", "--out", tmp_path)[0] == 0
     encoded = load_codes(codes)
     has_left_some_out = False

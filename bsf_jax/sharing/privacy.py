@@ -6,14 +6,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from bsf_jax.analysis.dictionary import Dictionary
 from bsf_jax.config import FIELDS
+from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.site import Site
 
 _METHOD_SECTIONS = ("model", "train")  # of a config. The others are about files, machines and accounts.
 
 
-def public_copy(dictionary: Dictionary, model: str | None, keep_training_hashes: bool) -> Dictionary:
+def public_copy(dictionary: DictionaryRecord, model: str | None, keep_training_hashes: bool) -> DictionaryRecord:
     """Returns the same dictionary, with no local path and nothing that identifies its training data.
 
     Args:

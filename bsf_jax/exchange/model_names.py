@@ -1,6 +1,10 @@
 """What a model's name tells: its full name on the Hub, and how its layers are built."""
 
 import re
+from pathlib import Path
+
+from bsf_jax.errors import BsfError
+from bsf_jax.formats.site import Site
 
 # A short name in lower case, and the name on the Hub. `\1` is the first group in brackets.
 # TransformerLens has aliases, and SAELens drops the owner from the names of some releases.
@@ -52,9 +56,11 @@ _HUB_NAMES = {
     r"tiny-stories-1l-21m": "roneneldan/TinyStories-1Layer-21M",
     r"tiny-stories-2l-33m": "roneneldan/TinyStories-2Layers-33M",
 }
-_WITH_RMS_NORM = r"(meta-|code)?llama|(med)?gemma|qwen|qwq|mi[sx]tral|gpt-oss|phi-[34]|yi-|deepseek|olmo(e|-[23]-)"
-_WITH_NORMS_AFTER_SUBLAYERS = r"gemma-[234]n?-|medgemma|olmo-[23]-"
-_WITH_PLAIN_SUBLAYERS = (
+# How the names of some families of models begin, for `is_among`. TransformerLens never centres a model with RMSNorm.
+WITH_RMS_NORM = r"(meta-|code)?llama|(med)?gemma|qwen|qwq|mi[sx]tral|gpt-oss|phi-[34]|yi-|deepseek|olmo(e|-[23]-)"
+# The MLP's and attention's outputs go through a norm before they are added to the stream, or are added as they are.
+WITH_NORMS_AFTER_SUBLAYERS = r"gemma-[234]n?-|medgemma|olmo-[23]-"
+WITH_PLAIN_SUBLAYERS = (
     r"(distil)?gpt2|gpt-(neo|j|oss)|pythia|tinystories|(meta-|code|tiny)?llama|mi[sx]tral|qwen|smollm|phi-|gemma-[27]b"
 )
 
@@ -67,21 +73,12 @@ def hub_name(name: str) -> str:
     return name
 
 
-def has_rms_norm(name: str) -> bool:
-    """Returns whether the model is known to use RMSNorm. TransformerLens never centres those, even if asked to."""
-    return _is_among(_WITH_RMS_NORM, name)
+def check_owner(site: Site) -> None:
+    """Refuses a model that another tool's files name by a short name which is neither known nor a folder here."""
+    if site.model and "/" not in hub_name(site.model) and not site.revision and not Path(site.model).is_dir():
+        raise BsfError(f"The dictionary names its model only as {site.model!r}. Give --model: OWNER/NAME, or a folder.")
 
 
-def has_norms_after_sublayers(name: str) -> bool:
-    """Returns whether the model is known to put its MLP's and attention's outputs through a norm before adding them."""
-    return _is_among(_WITH_NORMS_AFTER_SUBLAYERS, name)
-
-
-def adds_plain_sublayer_outputs(name: str) -> bool:
-    """Returns whether the model is known to add its MLP's and attention's outputs to the stream as they are."""
-    return _is_among(_WITH_PLAIN_SUBLAYERS, name)
-
-
-def _is_among(families: str, name: str) -> bool:
+def is_among(families: str, name: str) -> bool:
     """Returns whether a model's name, without its owner, begins as the pattern says."""
     return bool(re.match(families, name.rstrip("/").rpartition("/")[2].lower()))

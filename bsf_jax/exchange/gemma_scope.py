@@ -1,19 +1,14 @@
 """Reads Gemma Scope's JumpReLU SAEs. Their paths say where they read, and so do the configs of Gemma Scope 2."""
 
 import re
-import zipfile
 from pathlib import Path
 
-import numpy as np
-
-from bsf_jax.errors import BsfError
-from bsf_jax.exchange.importers.common import Autoencoder, check_options, check_tensors, to_record
-from bsf_jax.exchange.importers.places import not_a_site, site_at, site_of_hook
+from bsf_jax.exchange.places import not_a_site, site_of_hook
+from bsf_jax.exchange.weights import check_options, check_tensors, read_weights, to_record
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.site import Site
 
-WEIGHTS = ("params.npz", "params.safetensors")
 _CONTEXT_LENGTH = 1024
 _OPTIONS = ("hf_hook_point_in", "hf_hook_point_out", "model_name", "width", "l0")
 _SUPPORTED = {"architecture": "jump_relu", "type": "sae", "affine_connection": False}
@@ -35,27 +30,9 @@ def read(path: Path) -> DictionaryRecord:
     """Reads a JumpReLU SAE from its file of weights."""
     config = path.with_name("config.json")
     site = _site_in_config(config) if config.exists() else _site_in_path(paths.absolute(path.parent))
-    tensors = {name.lower(): tensor for name, tensor in _tensors(path).items()}
+    tensors = {name.lower(): tensor for name, tensor in read_weights(path).items()}
     check_tensors(path, tensors, ("w_enc", "b_enc", "w_dec", "b_dec", "threshold"))
-    weights = Autoencoder(
-        tensors["w_enc"].T,
-        tensors["b_enc"],
-        tensors["w_dec"],
-        tensors["b_dec"],
-        tensors["threshold"],
-        subtracts_offset=False,
-    )
-    return to_record("jumprelu_sae", weights, site=site)
-
-
-def _tensors(path: Path) -> dict[str, np.ndarray]:
-    if path.suffix != ".npz":
-        return files.read_floats(path)
-    try:
-        with path.open("rb") as file:
-            return dict(np.load(file, allow_pickle=False))
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise BsfError(f"{path} is damaged, or holds more than arrays: {error}") from None
+    return to_record("jumprelu_sae", tensors, site=site, subtracts_offset=False)
 
 
 def _site_in_config(path: Path) -> Site | None:
@@ -83,7 +60,7 @@ def _site_in_path(folder: str) -> Site | None:
     stream = found["stream"]
     if stream not in _KIND_OF_STREAM:
         raise not_a_site(_OTHER_STREAMS.get(stream, "an MLP's input, as a transcoder does"))
-    return site_at(model, None, int(found["layer"]), _CONTEXT_LENGTH, _KIND_OF_STREAM[stream])
+    return Site(model, "", int(found["layer"]), _CONTEXT_LENGTH, kind=_KIND_OF_STREAM[stream])
 
 
 def _gemma_3(size_and_tuning: str) -> str:

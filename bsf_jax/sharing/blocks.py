@@ -10,7 +10,7 @@ from tqdm import tqdm
 from bsf_jax import left_out
 from bsf_jax.analysis.blocks.tokens import main_tokens
 from bsf_jax.analysis.encoded import EncodedCorpus, Firing
-from bsf_jax.exchange.sharing.privacy import is_hub_name
+from bsf_jax.sharing.privacy import is_hub_name
 
 FORMAT_VERSION = 1
 _TOKENS_PER_BLOCK = 10

@@ -2,15 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
-from bsf_jax.exchange.importers.common import Autoencoder, check_options, check_tensors, to_record
-from bsf_jax.exchange.importers.places import not_a_site, site_of_hook
+from bsf_jax.exchange.places import not_a_site, site_of_hook
+from bsf_jax.exchange.weights import check_options, check_tensors, read_weights, to_record
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.site import Site
 
-WEIGHTS = "sae.safetensors"
 _TENSORS = ("encoder.weight", "encoder.bias", "W_dec", "b_dec")
 _OPTIONS = ("k", "signed", "d_in", "num_latents", "expansion_factor", "normalize_decoder", "multi_topk")
 _SUPPORTED = {"transcode": False, "skip_connection": False, "activation": "topk"}
@@ -22,24 +20,20 @@ def read(path: Path) -> DictionaryRecord:
     config = files.read_json(path.with_name("cfg.json"))
     check_options(path.with_name("cfg.json"), config, _OPTIONS, _SUPPORTED)
     site = _site(paths.to_path(paths.absolute(path.parent)))
-    tensors = files.read_floats(path)
+    tensors = read_weights(path)
     check_tensors(path, tensors, _TENSORS)
     kind = "vanilla" if config.get("signed") else "sae"
-    weights = Autoencoder(tensors["encoder.weight"], tensors["encoder.bias"], tensors["W_dec"], tensors["b_dec"])
-    return to_record(kind, weights, k=config["k"], site=site, config={"sparsify": config})
+    return to_record(kind, tensors, k=config["k"], site=site, config={"sparsify": config})
 
 
 def _site(folder: Path) -> Site | None:
     """Returns the site that the folder's name gives, or None if the folder has been renamed."""
     if re.fullmatch(r"seed\d+", folder.name):  # a run with several seeds has a folder for each inside the hook's
         folder = folder.parent
-    run = _run_config(folder.with_name("config.json"))
+    run_config = folder.with_name("config.json")
+    run = files.read_json(run_config) if run_config.exists() else {}
     if run.get("transcode"):  # early versions said so only here
         raise not_a_site(f"the input of {folder.name}, as a transcoder")
     if _MODULE.fullmatch(folder.name) or folder.name in run.get("hookpoints", ()):
         return site_of_hook(folder.name, run.get("model"), run.get("revision"), run.get("ctx_len"))
     return None
-
-
-def _run_config(path: Path) -> dict[str, Any]:
-    return files.read_json(path) if path.exists() else {}

@@ -4,17 +4,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from bsf_jax.errors import BsfError
-from bsf_jax.exchange.importers.common import Autoencoder, check_tensors, from_gated, to_record, with_unit_decoder
-from bsf_jax.exchange.importers.places import not_a_site, site_of_hook
-from bsf_jax.exchange.importers.state_dicts import read_state_dict
+from bsf_jax.exchange.places import not_a_site, site_of_hook
+from bsf_jax.exchange.weights import check_tensors, read_weights, to_record
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.site import Site
 
-WEIGHTS = "ae.pt"
 CHECKPOINT = re.compile(r"ae_\d+\.pt")
 
 _LINEAR = ("encoder.weight", "encoder.bias", "decoder.weight")
@@ -42,55 +38,31 @@ def read(path: Path) -> DictionaryRecord:
         folder = folder.parent
     config = _read_config(folder / "config.json")
     class_name = config["trainer"]["dict_class"]
-    tensors = read_state_dict(path)
+    tensors = read_weights(path)
     check_tensors(path, tensors, _TENSORS[class_name], optional=_TRAINING_TENSORS if "TopK" in class_name else ())
     if "BatchTopK" in class_name and tensors["threshold"] < 0:
         raise BsfError(f"{path} has no threshold yet: it was saved before its trainer's threshold_start_step.")
     is_top_k = class_name == "AutoEncoderTopK"
     return to_record(
         "sae" if is_top_k else "jumprelu_sae",
-        _weights(class_name, tensors),
+        tensors,
         k=config["trainer"]["k"] if is_top_k else None,
         site=_site(folder, config),
         config={"dictionary_learning": config},
+        subtracts_offset=class_name not in ("AutoEncoderNew", "JumpReluAutoEncoder"),
+        has_unit_decoder=class_name == "AutoEncoder",
     )
 
 
 def _read_config(path: Path) -> dict[str, Any]:
     if not path.exists():
-        raise BsfError(f"{path} is missing. dictionary_learning writes it beside {WEIGHTS}, to name the SAE's class.")
+        raise BsfError(f"{path} is missing. dictionary_learning writes it beside ae.pt, to name the SAE's class.")
     config = files.read_json(path)
     trainer = config.get("trainer") if isinstance(config, dict) else None
     class_name = trainer.get("dict_class") if isinstance(trainer, dict) else None
     if not isinstance(class_name, str) or class_name not in _TENSORS:
         raise BsfError(f"{path} has trainer.dict_class={class_name!r}. We read {', '.join(_TENSORS)}.")
     return config
-
-
-def _weights(class_name: str, tensors: dict[str, np.ndarray]) -> Autoencoder:
-    """Returns the weights as the library uses them after `from_pretrained`."""
-    if "W_enc" in tensors:
-        return Autoencoder(
-            encoder=tensors["W_enc"].T,
-            bias=tensors["b_enc"],
-            decoder=tensors["W_dec"],
-            offset=tensors["b_dec"],
-            threshold=np.ones_like(tensors["b_enc"]) * tensors["threshold"],
-            subtracts_offset=class_name != "JumpReluAutoEncoder",
-        )
-    encoder = tensors["encoder.weight"]
-    decoder = tensors["decoder.weight"].T
-    if class_name == "GatedAutoEncoder":
-        gated = Autoencoder(encoder, tensors["mag_bias"], decoder, tensors["decoder_bias"])
-        return from_gated(gated, gate_bias=tensors["gate_bias"], log_factor=tensors["r_mag"])
-    bias = tensors["encoder.bias"]
-    zeros = np.zeros_like(bias)  # a ReLU is a JumpReLU with these thresholds
-    if class_name == "AutoEncoder":
-        return with_unit_decoder(Autoencoder(encoder, bias, decoder, tensors["bias"], zeros), block_size=1)
-    if class_name == "AutoEncoderNew":
-        return Autoencoder(encoder, bias, decoder, tensors["decoder.bias"], zeros, subtracts_offset=False)
-    threshold = zeros + tensors["threshold"] if class_name == "BatchTopKSAE" else None
-    return Autoencoder(encoder, bias, decoder, tensors["b_dec"], threshold)
 
 
 def _site(folder: Path, config: dict[str, Any]) -> Site | None:

@@ -6,7 +6,7 @@ A site is the residual stream that leaves a layer, or exactly what the layer's M
 import re
 
 from bsf_jax.errors import BsfError
-from bsf_jax.exchange.importers.model_names import adds_plain_sublayer_outputs, has_norms_after_sublayers, hub_name
+from bsf_jax.exchange.model_names import WITH_NORMS_AFTER_SUBLAYERS, WITH_PLAIN_SUBLAYERS, hub_name, is_among
 from bsf_jax.formats.site import Site
 from bsf_jax.place import HOOKS
 
@@ -39,22 +39,12 @@ def site_of_hook(hook: str, model: str | None, revision: str | None, context_len
     layer = int(found["layer"])
     part = found["part"] or ""
     if part in _LAYER_INPUTS and layer > 0:  # what enters a layer is what left the one before
-        return site_at(model, revision, layer - 1, context_length, "residual")
-    kind = _kind_of(hook, part, model)
-    return site_at(model, revision, layer, context_length, kind) if kind else None
-
-
-def site_at(model: str | None, revision: str | None, layer: int, context_length: int | None, kind: str) -> Site:
-    """Returns a site, from fields that a config may leave out."""
-    header = {
-        "model": model or "",
-        "revision": "" if revision in (None, "main") else str(revision),  # an empty one means the main branch
-        "layer": layer,
-        "context_length": context_length or 0,
-        "site": kind,
-        "delimiters": None,  # other tools do not record them
-    }
-    return Site.from_header(header)
+        layer -= 1
+        part = ""
+    if not (kind := _kind_of(hook, part, model)):
+        return None
+    revision = "" if revision in (None, "main") else str(revision)  # an empty one means the main branch
+    return Site(model, revision, layer, context_length or 0, kind=kind)
 
 
 def not_a_site(place: str) -> BsfError:
@@ -68,11 +58,11 @@ def not_a_site(place: str) -> BsfError:
 def _kind_of(hook: str, part: str, model: str) -> str | None:
     if part in _KIND_OF_PART:
         return _KIND_OF_PART[part]
-    if part == "post_attention_layernorm" and has_norms_after_sublayers(model):
+    if part == "post_attention_layernorm" and is_among(WITH_NORMS_AFTER_SUBLAYERS, model):
         return "attention"  # in other models, the norm of this name comes before the MLP
     sublayer = part.removesuffix(".hook_out")
     if sublayer not in _KIND_OF_SUBLAYER:
         raise not_a_site(hook)
-    if has_norms_after_sublayers(model):
+    if is_among(WITH_NORMS_AFTER_SUBLAYERS, model):
         raise not_a_site(f"{hook}, before the norm that {model} applies to it")
-    return _KIND_OF_SUBLAYER[sublayer] if adds_plain_sublayer_outputs(model) else None
+    return _KIND_OF_SUBLAYER[sublayer] if is_among(WITH_PLAIN_SUBLAYERS, model) else None

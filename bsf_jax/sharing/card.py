@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from bsf_jax.analysis.dictionary import Dictionary
-from bsf_jax.exchange.importers import saelens_usage
+from bsf_jax.exchange import saelens_export
+from bsf_jax.formats.dictionary import DictionaryRecord
 
 _EXAMPLE_BLOCKS = 12
 _EXAMPLE_TOKENS = 6
@@ -38,7 +38,7 @@ _METRICS = {
 }
 
 
-def model_card(dictionary: Dictionary, blocks: Mapping[str, Any] | None, format: str, license: str | None) -> str:
+def model_card(dictionary: DictionaryRecord, blocks: Mapping[str, Any] | None, format: str, license: str | None) -> str:
     """Returns the text of the card.
 
     Args:
@@ -47,10 +47,14 @@ def model_card(dictionary: Dictionary, blocks: Mapping[str, Any] | None, format:
         format: That of the weights beside the card: "bsf" or "saelens".
         license: The Hub's id of a licence, if the user named one.
     """
-    is_sae = dictionary.traits.is_rectified
+    is_sae = dictionary.rule.is_sae
     title = "A sparse autoencoder" if is_sae else "A Block-Sparse Featurizer"
     if dictionary.site and dictionary.site.model:
         title += f" for {dictionary.site.model}"
+    program = _USE
+    if format == "saelens":
+        imports = "from huggingface_hub import snapshot_download"
+        program = saelens_export.program(dictionary, 'snapshot_download("OWNER/NAME")', imports)
     parts = [
         f"---\n{yaml.safe_dump(_front_matter(dictionary, format, license), sort_keys=False)}---",
         f"# {title}",
@@ -59,7 +63,7 @@ def model_card(dictionary: Dictionary, blocks: Mapping[str, Any] | None, format:
         _table(["Property", "Value"], list(_facts(dictionary).items())),
         "## Use",
         "Put the name of this repository in place of OWNER/NAME.",
-        f"```python\n{_program(dictionary, format)}```",
+        f"```python\n{program}```",
     ]
     if np.isfinite(max_norm := dictionary.normalization.max_norm):
         parts.append(f"Training left out activations with a norm above {max_norm:.4g}. Leave those unchanged.")
@@ -68,15 +72,8 @@ def model_card(dictionary: Dictionary, blocks: Mapping[str, Any] | None, format:
     return "\n\n".join(parts) + "\n"
 
 
-def _program(dictionary: Dictionary, format: str) -> str:
-    if format == "bsf":
-        return _USE
-    imports = "from huggingface_hub import snapshot_download"
-    return saelens_usage.program(dictionary, 'snapshot_download("OWNER/NAME")', imports)
-
-
-def _front_matter(dictionary: Dictionary, format: str, license: str | None) -> dict[str, Any]:
-    tag = "sparse-autoencoder" if dictionary.traits.is_rectified else "block-sparse-featurizer"
+def _front_matter(dictionary: DictionaryRecord, format: str, license: str | None) -> dict[str, Any]:
+    tag = "sparse-autoencoder" if dictionary.rule.is_sae else "block-sparse-featurizer"
     front: dict[str, Any] = {
         "library_name": "saelens" if format == "saelens" else "bsf_jax",
         "tags": ["interpretability", "dictionary-learning", tag],
@@ -90,7 +87,7 @@ def _front_matter(dictionary: Dictionary, format: str, license: str | None) -> d
     return front
 
 
-def _facts(dictionary: Dictionary) -> dict[str, str]:
+def _facts(dictionary: DictionaryRecord) -> dict[str, str]:
     num_blocks, size, width = dictionary.frames.shape
     facts = {}
     if site := dictionary.site:

@@ -3,18 +3,18 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bsf_jax.analysis.dictionary import Dictionary
-from bsf_jax.analysis.encoded import EncodedCorpus
+from bsf_jax.analysis.encoded import load_codes
 from bsf_jax.errors import BsfError
-from bsf_jax.exchange.importers import UNKNOWN_SITE_ADVICE, write_as, written_names
-from bsf_jax.exchange.sharing.blocks import summarize_blocks
-from bsf_jax.exchange.sharing.card import model_card
-from bsf_jax.exchange.sharing.privacy import is_hub_name, public_copy
-from bsf_jax.formats import files, paths, staging
+from bsf_jax.exchange.tools import WRITERS
+from bsf_jax.formats import codes, files, paths, staging
+from bsf_jax.formats.dictionary import DictionaryRecord
+from bsf_jax.formats.site import UNKNOWN_SITE_ADVICE
+from bsf_jax.sharing.blocks import summarize_blocks
+from bsf_jax.sharing.card import model_card
+from bsf_jax.sharing.privacy import is_hub_name, public_copy
 
 CARD = "README.md"
 BLOCKS = "blocks.json"
@@ -33,7 +33,7 @@ class Options:
     @property
     def names(self) -> tuple[str, ...]:
         """The files that a shared folder may have, in the order in which they are written."""
-        return *written_names(self.format), BLOCKS, CARD
+        return *WRITERS[self.format].names, BLOCKS, CARD
 
     def check(self, folder: Path) -> None:
         """Refuses options that cannot be met, and a folder whose other files would be uploaded too."""
@@ -48,29 +48,25 @@ class Options:
 
 
 def share(
-    dictionary: Dictionary,
-    folder: Path,
-    options: Options,
-    encoded: EncodedCorpus | None = None,
-    descriptions: Mapping[str, Any] | None = None,
-) -> Dictionary:
-    """Writes the folder, and returns the dictionary as it is there.
+    dictionary: DictionaryRecord, folder: Path, options: Options, source: Path, descriptions: dict[str, Any] | None
+) -> DictionaryRecord:
+    """Writes into an empty folder, and returns the dictionary as it is there.
 
-    Args:
-        dictionary: The dictionary to share.
-        folder: An empty folder to write in.
-        options: The user's choices, which have passed their `check`.
-        encoded: The dictionary's codes for some text, from which to take each block's top tokens.
-        descriptions: What `bsf describe` saved for those codes.
+    If the dictionary's `source` is a folder of codes, each block gets its top tokens from them, and its description
+    from what `bsf describe` saved.
     """
     if options.model and not dictionary.site:
         raise BsfError(f"--model is not enough: the dictionary does not say where it reads. {UNKNOWN_SITE_ADVICE}")
     public = public_copy(dictionary, options.model, options.keep_training_hashes)
     if public.site and not public.site.model:
         _log.warning("The files will not name the language model, whose name on the Hub is unknown. --model gives it.")
-    blocks = summarize_blocks(encoded, descriptions) if encoded else None
+    blocks = None
+    if (source / codes.HEADER).exists() and codes.CodesFolder(source).header["has_text"]:
+        blocks = summarize_blocks(load_codes(source), descriptions)
+    else:
+        _log.info("To share each block's top tokens too, run `bsf encode` on text, and export the folder of its codes.")
     card = model_card(public, blocks, options.format, options.license)
-    write_as(options.format, folder, public)
+    WRITERS[options.format].write(folder, public)
     if blocks:
         files.write_json(folder / BLOCKS, blocks)
     with files.replacing(folder / CARD) as partial:

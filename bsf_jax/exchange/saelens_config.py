@@ -1,17 +1,16 @@
 """Reads SAELens's `cfg.json`, of any version, and corrects it as SAELens does for some published dictionaries."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from bsf_jax.errors import BsfError
-from bsf_jax.exchange.importers.common import check_options
-from bsf_jax.exchange.importers.model_names import has_rms_norm
-from bsf_jax.exchange.importers.places import site_of_hook
-from bsf_jax.formats import files, paths
+from bsf_jax.exchange.model_names import WITH_RMS_NORM, is_among
+from bsf_jax.exchange.places import site_of_hook
+from bsf_jax.exchange.weights import check_options
+from bsf_jax.formats import files
 from bsf_jax.formats.site import Site, delimiters_in
 
 # Options that this file reads, or that only repeat the tensors' shapes.
@@ -64,48 +63,17 @@ _RESCALED_CONFIG = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """All that decides how the tensors beside a `cfg.json` encode."""
-
-    architecture: str
-    k: int | None
-    block_size: int
-    subtracts_offset: bool  # b_dec is taken off the input
-    rescales_by_decoder_norm: bool
-    input_scale: float  # activations are multiplied by it on the way in, and divided on the way out
-    is_centred: bool  # it was trained on activations whose entries have a mean of zero
-    max_norm: float  # the limit of the mask, which only our own exports record
-    site: Site | None
-    as_written: dict[str, Any]
-
-
-def read_config(path: Path, architectures: Collection[str]) -> Config:
+def read(path: Path, architectures: Collection[str]) -> dict[str, Any]:
     """Reads a `cfg.json`. Refuses one with an option that is unknown, or that our dictionaries cannot express."""
     written = files.read_json(path)
     if isinstance(written, dict) and written.get("architecture", "standard") not in architectures:
         raise BsfError(f"{path} has the architecture {written['architecture']!r}. We read {', '.join(architectures)}.")
     check_options(path, written, (_READ + _OF_TRAINING).split(), {"reshape_activations": "none"})
-    options = written | (written.get("metadata") or {})  # before version 6, it all lay at the top
-    loading = options.get("model_from_pretrained_kwargs") or {}
-    check_options(path, loading, _OF_THE_MODEL.split())
-    architecture, k = _architecture(path, written)
-    folder = paths.absolute(path.parent)
-    return Config(
-        architecture=architecture,
-        k=k,
-        block_size=written["block_size"] if architecture.endswith("_bsf") else 1,
-        subtracts_offset=written.get("apply_b_dec_to_input", True),
-        rescales_by_decoder_norm="topk" in architecture and bool(written.get("rescale_acts_by_decoder_norm")),
-        input_scale=_input_scale(folder, options),
-        is_centred=_is_centred(folder, options, loading),
-        max_norm=options.get("max_norm") or math.inf,
-        site=_site(options, loading),
-        as_written=written,
-    )
+    check_options(path, _loading(written | (written.get("metadata") or {})), _OF_THE_MODEL.split())
+    return written
 
 
-def _architecture(path: Path, written: dict[str, Any]) -> tuple[str, int | None]:
+def architecture(path: Path, written: dict[str, Any]) -> tuple[str, int | None]:
     """Returns the architecture's name in SAELens 6, and its k if it keeps k blocks of each token.
 
     Earlier versions made a TopK SAE by setting its activation function.
@@ -125,8 +93,8 @@ def _architecture(path: Path, written: dict[str, Any]) -> tuple[str, int | None]
     return name, arguments.get("k", written.get("k"))
 
 
-def _input_scale(folder: str, options: dict[str, Any]) -> float:
-    """Returns the factor by which SAELens multiplies activations before it encodes them."""
+def input_scale(folder: str, options: dict[str, Any]) -> float:
+    """Returns the factor by which SAELens multiplies activations on the way in, and divides them on the way out."""
     normalization = options.get("normalize_activations") or "none"
     if _RESCALED_RELEASES.search(folder) or _RESCALED_CONFIG.items() <= options.items():
         normalization = "constant_norm_rescale"
@@ -142,21 +110,26 @@ def _input_scale(folder: str, options: dict[str, Any]) -> float:
     return scale
 
 
-def _is_centred(folder: str, options: dict[str, Any], loading: dict[str, Any]) -> bool:
+def is_centred(folder: str, options: dict[str, Any]) -> bool:
     """Returns whether TransformerLens had centred the activations that the dictionary was trained on."""
     if _CENTRED_RELEASES.search(folder):
         return True
     # Up to version 2, which wrote `hook_point`, the trainer kept TransformerLens's default, and that is to centre.
     is_from_early_trainer = {"hook_point", "l1_coefficient", "model_name"} <= options.keys()
-    is_asked = loading.get("center_writing_weights", is_from_early_trainer)
-    return bool(is_asked) and not has_rms_norm(options.get("model_name") or "")
+    is_asked = _loading(options).get("center_writing_weights", is_from_early_trainer)
+    return bool(is_asked) and not is_among(WITH_RMS_NORM, options.get("model_name") or "")
 
 
-def _site(options: dict[str, Any], loading: dict[str, Any]) -> Site | None:
+def site(options: dict[str, Any]) -> Site | None:
     """Returns the site that the config's hook names, or None if it has no hook."""
     if not (hook := options.get("hook_name") or options.get("hook_point")):
         return None
-    revision = options.get("model_revision") or loading.get("revision")
-    site = site_of_hook(hook, options.get("model_name"), revision, options.get("context_size"))
+    revision = options.get("model_revision") or _loading(options).get("revision")
+    found = site_of_hook(hook, options.get("model_name"), revision, options.get("context_size"))
     is_our_export = "model_revision" in options
-    return dataclasses.replace(site, delimiters=delimiters_in(options)) if site and is_our_export else site
+    return dataclasses.replace(found, delimiters=delimiters_in(options)) if found and is_our_export else found
+
+
+def _loading(options: dict[str, Any]) -> Any:
+    """Returns the options with which the model was loaded."""
+    return options.get("model_from_pretrained_kwargs") or {}
