@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from bsf_jax.cli.arguments import overrides_in
+from bsf_jax.cli.launch import train_command
 from bsf_jax.config import FIELDS, checked, flatten, load_config, resumed_settings, split_paths
 from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.errors import BsfError
 from bsf_jax.jobs import sweep
-from bsf_jax.jobs.commands import train_command
 
 ROOT = Path(__file__).parent.parent
 

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from bsf_jax.cli import status
+from bsf_jax.formats.paths import to_path
 
 format_result = status.format_result
 
@@ -17,10 +18,6 @@ def add_parsers(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Cancels the jobs in the folder, and returns their statuses."""
-    from bsf_jax.formats.paths import to_path
-    from bsf_jax.jobs.cancel import cancel
-    from bsf_jax.jobs.overview import statuses_in
+    from bsf_jax.jobs.overview import cancel
 
-    folder = to_path(arguments.folder)
-    cancel(folder, wait=not arguments.no_wait)
-    return status.as_result(statuses_in(folder))
+    return status.as_result(cancel(to_path(arguments.folder), wait=not arguments.no_wait))

@@ -1,131 +1,66 @@
-"""`bsf launch`."""
+"""`bsf launch`: runs a job as processes on this machine, or submits it to a scheduler."""
 
 import argparse
 import dataclasses
-import re
 import shlex
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from ml_collections import ConfigDict
 
 from bsf_jax.cli import encode, harvest, sweep, train
 from bsf_jax.cli.arguments import count_from, overrides_in, pair
-from bsf_jax.config import check_count, checked, from_settings, load_config, shipped_configs
+from bsf_jax.config import (
+    FIELDS,
+    check_count,
+    checked,
+    flatten,
+    from_settings,
+    given_keys,
+    load_config,
+    shipped_configs,
+)
 from bsf_jax.errors import BsfError
 from bsf_jax.jobs import local
-from bsf_jax.jobs.commands import task_command, train_command
-
-if TYPE_CHECKING:
-    from bsf_jax.jobs.preflight import Devices
+from bsf_jax.jobs.preflight import Devices, check_paths, check_training
+from bsf_jax.jobs.schedulers import Commands, JobSet, Scheduler, Slurm, Tpu
 
 _LAUNCHABLE = ("train", "harvest", "encode", "sweep")
-_RESTARTS_HELP = "how many times to restart after a crash or a passing fault (default: 3)"
+_SCHEDULERS = {
+    "slurm": (Slurm, "submit it to Slurm, with sbatch"),
+    "tpu": (Tpu, "start it on all workers of a TPU VM, with gcloud"),
+    "jobset": (JobSet, "submit it to Kubernetes as a JobSet, with kubectl"),
+}
 
 
 def add_parsers(commands: Any) -> None:
     """Adds the command, with a parser for each launcher."""
     launch = commands.add_parser("launch", help="run train, harvest, encode or sweep on a cluster, or on several GPUs")
     launchers = launch.add_subparsers(required=True, dest="launcher", metavar="LAUNCHER")
-    here = _add_local(launchers)
-    on_clusters = [_add_slurm(launchers), _add_tpu(launchers), _add_jobset(launchers)]
-    for parser in on_clusters:
-        parser.add_argument("--name", type=_dns_label, help="the job's name (default: made from its folder's name)")
-        parser.add_argument("--bsf", help="the command that starts bsf on a host, such as one that runs a container")
-        parser.add_argument("--template", type=Path, help="your own Jinja template for the job's script or manifest")
-    for parser in (here, *on_clusters):
-        parser.add_argument("--dry-run", action="store_true", help="print what would run, and change nothing")
-        parser.add_argument(
-            "job",
-            nargs="+",
-            metavar="ARGUMENT",
-            help="after --: the arguments of `bsf train`, or the word harvest, encode or sweep with its arguments",
-        )
-
-
-def _add_local(launchers: Any) -> argparse.ArgumentParser:
-    parser = launchers.add_parser("local", help="run it as processes on this machine")
-    add = parser.add_argument
+    add = launchers.add_parser("local", help="run it as processes on this machine").add_argument
     add("--processes", type=count_from(1, 256), default=1, help="1 uses all GPUs (default); several take one each")
-    add("--restarts", type=count_from(0), default=3, help=_RESTARTS_HELP)
-    return parser
+    add("--restarts", type=count_from(0), default=3, help="how many times to restart after a fault (default: 3)")
+    for name, (scheduler, summary) in _SCHEDULERS.items():
+        _add_flags(launchers.add_parser(name, help=summary), scheduler)
+    job = "after --: the arguments of `bsf train`, or the word harvest, encode or sweep with its arguments"
+    for parser in launchers.choices.values():
+        parser.add_argument("--dry-run", action="store_true", help="print what would run, and change nothing")
+        parser.add_argument("job", nargs="+", metavar="ARGUMENT", help=job)
 
 
-def _add_slurm(launchers: Any) -> argparse.ArgumentParser:
-    parser = launchers.add_parser("slurm", help="submit it to Slurm, with sbatch")
-    add = parser.add_argument
-    add("--nodes", type=count_from(1), default=1, help="how many nodes to use (default: 1)")
-    add("--gpus-per-node", type=count_from(0), default=0, help="how many GPUs to use on each node (default: none)")
-    add("--processes-per-node", type=count_from(1), default=1, help="1 (default), or as many as the node's GPUs")
-    add("--cpus-per-process", type=count_from(0), default=0, help="how many CPUs to ask for (default: 4 for each GPU)")
-    add("--time", help="the time limit, as sbatch takes it (default: the partition's)")
-    add(
-        "--warning-seconds",
-        type=count_from(1, 65535),
-        default=120,
-        help="save and requeue this long before the time limit (default: 120)",
-    )
-    add("--restarts", type=count_from(0), default=100, help="how many times the job may requeue itself (default: 100)")
-    add(
-        "--retries",
-        type=count_from(0),
-        default=3,
-        help="how many times in a row to requeue after a crash or a passing fault (default: 3)",
-    )
-    add(
-        "--sbatch",
-        action="append",
-        default=[],
-        metavar="FLAG",
-        help="a flag to pass on, as in --sbatch=--partition=gpu; repeatable",
-    )
-    return parser
-
-
-def _add_tpu(launchers: Any) -> argparse.ArgumentParser:
-    parser = launchers.add_parser("tpu", help="start it on all workers of a TPU VM, with gcloud")
-    add = parser.add_argument
-    add(
-        "--tpu",
-        dest="tpus",
-        action="append",
-        required=True,
-        metavar="NAME",
-        help="the TPU VM; repeat it to spread a sweep over several",
-    )
-    add("--zone", help="the TPU's zone (default: gcloud's)")
-    add("--project", help="the TPU's project (default: gcloud's)")
-    add("--restarts", type=count_from(0), default=3, help=_RESTARTS_HELP)
-    add(
-        "--gcloud",
-        action="append",
-        default=[],
-        metavar="FLAG",
-        help="a flag to pass on, as in --gcloud=--internal-ip; repeatable",
-    )
-    return parser
-
-
-def _add_jobset(launchers: Any) -> argparse.ArgumentParser:
-    parser = launchers.add_parser("jobset", help="submit it to Kubernetes as a JobSet, with kubectl")
-    add = parser.add_argument
-    add("--image", required=True, help="a container image that was built from launch/Dockerfile")
-    add("--hosts", type=count_from(1), default=1, help="how many pods to use (default: 1)")
-    add("--gpus-per-host", type=count_from(0), default=0, help="how many GPUs each pod gets (default: none)")
-    add("--tpus-per-host", type=count_from(0), default=0, help="how many TPU chips each pod gets (default: none)")
-    add("--cpus-per-host", type=count_from(0), default=0, help="how many CPUs to request (default: 4 for each device)")
-    add("--gib-per-host", type=count_from(0), default=0, help="GiB of memory to request (default: 16 for each device)")
-    repeatable: dict[str, Any] = {"type": pair, "action": "append", "default": []}
-    add("--node-selector", **repeatable, metavar="LABEL=VALUE", help="use only nodes with this label; repeatable")
-    add("--volume", **repeatable, metavar="CLAIM=PATH", help="mount this volume claim at this path; repeatable")
-    add("--namespace", help="the Kubernetes namespace (default: kubectl's)")
-    add("--service-account", help="a service account that may read and write the job's bucket")
-    add("--secret", help="a Kubernetes secret whose keys, such as HF_TOKEN, become environment variables")
-    add(
-        "--restarts",
-        type=count_from(0),
-        default=20,
-        help="how many times to restart, not counting preemptions (default: 20)",
-    )
-    return parser
+def _add_flags(parser: argparse.ArgumentParser, scheduler: type[Scheduler]) -> None:
+    """Adds the flags that a scheduler's fields declare."""
+    parser.set_defaults(scheduler=scheduler)
+    for field in dataclasses.fields(scheduler):
+        if not field.metadata:
+            continue
+        options = {"default": field.default, **field.metadata}
+        if isinstance(field.default, int):
+            options["type"] = count_from(*options.pop("limits", [0]))
+            options["help"] += f" (default: {field.default})" if field.default else ""
+        elif field.default == ():
+            options |= {"action": "append", "default": [], "type": pair if "=" in options["metavar"] else str}
+            options["help"] += "; repeatable"
+        parser.add_argument(f"--{field.name.replace('_', '-')}", **options)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -167,61 +102,50 @@ def _run_here(arguments: argparse.Namespace, inner: argparse.Namespace) -> dict[
 
 
 def _submit(arguments: argparse.Namespace, inner: argparse.Namespace) -> dict[str, Any]:
-    from bsf_jax.jobs.schedulers import SCHEDULERS, Job, job_name
-
-    scheduler_type = SCHEDULERS[arguments.launcher]
-    options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(scheduler_type)}
-    scheduler = scheduler_type(**options)
-    folder = _folder_of(inner)
-    scheduler.check(folder, has_own_template=bool(arguments.template))
-    devices = None if arguments.template else scheduler.devices  # the user's template may ask for others
+    arguments.folder = _folder_of(inner)
+    fields = dataclasses.fields(arguments.scheduler)
+    scheduler = arguments.scheduler(**{field.name: getattr(arguments, field.name) for field in fields})
+    devices = None if scheduler.template else scheduler.devices  # the user's template may ask for others
     commands = _commands(arguments.job, inner, devices)
     if not commands:  # a sweep with no run left to train
-        return {"script": ""} if arguments.dry_run else sweep.write_results(folder)
-
-    # Slurm's nodes share this machine's files, and so its Python.
-    default_bsf = shlex.join(local.THIS_BSF) if arguments.launcher == "slurm" else "bsf"
-    job = Job(
-        arguments.name or job_name(folder), shlex.split(arguments.bsf or default_bsf), commands, arguments.template
-    )
-    submissions = scheduler.submissions(job)
+        return {"script": ""} if arguments.dry_run else sweep.write_results(scheduler.folder)
+    submissions = scheduler.submissions(commands)
     if arguments.dry_run:
         return {"script": "\n".join(map(str, submissions))}
-    return {"name": job.name, "submitted": [submission.submit() for submission in submissions], "folder": folder}
+    answers = [submission.submit() for submission in submissions]
+    return {"name": scheduler.job_name, "submitted": answers, "folder": scheduler.folder}
 
 
-def _commands(words: list[str], inner: argparse.Namespace, devices: "Devices | None") -> list[list[str]]:
+def _commands(words: list[str], inner: argparse.Namespace, devices: Devices | None) -> Commands:
     """Returns the arguments of `bsf` for each task of the job. It checks them now, before the job waits in a queue."""
-    from bsf_jax.jobs.preflight import check_paths, check_training
-
     check_paths([_folder_of(inner)])
     if inner.module is sweep:
-        return [task_command(inner.workdir, group) for group in sweep.prepare(inner, devices)]
+        return [sweep.task_command(inner.workdir, group) for group in sweep.prepare(inner, devices)]
     if inner.module is train:
         config = checked(load_config(inner.config, inner.overrides))
         check_training(config, devices)
         return [words if inner.config in shipped_configs() else train_command(inner.workdir, config)]
     if inner.module is harvest:
-        _check_harvest(inner)
+        check_count(inner.tokens)
+        if min(inner.layers) < 0:
+            raise BsfError(f"Layers are counted from 0, so there is no layer {min(inner.layers)}.")
+        from_settings({"data.context_length": inner.context_length})
         check_paths(inner.text or inner.images)
     else:
         check_paths([*inner.data, *inner.text])
     return [words]
 
 
-def _check_harvest(flags: argparse.Namespace) -> None:
-    check_count(flags.tokens)
-    if min(flags.layers) < 0:
-        raise BsfError(f"Layers are counted from 0, so there is no layer {min(flags.layers)}.")
-    from_settings({"data.context_length": flags.context_length})
+def train_command(workdir: str, config: ConfigDict) -> list[str]:
+    """Returns a command that trains with this config, and holds the whole of it as flags.
+
+    So the hosts need no copy of the user's config file, and a later edit of that file does not reach a restart.
+    """
+    given = given_keys(config)  # a warm start tells a value that was given from an equal default
+    settings = {key: value for key, value in flatten(config).items() if key in given or value != FIELDS[key].default}
+    return ["train", f"--workdir={workdir}", *(f"--config.{key}={value}" for key, value in settings.items())]
 
 
 def _folder_of(inner: argparse.Namespace) -> str:
     """Returns the folder that the job writes to."""
     return inner.out if inner.module in (harvest, encode) else inner.workdir
-
-
-def _dns_label(text: str) -> str:
-    if not re.fullmatch("[a-z]([a-z0-9-]{0,38}[a-z0-9])?", text):
-        raise argparse.ArgumentTypeError("must start with a letter, and have at most 40 of a-z, 0-9 and hyphens")
-    return text

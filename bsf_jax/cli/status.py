@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bsf_jax.cli.arguments import cell, table
+from bsf_jax.formats.paths import to_path
 
 _REFRESH_SECONDS = 3
 _CLEAR_SCREEN = "\033[H\033[J"
@@ -32,7 +33,6 @@ def add_parsers(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Returns the status of every run in the folders. With --watch, it first prints them until all have ended."""
-    from bsf_jax.formats.paths import to_path
     from bsf_jax.jobs.overview import statuses_in
 
     while True:
@@ -50,9 +50,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def as_result(statuses: Mapping[Path, Any]) -> dict[str, Any]:
     """Returns the `Status` of each run in the form that --json prints."""
-    runs = []
-    for folder, status in statuses.items():
-        runs.append({"run": str(folder)} | {name: getattr(status, name) for name in _SHOWN})
+    runs = [{"run": str(run)} | {name: getattr(status, name) for name in _SHOWN} for run, status in statuses.items()]
     return {"runs": runs}
 
 

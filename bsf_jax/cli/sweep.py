@@ -1,16 +1,17 @@
-"""`bsf sweep`."""
+"""`bsf sweep`. Its runs are trained in tasks: a task is a job that trains one run, or several that share a stream."""
 
 import argparse
-from typing import TYPE_CHECKING, Any
+import contextlib
+import logging
+from typing import Any
 
 from bsf_jax.cli.arguments import add_config, cell, count_from, pair, table
-from bsf_jax.errors import BsfError
-from bsf_jax.jobs.commands import task_command
+from bsf_jax.errors import BAD_INPUT, CANCELLED, STOPPED, BsfError, Cancelled, Stopped, exit_code_of
+from bsf_jax.formats.paths import to_path
 from bsf_jax.jobs.local import run_locally
+from bsf_jax.jobs.preflight import Devices
 
-if TYPE_CHECKING:
-    from bsf_jax.jobs.preflight import Devices
-
+_log = logging.getLogger(__name__)
 _RESTARTS = 3  # of each task, after a passing fault or a crash
 _COLUMNS = ("State", "Active blocks", "Active latents", "Held-out FVU", "Best", "Dead", "Cause of failure")
 _LEGEND = """\
@@ -67,21 +68,29 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     return write_results(arguments.workdir) | {"exit_code": exit_code}
 
 
-def prepare(arguments: argparse.Namespace, devices: "Devices | None") -> list[list[str]]:
+def prepare(arguments: argparse.Namespace, devices: Devices | None) -> list[list[str]]:
     """Checks every run, and writes their configs. Returns the names of the runs that each task must train."""
-    from bsf_jax.formats.paths import to_path
     from bsf_jax.jobs import sweep
 
     over: dict[str, list[str]] = {}
     for key, values in arguments.over:  # a field that is given twice takes both lists
         over.setdefault(key, []).extend(value.strip() for value in values.split(",") if value.strip())
     members = sweep.expand(arguments.config, arguments.overrides, over, devices)
-    return sweep.prepare(to_path(arguments.workdir), members, arguments.together, arguments.dry_run)
+    groups = sweep.unfinished_groups(to_path(arguments.workdir), members, arguments.together)
+    if not arguments.dry_run:
+        sweep.write_sweep(to_path(arguments.workdir), members)
+    left = sum(len(group) for group in groups)
+    _log.info(f"Runs in the sweep: {len(members)}. Left to train: {left}. Jobs that will train them: {len(groups)}.")
+    return groups
+
+
+def task_command(workdir: str, runs: list[str]) -> list[str]:
+    """Returns the arguments of `bsf` that train these runs of a sweep together."""
+    return ["sweep", f"--workdir={workdir}", "--task", *runs]
 
 
 def write_results(workdir: str) -> dict[str, Any]:
     """Writes the sweep's table and plot. Returns their paths, and the table's rows."""
-    from bsf_jax.formats.paths import to_path
     from bsf_jax.jobs.sweep import PLOT, TABLE
     from bsf_jax.jobs.sweep_results import sweep_results
     from bsf_jax.report.sweep import write_plot, write_table
@@ -135,8 +144,33 @@ def _outcome(run: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _run_task(workdir: str, names: list[str]) -> int:
-    from bsf_jax.formats.paths import to_path
-    from bsf_jax.jobs.sweep_task import run_task
+    """Trains some runs of a sweep together, and returns the task's exit code."""
+    from bsf_jax.devices import hosts
+    from bsf_jax.jobs import overview, status, sweep
     from bsf_jax.training import train_together
 
-    return run_task(to_path(workdir), names, train_together, lambda: write_results(workdir))
+    folder = to_path(workdir)
+
+    def write_results_if_last() -> None:
+        """Under a scheduler, no process is left to do this after the last task."""
+        with contextlib.suppress(OSError):  # two tasks may end at once, and write the same files
+            if overview.has_ended(folder):
+                write_results(workdir)
+
+    if hosts.on_first((folder / status.CANCEL).exists):
+        raise Cancelled(f"Skipping {', '.join(names)}: the sweep was cancelled.")
+    try:
+        outcomes = train_together({folder / name: sweep.config_of(folder / name) for name in names})
+    except Exception:
+        if hosts.is_first():  # the others may be stuck, so it cannot wait for them
+            write_results_if_last()
+        raise
+    hosts.on_first(write_results_if_last)
+
+    exit_codes = set()
+    for name, outcome in zip(names, outcomes, strict=True):
+        if isinstance(outcome, Exception):
+            _log.warning(outcome if isinstance(outcome, Stopped) else f"{name} failed: {outcome}")
+            exit_codes.add(exit_code_of(outcome))
+    # STOPPED is first, so that a launcher requeues the task.
+    return next((code for code in (STOPPED, BAD_INPUT, CANCELLED) if code in exit_codes), 0)

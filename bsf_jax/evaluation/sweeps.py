@@ -8,7 +8,7 @@ from bsf_jax.analysis import Dictionary, load_dictionary
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.paths import to_path
 from bsf_jax.jobs import sweep
-from bsf_jax.jobs.sweep_results import best_at_each_sparsity
+from bsf_jax.jobs.sweep_results import mark_best, settings_by_run
 from bsf_jax.jobs.workdir import Workdir
 
 _OF_A_SITE = ("tokens", "masked", "spliced_tokens")  # the figures of a result that differ from site to site
@@ -41,24 +41,21 @@ def evaluate_sweeps(
 
     results = [evaluate(dictionaries) for dictionaries in sites]
     for result, site_name in zip(results, _site_names(sites), strict=True):
-        rows = result["dictionaries"]
-        fvus = [None if row["refitted"] else row["fvu"] for row in rows]
-        for row, is_best in zip(
-            rows, best_at_each_sparsity([row["active_latents"] for row in rows], fvus), strict=True
-        ):
+        for row in result["dictionaries"]:
             name = row["name"]
             row["run"] = name if name in names else to_path(name).name
             row["settings"] = settings[name]
-            row["best"] = is_best
+            row["best"] = False
             row["site"] = site_name
             row |= {key: result[key] for key in _OF_A_SITE if key in result}
+        mark_best([row for row in result["dictionaries"] if not row["refitted"]], "fvu")
     return _joined(results)
 
 
 def _finished_runs(name: str) -> dict[str, dict[str, Any]]:
     """Returns the path of each finished run, with the settings in which it differs from the sweep's others."""
     folder = to_path(name)
-    settings = sweep.settings_by_run(folder)
+    settings = settings_by_run(folder)
     unfinished = [run for run in settings if not Workdir(folder / run).is_finished]
     if len(unfinished) == len(settings):
         raise BsfError(f"No run of the sweep {name} has finished. `bsf status {name}` says how they stand.")

@@ -1,6 +1,8 @@
-"""Finds the runs in a folder, and gives the status of each. `bsf status` shows them."""
+"""The jobs in a folder, seen from outside: how each stands, and how to cancel them."""
 
 import dataclasses
+import logging
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from bsf_jax.jobs.status import CANCEL, STATUS, Status, observe, observe_all
 from bsf_jax.jobs.workdir import RECORD, Workdir
 
 _MAX_DEPTH = 3  # of the folders that are searched for runs
+_log = logging.getLogger(__name__)
 
 
 def statuses_in(folder: Path) -> dict[Path, Status]:
@@ -23,9 +26,34 @@ def statuses_in(folder: Path) -> dict[Path, Status]:
     return {run: _corrected(run, status) for run, status in zip(runs, observe_all(runs), strict=True)}
 
 
-def status_of(run: Path) -> Status:
-    """Returns the status of one run."""
-    return _corrected(run, observe(run))
+def has_ended(folder: Path) -> bool:
+    """Returns whether every run of a sweep's last call has ended."""
+    latest_first = (folder / name for name in reversed(sweep.latest_runs(folder)))  # so one look usually tells
+    return all(_corrected(run, observe(run)).has_ended for run in latest_first)
+
+
+def cancel(folder: Path, wait: bool) -> dict[Path, Status]:
+    """Asks the jobs in a folder to save and stop, and returns their statuses. With `wait`, they have ended by then."""
+    statuses = statuses_in(folder)
+    if (folder / sweep.MANIFEST).exists():
+        files.write_json(folder / CANCEL, {})  # for the sweep's runs that have not begun
+    elif folder not in statuses:
+        raise BsfError(f"{folder} holds {len(statuses)} runs, and is not a sweep. Name the one to cancel.")
+    elif not statuses[folder].is_alive:
+        state = statuses[folder].state
+        raise BsfError(f"{folder} is {state}, not running. If a scheduler will start it, cancel it there.")
+
+    asked_jobs = set()
+    while True:  # a job may be restarted in the meantime, and then needs a new request
+        statuses = statuses_in(folder)
+        for run, status in statuses.items():
+            if status.is_alive and status.job not in asked_jobs:
+                asked_jobs.add(status.job)
+                files.write_json(run / CANCEL, {"job": status.job})  # so that it never stops a later job there
+                _log.info(f"Asked {run} to save and stop.")
+        if not (wait and any(status.is_alive for status in statuses.values())):
+            return statuses
+        time.sleep(1)
 
 
 def _find_runs(folder: Path, depth: int) -> Iterator[Path]:

@@ -1,8 +1,10 @@
 """Turns a job into calls to Slurm, to a TPU VM or to Kubernetes. The templates are in `launch/`.
 
-Each scheduler is a class whose fields are the options of `bsf launch`, where `--help` explains them.
+Each scheduler is a class. Its fields are its flags in `bsf launch`, and its template sees them too.
 """
 
+import abc
+import argparse
 import dataclasses
 import importlib.resources
 import math
@@ -19,6 +21,7 @@ import jinja2
 import yaml
 
 from bsf_jax.errors import BsfError
+from bsf_jax.jobs.local import THIS_BSF
 from bsf_jax.jobs.preflight import Devices
 
 # Values of JAX_PLATFORMS. `bsf` refuses to go on without the first. JAX's callbacks need the CPU beside it.
@@ -26,28 +29,21 @@ _GPU_PLATFORMS = "cuda,cpu"
 _TPU_PLATFORMS = "tpu,cpu"
 _CPUS_PER_DEVICE = 4
 _GIB_PER_DEVICE = 16
+Commands = list[list[str]]  # the arguments of `bsf` for each task. Only a sweep has several.
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """What to run. A sweep has a command for each of its tasks, and any other job has one."""
+def flag(default: Any, help: str, **options: Any) -> Any:
+    """Declares a field that is also a flag. `options` are argparse's, or the `limits` of a number.
 
-    name: str
-    bsf: list[str]  # how a host starts `bsf`
-    commands: list[list[str]]  # the arguments of `bsf`
-    template: Path | None = None  # the user's own, in place of the shipped one
+    A flag whose default is a tuple may be repeated.
+    """
+    return dataclasses.field(default=default, metadata={"help": help, **options})
 
-    def render(self, shipped: str, **values: Any) -> str:
-        """Fills in the user's template, or else the one named `shipped`, with the job's fields and these values."""
-        templates = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-        templates.filters |= {"shell": shlex.join, "yaml": _as_yaml}
-        path = self.template or importlib.resources.files("bsf_jax.launch") / shipped
-        source = path.read_text(encoding="utf-8")
-        try:
-            text = templates.from_string(source).render(vars(self) | values)
-        except jinja2.TemplateError as error:
-            raise BsfError(f"The template {self.template or shipped} is faulty: {error}") from None
-        return text.rstrip("\n") + "\n"
+
+def _dns_label(text: str) -> str:
+    if not re.fullmatch("[a-z]([a-z0-9-]{0,38}[a-z0-9])?", text):
+        raise argparse.ArgumentTypeError("must start with a letter, and have at most 40 of a-z, 0-9 and hyphens")
+    return text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,37 +76,75 @@ class Submission:
 
 
 @dataclasses.dataclass(frozen=True)
-class Slurm:
+class Scheduler(abc.ABC):
+    """A way to submit the job that writes to `folder`. Making one raises if its flags do not fit together."""
+
+    folder: str
+    name: str | None = flag(None, "the job's name (default: made from its folder's name)", type=_dns_label)
+    bsf: str = flag("", "the command that starts bsf on a host, such as one that runs a container")
+    template: str = flag("", "your own Jinja template for the job's script or manifest")
+
+    @abc.abstractmethod
+    def submissions(self, commands: Commands) -> list[Submission]:
+        """Returns the calls that start the job."""
+
+    @property
+    def devices(self) -> Devices | None:
+        """The job's accelerators, or None if they are not known or none are asked for."""
+        return None
+
+    @property
+    def job_name(self) -> str:
+        """The job's name. By default it is fit for DNS, and differs for folders that end alike."""
+        last_part = self.folder.rstrip("/").rpartition("/")[2]
+        words = re.sub("[^a-z0-9]+", "-", last_part.lower())[:20].strip("-")
+        digest = f"{zlib.crc32(ascii(self.folder).encode()):08x}"[:6]
+        return self.name or (f"bsf-{words}-{digest}" if words else f"bsf-{digest}")
+
+    def _render(self, shipped: str, commands: Commands, default_bsf: Sequence[str] = ("bsf",), **values: Any) -> str:
+        """Fills in the user's template, or else the one named `shipped`, with the fields and these values."""
+        templates = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+        templates.filters |= {"shell": shlex.join, "yaml": _as_yaml}
+        path = Path(self.template) if self.template else importlib.resources.files("bsf_jax.launch") / shipped
+        job = {"name": self.job_name, "bsf": shlex.split(self.bsf) or list(default_bsf), "commands": commands}
+        try:
+            text = templates.from_string(path.read_text(encoding="utf-8")).render(vars(self) | job | values)
+        except jinja2.TemplateError as error:
+            raise BsfError(f"The template {self.template or shipped} is faulty: {error}") from None
+        return text.rstrip("\n") + "\n"
+
+
+@dataclasses.dataclass(frozen=True)
+class Slurm(Scheduler):
     """A Slurm cluster. Several commands become a job array."""
 
-    nodes: int
-    gpus_per_node: int
-    processes_per_node: int
-    cpus_per_process: int
-    time: str
-    warning_seconds: int
-    restarts: int
-    retries: int
-    sbatch: Sequence[str]
+    nodes: int = flag(1, "how many nodes to use", limits=[1])
+    gpus_per_node: int = flag(0, "how many GPUs to use on each node (default: none)")
+    processes_per_node: int = flag(1, "1, or as many as the node's GPUs", limits=[1])
+    cpus_per_process: int = flag(0, "how many CPUs to ask for (default: 4 for each GPU)")
+    time: str = flag("", "the time limit, as sbatch takes it (default: the partition's)")
+    warning_seconds: int = flag(120, "save and requeue this long before the time limit", limits=[1, 65535])
+    restarts: int = flag(100, "how many times the job may requeue itself")
+    retries: int = flag(3, "how many times in a row to requeue after a crash or a passing fault")
+    sbatch: Sequence[str] = flag((), "a flag to pass on, as in --sbatch=--partition=gpu", metavar="FLAG")
 
-    def check(self, folder: str, has_own_template: bool) -> None:
-        """Refuses options that do not fit together."""
+    def __post_init__(self) -> None:
         if self.gpus_per_node and self.processes_per_node not in (1, self.gpus_per_node):
             raise BsfError("A node runs one process for all of its GPUs, or one for each: change --processes-per-node.")
 
     @property
     def devices(self) -> Devices | None:
         """The job's GPUs, unless none are asked for, or a flag for sbatch may ask for others."""
-        if not self.gpus_per_node or any(re.match(r"--nodes|-N|--gpus|-G|--gres", flag) for flag in self.sbatch):
+        if not self.gpus_per_node or any(re.match(r"--nodes|-N|--gpus|-G|--gres", each) for each in self.sbatch):
             return None
         processes = self.nodes * self.processes_per_node
         return Devices(self.nodes * self.gpus_per_node, node_size=self.gpus_per_node, hosts=processes)
 
-    def submissions(self, job: Job) -> list[Submission]:
+    def submissions(self, commands: Commands) -> list[Submission]:
         """Returns the call to sbatch, with its script."""
         cpus = self.cpus_per_process or _CPUS_PER_DEVICE * self.gpus_per_node // self.processes_per_node
         flags = {
-            "job-name": job.name,
+            "job-name": self.job_name,
             "nodes": self.nodes,
             "ntasks": self.nodes * self.processes_per_node,
             "ntasks-per-node": self.processes_per_node,
@@ -119,76 +153,63 @@ class Slurm:
             "time": self.time,
             "signal": f"TERM@{self.warning_seconds}",
             "open-mode": "append",
-            "array": f"0-{len(job.commands) - 1}" if len(job.commands) > 1 else "",
+            "array": f"0-{len(commands) - 1}" if len(commands) > 1 else "",
         }
         asks_for_gpus = self.gpus_per_node or re.search(r"(^| )(--gpus|-G|--gres[= ]\S*gpu)", " ".join(self.sbatch))
-        script = job.render(
-            "slurm.sh.jinja",
-            cpus=cpus,
-            processes_per_node=self.processes_per_node,
-            platforms=_GPU_PLATFORMS if asks_for_gpus else "",
-            restarts=self.restarts,
-            retries=self.retries,
-        )
+        platforms = _GPU_PLATFORMS if asks_for_gpus else ""
+        # Slurm's nodes share this machine's files, and so its Python.
+        script = self._render("slurm.sh.jinja", commands, default_bsf=THIS_BSF, cpus=cpus, platforms=platforms)
         return [Submission(["sbatch", "--requeue", *_flags(flags), *self.sbatch], script)]
 
 
 @dataclasses.dataclass(frozen=True)
-class Tpu:
+class Tpu(Scheduler):
     """One or more TPU VMs. Several commands are dealt out to them, and each TPU runs its own in turn."""
 
-    tpus: Sequence[str]
-    zone: str
-    project: str
-    restarts: int
-    gcloud: Sequence[str]
+    tpu: Sequence[str] = flag((), "the TPU VM, or several for a sweep", metavar="NAME", required=True)
+    zone: str = flag("", "the TPU's zone (default: gcloud's)")
+    project: str = flag("", "the TPU's project (default: gcloud's)")
+    restarts: int = flag(3, "how many times to restart after a crash or a passing fault")
+    gcloud: Sequence[str] = flag((), "a flag to pass on, as in --gcloud=--internal-ip", metavar="FLAG")
 
-    def check(self, folder: str, has_own_template: bool) -> None:
-        """Refuses an output folder that the workers would not share."""
-        if not (folder.startswith("gs://") or Path(folder).is_absolute()):
-            raise BsfError(
-                f"{folder} would lie on each worker's own disk. Give a gs:// URL, or the full path of a mount."
-            )
+    def __post_init__(self) -> None:
+        if not (self.folder.startswith("gs://") or Path(self.folder).is_absolute()):
+            advice = "Give a gs:// URL, or the full path of a mount."
+            raise BsfError(f"{self.folder} would lie on each worker's own disk. {advice}")
 
-    @property
-    def devices(self) -> None:
-        """A TPU's name does not say how many chips it has."""
-
-    def submissions(self, job: Job) -> list[Submission]:
+    def submissions(self, commands: Commands) -> list[Submission]:
         """Returns a call to gcloud for each TPU that has work."""
         submissions = []
-        for index, name in enumerate(self.tpus[: len(job.commands)]):
-            share = dataclasses.replace(job, commands=job.commands[index :: len(self.tpus)])
-            script = share.render("tpu.sh.jinja", platforms=_TPU_PLATFORMS, restarts=self.restarts)
+        for index, name in enumerate(self.tpu[: len(commands)]):
+            script = self._render("tpu.sh.jinja", commands[index :: len(self.tpu)], platforms=_TPU_PLATFORMS)
             flags = _flags({"zone": self.zone, "project": self.project, "worker": "all", "command": script})
             submissions.append(Submission(["gcloud", "compute", "tpus", "tpu-vm", "ssh", name, *flags, *self.gcloud]))
         return submissions
 
 
 @dataclasses.dataclass(frozen=True)
-class JobSet:
+class JobSet(Scheduler):
     """A Kubernetes cluster with the JobSet controller. Each command becomes a JobSet."""
 
-    image: str
-    hosts: int
-    gpus_per_host: int
-    tpus_per_host: int
-    cpus_per_host: int
-    gib_per_host: int
-    node_selector: Sequence[tuple[str, str]]  # pairs of a label and its value
-    volume: Sequence[tuple[str, str]]  # pairs of a claim and the path at which to mount it
-    namespace: str
-    service_account: str
-    secret: str
-    restarts: int
+    image: str = flag("", "a container image that was built from launch/Dockerfile", required=True)
+    hosts: int = flag(1, "how many pods to use", limits=[1])
+    gpus_per_host: int = flag(0, "how many GPUs each pod gets (default: none)")
+    tpus_per_host: int = flag(0, "how many TPU chips each pod gets (default: none)")
+    cpus_per_host: int = flag(0, "how many CPUs to request (default: 4 for each device)")
+    gib_per_host: int = flag(0, "GiB of memory to request (default: 16 for each device)")
+    node_selector: Sequence[tuple[str, str]] = flag((), "use only nodes with this label", metavar="LABEL=VALUE")
+    volume: Sequence[tuple[str, str]] = flag((), "mount this volume claim at this path", metavar="CLAIM=PATH")
+    namespace: str = flag("", "the Kubernetes namespace (default: kubectl's)")
+    service_account: str = flag("", "a service account that may read and write the job's bucket")
+    secret: str = flag("", "a Kubernetes secret whose keys, such as HF_TOKEN, become environment variables")
+    restarts: int = flag(20, "how many times to restart, not counting preemptions")
 
-    def check(self, folder: str, has_own_template: bool) -> None:
-        """Refuses options that do not fit together, and an output folder that would end with the pod."""
+    def __post_init__(self) -> None:
         if self.gpus_per_host and self.tpus_per_host:
             raise BsfError("Give --gpus-per-host or --tpus-per-host, and not both.")
-        is_mounted = any(Path(folder).is_relative_to(path) for _, path in self.volume)
-        if not (folder.startswith("gs://") or is_mounted or has_own_template):
-            raise BsfError(f"{folder} would be lost with its pod. Give a gs:// URL, or a path inside a --volume.")
+        is_mounted = any(Path(self.folder).is_relative_to(path) for _, path in self.volume)
+        if not (self.folder.startswith("gs://") or is_mounted or self.template):
+            raise BsfError(f"{self.folder} would be lost with its pod. Give a gs:// URL, or a path inside a --volume.")
 
     @property
     def devices(self) -> Devices | None:
@@ -196,7 +217,7 @@ class JobSet:
         count = self.hosts * (self.gpus_per_host or self.tpus_per_host)
         return Devices(count, node_size=self.gpus_per_host, hosts=self.hosts) if count else None
 
-    def submissions(self, job: Job) -> list[Submission]:
+    def submissions(self, commands: Commands) -> list[Submission]:
         """Returns the call to kubectl, with its manifests."""
         environment = {}
         limits = {}
@@ -212,18 +233,14 @@ class JobSet:
             "cpu": str(self.cpus_per_host or _CPUS_PER_DEVICE * devices),
             "memory": f"{self.gib_per_host or _GIB_PER_DEVICE * devices}Gi",
         }
-        manifests = job.render(
+        manifests = self._render(
             "jobset.yaml.jinja",
+            commands,
             limits=limits,
             requests=requests,
             environment=environment,
             node_selector=_as_dict("--node-selector", self.node_selector),
             volumes=_as_dict("--volume", self.volume),
-            image=self.image,
-            hosts=self.hosts,
-            service_account=self.service_account,
-            secret=self.secret,
-            restarts=self.restarts,
         )
         advice = (
             "It needs JobSet 0.10 or later. If a JobSet of this name has ended, it is kept for its logs: "
@@ -231,17 +248,6 @@ class JobSet:
         )
         arguments = ["kubectl", "create", *_flags({"namespace": self.namespace}), "--filename=-"]
         return [Submission(arguments, manifests, advice)]
-
-
-SCHEDULERS: dict[str, type[Slurm | Tpu | JobSet]] = {"slurm": Slurm, "tpu": Tpu, "jobset": JobSet}
-
-
-def job_name(folder: str) -> str:
-    """Returns a name for the job that writes to a folder. It is fit for DNS, and differs for folders that end alike."""
-    last_part = folder.rstrip("/").rpartition("/")[2]
-    words = re.sub("[^a-z0-9]+", "-", last_part.lower())[:20].strip("-")
-    digest = f"{zlib.crc32(ascii(folder).encode()):08x}"[:6]
-    return f"bsf-{words}-{digest}" if words else f"bsf-{digest}"
 
 
 def _as_dict(flag: str, pairs: Sequence[tuple[str, str]]) -> dict[str, str]:

@@ -101,11 +101,6 @@ def observe_all(folders: Sequence[Path]) -> list[Status]:
         return list(pool.map(observe, folders))
 
 
-def request_cancel(folder: Path, status: Status) -> None:
-    """Asks a job to save and stop. The request names the job, so it never stops a later one in the same folder."""
-    files.write_json(folder / CANCEL, {"job": status.job})
-
-
 def _exists(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

@@ -2,11 +2,10 @@
 
 import dataclasses
 import itertools
-import logging
 import math
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,6 @@ TABLE = "results.csv"
 PLOT = "results.png"
 MAX_RUNS = 10_000
 _CONFIG = "config.json"
-_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,15 +57,15 @@ def expand(
         over: More fields to sweep, with their values. They are added to each grid.
         devices: Those that each run will get, if they are known.
     """
-    grids = []
-    for grid in load_sweep(name_or_file) or [{}]:
-        grids.append({key: _as_list(values) for key, values in (grid | dict(over)).items()})
+    declared = load_sweep(name_or_file) or [{}]
+    grids = [{key: _as_list(values) for key, values in (grid | dict(over)).items()} for grid in declared]
     if not any(grids):
         raise BsfError(f"There is nothing to sweep: {name_or_file} has no get_sweep(), and no --over is given.")
     _check_grids(grids, overrides)
     base = load_config(name_or_file, overrides)
     members = {}
-    for point in _points(grids):
+    points = [dict(zip(grid, values, strict=True)) for grid in grids for values in itertools.product(*grid.values())]
+    for point in points:
         try:
             config = checked(with_settings(base, point))
             check_training(config, devices)
@@ -77,16 +75,6 @@ def expand(
         name = "-".join(_label(key, value) for key, value in settings.items())
         members[name or "base"] = Member(settings, config)
     return members
-
-
-def prepare(folder: Path, members: Mapping[str, Member], together: int, dry_run: bool) -> list[list[str]]:
-    """Writes the runs' configs, unless it is a dry run. Returns the names of the runs that each task must train."""
-    groups = unfinished_groups(folder, members, together)
-    if not dry_run:
-        write_sweep(folder, members)
-    left = sum(len(group) for group in groups)
-    _log.info(f"Runs in the sweep: {len(members)}. Left to train: {left}. Jobs that will train them: {len(groups)}.")
-    return groups
 
 
 def unfinished_groups(folder: Path, members: Mapping[str, Member], together: int) -> list[list[str]]:
@@ -131,27 +119,6 @@ def latest_runs(folder: Path) -> list[str]:
     return manifest.get("latest", list(manifest["runs"]))
 
 
-def settings_by_run(folder: Path) -> dict[str, dict[str, Any]]:
-    """Returns each run's values of the swept fields, and of any other field in which calls of the sweep differed.
-
-    A setting that was left to be derived, such as a learning rate of 0, has its derived value once the run has started.
-    """
-    swept = read_sweep(folder)
-    configs = {name: config_of(folder / name) for name in swept}
-    keys = {key for settings in swept.values() for key in settings}
-    for key, field in FIELDS.items():
-        decides_result = not field.may_change or key.startswith(("data.", "eval.path"))
-        if decides_result and len({config[key] for config in configs.values()}) > 1:
-            keys.add(key)
-    settings = {}
-    for name, config in configs.items():
-        workdir = Workdir(folder / name)
-        values = workdir.settings(config)
-        derived = workdir.record.get("derived", {})
-        settings[name] = {key: value or derived.get(key, value) for key, value in values.items() if key in keys}
-    return settings
-
-
 def check_same_data(run: Path, config: ConfigDict, data: Mapping[str, Any]) -> None:
     """Refuses a run of a sweep if its data has changed since another run read it. The table would compare the two."""
     if Workdir(run).is_used or not (run.parent / MANIFEST).exists():
@@ -192,13 +159,6 @@ def _check_grids(grids: Sequence[Mapping[str, list[Any]]], overrides: Mapping[st
 def _as_list(values: Any) -> list[Any]:
     """A single value stands for a list of itself."""
     return list(values) if hasattr(values, "__iter__") and not isinstance(values, str) else [values]
-
-
-def _points(grids: Sequence[Mapping[str, list[Any]]]) -> Iterator[dict[str, Any]]:
-    """Yields every combination of the values in each grid."""
-    for grid in grids:
-        for values in itertools.product(*grid.values()):
-            yield dict(zip(grid, values, strict=True))
 
 
 def _label(key: str, value: Any) -> str:

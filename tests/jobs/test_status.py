@@ -106,5 +106,5 @@ def test_a_job_whose_folder_was_taken_over_stops_writing(tmp_path, monkeypatch):
 
 
 def test_status_needs_no_jax():
-    program = "import sys, bsf_jax.jobs.cancel, bsf_jax.jobs.schedulers; print('jax' in sys.modules)"
+    program = "import sys, bsf_jax.jobs.overview, bsf_jax.jobs.schedulers; print('jax' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

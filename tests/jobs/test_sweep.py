@@ -12,8 +12,8 @@ from bsf_jax.config import flatten
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files
 from bsf_jax.jobs import sweep
+from bsf_jax.jobs.overview import has_ended
 from bsf_jax.jobs.sweep_results import sweep_results
-from bsf_jax.jobs.sweep_task import has_ended
 from bsf_jax.training import train, train_together
 from tests.commands import ANY_MESH, bsf, logged, on, start, train_flags, wait_until
 from tests.helpers import small_config
