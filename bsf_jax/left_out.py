@@ -53,8 +53,12 @@ class Counts:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for omission in self._omissions.values():
+        for omission in self.omissions():
             report(*dataclasses.astuple(omission))
+
+    def omissions(self) -> list[Omission]:
+        """Returns what has been counted so far."""
+        return list(self._omissions.values())
 
     def add(self, unit: str, cause: str, where: str = "", count: int = 1) -> None:
         """Counts `count` more of a unit, left out for a cause. Only the first place is remembered."""

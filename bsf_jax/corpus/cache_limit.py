@@ -82,7 +82,7 @@ def _corpora_in(root: Path) -> list[_Corpus]:
         # It may be no corpus, or another user's, or one that another job is deleting.
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             last_used = max([(folder / _JOBS).stat().st_mtime, *_heartbeats(folder)])
-            size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+            size = sum(path.stat().st_size for path in folder.glob("[!.]*"))
             corpora.append(_Corpus(last_used, folder, size))
     return corpora
 

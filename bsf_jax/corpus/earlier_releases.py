@@ -4,7 +4,7 @@ They read a special token in plain text as characters, and never cut a record. T
 """
 
 import contextlib
-import functools
+import dataclasses
 import itertools
 import logging
 import re
@@ -14,15 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from bsf_jax import left_out
 from bsf_jax.corpus.sample import Sample, Sampler
-from bsf_jax.corpus.special_tokens import delimiters_of
-from bsf_jax.corpus.survey import Listing, Survey, load_survey, progress_bar
+from bsf_jax.corpus.special_tokens import SpecialTokens, delimiters_of
+from bsf_jax.corpus.survey import Listing, Survey, cached_survey
 from bsf_jax.corpus.text_files import TextFiles
-from bsf_jax.corpus.tokenizer import Encoding, Tokenizer
-from bsf_jax.devices import hosts
+from bsf_jax.corpus.tokenizer import Tokenized, Tokenizer
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import paths
 from bsf_jax.formats.documents import Document
@@ -61,50 +60,53 @@ def earlier_sample(
 class EarlierTokenizer(Tokenizer):
     """Gives the tokens that those versions gave."""
 
+    def __init__(self, repository: Repository):
+        super().__init__(repository)
+        self.special = _EarlierSpecialTokens(repository)
+
     def render_chat(self, messages: Messages, /, **variables: Any) -> str:
         """Returns a conversation's text, without an opening BOS."""
         return super().render_chat(messages, **variables).removeprefix(self._tokenizer.bos_token or "")
 
-    def documents_in(self, token_ids: Int[np.ndarray, " T"], has_mask: bool) -> list[Int[np.ndarray, " n"]]:
-        """Returns the places of each document's tokens in a row of ids. Only padding ends a document."""
-        return runs_of(np.flatnonzero(self._is_text(token_ids)))
-
-    def _encode_documents(self, documents: list[Document]) -> list[Encoding]:
-        encodings = []
+    def _from_texts(self, documents: list[Document], **options: Any) -> Iterator[Tokenized]:
         for is_chat, alike in itertools.groupby(documents, lambda document: document.is_chat):
-            texts = [document.text for document in alike]
-            found = self._call(texts, split_special_tokens=not is_chat, return_offsets_mapping=self._tokenizer.is_fast)
-            offsets = found.get("offset_mapping", [None] * len(texts))
-            for text, token_ids, its_offsets in zip(texts, found["input_ids"], offsets, strict=True):
-                encodings.append(Encoding(np.array(token_ids, np.int32), its_offsets, slice(0, len(text))))
-        return encodings
+            yield from super()._from_texts(list(alike), split_special_tokens=not is_chat)
 
-    def _text_in(self, token_ids: Int[np.ndarray, " T"]) -> Int[np.ndarray, " n"]:
-        return token_ids[self._is_text(token_ids)]
+    def _from_ids(self, document: Document) -> Tokenized:
+        token_ids = np.asarray(document.token_ids)
+        places = np.concatenate(self.special.documents_in(token_ids, document.has_mask))
+        return super()._from_ids(dataclasses.replace(document, token_ids=token_ids[places]))
 
-    def _is_text(self, token_ids: Int[np.ndarray, " T"]) -> Bool[np.ndarray, " T"]:
+
+class _EarlierSpecialTokens(SpecialTokens):
+    """Gives special tokens the roles that they had in those versions."""
+
+    def between_delimiters(self, token_ids: Int[np.ndarray, " T"]) -> slice:
+        """Returns all of the ids, since a text kept any delimiters that it spelled."""
+        return slice(0, len(token_ids))
+
+    def documents_in(self, token_ids: Int[np.ndarray, " T"], has_mask: bool) -> list[Int[np.ndarray, " n"]]:
         """Drops the padding token anywhere, any BOS at the start, and all but one EOS at the end."""
         is_eos = token_ids == self._tokenizer.eos_token_id
-        is_text = is_eos | ~np.isin(token_ids, self.special.pad_ids)
+        is_text = is_eos | ~np.isin(token_ids, self.pad_ids)
         has_text_from_here = np.logical_or.accumulate((is_text & ~is_eos)[::-1])[::-1]
         is_text[1:] &= has_text_from_here[:-1]
         (bos,) = delimiters_of(self._repository, UNRECORDED).opening
-        return is_text & np.logical_or.accumulate(is_text & (token_ids != bos))
+        return runs_of(np.flatnonzero(is_text & np.logical_or.accumulate(is_text & (token_ids != bos))))
 
 
 class _EarlierTextFiles(TextFiles):
     """Gives the documents that those versions read."""
 
-    def reach(self, stretch: int) -> float:
+    def reach(self, stretch: Stretch) -> float:
         """Returns 0, since no file was read further than its share of a sample called for."""
         return 0
 
     def _documents(self, stretch: Stretch, counts: left_out.Counts) -> Iterator[Document]:
         return read_file(stretch, self._text_field, self.tokenizer.render_chat, counts)
 
-    @functools.cached_property
-    def _stretches_by_file(self) -> list[list[Stretch]]:
-        return [[Stretch(file)] for file in self.files]
+    def _cut(self, file: Path | str, size: int, count: int) -> list[Stretch]:
+        return [Stretch(file)]
 
 
 class _FirstSampler(Sampler):
@@ -112,23 +114,18 @@ class _FirstSampler(Sampler):
 
     def _survey(self, max_tokens: int, factor: int) -> Survey:
         budget = 8 * max_tokens * factor
-        name = f"turns-{budget}"
-        if name not in self._cache.names(name):
-            hosts.on_first(lambda: self._cache.write(name, self._list(budget).arrays()))
-        return load_survey(self._cache, [name])
 
-    def _numbering(self, entries: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
-        return np.arange(len(entries))
-
-    def _list(self, budget: int) -> Listing:
-        with progress_bar() as progress:
-            listing = Listing(self._text.tokenizer, progress)
+        def read(_: int, listing: Listing) -> None:
             for place, document in self._in_turn(listing.counts):
                 if listing.bytes >= budget:
                     listing.is_whole = False
                     break
                 listing.add(place, document)
-        return listing
+
+        return cached_survey(self._text, self._cache, budget, groups=1, read_group=read)
+
+    def _numbering(self, places: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        return np.arange(len(places))
 
     def _in_turn(self, counts: left_out.Counts) -> Iterator[tuple[int, Document]]:
         names = list(map(Path, self._text.files))

@@ -3,8 +3,9 @@
 import array
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float, Int, UInt64
@@ -17,10 +18,10 @@ from bsf_jax.corpus.text_files import TextFiles
 from bsf_jax.corpus.tokenizer import Tokenizer
 from bsf_jax.devices import hosts
 from bsf_jax.formats.documents import Document
+from bsf_jax.formats.tensor_header import map_tensors, serialize
 from bsf_jax.readers.text import REFUSED, check_few_refused
 
 _GROUPS = 64  # of stretches. Each is read by one host, and saved alone.
-_NO_LIMIT = 2**62
 # The start of one document in so many is tokenized, to learn how many tokens a byte makes.
 _TRIAL_EVERY = 256
 _TRIAL_CHARACTERS = 1024
@@ -36,48 +37,18 @@ class Survey(NamedTuple):
     is_whole: bool  # whether every document was found
     omissions: list[left_out.Omission]
 
-
-def survey_at_random(text: TextFiles, cache: Cache, budget: int) -> Survey:
-    """Reads about `budget` bytes of text, or all if there is less, and shuffles the documents.
-
-    Each stretch gets a share of the budget that follows its size. The order depends only on the documents' contents.
-    """
-    stretches = len(text.stretches)
-    groups = range(min(_GROUPS, stretches))
-
-    def saved() -> dict[int, str]:
-        """A group's file is named for the budgets that give it."""
-        ranges = {name: list(map(int, name.split("-")[1:])) for name in cache.names("survey-")}
-        return {group: name for name, (group, least, most) in ranges.items() if least <= budget <= most}
-
-    def read(unread: list[int]) -> None:
-        cache.check_space(0)  # a cache that cannot be written is refused before the long work
-        with progress_bar() as progress:
-            for group in hosts.my_share(unread):
-                listing = Listing(text.tokenizer, progress)
-                least = _read_group(text, range(group, stretches, _GROUPS), budget, listing)
-                budgets = f"{least}-{_NO_LIMIT}" if listing.is_whole else f"{budget}-{budget}"
-                cache.write(f"survey-{group}-{budgets}", listing.arrays())
-
-    if unread := sorted(set(groups) - saved().keys()):
-        hosts.gather(lambda: read(unread))
-    survey = load_survey(cache, [name for _, name in sorted(saved().items())])
-    order = _shuffled(survey.hashes)
-    return survey._replace(places=survey.places[order], hashes=survey.hashes[order], tokens=survey.tokens[order])
-
-
-class _Counts(left_out.Counts):
-    """Keeps its omissions, so that each command that uses the survey can report them."""
-
-    def omissions(self) -> list[left_out.Omission]:
-        return list(self._omissions.values())
+    def select(self, documents: Int[np.ndarray, " n"]) -> Self:
+        """Returns the survey of some of its documents, in the order given."""
+        return self._replace(
+            places=self.places[documents], hashes=self.hashes[documents], tokens=self.tokens[documents]
+        )
 
 
 class Listing:
     """The documents that have been read so far."""
 
     def __init__(self, tokenizer: Tokenizer, progress: tqdm):
-        self.counts = _Counts()
+        self.counts = left_out.Counts()
         self.bytes = 0
         self.is_whole = True
         self._tokenizer = tokenizer
@@ -91,7 +62,9 @@ class Listing:
     def add(self, place: int, document: Document) -> None:
         content = content_of(document)
         if len(self._places) % _TRIAL_EVERY == 0:
-            self._try(document)
+            start = document.text[:_TRIAL_CHARACTERS]
+            self._trial_bytes += len(start.encode())
+            self._trial_tokens += self._tokenizer.count_tokens(start)
         self._places.append(place)
         self._hashes.append(hash_of(content))
         self._sizes.append(len(content))
@@ -121,36 +94,63 @@ class Listing:
             "about": as_array(about),
         }
 
-    def _try(self, document: Document) -> None:
-        start = document.text[:_TRIAL_CHARACTERS]
-        self._trial_bytes += len(start.encode())
-        self._trial_tokens += len(self._tokenizer.encode([start])[0].token_ids)
 
+def survey_at_random(text: TextFiles, cache: Cache, budget: int) -> Survey:
+    """Reads about `budget` bytes of text, or all if there is less, and shuffles the documents.
 
-def _read_group(text: TextFiles, stretches: Sequence[int], budget: int, listing: Listing) -> int:
-    """Reads each stretch until its share of the budget is spent. What it leaves, or overspends, passes to the next.
-
-    Returns the smallest budget that would have sufficed. It matters only if all of the stretches were read whole.
+    Each stretch gets a share of the budget that follows its size. What it leaves, or overspends, passes to the next of
+    its group. The order depends only on the documents' contents.
     """
-    least = 0
-    for stretch, share in zip(stretches, text.shares[stretches].cumsum().tolist(), strict=True):
-        _read_stretch(text, stretch, share * budget, listing)
-        least = max(least, int(listing.bytes / share) + 1)
-    return min(least, budget)
+
+    def read_group(group: int, listing: Listing) -> None:
+        share = 0.0
+        for number in range(group, len(text.stretches), _GROUPS):
+            share += text.stretches[number].share
+            _read_stretch(text, number, share * budget, listing)
+
+    survey = cached_survey(text, cache, budget, min(_GROUPS, len(text.stretches)), read_group)
+    # Copies of a document are scattered like any other documents.
+    by_hash = np.argsort(survey.hashes, kind="stable")
+    rising = survey.hashes[by_hash]
+    copy_numbers = (np.arange(len(rising)) - np.searchsorted(rising, rising)).astype(np.uint64)
+    return survey.select(by_hash[np.argsort(scramble(rising + copy_numbers), kind="stable")])
 
 
-def _read_stretch(text: TextFiles, stretch: int, most_bytes: float, listing: Listing) -> None:
+def cached_survey(
+    text: TextFiles, cache: Cache, budget: int, groups: int, read_group: Callable[[int, Listing], None]
+) -> Survey:
+    """Joins the listings of some groups. The hosts share the reading of those that the cache lacks."""
+    prefix = f"survey-{budget}-"
+
+    def saved() -> dict[int, Path]:
+        return {int(path.stem.removeprefix(prefix)): path for path in cache.fetch(prefix)}
+
+    def read(unread: list[int]) -> None:
+        cache.check_space(0)  # a cache that cannot be written is refused before the long work
+        with tqdm(desc="Reading the text", unit="B", unit_scale=True, delay=2, leave=False) as progress:
+            for group in hosts.my_share(unread):
+                listing = Listing(text.tokenizer, progress)
+                read_group(group, listing)
+                cache.write(f"{prefix}{group}", serialize(listing.arrays()))
+
+    if unread := sorted(set(range(groups)) - saved().keys()):
+        hosts.gather(lambda: read(unread))
+    return _joined([map_tensors(path) for _, path in sorted(saved().items())])
+
+
+def _read_stretch(text: TextFiles, number: int, most_bytes: float, listing: Listing) -> None:
     """Lists a stretch's documents, until the listing holds `most_bytes`. If it reads further, it keeps only some."""
-    unit = "file" if text.stretches[stretch].part is None else "stretch"
+    stretch = text.stretches[number]
+    unit = "file" if stretch.part is None else "stretch"
     first = len(listing)
     bytes_before = listing.bytes
     room = most_bytes - bytes_before
     if room <= 0:
         listing.is_whole = False
-        listing.counts.add("file" if unit == "file" else "stretch ending", _TOO_LARGE, str(text.stretches[stretch]))
+        listing.counts.add("file" if unit == "file" else "stretch ending", _TOO_LARGE, str(stretch))
         return
     reach = text.reach(stretch)
-    for place, document in text.read(stretch, listing.counts):
+    for place, document in text.read(number, listing.counts):
         if listing.bytes - bytes_before >= max(room, reach):
             listing.is_whole = False
             listing.counts.add(f"{unit} ending", _TOO_LARGE, f"from {document.origin} on")
@@ -160,12 +160,10 @@ def _read_stretch(text: TextFiles, stretch: int, most_bytes: float, listing: Lis
         listing.thin(first, room / (listing.bytes - bytes_before))
 
 
-def load_survey(cache: Cache, names: list[str]) -> Survey:
-    """Joins the listings that the cache holds under these names. Refuses a corpus of mostly refused chats."""
-    cache.spread(names)
-    parts = list(map(cache.read, names))
+def _joined(parts: list[dict[str, np.ndarray]]) -> Survey:
+    """Joins saved listings. Refuses a corpus of mostly refused chats."""
     abouts = [from_array(part["about"]) for part in parts]
-    counts = _Counts()
+    counts = left_out.Counts()
     for about in abouts:
         for count, unit, cause, first in about["omissions"]:
             counts.add(unit, cause, first, count)
@@ -174,16 +172,3 @@ def load_survey(cache: Cache, names: list[str]) -> Survey:
         if omission.cause == REFUSED:
             check_few_refused(omission.count, omission.count + len(places), omission.first)
     return Survey(places, hashes, tokens, all(about["is_whole"] for about in abouts), counts.omissions())
-
-
-def _shuffled(hashes: UInt64[np.ndarray, " documents"]) -> Int[np.ndarray, " documents"]:
-    """Returns a random order, in which copies of a document are scattered like any other documents."""
-    by_hash = np.argsort(hashes, kind="stable")
-    rising = hashes[by_hash]
-    copy_numbers = (np.arange(len(rising)) - np.searchsorted(rising, rising)).astype(np.uint64)
-    return by_hash[np.argsort(scramble(rising + copy_numbers), kind="stable")]
-
-
-def progress_bar() -> tqdm:
-    """Returns a bar that counts the bytes of text that are read."""
-    return tqdm(desc="Reading the text", unit="B", unit_scale=True, delay=2, leave=False)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Float, Int, UInt64
+from jaxtyping import Int, UInt64
 
 from bsf_jax import left_out
 from bsf_jax.corpus.hashes import content_of, hash_of
@@ -55,18 +55,22 @@ class TextFiles:
 
     @functools.cached_property
     def stretches(self) -> list[Stretch]:
-        """The parts of the corpus that are each read from their start, in order."""
-        return list(itertools.chain(*self._stretches_by_file))
+        """The parts of the corpus that are each read from their start, in order. Their shares are of the corpus."""
+        sizes = np.where(self._sizes < 0, self._sizes.clip(0).mean(), self._sizes) + 1
+        shares = sizes / sizes.sum()
+        counts = np.rint(shares * _STRETCHES) * (self._sizes.sum() > _LARGE_BYTES)
+        counts[self._sizes < 0] = _DATASET_STRETCHES
+        with concurrent.futures.ThreadPoolExecutor(_REQUESTS_AT_ONCE) as requests:
+            by_file = requests.map(self._cut, self.files, self._sizes.tolist(), counts.astype(int).tolist())
+        return [
+            stretch._replace(share=share * stretch.share)
+            for share, stretches in zip(shares.tolist(), by_file, strict=True)
+            for stretch in stretches
+        ]
 
-    @functools.cached_property
-    def shares(self) -> Float[np.ndarray, " stretches"]:
-        """Each stretch's share of the corpus."""
-        by_file = zip(self._file_shares, self._stretches_by_file, strict=True)
-        return np.array([share * stretch.share for share, stretches in by_file for stretch in stretches])
-
-    def reach(self, stretch: int) -> float:
+    def reach(self, stretch: Stretch) -> float:
         """Returns how many bytes of a stretch's text are worth reading, however few of them a sample needs."""
-        return _FAR_BYTES * self.shares[stretch] if self.shares[stretch] > _LARGE_SHARE else 0
+        return _FAR_BYTES * stretch.share if stretch.share > _LARGE_SHARE else 0
 
     def read(self, stretch: int, counts: left_out.Counts) -> Iterator[tuple[int, Document]]:
         """Yields the documents of a stretch, each with its place."""
@@ -88,17 +92,8 @@ class TextFiles:
         for record in read_file(stretch, self._text_field, self.tokenizer.render_chat, counts, [*special.separators]):
             yield from split(record, special, counts)
 
-    @functools.cached_property
-    def _file_shares(self) -> Float[np.ndarray, " files"]:
-        sizes = np.where(self._sizes < 0, self._sizes.clip(0).mean(), self._sizes) + 1
-        return sizes / sizes.sum()
-
-    @functools.cached_property
-    def _stretches_by_file(self) -> list[list[Stretch]]:
-        counts = np.rint(self._file_shares * _STRETCHES) * (self._sizes.sum() > _LARGE_BYTES)
-        counts[self._sizes < 0] = _DATASET_STRETCHES
-        with concurrent.futures.ThreadPoolExecutor(_REQUESTS_AT_ONCE) as requests:
-            return list(requests.map(stretches_of, self.files, self._sizes.tolist(), counts.astype(int).tolist()))
+    def _cut(self, file: Path | str, size: int, count: int) -> list[Stretch]:
+        return stretches_of(file, size, count)
 
 
 def _size_and_stamp(file: Path | str) -> tuple[int, str]:
@@ -108,8 +103,8 @@ def _size_and_stamp(file: Path | str) -> tuple[int, str]:
         members = sorted(filter(Path.is_file, folder.rglob("*")))
         return -1, _digest([file, *([str(member), _size_and_stamp(member)] for member in members)])
     if paths.is_remote(file):
-        with paths.bucket_errors("read", file):
-            about = paths.bucket_client().info(str(file))
+        with paths.bucket("read", file) as client:
+            about = client.info(str(file))
         return about["size"], f"{file} {about['size']} {about.get('generation')}"
     status = file.stat()
     # Some archives and images give every file the same time, so a little of the contents counts too.

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import transformers
 from jaxtyping import Bool, Int, UInt64
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from bsf_jax.corpus.chat import render_chat
 from bsf_jax.corpus.hashes import hash_of, span_hashes
@@ -26,19 +27,8 @@ from bsf_jax.readers.conversations import Messages
 _CHARACTERS_PER_CALL = 2**20
 _DOCUMENTS_PER_CALL = 4096
 _FILES = ("tokenizer*", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken")
-# A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from 256 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
-
-
-class Encoding(NamedTuple):
-    """The tokens of a text, without any delimiters that the text itself starts or ends with."""
-
-    token_ids: Int[np.ndarray, " tokens"]
-    offsets: list[tuple[int, int]] | None  # where each token starts and stops in the text, if the tokenizer says
-    characters: slice  # the part of the text that lies between those delimiters
+# A byte-level vocabulary writes each byte as a printable character.
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Tokenized(NamedTuple):
@@ -77,21 +67,9 @@ class Tokenizer:
         """Returns the text of a whole conversation."""
         return render_chat(self._repository, messages, **variables)
 
-    def encode(self, texts: list[str]) -> list[Encoding]:
-        """Tokenizes some texts."""
-        found = self._call(texts, return_offsets_mapping=self._tokenizer.is_fast)
-        encodings = []
-        for i, text in enumerate(texts):
-            token_ids = np.array(found["input_ids"][i], np.int32)
-            inner = self.special.between_delimiters(token_ids)
-            if not self._tokenizer.is_fast:
-                encodings.append(Encoding(token_ids[inner], None, slice(0, len(text))))
-                continue
-            offsets = found["offset_mapping"][i]
-            start = offsets[inner.start - 1][1] if inner.start else 0
-            stop = offsets[inner.stop][0] if inner.stop < len(offsets) else len(text)
-            encodings.append(Encoding(token_ids[inner], offsets[inner], slice(start, stop)))
-        return encodings
+    def count_tokens(self, text: str) -> int:
+        """Returns how many tokens a text has."""
+        return len(self._call([text])["input_ids"][0])
 
     def tokenize(self, documents: Iterable[Document]) -> Iterator[Tokenized]:
         """Yields the documents in order. Those that are already tokenized are checked against the vocabulary."""
@@ -100,12 +78,7 @@ class Tokenizer:
                 yield from map(self._from_ids, alike)
                 continue
             while some := _next_documents(alike):
-                for document, encoding in zip(some, self._encode_documents(some), strict=True):
-                    yield _with_tokens(document, encoding)
-
-    def documents_in(self, token_ids: Int[np.ndarray, " T"], has_mask: bool) -> list[Int[np.ndarray, " n"]]:
-        """Returns the places of each document's tokens in a row of ids. See `SpecialTokens.documents_in`."""
-        return self.special.documents_in(token_ids, has_mask)
+                yield from self._from_texts(some)
 
     def count_special(self, token_ids: Int[np.ndarray, " T"]) -> int:
         """Returns how many of the ids are special tokens. The token for unknown characters does not count."""
@@ -156,16 +129,26 @@ class Tokenizer:
     def _call(self, texts: list[str], **options: Any) -> Any:
         return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
 
-    def _encode_documents(self, documents: list[Document]) -> list[Encoding]:
-        return self.encode([document.text for document in documents])
+    def _from_texts(self, documents: list[Document], **options: Any) -> Iterator[Tokenized]:
+        """Leaves out any delimiters that a text starts or ends with, from both its tokens and its text."""
+        has_offsets = self._tokenizer.is_fast
+        found = self._call([document.text for document in documents], return_offsets_mapping=has_offsets, **options)
+        for i, document in enumerate(documents):
+            token_ids = np.array(found["input_ids"][i], np.int32)
+            inner = self.special.between_delimiters(token_ids)
+            lengths = None
+            if has_offsets:
+                offsets = found["offset_mapping"][i]
+                start = offsets[inner.start - 1][1] if inner.start else 0
+                stop = offsets[inner.stop][0] if inner.stop < len(offsets) else len(document.text)
+                document = dataclasses.replace(document, text=document.text[start:stop])
+                lengths = lengths_from_offsets(offsets[inner], start, len(document.text))
+            yield Tokenized(document, token_ids[inner], lengths)
 
     def _from_ids(self, document: Document) -> Tokenized:
         token_ids = np.asarray(document.token_ids)
         self.check_ids(token_ids, document.origin)
-        return self.decode(document, self._text_in(token_ids).astype(np.int32))
-
-    def _text_in(self, token_ids: Int[np.ndarray, " T"]) -> Int[np.ndarray, " n"]:
-        return token_ids[self.special.between_delimiters(token_ids)]
+        return self.decode(document, token_ids[self.special.between_delimiters(token_ids)].astype(np.int32))
 
     @functools.cached_property
     def _is_marker(self) -> Bool[np.ndarray, " vocabulary"]:
@@ -194,17 +177,6 @@ class Tokenizer:
 def tokenizer_of(repository: Repository) -> Tokenizer:
     """Returns a model's tokenizer. The last one is kept, since its vocabulary takes seconds to decode."""
     return Tokenizer(repository)
-
-
-def _with_tokens(document: Document, encoding: Encoding) -> Tokenized:
-    """Returns the document with its tokens, and with only the text that they spell."""
-    text = document.text[encoding.characters]
-    lengths = None
-    if (offsets := encoding.offsets) is not None:
-        if skipped := encoding.characters.start:
-            offsets = [(start - skipped, stop - skipped) for start, stop in offsets]
-        lengths = lengths_from_offsets(offsets, len(text))
-    return Tokenized(dataclasses.replace(document, text=text), encoding.token_ids, lengths)
 
 
 def _bytes_of(text: str, name: str) -> bytes:

@@ -6,15 +6,15 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from bsf_jax.errors import UNSUPPORTED, BsfError, Damaged, reworded
-from bsf_jax.formats.paths import bucket_client, bucket_errors, is_remote, upload
-from bsf_jax.formats.tensor_header import make_header
+from bsf_jax.formats.paths import bucket, is_remote, upload
+from bsf_jax.formats.tensor_header import serialize
 
 
 @contextlib.contextmanager
@@ -61,8 +61,8 @@ def read_bytes(path: Path) -> bytes:
     """Reads a file in one request, so that one that is being replaced comes whole."""
     if not is_remote(path):
         return path.read_bytes()
-    with bucket_errors("read", path):
-        return bucket_client().cat_file(str(path))
+    with bucket("read", path) as client:
+        return client.cat_file(str(path))
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
@@ -77,17 +77,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     """Writes a safetensors file, which appears only once it is whole."""
     with replacing(path) as partial, partial.open("wb") as file:
-        dump_tensors(file, tensors)
-
-
-def dump_tensors(file: IO[bytes], tensors: Mapping[str, np.ndarray]) -> None:
-    """Writes safetensors from the arrays' own memory. The library would copy them twice, and stall other threads."""
-    # Widest first keeps each one aligned.
-    names = sorted(tensors, key=lambda name: (-np.asarray(tensors[name]).itemsize, name))
-    arrays = {name: np.asarray(tensors[name], order="C") for name in names}
-    file.write(make_header({name: (array.dtype, array.shape) for name, array in arrays.items()}))
-    for array in arrays.values():
-        file.write(array.reshape(-1).view(np.uint8).data)
+        file.writelines(serialize(tensors))
 
 
 def read_tensors(path: Path, *names: str) -> dict[str, np.ndarray]:

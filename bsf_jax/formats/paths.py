@@ -1,6 +1,7 @@
 """Paths on a disk or in a `gs://` bucket. A bucket's are those of etils, which Orbax uses too."""
 
 import contextlib
+import glob
 import io
 import os
 import shutil
@@ -32,9 +33,9 @@ def to_path(path: PathLike) -> Path:
     if not is_remote(path):
         check_scheme(path)
         return Path(path).expanduser()
-    with bucket_errors("reach", path):
-        bucket_client().exists(os.fspath(path))
-    return in_bucket(path)
+    with bucket("reach", path) as client:
+        client.exists(os.fspath(path))
+    return _in_bucket(path)
 
 
 def absolute(path: Path) -> str:
@@ -42,20 +43,15 @@ def absolute(path: Path) -> str:
     return str(path if is_remote(path) else path.resolve())
 
 
-def bucket_client() -> Any:
-    """Returns gcsfs's client. It is imported on use, since local files need none of it."""
+@contextlib.contextmanager
+def bucket(verb: str, path: PathLike) -> Iterator[Any]:
+    """Yields gcsfs's client. Its many errors become the `OSError` that a disk would raise, so one rule fits both."""
     import fsspec
 
     # Other hosts write too, so no listing may be remembered. This setting also reaches the client inside etils.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
-    return fsspec.filesystem("gcs")
-
-
-@contextlib.contextmanager
-def bucket_errors(verb: str, path: PathLike) -> Iterator[None]:
-    """Turns the many errors of gcsfs into the `OSError` that a disk would raise, so that one rule fits both."""
     try:
-        yield
+        yield fsspec.filesystem("gcs")
     except FileNotFoundError as error:
         cause = "its bucket does not exist" if verb == "write" else "it does not exist"
         raise FileNotFoundError(f"Cannot {verb} {path}: {cause}.") from error
@@ -90,18 +86,35 @@ def check_space(folder: Path, needed: int, subject: str) -> None:
 def names_in(folder: Path) -> list[str]:
     """Returns the sorted names in a folder. One that does not exist has none."""
     try:
-        with bucket_errors("list", folder) if is_remote(folder) else contextlib.nullcontext():
+        with bucket("list", folder) if is_remote(folder) else contextlib.nullcontext():
             return sorted(path.name for path in folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
-def files_under(folder: Path) -> list[Path]:
-    """Returns the files at any depth. Unlike `rglob`, it raises on a folder that it cannot list."""
+def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
+    """Returns the files at any depth. Unlike `rglob`, it follows links, and raises on a folder that it cannot list.
+
+    `above` holds the folders that led here, so that a link back to one of them is not followed.
+    """
     if is_remote(folder):
-        with bucket_errors("list", folder):
-            return [in_bucket(name) for name in bucket_client().find(str(folder)) if not name.endswith("/")]
-    return [file for path in sorted(folder.iterdir()) for file in (files_under(path) if path.is_dir() else [path])]
+        with bucket("list", folder) as client:
+            return [_in_bucket(name) for name in client.find(str(folder)) if not name.endswith("/")]
+    if folder.resolve() in above:
+        return []
+    above |= {folder.resolve()}
+    files = []
+    for path in sorted(folder.iterdir()):
+        files += files_under(path, above) if path.is_dir() else [path]
+    return files
+
+
+def matching(pattern: Path) -> list[Path]:
+    """Returns the files and folders that match a glob, sorted."""
+    if not is_remote(pattern):
+        return sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
+    with bucket("list", pattern) as client:
+        return sorted(map(_in_bucket, client.glob(str(pattern))))
 
 
 def move_folder(folder: Path, destination: Path) -> None:
@@ -109,8 +122,8 @@ def move_folder(folder: Path, destination: Path) -> None:
     for path in files_under(folder):
         moved = destination / path.relative_to(folder)
         if is_remote(folder):
-            with bucket_errors("move", folder):
-                bucket_client().cp_file(str(path), str(moved))
+            with bucket("move", folder) as client:
+                client.cp_file(str(path), str(moved))
         else:
             make_folder(moved.parent)
             path.rename(moved)
@@ -122,23 +135,23 @@ def remove_folder(folder: Path) -> None:
     if not is_remote(folder):
         shutil.rmtree(folder)
         return
-    with bucket_errors("delete", folder):
-        for name in bucket_client().find(str(folder)):
-            bucket_client().rm_file(name)
+    with bucket("delete", folder) as client:
+        for name in client.find(str(folder)):
+            client.rm_file(name)
 
 
 def upload(source: Path, path: Path) -> None:
     """Copies a local file to a bucket. The object appears only when it is whole."""
-    with bucket_errors("write", path):
-        bucket_client().put_file(str(source), str(path))
+    with bucket("write", path) as client:
+        client.put_file(str(source), str(path))
 
 
 def read_range(path: Path, start: int, stop: int) -> bytes:
     """Returns these bytes alone, in one request. There are fewer if the file ends first."""
     if is_remote(path):
-        with bucket_errors("read", path):
+        with bucket("read", path) as client:
             try:
-                return bucket_client().cat_file(str(path), start, stop)
+                return client.cat_file(str(path), start, stop)
             except Exception as error:
                 if getattr(error, "code", None) != 416:
                     raise
@@ -146,13 +159,6 @@ def read_range(path: Path, start: int, stop: int) -> bytes:
     with path.open("rb") as file:
         file.seek(start)
         return file.read(stop - start)
-
-
-def in_bucket(path: PathLike) -> Path:
-    """Returns the path of a bucket's object, named with or without `gs://`. Nothing is requested."""
-    from etils import epath
-
-    return cast(Path, epath.Path("gs://" + os.fspath(path).removeprefix("gs://")))
 
 
 def read_into(path: Path, start: int, buffers: Sequence[memoryview]) -> int:
@@ -163,3 +169,10 @@ def read_into(path: Path, start: int, buffers: Sequence[memoryview]) -> int:
     with path.open("rb") as file:
         file.seek(start)
         return sum(map(file.readinto, buffers))
+
+
+def _in_bucket(path: PathLike) -> Path:
+    """Returns the path of a bucket's object, named with or without `gs://`. Nothing is requested."""
+    from etils import epath
+
+    return cast(Path, epath.Path("gs://" + os.fspath(path).removeprefix("gs://")))

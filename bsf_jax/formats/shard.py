@@ -21,10 +21,9 @@ ID_ARRAYS = ("token_ids", "document_ids", "positions")
 class Shard:
     """Some windows of a store: their activations, their ids, and a checksum for each window."""
 
-    def __init__(self, path: Path, window_edges: Int[np.ndarray, " windows+1"], width: int):
+    def __init__(self, path: Path, window_edges: Int[np.ndarray, " windows+1"]):
         self.path = path
         self._edges = window_edges - window_edges[0]
-        self._width = width
 
     def write(self, activations: Float[np.ndarray, "N d"], ids: Mapping[str, Int[np.ndarray, " N"]]) -> None:
         """Writes the file. `ids` has an array for each of `ID_ARRAYS`."""
@@ -32,10 +31,6 @@ class Shard:
         tensors = {name: ids[name].astype(np.int32) for name in ID_ARRAYS}
         checksums = _checksums(np.split(activations, self._edges[1:-1]))
         files.write_tensors(self.path, tensors | {"activations": activations, "checksums": checksums})
-
-    def is_whole(self) -> bool:
-        """Returns whether the file is there, and as long as its header says."""
-        return tensor_header.is_whole(self.path)
 
     def read(self, name: str, first: int, windows: Sequence[np.ndarray]) -> None:
         """Fills `windows` with the rows of consecutive windows, from `first` on."""

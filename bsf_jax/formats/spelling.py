@@ -64,9 +64,10 @@ class Spelling:
         return np.array(self.pieces, object)
 
 
-def lengths_from_offsets(offsets: Sequence[tuple[int, int]], characters: int) -> Int[np.ndarray, " tokens"]:
-    """Turns a tokenizer's offsets into a text of so many characters into the length of each token's spelling."""
-    starts, stops = np.fromiter(itertools.chain.from_iterable(offsets), np.int64, 2 * len(offsets)).reshape(-1, 2).T
+def lengths_from_offsets(offsets: Sequence[tuple[int, int]], first: int, characters: int) -> Int[np.ndarray, " tokens"]:
+    """Returns how many characters each token spells, from a tokenizer's offsets. They spell those from `first` on."""
+    flat = np.fromiter(itertools.chain.from_iterable(offsets), np.int64, 2 * len(offsets))
+    starts, stops = flat.reshape(-1, 2).T - first
     ends = np.minimum(stops, np.append(starts[1:], characters))  # tokens that share a character have the same offsets
     ends[-1:] = characters
     return np.diff(np.maximum.accumulate(ends), prepend=0).astype(np.int32)

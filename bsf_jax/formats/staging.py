@@ -32,9 +32,10 @@ def staged(folder: Path, names: Sequence[str]) -> Iterator[Path]:
         for name in present:
             if not (stage / name).exists() or files.read_bytes(stage / name) != files.read_bytes(folder / name):
                 raise _overwriting(folder / name)
+        move = paths.upload if paths.is_remote(folder) else Path.replace
         for name in names:
             if name not in present and (stage / name).exists():
-                _move(stage / name, folder / name)
+                move(stage / name, folder / name)
 
 
 @contextlib.contextmanager
@@ -50,13 +51,6 @@ def _stage_in(folder: Path) -> Iterator[str]:
         shutil.rmtree(stage, ignore_errors=True)
         if is_new and not paths.names_in(folder):
             folder.rmdir()
-
-
-def _move(file: Path, destination: Path) -> None:
-    if paths.is_remote(destination):
-        paths.upload(file, destination)
-    else:
-        file.replace(destination)
 
 
 def _overwriting(path: Path) -> BsfError:

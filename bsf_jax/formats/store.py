@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bsf_jax.errors import BsfError, Damaged
-from bsf_jax.formats import documents, files, paths
+from bsf_jax.formats import documents, files, paths, tensor_header
 from bsf_jax.formats.documents import Document
 from bsf_jax.formats.shard import DTYPE, ID_ARRAYS, Shard
 from bsf_jax.formats.site import Site
@@ -126,11 +126,11 @@ class Store:
     def unwritten_shards(self) -> list[int]:
         """Returns the shards that are missing or truncated. In a bucket, an object that is listed is whole."""
         present = set(paths.names_in(self.folder))
-        return [
-            shard
-            for shard in range(self.num_shards)
-            if self.shard_path(shard).name not in present or not (self.is_remote or self._open(shard).is_whole())
-        ]
+
+        def is_written(path: Path) -> bool:
+            return path.name in present and (self.is_remote or tensor_header.is_whole(path))
+
+        return [shard for shard in range(self.num_shards) if not is_written(self.shard_path(shard))]
 
     def check_complete(self) -> None:
         """Raises a `BsfError` if the harvest did not finish."""
@@ -172,4 +172,4 @@ class Store:
         return rows
 
     def _open(self, shard: int) -> Shard:
-        return Shard(self.shard_path(shard), self.shard_edges(shard), self.contents.width)
+        return Shard(self.shard_path(shard), self.shard_edges(shard))

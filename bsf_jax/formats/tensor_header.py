@@ -1,18 +1,26 @@
-"""The header of a safetensors file, which tells its tensors' shapes, and whether the file is whole, in two reads."""
+"""The layout of a safetensors file. The library does not say where a tensor lies, and copies all that it handles."""
 
 import json
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
-import safetensors
 
 from bsf_jax.errors import Damaged
 from bsf_jax.formats.paths import read_range
 
-_LONGEST_HEADER = 4096  # our files have a few tensors each
+_USUAL_HEADER_BYTES = 4096  # our own files have a few tensors each
+_LONGEST_HEADER_BYTES = 10**8  # the format's limit
+_DTYPES: dict[str, np.dtype] = {
+    "BOOL": np.dtype(bool),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_DTYPE_NAMES = {dtype.name: name for name, dtype in _DTYPES.items()}
 
 
 class TensorPlace(NamedTuple):
@@ -24,35 +32,52 @@ class TensorPlace(NamedTuple):
     stop: int
 
 
-def make_header(tensors: Mapping[str, tuple[np.dtype, tuple[int, ...]]]) -> bytes:
-    """Returns the start of a file in which tensors of these types and shapes follow, in this order."""
+def serialize(tensors: Mapping[str, np.ndarray]) -> Iterator[bytes | memoryview]:
+    """Yields the pieces of a file: its header, and then each array's own memory."""
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # widest first keeps each one aligned
     header = {}
     start = 0
-    for name, (dtype, shape) in tensors.items():
-        stop = start + dtype.itemsize * math.prod(shape)
-        spec = safetensors.TensorSpec(dtype=dtype.name, shape=shape, data_ptr=0, data_len=0)
-        header[name] = {"dtype": spec.dtype, "shape": shape, "data_offsets": [start, stop]}
-        start = stop
+    for name in names:
+        array = arrays[name]
+        offsets = start, start + array.nbytes
+        header[name] = {"dtype": _DTYPE_NAMES[array.dtype.name], "shape": array.shape, "data_offsets": offsets}
+        start += array.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    yield len(text).to_bytes(8, "little") + text
+    yield from (arrays[name].reshape(-1).view(np.uint8).data for name in names)
 
 
 def read_header(path: Path) -> dict[str, TensorPlace]:
     """Returns where each tensor lies. Raises `Damaged` unless the file ends just where its last tensor does."""
-    head = read_range(path, 0, _LONGEST_HEADER)
+    head = read_range(path, 0, _USUAL_HEADER_BYTES)
     base = 8 + int.from_bytes(head[:8], "little")
+    if len(head) < base < _LONGEST_HEADER_BYTES:
+        head = read_range(path, 0, base)
     try:
         places = {
             name: TensorPlace(entry["dtype"], tuple(entry["shape"]), *(base + at for at in entry["data_offsets"]))
             for name, entry in json.loads(head[8:base]).items()
+            if name != "__metadata__"
         }
         end = max(place.stop for place in places.values())
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise Damaged(f"{path} is damaged: its header cannot be read.") from None
+        raise Damaged(f"{path} is truncated or damaged: its header cannot be read.") from None
     if len(read_range(path, end - 1, end + 1)) != 1:
         raise Damaged(f"{path} is truncated.")
     return places
+
+
+def map_tensors(path: Path) -> dict[str, np.ndarray]:
+    """Returns the tensors of a local file, memory-mapped. It leaves out any of a type that NumPy lacks."""
+    places = read_header(path)
+    content = np.asarray(np.memmap(path, np.uint8, "r"))
+    return {
+        name: content[start:stop].view(_DTYPES[dtype]).reshape(shape)
+        for name, (dtype, shape, start, stop) in places.items()
+        if dtype in _DTYPES
+    }
 
 
 def is_whole(path: Path) -> bool:

@@ -4,30 +4,26 @@ import dataclasses
 import functools
 import importlib.util
 import io
-import json
 import pickle
 import shutil
-import struct
 import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
-import safetensors
 from jaxtyping import Float, UInt8
 
 from bsf_jax.errors import BsfError, cause_of
+from bsf_jax.formats.tensor_header import map_tensors
 from bsf_jax.readers.scratch import Scratch
 
-_FLOATS = {"F16": np.float16, "BF16": ml_dtypes.bfloat16, "F32": np.float32, "F64": np.float64}
-_INTEGERS = {"BOOL": np.bool_, "U8": np.uint8, "I8": np.int8, "I16": np.int16, "I32": np.int32, "I64": np.int64}
+_FLOATS = (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)
 _TOKEN_NAMES = ("token_ids", "input_ids", "tokens")
 _IDS_SUFFIX = ".token_ids.npy"  # a `.npy` file holds one array, so its ids lie in a file beside it
 _NPY_HEADER_BYTES = 2**14
-_ZIP_ENTRY = struct.Struct("<26xHH")  # a file's header in a zip, which ends with the lengths of two fields that follow
 
 Tensors = dict[str, Any]  # by name; each has a `shape` and a `dtype`, and its slices are arrays
 
@@ -78,10 +74,10 @@ def open_rows(path: Path, scratch: Scratch) -> Rows:
         tensors = _OPENERS[path.suffix.lower()](path, scratch)
     except BsfError:
         raise
-    except (ValueError, EOFError, safetensors.SafetensorError, struct.error, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise BsfError(f"{path} is truncated, or is not an array of numbers: {cause_of(error)}") from None
     mask = tensors.pop("attention_mask", None)
-    floats = [name for name, tensor in tensors.items() if tensor.dtype.type in _FLOATS.values()]
+    floats = [name for name, tensor in tensors.items() if tensor.dtype.type in _FLOATS]
     candidates = [name for name in floats if len(tensors[name].shape) > 1] or list(tensors)
     if "activations" not in candidates and len(candidates) != 1:
         raise BsfError(f"{path} must hold one tensor of floats, or one named 'activations'. It has {candidates}.")
@@ -107,22 +103,17 @@ def _open_npy(path: Path, scratch: Scratch) -> Tensors:
 
 
 def _open_npz(path: Path, scratch: Scratch) -> Tensors:
-    """Mapped by hand, since NumPy would read a whole array for any slice of it."""
+    """Maps each array, since `np.load` would read a whole array for any slice of it."""
     tensors = {}
-    with zipfile.ZipFile(path) as archive:
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
-            if entry.compress_type == zipfile.ZIP_STORED:
-                rest = np.memmap(path, np.uint8, "r", entry.header_offset)
-                content = rest[_ZIP_ENTRY.size + sum(_ZIP_ENTRY.unpack_from(rest.data)) :][: entry.file_size]
-            else:
-                content = scratch.unpacked(path, entry.filename, functools.partial(_unzip, archive, entry))
+            with archive.open(entry) as member:  # this moves `file` to the member's first byte
+                if entry.compress_type == zipfile.ZIP_STORED:
+                    content = np.asarray(np.memmap(path, np.uint8, "r", file.tell(), (entry.file_size,)))
+                else:
+                    content = scratch.unpacked(path, entry.filename, functools.partial(shutil.copyfileobj, member))
             tensors[entry.filename.removesuffix(".npy")] = _npy_in(content)
     return tensors
-
-
-def _unzip(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, file: IO[bytes]) -> None:
-    with archive.open(entry) as packed:
-        shutil.copyfileobj(packed, file)
 
 
 def _npy_in(content: UInt8[np.ndarray, " bytes"]) -> np.ndarray:
@@ -133,19 +124,6 @@ def _npy_in(content: UInt8[np.ndarray, " bytes"]) -> np.ndarray:
     if dtype.hasobject:  # a pickle, which is never loaded
         return np.empty(0, object)
     return content[header.tell() :].view(dtype).reshape(shape, order="F" if is_fortran else "C")
-
-
-def _open_safetensors(path: Path, scratch: Scratch) -> Tensors:
-    """Mapped by hand, since the library would copy the rows a second time."""
-    with path.open("rb") as file, safetensors.safe_open(path, framework="numpy"):
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        content = np.memmap(path, np.uint8, "r")[file.tell() :]
-    dtypes = _FLOATS | _INTEGERS
-    return {
-        name: content[slice(*tensor["data_offsets"])].view(dtypes[tensor["dtype"]]).reshape(tensor["shape"])
-        for name, tensor in header.items()
-        if name != "__metadata__" and tensor["dtype"] in dtypes
-    }
 
 
 def _open_torch(path: Path, scratch: Scratch) -> Tensors:
@@ -185,7 +163,7 @@ def _open_arrow(path: Path, scratch: Scratch) -> Tensors:
 _OPENERS: dict[str, Callable[[Path, Scratch], Tensors]] = {
     ".npy": _open_npy,
     ".npz": _open_npz,
-    ".safetensors": _open_safetensors,
+    ".safetensors": lambda path, _: map_tensors(path),
     ".pt": _open_torch,
     ".pth": _open_torch,
     ".arrow": _open_arrow,

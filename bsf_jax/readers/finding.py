@@ -1,23 +1,12 @@
 """Finds the files that users name: one by one, by a glob, or by their folder."""
 
-import glob
-import os
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from bsf_jax import left_out
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.paths import (
-    PathLike,
-    absolute,
-    bucket_client,
-    bucket_errors,
-    files_under,
-    in_bucket,
-    is_remote,
-    to_path,
-)
+from bsf_jax.formats.paths import PathLike, absolute, files_under, is_remote, matching, to_path
 from bsf_jax.readers.opening import suffix_of, uncompressed_name
 
 _ABOUT_THE_DATA = re.compile(
@@ -59,7 +48,7 @@ def find_files(
     causes: dict[Path, str] = {}
     for pattern in map(to_path, patterns):
         is_named = pattern.exists()
-        matches = [pattern] if is_named else _glob(pattern)
+        matches = [pattern] if is_named else matching(pattern)
         if not matches:
             raise BsfError(f"{pattern} does not exist.")
         files: dict[Path, str] = {}  # why each is left out, or "" if it is taken
@@ -85,8 +74,7 @@ def find_files(
 
 def _files_of(folder: Path, wanted: Callable[[Path], bool], train_only: bool) -> dict[Path, str]:
     """Returns every file under a folder, with why it is left out, or "" if it is taken."""
-    found = files_under(folder) if is_remote(folder) else _walk(folder, set())
-    inside = {path: Path(*path.parts[len(folder.parts) :]) for path in sorted(found)}
+    inside = {path: Path(*path.parts[len(folder.parts) :]) for path in sorted(files_under(folder))}
     causes = {}
     for path, relative in inside.items():
         causes[path] = _why_not_data(relative)
@@ -136,21 +124,3 @@ def _other_splits(files: Collection[Path], dataset_dicts: set[Path]) -> set[Path
         else:
             others[path] = path.parent, before, after
     return {path for path, likeness in others.items() if likeness in trains}
-
-
-def _glob(pattern: Path) -> list[Path]:
-    if is_remote(pattern):
-        with bucket_errors("list", pattern):
-            return sorted(map(in_bucket, bucket_client().glob(str(pattern))))
-    return sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
-
-
-def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
-    """Yields all files below. Unlike `Path.rglob`, it follows links, and fails on a folder that it may not list."""
-    if folder.resolve() in above:
-        return
-    for entry in list(os.scandir(folder)):
-        if entry.is_dir():
-            yield from _walk(Path(entry), above | {folder.resolve()})
-        else:
-            yield Path(entry)

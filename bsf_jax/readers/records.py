@@ -12,8 +12,7 @@ from typing import IO, Any
 from bsf_jax import left_out
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.listing import listed
-from bsf_jax.readers.opening import open_text as open_text
-from bsf_jax.readers.opening import suffix_of as suffix_of
+from bsf_jax.readers.opening import open_text, suffix_of
 
 MAX_LINE_CHARACTERS = 2**25
 JSON_LINES = (".jsonl", ".ndjson", ".json")
@@ -24,7 +23,7 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
 _JSON_READ_CHARACTERS = 2**16
 _JSON_DECODER = json.JSONDecoder()
-_NOT_SPACE = re.compile(r"\S")
+_BETWEEN_OBJECTS = re.compile(r"\s*,?\s*")
 
 Numbered = Iterator[tuple[int, dict[str, Any]]]
 _Rows = Iterator[tuple[int, list[str]]]  # each row's cells, after the number of lines that it takes
@@ -64,7 +63,7 @@ def read_records(
         if suffix in DELIMITED:
             yield from _table(file, path, columns, counts, fewest_columns)
         elif suffix == ".json":
-            yield from _JsonFile(file, path).records()
+            yield from _json_file(file, path)
         else:
             yield from json_lines(file, path, counts)
 
@@ -95,73 +94,43 @@ def json_lines(file: IO[str], path: Path | str, counts: left_out.Counts) -> Numb
         yield number, record
 
 
-class _JsonFile:
-    """Reads a list of objects, or objects one after another. It holds one at a time, since a file may be gigabytes."""
+def _json_file(file: IO[str], path: Path) -> Numbered:
+    """Yields the objects of a list, numbered by their place in it, or objects one after another, by their line.
 
-    def __init__(self, file: IO[str], path: Path):
-        self._file = file
-        self._path = path
-        self._text = ""
-        self._at = 0  # how much of the text is already parsed
-        self._line = 1
-
-    def records(self) -> Numbered:
-        """Yields the objects. Those in a list are numbered by their place in it, and others by their line."""
-        if not self._skip("["):
-            while self._peek():
-                yield self._line, self._object()
-            return
-        for number in itertools.count(1):
-            if self._skip("]"):
-                break
-            if number > 1 and not self._skip(","):
-                raise BsfError(f"{self._path}, line {self._line} is not JSON (its list needs a comma or its end).")
-            yield number, self._object()
-        if self._peek():
-            raise BsfError(f"{self._path}, line {self._line} is not JSON (there is more after the end of its list).")
-
-    def _object(self) -> dict[str, Any]:
-        self._peek()
-        while True:
-            try:
-                record, stop = _JSON_DECODER.raw_decode(self._text, self._at)
-                break
-            except (ValueError, RecursionError) as error:
-                unparsed = len(self._text) - self._at
-                if unparsed > MAX_LINE_CHARACTERS or not self._read_more(unparsed):
-                    cause = getattr(error, "msg", str(error))
-                    if unparsed > MAX_LINE_CHARACTERS:
-                        cause += f", in the {MAX_LINE_CHARACTERS:,} characters that one record may take"
-                    raise BsfError(f"{self._path}, line {self._line} is not JSON ({cause}).") from None
+    It holds one at a time, since a file may be gigabytes. ijson would refuse NaN and large ids, which Python writes.
+    """
+    text = file.read(_JSON_READ_CHARACTERS)
+    is_list = text.lstrip().startswith("[")
+    text = text.replace("[", " ", 1) if is_list else text
+    places = itertools.count(1)
+    line = 1
+    start = 0
+    while True:
+        gap = _BETWEEN_OBJECTS.match(text, start)
+        assert gap  # it may be empty
+        line += gap[0].count("\n")
+        start = gap.end()
+        try:
+            record, stop = _JSON_DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            text = text[start:]
+            start = 0
+            cause = getattr(error, "msg", str(error))
+            if is_list and text.startswith("]"):
+                cause = "there is more after the end of its list"
+            if len(text) > MAX_LINE_CHARACTERS:
+                cause += f", in the {MAX_LINE_CHARACTERS:,} characters that one record may take"
+            elif more := file.read(max(len(text), _JSON_READ_CHARACTERS)):
+                text += more
+                continue
+            elif text.strip() == ("]" if is_list else ""):
+                return
+            raise BsfError(f"{path}, line {line} is not JSON ({cause}).") from None
         if not isinstance(record, dict):
-            raise BsfError(f"{self._path}, line {self._line}: each record must be an object, not {record!r:.40}.")
-        self._move_to(stop)
-        return record
-
-    def _skip(self, character: str) -> bool:
-        found = self._peek() == character
-        if found:
-            self._move_to(self._at + 1)
-        return found
-
-    def _peek(self) -> str:
-        """Moves past white space, and returns the next character, or "" at the end of the file."""
-        while not (match := _NOT_SPACE.search(self._text, self._at)):
-            self._move_to(len(self._text))
-            if not self._read_more(0):
-                return ""
-        self._move_to(match.start())
-        return match.group()
-
-    def _move_to(self, place: int) -> None:
-        self._line += self._text.count("\n", self._at, place)
-        self._at = place
-
-    def _read_more(self, characters: int) -> bool:
-        more = self._file.read(max(characters, _JSON_READ_CHARACTERS))
-        self._text = self._text[self._at :] + more
-        self._at = 0
-        return bool(more)
+            raise BsfError(f"{path}, line {line}: each record must be an object, not {record!r:.40}.")
+        yield next(places) if is_list else line, record
+        line += text.count("\n", start, stop)
+        start = stop
 
 
 def _table(file: IO[str], path: Path, columns: Sequence[str], counts: left_out.Counts, fewest_columns: int) -> Numbered:

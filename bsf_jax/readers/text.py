@@ -12,9 +12,7 @@ from bsf_jax.formats.documents import Document
 from bsf_jax.formats.listing import listed
 from bsf_jax.formats.paths import PathLike
 from bsf_jax.readers import conversations, hub_datasets, opening, records, tokenized
-from bsf_jax.readers.conversations import Messages as Messages
-from bsf_jax.readers.conversations import RefusedChat, Template
-from bsf_jax.readers.conversations import as_messages as as_messages
+from bsf_jax.readers.conversations import Messages, RefusedChat, Template
 from bsf_jax.readers.finding import find_files
 from bsf_jax.readers.hub_datasets import DATASET
 from bsf_jax.readers.stretches import Stretch

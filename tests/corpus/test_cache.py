@@ -5,16 +5,17 @@ import os
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
-from bsf_jax.corpus import cache_limit
+from bsf_jax.corpus import cache, cache_limit
 from bsf_jax.corpus.cache import VARIABLE, Cache
 from bsf_jax.data.stream import TextStream
 from bsf_jax.devices import hosts
 from bsf_jax.errors import BAD_INPUT, BsfError, exit_code_of
 
-KILOBYTE = {"ids": np.arange(250, dtype=np.int32)}
+KILOBYTE = [bytes(1000)]
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +71,7 @@ def corpora_in(root):
 @pytest.mark.parametrize("prefixes", [["ids"], ["shard"], ["sample"], ["sample", "survey"]])
 def test_a_damaged_file_is_made_again(read_sample, root, prefixes, caplog):
     expected = read_sample()
-    paths = [next(root.glob(f"*/{prefix}-*")) for prefix in prefixes]
+    paths = [next(root.glob(f"*/{prefix}*")) for prefix in prefixes]
     contents = [path.read_bytes() for path in paths]
     for path in paths:
         zero_the_middle(path)
@@ -82,23 +83,22 @@ def test_a_damaged_file_is_made_again(read_sample, root, prefixes, caplog):
 @pytest.mark.parametrize("host_count", [1, 5])
 def test_hosts_that_share_a_folder_check_each_file_once(host_count, monkeypatch):
     names = [f"shard-{i:02}" for i in range(40)]
-    for name in names:
-        Cache("a").write(name, KILOBYTE)
+    paths = [Cache("a").write(name, KILOBYTE) for name in names]
     checked = []
-    monkeypatch.setattr(Cache, "_is_sound", lambda _, copy: not checked.append(copy.name))
+    monkeypatch.setattr(cache, "_is_sound", lambda path: not checked.append(path))
     monkeypatch.setattr(hosts, "gather", lambda work: host_count * [work()])
     for host in range(host_count):
-        monkeypatch.setattr(hosts, "my_share", lambda items, host=host: items[host::host_count])
-        assert Cache("a").names("shard-") == names
+        monkeypatch.setattr(jax, "process_index", lambda host=host: host)
+        assert Cache("a").fetch("shard-") == paths
         assert 0 < len(checked) <= 40 * (host + 2) / host_count  # and no host does most of the work
-    assert sorted(checked) == names
+    assert sorted(checked) == paths
 
 
 def test_a_read_only_cache_gives_what_it_holds_and_refuses_the_rest(read_sample, root, monkeypatch):
     expected = read_sample()
     make_read_only(monkeypatch, root)
     assert read_sample() == expected
-    zero_the_middle(next(root.glob("*/ids-*")))
+    zero_the_middle(next(root.glob("*/ids.*")))
     for tokens in (3000, 5000):
         with pytest.raises(OSError, match=f"Read-only file system. Set {VARIABLE}") as raised:
             read_sample(tokens)
@@ -108,7 +108,7 @@ def test_a_read_only_cache_gives_what_it_holds_and_refuses_the_rest(read_sample,
 def test_the_corpora_that_were_used_longest_ago_make_room(root, monkeypatch):
     for key, days_ago in {"a": 2, "b": 4, "c": 3, "d": 5}.items():
         use(key, days_ago)
-    assert Cache("d").spread(["ids"])  # reading counts as use
+    assert Cache("d").fetch("ids")  # reading counts as use
     monkeypatch.setenv(cache_limit.VARIABLE, "3.5e-6")
     Cache("new").check_space(1000)
     assert corpora_in(root) == ["a", "d", "new"]
@@ -128,7 +128,7 @@ def test_only_corpora_that_no_living_job_uses_are_deleted(root, monkeypatch):
     monkeypatch.setenv(cache_limit.VARIABLE, "0")
     Cache("new").write("ids", KILOBYTE)
     assert corpora_in(root) == ["my_model", "new", "notes.txt", "running"]
-    assert jobs[0].spread(["ids"])
+    assert jobs[0].fetch("ids")
 
 
 def test_a_stream_keeps_its_corpus_for_as_long_as_it_runs(stream, text_file, root, monkeypatch):

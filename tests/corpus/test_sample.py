@@ -154,7 +154,7 @@ def test_tokenizing_resumes_and_mends_the_cache(draw, stream, text_file, texts, 
     assert all_ids(draw(text_file, 10**6)) == all_ids(stream)
     assert tokenized == texts
     for prefix in ("ids", "shard", "sample", "survey"):
-        path = next(cache.glob(f"*/{prefix}-*"))
+        path = next(cache.glob(f"*/{prefix}*"))
         path.write_bytes(path.read_bytes()[:-1])
         mended = draw(text_file, 10**6)
         assert all_ids(mended) == all_ids(stream)
@@ -199,7 +199,7 @@ def test_hosts_that_share_no_folder_share_the_work(draw, tiny_gpt2, texts, tmp_p
     outputs = [host.communicate(timeout=200)[0] for host in hosts]
     alone = draw(tmp_path / "text", 3000)
     assert json.loads(outputs[0]) == 2 * [[all_ids(alone), len(alone.layout.document_ids)]]
-    assert len(list(tmp_path.glob("cache1/*/shard-*"))) >= 2
+    assert len(list(tmp_path.glob("cache1/*/shard.*"))) >= 2
 
 
 def test_input_ids_give_the_rows_of_their_text(draw, stream, tmp_path):
