@@ -1,1 +1,1 @@
-"""Uses of a trained dictionary that need a mesh or a language model."""
+"""Compares dictionaries on the same tokens. `bsf eval` and `bsf compare` print what it finds."""

@@ -15,15 +15,15 @@ from bsf_jax.analysis.manifolds.families import Unmeasurable
 from bsf_jax.analysis.measures.domains import has_enough, judged_domains
 from bsf_jax.analysis.measures.members import MemberScores, measure_members
 from bsf_jax.analysis.measures.splitting import Splitting, measure_splitting
-from bsf_jax.analysis.probing.comparison import MOST_UNITS
+from bsf_jax.analysis.probing.comparison import MOST_UNITS, sparse_probe_scores
 from bsf_jax.encoding.device import fastest_device
 from bsf_jax.encoding.request import Request, model_of
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.agreement import compare_pairs
 from bsf_jax.evaluation.sample import EncodedTexts
-from bsf_jax.evaluation.sparse_probing import score_sparse_probes
 from bsf_jax.evaluation.table import evaluate
-from bsf_jax.probing.examples import Reading
+from bsf_jax.lm import LanguageModel
+from bsf_jax.probing.examples import Reading, default_reading, encode_examples, what_is_read
 from bsf_jax.readers.labels import Labelled
 
 _log = logging.getLogger(__name__)
@@ -83,11 +83,12 @@ def evaluate_with_measures(
             rows[name]["agreement"] = {"with": other} | agreement.summary()
 
     if model:
-        by_name = score_sparse_probes(
-            dictionaries, model, measures.labels, measures.reading, measures.units, measures.seed
-        )
-        for name, scores in by_name.items():
-            rows[name]["probing"] = scores
+        for task, labelled in measures.labels.items():
+            try:
+                for name, scores in _probe(dictionaries, model, labelled, measures, block_size).items():
+                    rows[name].setdefault("probing", {})[task] = scores
+            except BsfError as error:
+                raise BsfError(f"In the labels of {task}: {error}") from None
 
     # Every dictionary labels as many units, since neighbours are nearer where more units have a domain.
     to_label = min(_MOST_UNITS_GIVEN_A_DOMAIN, *(int(np.count_nonzero(each.sizes)) for each in dictionaries.values()))
@@ -100,6 +101,34 @@ def evaluate_with_measures(
     if by_family:
         _add_family_results(rows, by_family, measures.units, block_size)
     return result
+
+
+def _probe(
+    dictionaries: Mapping[str, Dictionary],
+    model: LanguageModel,
+    labelled: Labelled,
+    measures: Measures,
+    block_size: int,
+) -> dict[str, dict[str, Any]]:
+    """Returns each dictionary's held-out scores on one task, which the language model reads once."""
+    first, *others = dictionaries.values()
+    reading = measures.reading or default_reading(labelled)
+    examples = encode_examples(first, model, labelled, reading, others)
+    counts = sorted({1, measures.units})
+    results = {}
+    for name, codes in zip(dictionaries, [examples.data.codes, *examples.other_codes], strict=True):
+        data = dataclasses.replace(examples.data, dictionary=dictionaries[name], codes=codes)
+        units_within = {n * block_size: n * block_size // data.dictionary.frames.shape[1] for n in counts}
+        found = sparse_probe_scores(data, sorted({*counts, *units_within.values()}), measures.seed)
+        results[name] = {
+            "metric": found["metric"],
+            "by_units": {str(n): found["scores"].get(n) for n in counts},
+            "by_dimensions": {str(dimensions): found["scores"].get(n) for dimensions, n in units_within.items()},
+            "units": found["units"].get(measures.units),
+            "shuffled": found["shuffled"],
+            "examples": what_is_read(labelled, reading),
+        }
+    return results
 
 
 def _measure_families(

@@ -33,23 +33,30 @@ def evaluate_sweeps(
     sites: list[dict[str, Dictionary]] = []
     for name in settings:
         dictionary = load_dictionary(name)
-        site = next((site for site in sites if _read_the_same(dictionary, next(iter(site.values())))), None)
-        if site is None:
-            sites.append({name: dictionary})
-        else:
-            site[name] = dictionary
+        site = next((site for site in sites if _read_the_same(dictionary, next(iter(site.values())))), {})
+        if not site:
+            sites.append(site)
+        site[name] = dictionary
 
     results = [evaluate(dictionaries) for dictionaries in sites]
+    rows = []
     for result, site_name in zip(results, _site_names(sites), strict=True):
         for row in result["dictionaries"]:
             name = row["name"]
-            row["run"] = name if name in names else to_path(name).name
-            row["settings"] = settings[name]
-            row["best"] = False
-            row["site"] = site_name
+            run = name if name in names else to_path(name).name
+            row |= {"run": run, "settings": settings[name], "best": False, "site": site_name}
             row |= {key: result[key] for key in _OF_A_SITE if key in result}
         mark_best([row for row in result["dictionaries"] if not row["refitted"]], "fvu")
-    return _joined(results)
+        rows += sorted(result["dictionaries"], key=lambda row: (round(row["active_latents"]), row["fvu"]))
+
+    with_fewest_tokens = min(results, key=lambda result: result["tokens"])
+    return with_fewest_tokens | {
+        "masked": with_fewest_tokens.get("masked") if len(results) == 1 else None,
+        "sites": len(results),
+        "held_out": all(result["held_out"] for result in results),
+        "training_data_unknown": [name for result in results for name in result["training_data_unknown"]],
+        "dictionaries": rows,
+    }
 
 
 def _finished_runs(name: str) -> dict[str, dict[str, Any]]:
@@ -89,22 +96,3 @@ def _site_names(sites: Sequence[Mapping[str, Dictionary]]) -> list[str]:
         else:
             names.append(f"{first.site.kind} {first.site.layer}")
     return names
-
-
-def _joined(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Joins the results of several sites, with the rows of each in order of sparsity, and then of FVU.
-
-    Its counts of tokens are those of the site with fewest. No one masked share holds for several sites, so it is None.
-    """
-    joined = dict(min(results, key=lambda result: result["tokens"]))
-    if len(results) > 1:
-        joined["masked"] = None
-    joined["sites"] = len(results)
-    joined["held_out"] = all(result["held_out"] for result in results)
-    joined["training_data_unknown"] = [name for result in results for name in result["training_data_unknown"]]
-    joined["dictionaries"] = []
-    for result in results:
-        joined["dictionaries"] += sorted(
-            result["dictionaries"], key=lambda row: (round(row["active_latents"]), row["fvu"])
-        )
-    return joined

@@ -95,10 +95,6 @@ class TorchModel(LanguageModel):
             found = self._forward(inputs, reads)
         return [found[place].numpy() for place in reads]
 
-    def image_activations(self, pixels: np.ndarray, layers: Sequence[int], site: str = "residual") -> list[np.ndarray]:
-        """Returns `run_images` at one site of several layers."""
-        return self.run_images(pixels, [Place(layer, site) for layer in layers])
-
     def _run(self, tokens: Tokens, reads: Collection[Read], edits: Sequence[AnyEdit]) -> dict[Read, Any]:
         if edits or any(isinstance(read, Output) for read in reads):
             return self._run_rows(tokens, reads, edits)

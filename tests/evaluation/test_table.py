@@ -11,8 +11,11 @@ from bsf_jax.data.sources import open_source
 from bsf_jax.data.stream import TextStream
 from bsf_jax.encoding.request import Request
 from bsf_jax.errors import BsfError
+from bsf_jax.evaluation.splice import spliced_losses
 from bsf_jax.evaluation.table import evaluate
 from bsf_jax.exchange import saelens_export
+from bsf_jax.formats.normalization import Normalization
+from bsf_jax.formats.site import Site
 from tests.helpers import random_dictionary
 
 
@@ -71,6 +74,32 @@ def test_it_agrees_with_saelens(kind, tiny_gpt2, windows, trained, tmp_path):
     assert ours["clean_loss"] + ours["loss_rise"] == pytest.approx(theirs["ce_loss_with_sae"], rel=1e-5)
     assert ours["recovered"] == pytest.approx(theirs["ce_loss_score"], rel=1e-3)
     assert ours["kl"] == pytest.approx(theirs["kl_div_with_sae"], rel=1e-4)
+
+
+def test_a_splice_reads_one_place_and_writes_another(tiny_gpt2):
+    import torch
+
+    folder, reference = tiny_gpt2
+    ids = np.pad(np.random.default_rng(0).integers(1, 300, (3, 15)), ((0, 0), (1, 0)))
+    layers = reference.transformer.h
+    read = []
+
+    def write(_module, _inputs, own):
+        return torch.cat([own[:, :1], 20 * read[0][:, 1:]], dim=1)
+
+    with (
+        layers[0].register_forward_hook(lambda *call: read.append(call[2])),
+        layers[1].mlp.register_forward_hook(write),
+    ):
+        logits = reference(torch.tensor(ids)).logits
+    expected = torch.nn.functional.cross_entropy(logits[:, 1:-1].mT, torch.tensor(ids[:, 2:])).item()
+    mask = Normalization(np.zeros(32, np.float32), np.float32(1), np.float32(np.inf))
+    windows = ids[:, 1:].ravel(), np.full(3, 15)
+    (found,) = spliced_losses(
+        lm.load(folder), Site("", "", 0, 16), *windows, mask, [lambda x: 20 * x], lm.Place(1, "mlp")
+    )
+    assert abs(found["loss_rise"]) > 1e-3
+    assert found["clean_loss"] + found["loss_rise"] == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_cache_that_saelens_wrote(tiny_gpt2, windows, tmp_path):
