@@ -1,4 +1,4 @@
-"""A vision model's patches as a stream. An image is a document of one window, and a patch's place is its token id."""
+"""A vision model's patches as a stream. An image is a document of one window, and a patch's number is its token id."""
 
 import dataclasses
 import hashlib

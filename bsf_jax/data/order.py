@@ -7,9 +7,9 @@ all over its buffer, and a host that owns some rows of the batch needs only a st
 A buffer may be served several times over. Each time its rows are shuffled anew, so the batches are new.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -18,12 +18,11 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats.windows import edges_of, ranges
 
 
-@dataclasses.dataclass(frozen=True)
-class Buffer:
+class Buffer(NamedTuple):
     """The chunks to read for a stretch of steps, and the rows to take from them at each step."""
 
     chunks: Int[np.ndarray, " n"]
-    picks: Int[np.ndarray, "steps rows"]  # places in those chunks, once read and joined
+    picks: Int[np.ndarray, "steps rows"]  # rows of those chunks, once read and joined
 
 
 class Order:
@@ -85,10 +84,10 @@ class Order:
         # Only the chunks that these rows need are shuffled. The noise is the whole buffer's, so all hosts agree.
         starts = edges[needed].clip(min=first)
         stops = edges[needed + 1].clip(max=stop)
-        places = ranges(starts, stops)
-        noise = np.random.default_rng([self._seed, 1, buffer]).random(stop - first)[places - first]
-        shuffled = places[np.argsort(np.repeat(np.arange(len(needed)), stops - starts) + noise)]
-        picked = shuffled[np.searchsorted(places, table)]
+        tokens = ranges(starts, stops)
+        noise = np.random.default_rng([self._seed, 1, buffer]).random(stop - first)[tokens - first]
+        shuffled = tokens[np.argsort(np.repeat(np.arange(len(needed)), stops - starts) + noise)]
+        picked = shuffled[np.searchsorted(tokens, table)]
 
         shifts = edges_of(edges[needed + 1] - edges[needed])[:-1] - edges[needed]
         picks = picked + shifts[which]

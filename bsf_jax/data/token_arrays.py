@@ -126,8 +126,8 @@ class TokenArrays(TextSource):
         is_token = is_token.ravel()
         for start, stop in zip(starts, [*starts[1:], len(token_ids)], strict=True):
             unmasked = start + np.flatnonzero(is_token[start:stop])
-            for places in self._tokenizer.special.documents_in(token_ids[unmasked], has_mask):
-                for run in runs_of(unmasked[places]):  # the mask may split a document
+            for indices in self._tokenizer.special.documents_in(token_ids[unmasked], has_mask):
+                for run in runs_of(unmasked[indices]):  # the mask may split a document
                     for rows in np.split(run, range(most_tokens, len(run), most_tokens)):
                         if len(rows):
                             yield _Span(file, int(rows[0]), token_ids[rows])

@@ -38,16 +38,16 @@ class MetricsLog:
         if paths.is_remote(workdir):
             self._local = Path(self._resources.enter_context(tempfile.TemporaryDirectory()))
 
-        kept = _lines_until(workdir / _LINES, step)
+        earlier = _lines_until(workdir / _LINES, step)
         with files.replacing(self._local / _LINES) as partial:
-            partial.write_bytes(b"".join(kept))
+            partial.write_bytes(b"".join(earlier))
         self._lines = self._resources.enter_context((self._local / _LINES).open("ab", buffering=0))
 
         for stale in paths.names_in(workdir / _TENSORBOARD):
             if stale.startswith("events.out.tfevents."):
                 (workdir / _TENSORBOARD / stale).unlink()
         self._tensorboard = Writer(str(self._local / _TENSORBOARD))
-        for line in kept:
+        for line in earlier:
             self._add_to_tensorboard(json.loads(line))
 
     def __enter__(self) -> Self:
@@ -81,8 +81,8 @@ class MetricsLog:
                 for path in paths.files_under(self._local):
                     paths.upload(path, self._workdir / path.relative_to(self._local))
         except OSError as error:
-            place = "bucket" if paths.is_remote(self._workdir) else "workdir"
-            _log.warning(f"The metrics in the {place} are behind, until a write succeeds. {error}")
+            where = "bucket" if paths.is_remote(self._workdir) else "workdir"
+            _log.warning(f"The metrics in the {where} are behind, until a write succeeds. {error}")
         self._published_at = time.monotonic()
 
     def _add_to_tensorboard(self, metrics: Mapping[str, float]) -> None:
@@ -97,12 +97,12 @@ def _lines_until(path: Path, step: int) -> list[bytes]:
         lines = files.read_bytes(path).split(b"\n")[:-1]
     except FileNotFoundError:
         return []
-    kept = []
+    earlier = []
     with left_out.Counts() as omissions:
         for number, line in enumerate(lines, start=1):
             try:
                 if json.loads(line)["step"] <= step:
-                    kept.append(line + b"\n")
+                    earlier.append(line + b"\n")
             except ValueError:
                 omissions.add("line", "garbled metrics", f"{path}, line {number}")
-    return kept
+    return earlier
