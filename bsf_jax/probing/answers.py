@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary
+from bsf_jax.analysis.probing.pooling import rows_of
 from bsf_jax.corpus.chat import render_chat
 from bsf_jax.corpus.tokenizer import tokenizer_of
 from bsf_jax.encoding.request import USUAL_CONTEXT
@@ -45,17 +46,9 @@ class Aligned(NamedTuple):
 class EncodedAnswers(NamedTuple):
     """A row for each token of some answers. Their prompts have none."""
 
-    answers: Sequence[Aligned]
     codes: PackedCodes  # a document is an answer, and a position is a place in it, from 0
     tokens: list[str]
     residuals: Float[np.ndarray, "N d"]
-
-    def answer_rows(self) -> Iterator[tuple[Aligned, slice]]:
-        """Yields each answer with its rows."""
-        start = 0
-        for aligned in self.answers:
-            yield aligned, slice(start, start + aligned.answer_tokens)
-            start += aligned.answer_tokens
 
 
 class _Piece(NamedTuple):
@@ -70,9 +63,11 @@ def align(repository: Repository, answer: Answer) -> Aligned:
     """Finds the tokens that each span overlaps. A token's own white space does not count."""
     is_chat = bool(answer.before and repository.tokenizer.chat_template)
     text, pieces = _as_chat(repository, answer) if is_chat else _as_plain_text(answer)
-    offsets = tokenizer_of(repository).encode([text])[0].offsets
-    if offsets is None:
+    if not repository.tokenizer.is_fast:
         raise BsfError(f"Labels cannot be placed, since the tokenizer of {repository.name} gives no offsets.")
+    found = repository.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    inner = tokenizer_of(repository).special.between_delimiters(np.array(found["input_ids"], int))
+    offsets = found["offset_mapping"][inner]
     answer_start = pieces[0].start + pieces[0].shift if pieces else len(text)
     answer_offsets = [(start, stop) for start, stop in offsets if stop > answer_start]
     tokens = [text[start:stop] for start, stop in answer_offsets]
@@ -135,7 +130,7 @@ def encode_answers(
             document_ids=np.repeat(np.arange(first, stop), answer_lengths),
             positions=ranges(np.zeros_like(answer_lengths), answer_lengths),
         )
-        yield EncodedAnswers(answers, codes, encoded.tokens(rows), x[rows])
+        yield EncodedAnswers(codes, encoded.tokens(rows), x[rows])
 
 
 def _as_plain_text(answer: Answer) -> tuple[str, list[_Piece]]:
@@ -179,20 +174,6 @@ def _as_chat(repository: Repository, answer: Answer) -> tuple[str, list[_Piece]]
     if not render(answer.text.strip()).startswith(text):
         raise RefusedChat("The chat template changes the answer, so its spans cannot be placed.")
     return text, pieces
-
-
-def rows_of(codes: PackedCodes, rows: Int[np.ndarray, " n"]) -> PackedCodes:
-    """Returns the codes of these rows."""
-    entries = ranges(codes.edges[rows], codes.edges[rows + 1])
-    return PackedCodes(
-        counts=codes.counts[rows],
-        blocks=codes.blocks[entries],
-        coordinates=codes.coordinates[entries],
-        kept=codes.kept[rows],
-        token_ids=codes.token_ids[rows],
-        document_ids=codes.document_ids[rows],
-        positions=codes.positions[rows],
-    )
 
 
 def _trained_context(dictionary: Dictionary) -> int:

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary, LabelledTokens
-from bsf_jax.analysis.probing.pooling import pool
+from bsf_jax.analysis.probing.pooling import pool, rows_of
 from bsf_jax.analysis.probing.splits import check_enough_groups
 from bsf_jax.analysis.probing.two_classes import check_two_classes
 from bsf_jax.encoding.texts import encode_rows
@@ -18,9 +18,9 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.lm import LanguageModel
 from bsf_jax.lm.repository import Repository
-from bsf_jax.probing.answers import Aligned, EncodedAnswers, align, encode_answers, has_long_prompts, rows_of
+from bsf_jax.probing.answers import Aligned, align, encode_answers, has_long_prompts
 from bsf_jax.readers.conversations import RefusedChat
-from bsf_jax.readers.label_words import FILLER, LEFT_OUT, Concept
+from bsf_jax.readers.label_words import FILLER, LEFT_OUT
 from bsf_jax.readers.labels import Answer, Labelled
 
 _log = logging.getLogger(__name__)
@@ -39,15 +39,6 @@ class Examples(NamedTuple):
     # These have a row for every token of the answers, labelled or not.
     token_codes: PackedCodes
     tokens: list[str]
-
-
-class _Batch(NamedTuple):
-    """The examples from some of the answers."""
-
-    codes: list[PackedCodes]  # in each dictionary
-    labels: Int[np.ndarray, " n"]
-    residuals: Float[np.ndarray, "n d"]
-    texts: list[str]
 
 
 def default_reading(labelled: Labelled) -> Reading:
@@ -73,34 +64,60 @@ def encode_examples(
 
     `others` are more dictionaries of the same activations, which encode the same examples.
     """
+    concept = labelled.concept
     answers = align_all(model.repository, labelled.answers)
+    with left_out.Counts() as omitted:
+        # A token outside every span is an example only for two classes, where it is "not positive".
+        chosen = [_examples_in(each, reading, concept.kind == "two_classes", omitted) for each in answers]
+    labels = np.array([label for examples in chosen for label, _ in examples], int)
+    if concept.kind == "two_classes":
+        check_two_classes(labels)
+    else:
+        labels = np.array(concept.values)[labels - 1] if concept.kind == "number" else labels - 1
     group_names, groups = np.unique(np.array([each.answer.group for each in answers], object), return_inverse=True)
-    if labelled.concept.kind == "two_classes":
-        _check_before_running_the_model(answers, reading)
     check_enough_groups(len(group_names))
 
     whole_windows = has_long_prompts(dictionary, answers)
-    batches = []
+    batches_of_codes = []  # in each dictionary
+    residuals = []
+    text_ids: dict[str, int] = {}  # for the control that looks labels up; spans with the same text share an id too
+    example_ids = []
     token_codes = []
     tokens = []
-    with left_out.Counts() as omitted:
-        for encoded in encode_answers(dictionary, model, answers, whole_windows):
-            ids = encoded.codes.token_ids, encoded.codes.document_ids, encoded.codes.positions
-            codes = [encoded.codes, *(encode_rows(other, encoded.residuals, *ids) for other in others)]
-            if reading == "pooled":
-                batches.append(_pooled_examples(encoded, codes, dictionary.normalization.max_norm, omitted))
-            else:
-                batches.append(_token_examples(encoded, codes, labelled.concept, reading, omitted))
-            token_codes.append(encoded.codes)
-            tokens += encoded.tokens
-    data = _joined(batches, dictionary, labelled.concept, groups)
-    assert data.residuals is not None
-    if reading == "last_token" and (outlying := int((~dictionary.keeps(data.residuals)).sum())):
+    for encoded in encode_answers(dictionary, model, answers, whole_windows):
+        ids = encoded.codes.token_ids, encoded.codes.document_ids, encoded.codes.positions
+        in_each = [encoded.codes, *(encode_rows(other, encoded.residuals, *ids) for other in others)]
+        starts = np.flatnonzero(encoded.codes.positions == 0)
+        spans = [start + places for start in starts for _, places in chosen[encoded.codes.document_ids[start]]]
+        if reading == "pooled":
+            batches_of_codes.append([pool(codes, spans) for codes in in_each])
+            residuals.append(_means(encoded.residuals, spans, dictionary.normalization.max_norm))
+        else:
+            rows = np.array(spans, int).ravel()
+            batches_of_codes.append([rows_of(codes, rows) for codes in in_each])
+            residuals.append(encoded.residuals[rows])
+        texts = ("".join(encoded.tokens[row] for row in span).strip() for span in spans)
+        example_ids += [text_ids.setdefault(text, len(text_ids)) for text in texts]
+        token_codes.append(encoded.codes)
+        tokens += encoded.tokens
+
+    codes, *other_codes = map(PackedCodes.join, zip(*batches_of_codes, strict=True))
+    x = np.concatenate(residuals)
+    if reading == "last_token" and (outlying := int((~dictionary.keeps(x)).sum())):
         _log.warning(
-            f"{outlying:,} of the {len(data.labels):,} tokens that are read have an outlying norm, as an attention "
+            f"{outlying:,} of the {len(x):,} tokens that are read have an outlying norm, as an attention "
             "sink has. The dictionary was not trained on such tokens, so --pool may score higher."
         )
-    other_codes = [PackedCodes.join([batch.codes[i + 1] for batch in batches]) for i in range(len(others))]
+    data = LabelledTokens(
+        dictionary=dictionary,
+        codes=dataclasses.replace(codes, token_ids=np.array(example_ids, int)),
+        labels=labels,
+        groups=groups[codes.document_ids],
+        positions=codes.positions,
+        residuals=x,
+        kind=concept.kind,
+        classes=concept.classes,
+    )
     return Examples(data, other_codes, answers, whole_windows, PackedCodes.join(token_codes), tokens)
 
 
@@ -168,76 +185,23 @@ def _usable_spans(aligned: Aligned, omitted: left_out.Counts) -> list[tuple[int,
     return spans
 
 
-def _check_before_running_the_model(answers: Sequence[Aligned], reading: Reading) -> None:
-    """Refuses labels of one class. What is left out is counted later."""
-    labels = [np.empty(0, int)]
-    for each in answers:
-        if reading == "pooled":
-            labels.append(np.array([span.label for span in each.answer.spans], int))
-        else:
-            labels.append(label_tokens(each, reading == "last_token", left_out.Counts()))
-    check_two_classes(np.concatenate(labels))
+def _examples_in(
+    aligned: Aligned, reading: Reading, with_filler: bool, omitted: left_out.Counts
+) -> list[tuple[int, Int[np.ndarray, " n"]]]:
+    """Returns the label and the tokens of each example that an answer gives."""
+    if reading == "pooled":
+        return _usable_spans(aligned, omitted)
+    labels = label_tokens(aligned, reading == "last_token", omitted)
+    places = np.flatnonzero(labels >= FILLER if with_filler else labels > FILLER)
+    return list(zip(labels[places].tolist(), places[:, None], strict=True))
 
 
-def _token_examples(
-    encoded: EncodedAnswers, codes: list[PackedCodes], concept: Concept, reading: Reading, omitted: left_out.Counts
-) -> _Batch:
-    labels = np.concatenate([label_tokens(aligned, reading == "last_token", omitted) for aligned in encoded.answers])
-    # A token outside every span is an example only for two classes, where it is "not positive".
-    rows = np.flatnonzero(labels >= FILLER if concept.kind == "two_classes" else labels > FILLER)
-    return _Batch(
-        codes=[rows_of(each, rows) for each in codes],
-        labels=labels[rows],
-        residuals=encoded.residuals[rows],
-        texts=[encoded.tokens[row] for row in rows],
-    )
-
-
-def _pooled_examples(
-    encoded: EncodedAnswers, codes: list[PackedCodes], max_norm: float, omitted: left_out.Counts
-) -> _Batch:
-    labels = []
-    spans = []
-    for aligned, rows in encoded.answer_rows():
-        for label, tokens in _usable_spans(aligned, omitted):
-            labels.append(label)
-            spans.append(rows.start + tokens)
-    residuals = np.empty((len(spans), encoded.residuals.shape[1]), np.float32)
+def _means(
+    x: Float[np.ndarray, "N d"], spans: list[Int[np.ndarray, " n"]], max_norm: float
+) -> Float[np.ndarray, "spans d"]:
+    """Returns each span's mean activation. An attention sink would swamp it, so a norm counts up to `max_norm` only."""
+    means = np.empty((len(spans), x.shape[1]), np.float32)
     for i, span in enumerate(spans):
-        x = encoded.residuals[span].astype(np.float32)
-        # An attention sink would swamp the mean, so it counts as if it had the largest norm that training takes.
-        excess = np.maximum(1, np.linalg.norm(x, axis=1, keepdims=True) / max_norm)
-        residuals[i] = (x / excess).mean(0)
-    return _Batch(
-        codes=[pool(each, spans) for each in codes],
-        labels=np.array(labels, int),
-        residuals=residuals,
-        texts=["".join(encoded.tokens[row] for row in span) for span in spans],
-    )
-
-
-def _joined(
-    batches: Sequence[_Batch],
-    dictionary: Dictionary,
-    concept: Concept,
-    group_of_answer: Int[np.ndarray, " answers"],
-) -> LabelledTokens:
-    labels = np.concatenate([batch.labels for batch in batches])
-    if concept.kind == "many_classes":
-        labels = labels - 1
-    elif concept.kind == "number":
-        labels = np.array(concept.values)[labels - 1]
-    # For the control that looks labels up, examples with the same text share an id, even if they are spans.
-    text_ids: dict[str, int] = {}
-    ids = [text_ids.setdefault(text.strip(), len(text_ids)) for batch in batches for text in batch.texts]
-    codes = dataclasses.replace(PackedCodes.join([batch.codes[0] for batch in batches]), token_ids=np.array(ids, int))
-    return LabelledTokens(
-        dictionary=dictionary,
-        codes=codes,
-        labels=labels,
-        groups=group_of_answer[codes.document_ids],
-        positions=codes.positions,
-        residuals=np.concatenate([batch.residuals for batch in batches]),
-        kind=concept.kind,
-        classes=concept.classes,
-    )
+        rows = x[span].astype(np.float32)
+        means[i] = (rows / np.maximum(1, np.linalg.norm(rows, axis=1, keepdims=True) / max_norm)).mean(0)
+    return means

@@ -12,10 +12,10 @@ from jaxtyping import Bool, Int
 from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary, Probe, compare_probes
 from bsf_jax.analysis.probing.features import SparseUnits
-from bsf_jax.analysis.probing.pooling import pool
+from bsf_jax.analysis.probing.pooling import pool, rows_of
 from bsf_jax.errors import BsfError
 from bsf_jax.lm import LanguageModel
-from bsf_jax.probing.answers import align, encode_answers, rows_of
+from bsf_jax.probing.answers import align, encode_answers
 from bsf_jax.probing.examples import NOT_RENDERED, Examples, Reading, default_reading, encode_examples, what_is_read
 from bsf_jax.readers.label_words import POSITIVE, Concept
 from bsf_jax.readers.labels import Answer, Labelled

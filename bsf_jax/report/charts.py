@@ -65,20 +65,8 @@ def description_scores(panel: Axes, descriptions: Mapping[str, Any]) -> None:
     panel.legend(frameon=False, fontsize=8, title="With 95% intervals", title_fontsize=8)
 
 
-def probe_scores(panel: Axes, task: Mapping[str, Any]) -> None:
-    """Draws each probe's score, with its interval. `task` is one of a comparison's `tasks`."""
-    scores = task["auroc"]
-    for row, ((name, score), colour) in enumerate(zip(scores.items(), PALETTE, strict=False)):
-        panel.plot(task["intervals"][name], [row, row], c=colour, lw=4, alpha=0.4, solid_capstyle="butt")
-        panel.plot(score, row, "o", c=colour)
-        panel.annotate(f"{score:.3f}", (1, row), xycoords=("axes fraction", "data"), va="center", size=8)
-    panel.set_yticks(range(len(scores)), list(scores))
-    panel.set(xlabel="AUROC, with a 95% interval. Dotted is chance.", ylim=(len(scores) - 0.5, -0.5))
-    panel.axvline(0.5, c="grey", ls=":", lw=1)
-
-
 def probe_curves(panel: Axes, task: Mapping[str, Any]) -> None:
-    """Draws each probe's score against the number of units that it reads, in the colours of `probe_scores`."""
+    """Draws each probe's score against the number of units that it reads. `task` is one of two classes."""
     for (name, score), colour in zip(task["auroc"].items(), PALETTE, strict=False):
         if points := task["curves"].get(name):
             units = [point["units"] for point in points]

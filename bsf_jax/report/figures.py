@@ -165,18 +165,6 @@ def scores_figure(descriptions: Mapping[str, Any]) -> Figure:
     return figure
 
 
-def probes_figure(task: Mapping[str, Any]) -> Figure:
-    """Draws each probe's score, and how it grows with the number of units.
-
-    Args:
-        task: One of the `tasks` that `compare_probes` returned.
-    """
-    figure, (scores, curves) = panels(2, 2, 5, 3.4)
-    charts.probe_scores(scores, task)
-    charts.probe_curves(curves, task)
-    return figure
-
-
 def units_name(blocks: Sequence[int]) -> str:
     """Returns the name of a block, or of several latents that are taken together."""
     return ("Block " if len(blocks) == 1 else "Latents ") + ", ".join(map(str, blocks))

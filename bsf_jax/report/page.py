@@ -22,7 +22,7 @@ from bsf_jax.analysis.geometry import Neighbours
 from bsf_jax.analysis.manifolds.search import LEVEL
 from bsf_jax.analysis.measures.agreement import CLEAR_MARGIN, Agreement
 from bsf_jax.analysis.measures.domains import NEIGHBOURS
-from bsf_jax.analysis.probing import meanings
+from bsf_jax.analysis.probing import results as probe_results
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.pictures import patch_grid
@@ -215,7 +215,7 @@ def _template() -> jinja2.Template:
         "chart_url": _chart_url,
         "figure_url": drawing.as_url,
         "probe_figure": probe_figure,
-        "meanings": meanings,
+        "probe_results": probe_results,
         "plots": gallery.plots,
         "import_map": _import_map(),
         "LEVEL": LEVEL,

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bsf_jax.analysis.probing.meanings import task_title
+from bsf_jax.analysis.probing.results import METRICS, Metric, task_title, tasks_of
 from bsf_jax.report.drawing import PALETTE, UNLABELLED, inert, panels
 
 _PATH_POINTS = 10
@@ -30,23 +30,20 @@ def probe_figure(comparison: Mapping[str, Any]) -> Figure:
     count = 2 if comparison["kind"] == "two_classes" else 3
     figure, axes = panels(count, count, 4.8, 4.0)
     codes = axes[0]
-    scores = axes[-1]
+    name, task = list(tasks_of(comparison).items())[-1]  # the picture's
+    figure.suptitle(task_title(comparison, name), size=10, parse_math=False)
+    _draw_scores(axes[-1], task, METRICS[comparison["kind"]])
 
     if comparison["kind"] == "number":
-        name = comparison.get("label", "label")
-        _draw_number(codes, points, labels, name)
-        _draw_predictions(axes[1], labels, np.array(picture["predictions"]), name)
-        _draw_scores(scores, comparison["r2"], comparison["intervals"], "R\N{SUPERSCRIPT TWO}", chance=0)
+        label = comparison.get("label", "label")
+        _draw_number(codes, points, labels, label)
+        _draw_predictions(axes[1], labels, np.array(picture["predictions"]), label)
     elif comparison["kind"] == "many_classes":
         _draw_classes(codes, points, labels, comparison["classes"], _colours(len(comparison["classes"])))
         _draw_confusion(axes[1], np.array(comparison["confusion"]), comparison["classes"])
-        _draw_scores(scores, comparison["auroc"], comparison["intervals"], "Mean AUROC", chance=0.5)
     else:
-        names = ["no label", comparison.get("negative", "negative"), comparison.get("positive", "positive")]
+        names = ["no label", comparison["negative"], comparison["positive"]]
         _draw_classes(codes, points, labels, names, [UNLABELLED, PALETTE[0], PALETTE[2]])
-        task_name, task = list(comparison["tasks"].items())[-1]  # the picture's
-        figure.suptitle(task_title(comparison, task_name), size=10, parse_math=False)
-        _draw_scores(scores, task["auroc"], task["intervals"], "AUROC", chance=0.5)
 
     codes.set_title(
         f"Block {picture['block']}, which fires on {picture['active_share']:.0%} of held-out examples", size=9
@@ -121,23 +118,25 @@ def _draw_confusion(panel: Axes, counts: Int[np.ndarray, "classes classes"], nam
     panel.figure.colorbar(image, ax=panel, shrink=0.6).ax.tick_params(labelsize=8)
 
 
-def _draw_scores(
-    panel: Axes, scores: Mapping[str, float], intervals: Mapping[str, Sequence[float]], metric: str, chance: float
-) -> None:
-    left = chance - 0.25 * (1 - chance)  # a score far below chance is drawn at the edge
+def _draw_scores(panel: Axes, task: Mapping[str, Any], metric: Metric) -> None:
+    """Draws each score where it is, down to an AUROC of 0 or an R^2 of -1. A lower one is an arrow at the edge."""
+    scores = task[metric.key]
+    reach = 1 - metric.chance
+    lowest = metric.chance - reach
+    left = np.clip(min(scores.values()) - 0.05 * reach, lowest, metric.chance - 0.25 * reach)
     for place, (name, score) in enumerate(scores.items()):
         colour = PALETTE[0]
         if name in _BASELINES:
             colour = PALETTE[1]
         elif name in _CONTROLS:
             colour = "grey"
-        panel.plot(intervals[name], [place, place], c=colour, lw=5, alpha=0.35, solid_capstyle="butt")
-        panel.plot(max(score, left), place, "o", c=colour, clip_on=False)
+        panel.plot(task["intervals"][name], [place, place], c=colour, lw=5, alpha=0.35, solid_capstyle="butt")
+        panel.plot(max(score, left), place, "<" if score < left else "o", c=colour, clip_on=False)
         panel.annotate(f"{score:.3f}", (1.02, place), xycoords=("axes fraction", "data"), va="center", size=8)
-    panel.axvline(chance, c="grey", ls=":", lw=1)
+    panel.axvline(metric.chance, c="grey", ls=":", lw=1)
     panel.set_yticks(range(len(scores)), list(scores))
     panel.set(xlim=(left, 1.01), ylim=(len(scores) - 0.5, -0.5))
-    panel.set_xlabel(f"{metric} on held-out documents, with a 95% interval", size=9)
+    panel.set_xlabel(f"{metric.name} on held-out documents, with a 95% interval", size=9)
     panel.set_title("Blocks (blue), baselines (yellow) and controls (grey)", size=9)
 
 

@@ -12,11 +12,11 @@ from sklearn.metrics import r2_score, roc_auc_score
 
 from bsf_jax import left_out
 from bsf_jax.analysis import Codes, LabelledTokens, Probe, compare_probes, load_dictionary, load_probe
-from bsf_jax.analysis.probing.auroc import Bootstrap, interval
 from bsf_jax.analysis.probing.comparison import sparse_probe_scores
 from bsf_jax.analysis.probing.features import SparseUnits
 from bsf_jax.analysis.probing.pooling import pool
-from bsf_jax.analysis.probing.regression import look_up, regress, regress_densely
+from bsf_jax.analysis.probing.regression import fit, fit_dense, look_up
+from bsf_jax.analysis.probing.scores import Bootstrap
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
@@ -77,6 +77,14 @@ def test_saved_probes_give_the_reported_scores_from_raw_activations(number, clas
     assert roc_auc_score(labels, scores["classes"][:-1], multi_class="ovr") > 0.99  # which checks that they sum to 1
 
 
+@pytest.mark.parametrize(("score", "place", "marker"), [(-0.45, -0.45, "o"), (-30.0, -1, "<")])
+def test_a_score_far_below_chance_is_drawn_where_it_is_or_as_an_arrow(number, score, place, marker):
+    result = number[1] | {"r2": number[1]["r2"] | {"greedy_blocks": score}}
+    panel = probe_figure(result).axes[2]
+    dot = panel.lines[1]
+    assert (dot.get_xdata()[0], dot.get_marker()) == (place, marker) and panel.get_xlim()[0] <= place
+
+
 def test_nothing_in_the_test_split_changes_what_is_fitted(number, classes):
     for (data, result), key in ((number, "probe"), (classes, "shared_blocks")):
         scrambled = np.where(data.in_test(0), np.random.default_rng(0).permutation(data.labels), data.labels)
@@ -133,18 +141,17 @@ def test_pooling_keeps_each_blocks_strongest_code(seed):
         np.testing.assert_array_equal(span_codes, dense[np.linalg.norm(dense, axis=2).argmax(0), range(5)])
 
 
-def test_the_dense_regression_and_the_interval_match_scikit_learn():
+def test_the_dense_regression_and_the_bootstrap_match_scikit_learn():
     rng, groups = np.random.default_rng(0), np.arange(600) // 20
     x = rng.standard_normal((600, 8), "f")
     x -= x.mean(0)
     y = x @ rng.standard_normal(8) + 2000
-    weights = regress_densely(x, y, groups % 4 == 0)
+    weights = fit_dense(x, y, groups % 4 == 0)
     np.testing.assert_allclose(weights, Ridge(1e-3 * 600).fit(x, y).coef_, atol=1e-4)  # no noise: the least penalty
     noisy = y + rng.standard_normal(30)[groups]
-    draws = [r2_score(y, noisy, sample_weight=rng.multinomial(30, [1 / 30] * 30)[groups]) for _ in range(300)]
-    assert interval(Bootstrap(groups).r_squareds(noisy, y)) == pytest.approx(
-        np.quantile(draws, [0.025, 0.975]), abs=0.02
-    )
+    bootstrap = Bootstrap(groups)
+    expected = [r2_score(y, noisy, sample_weight=times[groups]) for times in bootstrap.times_drawn[:50]]
+    np.testing.assert_allclose(bootstrap.r_squareds(noisy, y)[:50], expected, atol=1e-9)
 
 
 def test_a_direction_that_hardly_varies_gets_no_large_weight():
@@ -153,7 +160,7 @@ def test_a_direction_that_hardly_varies_gets_no_large_weight():
     y = signal + 0.2 * faint
     codes = Codes(np.zeros((200, 1), int), np.column_stack([signal, 10 + 0.02 * faint])[:, None].astype("f"))
     units = SparseUnits.of_codes(PackedCodes.pack(codes, rows >= 0, rows, rows, rows), 1, rows)
-    ((on_signal, on_faint),) = regress(units, y, np.array([0])).weights
+    ((on_signal, on_faint),) = fit(units, y, np.array([0])).weights
     assert on_signal > 0.85 and abs(on_faint) < 0.1  # plain least squares gives it 10
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bsf_jax.analysis import LabelledTokens, compare_probes, toy_codes
-from bsf_jax.analysis.probing.meanings import probe_meanings
+from bsf_jax.analysis.probing.results import tables_of, tasks_of
 
 
 @pytest.mark.parametrize(("kind", "name"), [("two_classes", "group_lasso"), ("number", "greedy_blocks")])
@@ -11,6 +11,7 @@ def test_a_legend_counts_the_blocks_that_the_probe_reads(kind, name):
     x[:, :3] = np.random.default_rng(0).standard_normal((400, 3))  # only block 0 ever fires
     labels = x[:, 1] if kind == "number" else 1 + (x[:, 1] > 0)
     data = LabelledTokens.from_activations(toy_codes().dictionary, x, labels, groups=np.arange(400) // 10, kind=kind)
-    meaning = probe_meanings(compare_probes(data, units=3))[name]
+    comparison = compare_probes(data, units=3)
+    meaning = tables_of(comparison, *tasks_of(comparison))[0].legend[name]
     assert meaning.startswith("1 block, ")
     assert "It may read 3" in meaning

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import json
 
 import numpy as np
@@ -10,11 +11,11 @@ from sklearn.metrics import roc_auc_score
 from bsf_jax import lm
 from bsf_jax.analysis import Codes, Family, Probe, compare_probes, load_dictionary, load_probe, measure_tilt
 from bsf_jax.analysis.probing.anatomy import dissect
-from bsf_jax.analysis.probing.auroc import Bootstrap, auroc, interval
 from bsf_jax.analysis.probing.features import SparseUnits
-from bsf_jax.analysis.probing.fitting import fit
-from bsf_jax.analysis.probing.lasso import lasso_path
-from bsf_jax.analysis.probing.two_classes import split_for_task
+from bsf_jax.analysis.probing.lasso import TOLERANCE, lasso_path
+from bsf_jax.analysis.probing.logistic import fit
+from bsf_jax.analysis.probing.scores import Bootstrap, auroc, interval
+from bsf_jax.analysis.probing.two_classes import TwoClasses
 from bsf_jax.encoding.texts import encode_templates
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
@@ -61,9 +62,16 @@ def test_tilts_make_up_the_difference_when_nothing_else_does(latched):
     ideal = dataclasses.replace(data.dictionary, frames=frames, gain=np.ones(MODEL.claims, "f"), normalization=centred)
     rows = np.arange(len(data.labels))
     codes = PackedCodes.pack(ideal.encode(data.residuals), data.codes.kept, rows, rows, rows)
-    train, test = split_for_task(dataclasses.replace(data, dictionary=ideal, codes=codes), "claims_only", 0)
-    tilts = dissect(ideal, fit(train.blocks, train.labels == 2, np.arange(MODEL.claims)), train, test)["tilts"]
+    task = TwoClasses(dataclasses.replace(data, dictionary=ideal, codes=codes), seed=0)
+    probe = fit(task.train.blocks, task.train.labels == 2, np.arange(MODEL.claims))
+    tilts = dissect(probe, task.train, task.test)["tilts"]
     assert tilts["median_cosine_in_block"] > 0.9 and tilts["assembled_auroc"] > 0.9
+
+
+def test_the_lasso_converges_on_a_trained_dictionary(latched):
+    train = TwoClasses(latched[0], seed=0, with_filler=True).train
+    path = itertools.islice(lasso_path(train.blocks, train.labels == 2), 15)
+    assert max(point.violation for point in path) <= TOLERANCE
 
 
 def test_the_lasso_reaches_the_optimum_that_scipy_finds():
@@ -93,8 +101,12 @@ def test_auroc_and_its_interval_over_documents():
     y = (rng.random(40) < 0.5)[groups]
     scores = (y + rng.standard_normal(40)[groups] + 0.1 * rng.standard_normal(4000)).round(1)
     assert auroc(scores, y) == pytest.approx(roc_auc_score(y, scores))
-    draws = [roc_auc_score(y, scores, sample_weight=rng.multinomial(40, [1 / 40] * 40)[groups]) for _ in range(300)]
-    assert interval(Bootstrap(groups).aurocs(scores, y)) == pytest.approx(np.quantile(draws, [0.025, 0.975]), abs=0.03)
+    bootstrap = Bootstrap(groups)
+    assert (bootstrap.times_drawn.sum(1) == 40).all()
+    assert (bootstrap.times_drawn == 0).mean() == pytest.approx((39 / 40) ** 40, abs=0.02)
+    expected = [roc_auc_score(y, scores, sample_weight=times[groups]) for times in bootstrap.times_drawn[:50]]
+    np.testing.assert_allclose(bootstrap.aurocs(scores, y)[:50], expected, atol=2e-3)  # the scores are put in bins
+    assert interval(np.arange(1001)) == pytest.approx([25, 975])
 
 
 def test_noise_alone_has_no_tilt():
@@ -161,7 +173,7 @@ def test_labels_0_and_1_give_the_chance_of_1_beside_an_sae(run, trained, texts, 
     )
     fitting = "probe", trained, "--labels", tmp_path / "a.csv", "--sae"
     code, printed, _ = run(*fitting, tmp_path / "sae", "--out", tmp_path / "probe")
-    assert code == 0 and "AUROC for '1'" in printed and "sae_latents" in printed
+    assert code == 0 and "Predicting '1' against '0'" in printed and "sae_latents" in printed
     assert load_probe(tmp_path / "probe").comparison["tasks"]["all_tokens"]["tokens"]["test"] == 40  # one for each text
     assert load_probe(tmp_path / "probe").comparison["auroc"]["sae_latents"] > 0.8
     # A tiny model's blocks depend on the position as much as on the word, so one made-up text may go either way.

@@ -198,7 +198,7 @@ def test_a_probe_of_classes_or_of_a_number_leads_to_its_block(browse, labelled, 
     write_report(tmp_path / "report.html", encoded, probe=Probe(data.dictionary, compare_probes(data)))
     with browse(tmp_path / "report.html", "probe") as page:
         expect(page.get_by_alt_text("and its best block")).to_be_visible()
-        page.locator("#probe-tab h3 a", has_text=str(BLOCK)).click()
+        page.locator("#probe-tab th a", has_text=str(BLOCK)).click()
         expect(page.locator("#block h2")).to_have_text(f"Block {BLOCK}")
 
 

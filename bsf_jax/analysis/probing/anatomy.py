@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from bsf_jax.analysis.dictionary import Dictionary
-from bsf_jax.analysis.probing.auroc import auroc
-from bsf_jax.analysis.probing.fitting import LinearProbe, fit, rank_by_class_difference
+from bsf_jax.analysis.probing import logistic
+from bsf_jax.analysis.probing.features import LinearProbe, predict
 from bsf_jax.analysis.probing.latching import LabelledCodes, Tilt, measure_tilt
-from bsf_jax.analysis.probing.splits import Split
+from bsf_jax.analysis.probing.scores import auroc
+from bsf_jax.analysis.probing.splits import LabelledSplit
 from bsf_jax.readers.label_words import NEGATIVE, POSITIVE
 
 _MOST_TILTS_COMPARED = 84
 _REPORTED_OF_A_TILT = ("claim", "direction", "epsilon", "degrees", "q", "advantage")
 
 
-def dissect(dictionary: Dictionary, probe: LinearProbe, train: Split, test: Split) -> dict[str, Any]:
+def dissect(probe: LinearProbe, train: LabelledSplit, test: LabelledSplit) -> dict[str, Any]:
     """Describes the probe's blocks. Everything is fitted on `train`, and measured on `test`.
 
     Returns:
@@ -25,7 +25,7 @@ def dissect(dictionary: Dictionary, probe: LinearProbe, train: Split, test: Spli
         `tilts`, if the raw activations are known: how well the tilts agree with the activations' class difference.
     """
     # A code times its block's stretch is in orthonormal coordinates, where angles and energies have their meaning.
-    stretches = dictionary.stretches[probe.units].astype(np.float64)
+    stretches = train.data.dictionary.stretches[probe.units].astype(np.float64)
     energies, axes = np.linalg.eigh(stretches.mT @ train.blocks.second_moments[probe.units] @ stretches)
     energies = energies[:, ::-1].clip(0)  # the main axis first
     axes = axes[..., ::-1]
@@ -35,39 +35,43 @@ def dissect(dictionary: Dictionary, probe: LinearProbe, train: Split, test: Spli
     blocks = []
     for block, weights, block_energies in zip(probe.units, weights_by_axis, energies, strict=True):
         shares = {"weight_by_axis": _shares(weights**2), "energy_by_axis": _shares(block_energies)}
-        blocks.append({"block": int(block)} | shares | _tilt_as_json(_tilt(dictionary, block, train, test)))
+        blocks.append({"block": int(block)} | shares | _tilt_as_json(_tilt(block, train, test)))
 
     directions = {}
     if axes.shape[2] > 1:
         least_energy = 1e-6 * energies[:, :1] + 1e-300  # an axis may have none
         to_axes = stretches @ axes / np.sqrt(np.maximum(energies, least_energy))[:, None]
         for name, maps in (("dominant", to_axes[..., :1]), ("others", to_axes[..., 1:])):
-            refitted = fit(train.blocks, train.labels == POSITIVE, probe.units, maps)
-            directions[name] = auroc(refitted.scores(test.blocks), test.labels == POSITIVE)
+            refitted = logistic.fit(train.blocks, train.labels == POSITIVE, probe.units, maps)
+            directions[name] = auroc(predict([refitted], test.blocks)[:, 0], test.labels == POSITIVE)
 
     result: dict[str, Any] = {"blocks": blocks, "directions": directions}
-    if agreement := _agreement_with_activations(dictionary, train, test):
+    if agreement := _agreement_with_activations(train, test):
         result["tilts"] = agreement
     return result
 
 
-def _agreement_with_activations(dictionary: Dictionary, train: Split, test: Split) -> dict[str, Any] | None:
+def _agreement_with_activations(train: LabelledSplit, test: LabelledSplit) -> dict[str, Any] | None:
     """Asks whether the best blocks' tilts are parts of one direction: the difference between the classes' means."""
     is_positive = test.labels == POSITIVE
     is_negative = test.labels == NEGATIVE
     if test.dimensions is None or not is_negative.any():
         return None
     tilts = {}
-    for block in rank_by_class_difference(train.blocks, train.labels == POSITIVE)[:_MOST_TILTS_COMPARED]:
-        if tilt := _tilt(dictionary, block, train, test):
+    (best,) = logistic.choose_by_class_difference(
+        train.blocks, train.labels == POSITIVE, [_MOST_TILTS_COMPARED]
+    ).values()
+    for block in best:
+        if tilt := _tilt(block, train, test):
             tilts[block] = tilt
     if not tilts:
         return None
 
     standardised = test.dimensions.values
+    deviations = test.dimensions.deviations
     token_weights = is_positive / is_positive.sum() - is_negative / is_negative.sum()
-    difference = token_weights.astype(np.float32) @ standardised * test.deviations
-    subspaces = dictionary.subspaces[list(tilts)]
+    difference = token_weights.astype(np.float32) @ standardised * deviations
+    subspaces = train.data.dictionary.subspaces[list(tilts)]
     directions = np.einsum("nb,nbd->nd", [tilt.direction for tilt in tilts.values()], subspaces)
     along_difference = directions @ difference
     summed_tilts = np.array([tilt.fitted_size for tilt in tilts.values()]) @ directions
@@ -75,16 +79,16 @@ def _agreement_with_activations(dictionary: Dictionary, train: Split, test: Spli
         "blocks": len(tilts),
         "median_cosine_in_block": float(np.median(along_difference / np.linalg.norm(subspaces @ difference, axis=1))),
         "median_cosine": float(np.median(along_difference) / np.linalg.norm(difference)),
-        "assembled_auroc": auroc(standardised @ (summed_tilts * test.deviations).astype(np.float32), is_positive),
+        "assembled_auroc": auroc(standardised @ (summed_tilts * deviations).astype(np.float32), is_positive),
     }
 
 
-def _tilt(dictionary: Dictionary, block: int, train: Split, test: Split) -> Tilt | None:
-    def codes_in_spans(split: Split) -> LabelledCodes:
+def _tilt(block: int, train: LabelledSplit, test: LabelledSplit) -> Tilt | None:
+    def codes_in_spans(split: LabelledSplit) -> LabelledCodes:
         tokens, coordinates = split.blocks.block(block)
         labels = split.labels[tokens]
         in_span = labels >= NEGATIVE
-        return coordinates[in_span] @ dictionary.stretches[block], labels[in_span] == POSITIVE
+        return coordinates[in_span] @ split.data.dictionary.stretches[block], labels[in_span] == POSITIVE
 
     return measure_tilt(codes_in_spans(train), codes_in_spans(test))
 

@@ -1,20 +1,28 @@
 """Compares probes for any kind of label. Units and penalties are chosen on the training split only."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool
 
-from bsf_jax.analysis.probing import many_classes, numbers, two_classes
+from bsf_jax.analysis.probing.features import predict
+from bsf_jax.analysis.probing.many_classes import ManyClasses
+from bsf_jax.analysis.probing.numbers import Number
 from bsf_jax.analysis.probing.splits import LabelledTokens
+from bsf_jax.analysis.probing.task import Task
+from bsf_jax.analysis.probing.two_classes import Subsets, TwoClasses, compare_both_tasks
 from bsf_jax.errors import BsfError
 
 MOST_UNITS = 64
+_TASKS: dict[str, Callable[[LabelledTokens, int], Task]] = {
+    "two_classes": TwoClasses,
+    "many_classes": ManyClasses,
+    "number": Number,
+}
 
 
 def compare_probes(
-    data: LabelledTokens, units: int = 4, seed: int = 0, subsets: Mapping[str, Bool[np.ndarray, " N"]] | None = None
+    data: LabelledTokens, units: int = 4, seed: int = 0, subsets: Subsets | None = None
 ) -> dict[str, Any]:
     """Fits each kind of probe on half of the groups, and measures it on the other half.
 
@@ -43,13 +51,11 @@ def compare_probes(
     >>> Probe(dictionary, comparison).score([[0, 0, 0, 0, 3, 0]]).round()
     array([1980.])
     """
-    _check_budgets([units], "units")
+    _check_budget(units)
     if data.kind == "two_classes":
-        result = two_classes.compare(data, units, seed, subsets or {})
-    elif data.kind == "many_classes":
-        result = many_classes.compare(data, units, seed)
+        result = compare_both_tasks(data, units, seed, subsets or {})
     else:
-        result = numbers.compare(data, units, seed)
+        result = _TASKS[data.kind](data, seed).compare(units)
     return {"kind": data.kind, "units": units} | result
 
 
@@ -62,12 +68,17 @@ def sparse_probe_scores(data: LabelledTokens, budgets: Sequence[int], seed: int 
         The name of the `metric`, the held-out `scores` and the chosen `units` by budget, and the score of the
         largest budget with `shuffled` labels.
     """
-    _check_budgets(budgets, "budgets")
-    kinds = {"two_classes": two_classes, "many_classes": many_classes, "number": numbers}
-    return kinds[data.kind].sparse_scores(data, budgets, seed)
+    _check_budget(max(budgets))
+    task = _TASKS[data.kind](data, seed)
+    scores = {}
+    units = {}
+    for budget, probes in task.fit_main(task.y_train, budgets).items():
+        scores[budget] = task.score(predict(probes, task.test.blocks), task.y_test)
+        units[budget] = list(dict.fromkeys(int(unit) for probe in probes for unit in probe.units))
+    shuffled = task.score(*task.predict_shuffled(max(budgets)))
+    return {"metric": task.metric_name, "scores": scores, "units": units, "shuffled": shuffled}
 
 
-def _check_budgets(budgets: Sequence[int], name: str) -> None:
-    for budget in budgets:
-        if not isinstance(budget, int | np.integer) or not 1 <= budget <= MOST_UNITS:
-            raise BsfError(f"{name}: a probe reads from 1 to {MOST_UNITS} units, not {budget!r}.")
+def _check_budget(units: int) -> None:
+    if not isinstance(units, int | np.integer) or not 1 <= units <= MOST_UNITS:
+        raise BsfError(f"A probe reads from 1 to {MOST_UNITS} units, not {units!r}.")

@@ -1,4 +1,4 @@
-"""The inputs of a probe. A unit is what a probe takes or leaves whole: a block, a latent, or one dimension.
+"""A linear probe and its inputs. A unit is what a probe takes or leaves whole: a block, a latent, or one dimension.
 
 N is the number of tokens, G the number of units, and b the number of coordinates in each.
 """
@@ -6,7 +6,8 @@ N is the number of tokens, G the number of units, and b the number of coordinate
 import abc
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -18,6 +19,8 @@ from bsf_jax.formats.windows import edges_of, ranges
 
 FEWEST_ACTIVE_TOKENS = 10  # a block that is active on fewer tokens is never chosen
 _SMALLEST_VARIANCE = 1e-6  # as a share of the unit's energy; anything less is rounding error
+
+Choices = dict[int, Int[np.ndarray, " n"]]  # for each budget, the units chosen
 
 
 class Units(abc.ABC):
@@ -71,6 +74,7 @@ class DenseUnits(Units):
     """Units with one coordinate each, which every token has: the columns of a matrix."""
 
     values: Float[np.ndarray, "N G"]
+    deviations: Float[np.ndarray, " G"] | float = 1.0  # what each column was divided by
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -118,11 +122,6 @@ class SparseUnits(Units):
         entries = slice(self.edges[block], self.edges[block + 1])
         return self.tokens[entries], self.coordinates[entries].astype(np.float64)
 
-    def norms(self) -> "SparseUnits":
-        """Returns the same blocks with one coordinate each: the length of the code."""
-        lengths = np.sqrt(np.einsum("nb,nb->n", self.coordinates, self.coordinates))
-        return dataclasses.replace(self, coordinates=lengths[:, None])
-
     @functools.cached_property
     def second_moments(self) -> Float[np.ndarray, "G b b"]:
         num_tokens, num_blocks, size = self.shape
@@ -158,3 +157,21 @@ class SparseUnits(Units):
     def _entry_numbers(self) -> Int[np.ndarray, " entries"]:
         count = len(self.tokens)
         return np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
+
+
+class LinearProbe(NamedTuple):
+    """A weighted sum of a few units' coordinates, plus an intercept. For a logistic regression, it is the log odds."""
+
+    units: Int[np.ndarray, " n"]
+    weights: Float[np.ndarray, "n b"]  # on the coordinates as they are, not whitened
+    intercept: float
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the probe as plain lists and numbers."""
+        return {"units": self.units.tolist(), "weights": self.weights.tolist(), "intercept": self.intercept}
+
+
+def predict(probes: Sequence[LinearProbe], inputs: Units) -> Float[np.ndarray, "N probes"]:
+    """Returns each probe's sum for each token."""
+    sums = [inputs.columns(units, weights[..., None]).sum(1) + intercept for units, weights, intercept in probes]
+    return np.column_stack(sums)

@@ -8,6 +8,7 @@ are. A Newton step needs only that set's small Gram matrix, so the codes stay sp
 when the optimality conditions hold for all units, inside the working set and outside it.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +16,9 @@ import numpy as np
 import scipy
 from jaxtyping import Bool, Float, Int
 
-from bsf_jax.analysis.probing.features import Units
-from bsf_jax.analysis.probing.fitting import Choices
+from bsf_jax.analysis.probing.features import Choices, Units
 
+_log = logging.getLogger(__name__)
 TOLERANCE = 1e-2  # how far the optimality conditions may be violated, as a share of the penalty
 _PENALTY_RATIO = 0.8  # from one point of the path to the next
 _LAST_PENALTY = 1e-3  # as a share of the first
@@ -53,23 +54,21 @@ def lasso_path(inputs: Units, y: Bool[np.ndarray, " N"]) -> Iterator[PathPoint]:
         yield point
 
 
-def choose_by_lasso(inputs: Units, y: Bool[np.ndarray, " N"], budgets: Sequence[int]) -> tuple[Choices, float]:
-    """Returns the first units to switch on, for each budget, and the worst violation along the path.
+def choose_by_lasso(inputs: Units, y: Bool[np.ndarray, " N"], budgets: Sequence[int]) -> Choices:
+    """Returns the first units to switch on, for each budget.
 
     If a point has more units on than the budget, the strongest are taken. If the path ends with fewer, all are.
     """
     choices: Choices = {}
-    worst_violation = 0.0
     strongest_first = np.empty(0, int)
     for point in lasso_path(inputs, y):
         strongest_first = point.units[np.argsort(-np.linalg.norm(point.weights, axis=1))]
-        worst_violation = max(worst_violation, point.violation)
         for budget in budgets:
             if budget <= len(strongest_first):
                 choices.setdefault(budget, strongest_first[:budget])
         if len(choices) == len(budgets):
             break
-    return {budget: choices.get(budget, strongest_first) for budget in budgets}, worst_violation
+    return {budget: choices.get(budget, strongest_first) for budget in budgets}
 
 
 def _solve(
@@ -91,7 +90,8 @@ def _solve(
         violation = _violation(gradient, errors.sum(), working_set[is_on], weights[is_on], penalty)
         point = PathPoint(penalty, working_set[is_on], weights[is_on], intercept, violation)
         if violation <= TOLERANCE:
-            break
+            return point, gradient
+    _log.warning(f"The lasso stopped {point.violation:.0%} short of its optimum, so it may choose other units.")
     return point, gradient
 
 

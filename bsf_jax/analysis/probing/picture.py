@@ -5,25 +5,23 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from bsf_jax.analysis.dictionary import Dictionary
-from bsf_jax.analysis.probing.splits import Split
+from bsf_jax.analysis.probing.splits import LabelledSplit
 
 _MOST_POINTS = 1500
 
 
 def picture_of(
-    dictionary: Dictionary,
     block: int,
-    train: Split,
+    train: LabelledSplit,
     train_classes: Int[np.ndarray, " n"],
-    test: Split,
+    test: LabelledSplit,
     predictions: Float[np.ndarray, " m"] | None = None,
 ) -> dict[str, Any]:
     """Returns a sample of the test tokens on which a block fires, with their places in a plane of the block.
 
     The plane is the one in which the training classes' mean codes spread most. Distances in it are true ones.
     """
-    stretch = dictionary.stretches[block]
+    stretch = train.data.dictionary.stretches[block]
     tokens, codes = train.blocks.block(block)
     plane = _plane(codes @ stretch, train_classes[tokens])
     tokens, codes = test.blocks.block(block)

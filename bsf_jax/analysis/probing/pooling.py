@@ -1,10 +1,19 @@
-"""Makes one example of a span of tokens."""
+"""Makes examples of some tokens' codes: one of each token, or one of each span."""
+
+import dataclasses
 
 import numpy as np
 from jaxtyping import Int
 
 from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.windows import ranges
+
+
+def rows_of(codes: PackedCodes, rows: Int[np.ndarray, " n"]) -> PackedCodes:
+    """Returns the codes of these rows."""
+    entries = ranges(codes.edges[rows], codes.edges[rows + 1])
+    ids = codes.token_ids[rows], codes.document_ids[rows], codes.positions[rows]
+    return PackedCodes(codes.counts[rows], codes.blocks[entries], codes.coordinates[entries], codes.kept[rows], *ids)
 
 
 def pool(codes: PackedCodes, spans: list[Int[np.ndarray, " n"]]) -> PackedCodes:
@@ -24,13 +33,9 @@ def pool(codes: PackedCodes, spans: list[Int[np.ndarray, " n"]]) -> PackedCodes:
     _, firsts = np.unique(pairs[strongest_first], return_index=True)
     chosen = strongest_first[firsts]  # in the order of the spans
 
-    last_rows = np.array([span[-1] for span in spans], int)
-    return PackedCodes(
+    return dataclasses.replace(
+        rows_of(codes, np.array([span[-1] for span in spans], int)),
         counts=np.bincount(span_of_entry[chosen], minlength=len(spans)),
         blocks=codes.blocks[entries[chosen]],
         coordinates=codes.coordinates[entries[chosen]],
-        kept=np.ones(len(spans), bool),
-        token_ids=codes.token_ids[last_rows],
-        document_ids=codes.document_ids[last_rows],
-        positions=codes.positions[last_rows],
     )

@@ -9,10 +9,10 @@ import scipy
 from jaxtyping import Bool, Float
 
 from bsf_jax.analysis.dictionary import Dictionary, load_dictionary
-from bsf_jax.analysis.probing.features import SparseUnits
-from bsf_jax.analysis.probing.fitting import LinearProbe
-from bsf_jax.analysis.probing.many_classes import class_scores
+from bsf_jax.analysis.probing import earlier_releases
+from bsf_jax.analysis.probing.features import LinearProbe, SparseUnits, predict
 from bsf_jax.analysis.probing.pooling import pool
+from bsf_jax.analysis.probing.results import saved_probes, tasks_of
 from bsf_jax.analysis.probing.splits import encode_unnamed, is_token
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
@@ -20,12 +20,9 @@ from bsf_jax.formats.codes import DICTIONARY, PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.readers.label_words import LabelKind
 
-# Versions 1 and 2 always have two classes. Version 1 does not name them: it detects what is not supported.
-# Up to version 3, a probe was fitted without the tokens that its dictionary masks.
 FORMAT_VERSION = 4
 HEADER = "probe.json"
 FIGURE = "probe.png"
-_FIRST_VERSION_CLASSES = {"positive": "not supported (0, false or no)", "negative": "supported (1, true or yes)"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +43,7 @@ class Probe:
     @property
     def kind(self) -> LabelKind:
         """What it predicts: "two_classes", "many_classes" or "number"."""
-        return self.comparison.get("kind", "two_classes")
+        return self.comparison["kind"]
 
     @property
     def classes(self) -> list[str]:
@@ -58,12 +55,12 @@ class Probe:
     @property
     def positive(self) -> str:
         """Of two classes, the one whose chance the probe gives."""
-        return self._side("positive", "not supported")
+        return self._side("positive")
 
     @property
     def negative(self) -> str:
         """Of two classes, the one that the task `claims_only` tells the positive one from."""
-        return self._side("negative", "supported")
+        return self._side("negative")
 
     @property
     def is_pooled(self) -> bool:
@@ -73,22 +70,19 @@ class Probe:
     @property
     def tasks(self) -> list[str]:
         """The tasks that it can score. The first is the default."""
-        if self.kind == "two_classes":
-            return list(self.comparison["tasks"])
-        return ["chances"] if self.kind == "many_classes" else ["prediction"]
+        return list(tasks_of(self.comparison))
 
     @property
     def blocks(self) -> list[int]:
         """The blocks that the probe reads."""
-        return sorted({int(block) for task in self.tasks for fit in self._linear_probes(task) for block in fit.units})
+        tasks = tasks_of(self.comparison).values()
+        return sorted({block for task in tasks for probe in saved_probes(task) for block in probe["units"]})
 
     @property
     def named_blocks(self) -> list[int]:
         """The blocks that the probe reads, and the others that its comparison names."""
-        blocks = set(self.blocks)
-        blocks.update(self.comparison.get("shared_blocks", []))
-        blocks.update(row["block"] for row in self.comparison.get("blocks", []))
-        return sorted(blocks)
+        listed = [row["block"] for row in self.comparison.get("blocks", [])]
+        return sorted({*self.blocks, *listed, *self.comparison.get("shared_blocks", [])})
 
     def keeps(self, x: Float[np.ndarray, "N d"]) -> Bool[np.ndarray, " N"]:
         """Says which rows of raw activations get a score: all but rows of zeros.
@@ -133,7 +127,9 @@ class Probe:
         if task not in self.tasks:
             raise BsfError(f"The probe has no task {task!r}. It has {', '.join(self.tasks)}.")
         blocks = SparseUnits.of_codes(codes, len(self.dictionary.frames), np.arange(len(codes.kept)))
-        sums = class_scores(self._linear_probes(task), blocks)
+        saved = saved_probes(tasks_of(self.comparison)[task])
+        probes = [LinearProbe(np.array(each["units"]), np.array(each["weights"]), each["intercept"]) for each in saved]
+        sums = predict(probes, blocks)
         if self.kind == "two_classes":
             scores = scipy.special.expit(sums[:, 0])
         elif self.kind == "many_classes":  # each class's chance against the rest, scaled so that they sum to 1
@@ -150,19 +146,10 @@ class Probe:
         header = {**self.comparison, "format_version": FORMAT_VERSION, "dictionary": self.dictionary.digest}
         files.write_json(paths.to_path(path) / HEADER, header)
 
-    def _linear_probes(self, task: str) -> list[LinearProbe]:
-        if self.kind == "two_classes":
-            holders = [self.comparison["tasks"][task]]
-        elif self.kind == "many_classes":
-            holders = self.comparison["by_class"]
-        else:
-            holders = [self.comparison]
-        return [LinearProbe.from_json(holder["probe"]) for holder in holders]
-
-    def _side(self, side: str, default: str) -> str:
+    def _side(self, side: str) -> str:
         if self.kind != "two_classes":
             raise BsfError(f"Only a probe for two classes has a {side} one. The kind of this probe is {self.kind!r}.")
-        return self.comparison.get(side, default)
+        return self.comparison[side]
 
 
 def check_free(path: paths.PathLike) -> None:
@@ -183,12 +170,8 @@ def load_probe(path: paths.PathLike) -> Probe:
         raise BsfError(f"{folder} has no {HEADER}. `bsf probe --labels ... --out` writes one.")
     header = files.read_json(folder / HEADER)
     version = header.get("format_version") if isinstance(header, dict) else None
-    if version not in range(1, FORMAT_VERSION + 1):
+    if not isinstance(version, int) or version not in range(1, FORMAT_VERSION + 1):
         raise BsfError(
             f"{folder / HEADER} has format version {version}, and this release of bsf_jax reads up to {FORMAT_VERSION}."
         )
-    if version == 1:
-        header |= _FIRST_VERSION_CLASSES
-    if version in (1, 2, 3):
-        header["uses_mask"] = True
-    return Probe(load_dictionary(folder), header)
+    return Probe(load_dictionary(folder), earlier_releases.completed(header, version))

@@ -6,16 +6,14 @@ import numpy as np
 import scipy
 from jaxtyping import Bool, Float, Int
 
-from bsf_jax.analysis.dictionary import slices
-from bsf_jax.analysis.probing.features import Units
-from bsf_jax.analysis.probing.fitting import Choices, LinearProbe
+from bsf_jax.analysis.probing.features import Choices, LinearProbe, Units
 
 _DENSE_PENALTIES = (10.0, 1.0, 0.1, 1e-2, 1e-3)  # L2, on the mean loss
 _ASSUMED_NOISE = 1e-3  # its variance, as a share of the unit's energy
 _LOOKUP_PRIOR = 0.5  # the mean of all labels counts as this many more examples of each token
 
 
-def regress(inputs: Units, y: Float[np.ndarray, " N"], chosen: Int[np.ndarray, " n"]) -> LinearProbe:
+def fit(inputs: Units, y: Float[np.ndarray, " N"], chosen: Int[np.ndarray, " n"]) -> LinearProbe:
     """Fits a linear regression on the chosen units, with a light L2 penalty."""
     whitened_weights, intercepts, _ = _least_squares(inputs, chosen, y[:, None])
     weights = np.einsum("nbc,nc->nb", inputs.whitening[chosen], whitened_weights.reshape(len(chosen), -1))
@@ -30,12 +28,13 @@ def explained_variance(inputs: Units, targets: Float[np.ndarray, "N c"]) -> Floa
     return explained
 
 
-def choose_greedily(inputs: Units, targets: Float[np.ndarray, "N c"], budgets: Sequence[int]) -> Choices:
+def choose_greedily(inputs: Units, y: Float[np.ndarray, "N ..."], budgets: Sequence[int]) -> Choices:
     """Adds one unit at a time: the one that explains most of what the others leave unexplained.
 
     This is orthogonal matching pursuit with whole units. It stops early if no unit explains anything more.
     """
     chosen = np.empty(0, int)
+    targets = y.reshape(len(y), -1)
     errors = targets
     for _ in range(max(budgets)):
         explained = explained_variance(inputs, errors)
@@ -47,22 +46,21 @@ def choose_greedily(inputs: Units, targets: Float[np.ndarray, "N c"], budgets: S
     return {budget: chosen[:budget] for budget in budgets}
 
 
-def regress_densely(
+def fit_dense(
     x: Float[np.ndarray, "N d"], y: Float[np.ndarray, " N"], in_validation: Bool[np.ndarray, " N"]
 ) -> Float[np.ndarray, " d"]:
     """Returns the weights of a ridge regression, with the penalty that is best on the validation rows.
 
     The columns of `x` must be standardised. The weights predict how far `y` is from its mean.
     """
+    from sklearn.linear_model import ridge_regression
+
     centred = (y - y.mean()).astype(np.float32)
-    gram, products = _moments(x, centred, np.flatnonzero(~in_validation))
-    validation_errors = {}
-    for penalty in _DENSE_PENALTIES:
-        weights = _ridge(gram, products, penalty * len(y)).astype(np.float32)
-        validation_errors[penalty] = np.square(x @ weights - centred)[in_validation].sum()
-    best_penalty = min(validation_errors, key=validation_errors.__getitem__)
-    more_gram, more_products = _moments(x, centred, np.flatnonzero(in_validation))
-    return _ridge(gram + more_gram, products + more_products, best_penalty * len(y)).astype(np.float32)
+    penalties = len(y) * np.array(_DENSE_PENALTIES)
+    copies = np.tile(centred[~in_validation, None], len(penalties))  # so that all penalties share one Gram matrix
+    weights = ridge_regression(x[~in_validation], copies, penalties)
+    validation_errors = np.square(x @ weights.T - centred[:, None])[in_validation].sum(0)
+    return ridge_regression(x, centred, penalties[validation_errors.argmin()])
 
 
 def look_up(
@@ -94,27 +92,7 @@ def _least_squares(
     # direction a huge weight, and then predicts wildly on new text. This penalty acts like a little noise in the codes.
     energies = np.einsum("nbb->n", inputs.second_moments[chosen])
     noise = _ASSUMED_NOISE * energies[:, None] * np.square(whitening).sum(1)
-    weights = _ridge(gram, x.T @ (targets - targets.mean(0)), 1 + len(targets) * noise.ravel())
+    gram += np.diag(1 + len(targets) * noise.ravel())
+    weights = scipy.linalg.cho_solve(scipy.linalg.cho_factor(gram), x.T @ (targets - targets.mean(0)))
     intercepts = targets.mean(0) - centre @ weights
     return weights, intercepts, targets - x @ weights - intercepts
-
-
-def _moments(
-    x: Float[np.ndarray, "N d"], y: Float[np.ndarray, " N"], rows: Int[np.ndarray, " n"]
-) -> tuple[Float[np.ndarray, "d d"], Float[np.ndarray, " d"]]:
-    """Returns x.T @ x and x.T @ y over these rows."""
-    width = x.shape[1]
-    gram = np.zeros((width, width))
-    products = np.zeros(width)
-    for part in slices(len(rows), width):
-        some = x[rows[part]]
-        gram += some.T @ some
-        products += y[rows[part]] @ some
-    return gram, products
-
-
-def _ridge(
-    gram: Float[np.ndarray, "m m"], products: np.ndarray, penalty: float | Float[np.ndarray, " m"]
-) -> np.ndarray:
-    factor = scipy.linalg.cho_factor(gram + penalty * np.eye(len(gram)))
-    return scipy.linalg.cho_solve(factor, products)

@@ -1,6 +1,7 @@
 """Labelled tokens, and their split into training and test data."""
 
 import dataclasses
+import functools
 import typing
 from collections.abc import Sequence
 
@@ -78,10 +79,6 @@ class LabelledTokens:
             dictionary, codes, np.asarray(labels), np.asarray(groups), positions, np.asarray(x), None, kind, classes
         )
 
-    def without_baselines(self) -> "LabelledTokens":
-        """Returns the same tokens with no raw activations and no SAE, for a probe that reads only blocks."""
-        return dataclasses.replace(self, residuals=None, sae=None)
-
     def in_test(self, seed: int) -> Bool[np.ndarray, " N"]:
         """Says which tokens are in the test split, which is a random half of the groups."""
         names, group_numbers = np.unique(self.groups, return_inverse=True)
@@ -103,19 +100,52 @@ class LabelledTokens:
             raise BsfError(f"labels go up to {highest}, and classes has only {len(self.classes)} names.")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Split:
-    """The training tokens or the test tokens, in each form that a probe may read."""
+class LabelledSplit:
+    """The training tokens or the test tokens, in each form that a probe may read. A form is made when it is needed."""
 
-    rows: Int[np.ndarray, " n"]  # of the `LabelledTokens`
-    labels: np.ndarray
-    groups: Int[np.ndarray, " n"]
-    token_ids: Int[np.ndarray, " n"]
-    blocks: SparseUnits
-    latents: SparseUnits | None  # the SAE's
-    dimensions: DenseUnits | None  # of the activations, standardised with the training split's statistics
-    deviations: Float[np.ndarray, " d"] | None  # what each dimension was divided by
-    positions: DenseUnits  # a token's position, and its logarithm
+    def __init__(self, data: LabelledTokens, rows: Int[np.ndarray, " n"], training_rows: Int[np.ndarray, " m"]):
+        self.data = data
+        self.rows = rows
+        self.labels = data.labels[rows]
+        self.groups = data.groups[rows]
+        self.token_ids = data.codes.token_ids[rows]
+        positions = data.positions[rows]
+        self.positions = DenseUnits(np.column_stack([positions, np.log1p(positions)]).astype(np.float32))
+        self._training_rows = training_rows
+
+    @functools.cached_property
+    def blocks(self) -> SparseUnits:
+        """The dictionary's codes."""
+        return SparseUnits.of_codes(self.data.codes, len(self.data.dictionary.frames), self.rows)
+
+    @functools.cached_property
+    def norms(self) -> SparseUnits:
+        """The same blocks with one coordinate each: the length of the code."""
+        lengths = np.sqrt(np.einsum("nb,nb->n", self.blocks.coordinates, self.blocks.coordinates))
+        return dataclasses.replace(self.blocks, coordinates=lengths[:, None])
+
+    @functools.cached_property
+    def latents(self) -> SparseUnits | None:
+        """The SAE's codes, if there is one."""
+        if not self.data.sae:
+            return None
+        sae, codes = self.data.sae
+        return SparseUnits.of_codes(codes, len(sae.frames), self.rows)
+
+    @functools.cached_property
+    def dimensions(self) -> DenseUnits | None:
+        """The activations, if they are known, standardised with the training split's statistics."""
+        x = self.data.residuals
+        if x is None:
+            return None
+        sample = x[self._training_rows[:: 1 + len(self._training_rows) // _TOKENS_TO_STANDARDISE_BY]].astype(np.float32)
+        mean = sample.mean(0)
+        deviations = sample.std(0)
+        deviations[deviations == 0] = 1
+        standardised = np.empty((len(self.rows), x.shape[1]), np.float32)
+        for part in slices(*standardised.shape):
+            standardised[part] = (x[self.rows[part]].astype(np.float32) - mean) / deviations
+        return DenseUnits(standardised, deviations)
 
     @property
     def in_validation(self) -> Bool[np.ndarray, " n"]:
@@ -123,9 +153,16 @@ class Split:
         _, group_numbers = np.unique(self.groups, return_inverse=True)
         return group_numbers % 4 == 0
 
-    def shares_tokens_with(self, other: "Split") -> bool:
-        """Says whether some token is in both splits. If none is, a probe cannot gain by remembering tokens."""
-        return bool(np.isin(self.token_ids[self.token_ids >= 0], other.token_ids).any())
+
+def split_in_two(
+    data: LabelledTokens, is_used: Bool[np.ndarray, " N"], seed: int
+) -> tuple[LabelledSplit, LabelledSplit]:
+    """Returns the training split and the test split of the tokens that are used and kept."""
+    in_test = data.in_test(seed)
+    is_used = is_used & data.codes.kept
+    training_rows = np.flatnonzero(is_used & ~in_test)
+    test_rows = np.flatnonzero(is_used & in_test)
+    return LabelledSplit(data, training_rows, training_rows), LabelledSplit(data, test_rows, training_rows)
 
 
 def is_token(dictionary: Dictionary, x: Float[np.ndarray, "N d"]) -> Bool[np.ndarray, " N"]:
@@ -148,54 +185,3 @@ def check_enough_groups(count: int) -> None:
             f"The labels cover {count} documents or topics, and holding half of them out needs {FEWEST_GROUPS}. "
             "Label more, or name a field with more values in --group-by, such as the text's own."
         )
-
-
-def split_rows(
-    data: LabelledTokens, is_used: Bool[np.ndarray, " N"], seed: int
-) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " m"]]:
-    """Returns the training rows and the test rows, among the tokens that are used and kept."""
-    in_test = data.in_test(seed)
-    is_used = is_used & data.codes.kept
-    return np.flatnonzero(is_used & ~in_test), np.flatnonzero(is_used & in_test)
-
-
-def make_splits(
-    data: LabelledTokens, train_rows: Int[np.ndarray, " n"], test_rows: Int[np.ndarray, " m"]
-) -> tuple[Split, Split]:
-    """Returns the training split and the test split."""
-    mean = None
-    deviations = None
-    if data.residuals is not None:
-        stride = 1 + len(train_rows) // _TOKENS_TO_STANDARDISE_BY
-        sample = data.residuals[train_rows[::stride]].astype(np.float32)
-        mean = sample.mean(0)
-        deviations = sample.std(0)
-        deviations[deviations == 0] = 1
-    return _split_of(data, train_rows, mean, deviations), _split_of(data, test_rows, mean, deviations)
-
-
-def _split_of(
-    data: LabelledTokens, rows: Int[np.ndarray, " n"], mean: np.ndarray | None, deviations: np.ndarray | None
-) -> Split:
-    latents = None
-    if data.sae:
-        sae, sae_codes = data.sae
-        latents = SparseUnits.of_codes(sae_codes, len(sae.frames), rows)
-    dimensions = None
-    if data.residuals is not None:
-        standardised = np.empty((len(rows), data.residuals.shape[1]), np.float32)
-        for part in slices(*standardised.shape):
-            standardised[part] = (data.residuals[rows[part]].astype(np.float32) - mean) / deviations
-        dimensions = DenseUnits(standardised)
-    positions = data.positions[rows]
-    return Split(
-        rows=rows,
-        labels=data.labels[rows],
-        groups=data.groups[rows],
-        token_ids=data.codes.token_ids[rows],
-        blocks=SparseUnits.of_codes(data.codes, len(data.dictionary.frames), rows),
-        latents=latents,
-        dimensions=dimensions,
-        deviations=deviations,
-        positions=DenseUnits(np.column_stack([positions, np.log1p(positions)]).astype(np.float32)),
-    )

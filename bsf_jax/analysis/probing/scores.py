@@ -1,4 +1,4 @@
-"""AUROC, and confidence intervals from a bootstrap over groups of tokens."""
+"""The scores of a probe, and confidence intervals from a bootstrap over groups of tokens."""
 
 import numpy as np
 import scipy
@@ -19,6 +19,22 @@ def auroc(scores: Float[np.ndarray, " N"], y: Bool[np.ndarray, " N"]) -> float:
     return float((mean_positive_rank - lowest_possible) / (~y).sum())
 
 
+def r_squared(predictions: Float[np.ndarray, " N"], y: Float[np.ndarray, " N"]) -> float:
+    """Returns the share of the variance of `y` that the predictions explain. It is negative if the mean does better.
+
+    >>> r_squared(np.array([1.0, 2.0, 4.0]), np.array([1.0, 2.0, 3.0]))
+    0.5
+    """
+    return float(1 - np.square(predictions - y).sum() / np.square(y - y.mean()).sum())
+
+
+def spearman(predictions: Float[np.ndarray, " N"], y: Float[np.ndarray, " N"]) -> float | None:
+    """Returns the rank correlation, or None if either side is constant."""
+    if len(y) < 2 or not np.ptp(predictions) or not np.ptp(y):
+        return None
+    return float(scipy.stats.spearmanr(predictions, y).statistic)
+
+
 class Bootstrap:
     """Draws whole groups with replacement, since the tokens of one document are not independent.
 
@@ -29,7 +45,7 @@ class Bootstrap:
         names, self._groups = np.unique(groups, return_inverse=True)
         count = len(names)
         times_drawn = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), _DRAWS)
-        self._times_drawn = times_drawn.astype(np.float32)  # [draws, groups]
+        self.times_drawn = times_drawn.astype(np.float32)  # [draws, groups]
 
     def aurocs(self, scores: Float[np.ndarray, " N"], y: Bool[np.ndarray, " N"]) -> Float[np.ndarray, " draws"]:
         """Returns each draw's AUROC, or NaN if it has one class only.
@@ -53,14 +69,14 @@ class Bootstrap:
         return 1 - self._sums((predictions - y) ** 2) / np.where(variation > 1e-9 * squares, variation, np.nan)
 
     def _sums(self, values: Float[np.ndarray, " N"]) -> Float[np.ndarray, " draws"]:
-        return self._times_drawn @ np.bincount(self._groups, values)
+        return self.times_drawn @ np.bincount(self._groups, values)
 
     def _histograms(
         self, bins: Int[np.ndarray, " N"], is_counted: Bool[np.ndarray, " N"]
     ) -> Float[np.ndarray, "draws bins"]:
         places = (self._groups[is_counted], bins[is_counted])
-        shape = (self._times_drawn.shape[1], _SCORE_BINS)
-        return self._times_drawn @ scipy.sparse.csr_array((np.ones(is_counted.sum()), places), shape)
+        shape = (self.times_drawn.shape[1], _SCORE_BINS)
+        return self.times_drawn @ scipy.sparse.csr_array((np.ones(is_counted.sum()), places), shape)
 
 
 def interval(draws: Float[np.ndarray, " draws"]) -> list[float]:
