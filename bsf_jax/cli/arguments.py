@@ -96,6 +96,11 @@ def count_from(least: int, most: int = 2**20) -> Callable[[str], int]:
     return count
 
 
+def add_count(parser: Any, flag: str, default: int, help: str, least: int = 1, most: int = 2**20) -> None:
+    """Adds a flag for a whole number in a range. Its help ends with its default."""
+    parser.add_argument(flag, type=count_from(least, most), default=default, help=f"{help} (default: {default})")
+
+
 def share(text: str) -> float:
     """Parses a number strictly between 0 and 1, for argparse."""
     if not 0 < float(text) < 1:

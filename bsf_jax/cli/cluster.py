@@ -7,15 +7,9 @@ from bsf_jax.cli import studies
 from bsf_jax.cli.arguments import table
 from bsf_jax.cli.legends import legend
 from bsf_jax.errors import BsfError
+from bsf_jax.report.columns import CLUSTERING, cells, meanings
 
-_COLUMNS = {
-    "Labelled": "How many blocks have a domain.",
-    "Same domain": "How often one of a block's ten nearest labelled blocks has the same domain.",
-    "Chance": "How often any two labelled blocks have the same domain.",
-    "Enrichment": "Same domain divided by chance. At 1, domains do not cluster.",
-    "Shuffled": "The control: the range of 95% of the enrichments when the domains are shuffled among the blocks.",
-    "Over training": "The enrichment of each of the run's snapshots, earliest first, and then of the final dictionary.",
-}
+_OVER_TRAINING = "The enrichment of each of the run's snapshots, earliest first, and then of the final dictionary."
 
 
 def add_parsers(commands: Any) -> None:
@@ -61,20 +55,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def format_result(result: dict[str, Any]) -> str:
     """Returns the result as a table with a legend."""
+    columns = meanings(CLUSTERING) | {"Over training": _OVER_TRAINING}
     rows = [
-        [
-            path,
-            f"{row['labelled']:,}",
-            f"{row['agreement']:.1%}",
-            f"{row['chance']:.1%}",
-            f"{row['enrichment']:.2f}",
-            "{:.2f} to {:.2f}".format(*row["shuffled"]),
-            " ".join(f"{enrichment:.2f}" for _, enrichment in row["over_training"]),
-        ]
+        [path, *cells(row, CLUSTERING), " ".join(f"{enrichment:.2f}" for _, enrichment in row["over_training"])]
         for path, row in result["codes"].items()
     ]
     source = "those of the documents" if result["labels"] == "documents" else result["labels"]
-    return "\n".join([table(["Codes", *_COLUMNS], rows), legend(_COLUMNS), "", f"The domains are {source}."])
+    return "\n".join([table(["Codes", *columns], rows), legend(columns), "", f"The domains are {source}."])
 
 
 def _domains(arguments: argparse.Namespace, path: str, encoded: Any, embed: Any) -> list[str | None]:

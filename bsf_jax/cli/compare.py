@@ -3,8 +3,9 @@
 import argparse
 from typing import Any
 
-from bsf_jax.cli.arguments import add_request, cell, count_from, request_in, table
+from bsf_jax.cli.arguments import add_count, add_request, cell, request_in, table
 from bsf_jax.cli.legends import legend
+from bsf_jax.errors import BsfError
 
 _MEANINGS = {
     "Best match": "For each block of the first dictionary, the block of the second that overlaps it most.",
@@ -21,12 +22,7 @@ def add_parsers(commands: Any) -> None:
     parser.add_argument("first", help="the dictionary whose blocks are looked for: an export, a workdir or its codes")
     parser.add_argument("second", help="the dictionary in which they are looked for; it must read the same activations")
     parser.add_argument("--out", metavar="FILE.csv", help="also save a table with a row for each block of the first")
-    parser.add_argument(
-        "--tokens",
-        type=count_from(0, 2**32),
-        default=2**17,
-        help="how many tokens to measure shared firing on; 0 skips it (default: 131072)",
-    )
+    add_count(parser, "--tokens", 2**17, "how many tokens to measure shared firing on; 0 skips it", least=0, most=2**32)
     add_request(parser)
 
 
@@ -34,7 +30,6 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Runs the command, and returns its result."""
     from bsf_jax.analysis import load_dictionary
     from bsf_jax.analysis.measures.agreement import CLEAR_MARGIN
-    from bsf_jax.errors import BsfError
     from bsf_jax.evaluation.agreement import compare_pairs
 
     if arguments.out and not arguments.out.lower().endswith(".csv"):

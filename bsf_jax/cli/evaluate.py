@@ -6,12 +6,12 @@ import functools
 from pathlib import PurePath
 from typing import Any
 
-from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import add_request, count_from, request_in, share
-from bsf_jax.cli.eval_tables import format_evaluation
+from bsf_jax.cli import eval_tables, studies
+from bsf_jax.cli.arguments import add_count, add_request, request_in, share
 from bsf_jax.cli.label_flags import add_label_flags, label_flags_given, label_options_in
 from bsf_jax.errors import BsfError
 
+format_result = eval_tables.format_evaluation
 _LABELS_TEXT_FLAG = "--labels-text-field"  # beside --text, --text-field is for those files
 
 
@@ -24,24 +24,16 @@ def add_parsers(commands: Any) -> None:
         help="exports, workdirs, sweeps, folders of codes, other tools' folders, or Hub repositories",
     )
     add_request(parser)
-    parser.add_argument(
-        "--tokens", type=count_from(2, 2**32), default=2**17, help="the most tokens to evaluate on (default: 131072)"
-    )
-    parser.add_argument(
-        "--splice-tokens",
-        type=count_from(0, 2**32),
-        default=2**13,
-        help="how many tokens to use for the spliced loss, which runs the language model; 0 skips it (default: 8192)",
-    )
+    add_count(parser, "--tokens", 2**17, "the most tokens to evaluate on", least=2, most=2**32)
+    spliced = "how many tokens to use for the spliced loss, which runs the language model; 0 skips it"
+    add_count(parser, "--splice-tokens", 2**13, spliced, least=0, most=2**32)
     parser.add_argument(
         "--refit", action="store_true", help="also measure each dictionary with its codes refitted by least squares"
     )
     parser.add_argument(
         "--distortion", type=share, default=0.1, help="the FVU at which description lengths are given (default: 0.1)"
     )
-    parser.add_argument(
-        "--batch-size", type=count_from(1), default=1024, help="how many tokens to encode at once (default: 1024)"
-    )
+    add_count(parser, "--batch-size", 1024, "how many tokens to encode at once")
     _add_measures(parser.add_argument_group("more measures, of what the units (blocks or latents) are good for"))
     add_label_flags(parser, _LABELS_TEXT_FLAG)
     parser.set_defaults(text_field=None)  # so that it is known whether it was given
@@ -73,22 +65,11 @@ def _add_measures(group: Any) -> None:
         "this downloads a small embedding model, and needs PyTorch",
     )
     studies.add_embedder(group)
-    group.add_argument(
-        "--units", type=count_from(1, 16), default=4, help="how many units --members and --labels read (default: 4)"
-    )
-    group.add_argument(
-        "--count", type=count_from(1), default=100, help="how many units --interpretability scores (default: 100)"
-    )
-    group.add_argument(
-        "--encode-tokens",
-        type=count_from(1, 2**32),
-        default=10**6,
-        help="how many tokens to encode for --members and --interpretability, unless a dictionary is given as a "
-        "folder of codes (default: 1e6)",
-    )
-    group.add_argument(
-        "--seed", type=count_from(0, 2**32), default=0, help="decides which documents these hold out (default: 0)"
-    )
+    add_count(group, "--units", 4, "how many units --members and --labels read", most=16)
+    add_count(group, "--count", 100, "how many units --interpretability scores")
+    encoded = "how many tokens to encode for --members and --interpretability, for a dictionary with no saved codes"
+    add_count(group, "--encode-tokens", 10**6, encoded, most=2**32)
+    add_count(group, "--seed", 0, "decides which documents these hold out", least=0, most=2**32)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -111,11 +92,6 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if any(is_sweep(name) for name in arguments.dictionaries):
         return evaluate_sweeps(arguments.dictionaries, evaluate)
     return evaluate({name: load_dictionary(name) for name in arguments.dictionaries})
-
-
-def format_result(result: dict[str, Any]) -> str:
-    """Returns the result as a table with a legend."""
-    return format_evaluation(result)
 
 
 def _measures_in(arguments: argparse.Namespace) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bsf_jax.cli import encode, harvest, sweep, train
-from bsf_jax.cli.arguments import count_from, overrides_in, pair
+from bsf_jax.cli.arguments import add_count, count_from, overrides_in, pair
 from bsf_jax.config import (
     FIELDS,
     check_count,
@@ -36,9 +36,9 @@ def add_parsers(commands: Any) -> None:
     """Adds the command, with a parser for each launcher."""
     launch = commands.add_parser("launch", help="run train, harvest, encode or sweep on a cluster, or on several GPUs")
     launchers = launch.add_subparsers(required=True, dest="launcher", metavar="LAUNCHER")
-    add = launchers.add_parser("local", help="run it as processes on this machine").add_argument
-    add("--processes", type=count_from(1, 256), default=1, help="1 uses all GPUs (default); several take one each")
-    add("--restarts", type=count_from(0), default=3, help="how many times to restart after a fault (default: 3)")
+    here = launchers.add_parser("local", help="run it as processes on this machine")
+    add_count(here, "--processes", 1, "1 uses all GPUs; several take one each", most=256)
+    add_count(here, "--restarts", 3, "how many times to restart after a crash or a passing fault", least=0)
     for name, (scheduler, summary) in _SCHEDULERS.items():
         _add_flags(launchers.add_parser(name, help=summary), scheduler)
     job = "after --: the arguments of `bsf train`, or the word harvest, encode or sweep with its arguments"

@@ -5,20 +5,24 @@ import contextlib
 import logging
 from typing import Any
 
-from bsf_jax.cli.arguments import add_config, cell, count_from, pair, table
+from bsf_jax.cli.arguments import add_config, add_count, pair, table
+from bsf_jax.cli.legends import legend
 from bsf_jax.errors import BAD_INPUT, CANCELLED, STOPPED, BsfError, Cancelled, Stopped, exit_code_of
 from bsf_jax.formats.paths import to_path
 from bsf_jax.jobs.local import run_locally
 from bsf_jax.jobs.preflight import Devices
+from bsf_jax.report.columns import Column, cells, meanings
 
 _log = logging.getLogger(__name__)
 _RESTARTS = 3  # of each task, after a passing fault or a crash
-_COLUMNS = ("State", "Active blocks", "Active latents", "Held-out FVU", "Best", "Dead", "Cause of failure")
-_LEGEND = """\
-Active blocks, Active latents: how many a token uses, on average. A latent is one dimension of a block.
-Held-out FVU: the fraction of variance unexplained on tokens that were not trained on. 0 is perfect.
-Best: * marks the lowest FVU among the runs with as many active latents, at the same site and on the same data.
-Dead: the share of blocks that no longer fire."""
+_COLUMNS = {
+    "state": Column("State", "{}", "As `bsf status` gives it."),
+    "active_blocks": Column("Active blocks", "{:.5g}", "How many blocks a token uses, on average."),
+    "active_latents": Column("Active latents", "{:.5g}", "The total dimensions of those blocks."),
+    "eval_fvu": Column("Held-out FVU", "{:.4f}", "The fraction of variance unexplained on new tokens. 0 is perfect."),
+    "best": Column("Best", "*", "The lowest FVU among the runs with as many active latents, at the same site."),
+    "dead": Column("Dead", "{:.1%}", "The share of blocks that no longer fire."),
+}
 
 
 def add_parsers(commands: Any) -> None:
@@ -40,12 +44,7 @@ def add_parsers(commands: Any) -> None:
         metavar="FIELD=A,B",
         help="a config field and the values to try, such as model.k=8,16; repeat it to try every combination",
     )
-    parser.add_argument(
-        "--together",
-        type=count_from(1),
-        default=8,
-        help="when training from text, how many runs may share one pass of the language model (default: 8)",
-    )
+    add_count(parser, "--together", 8, "when training from text, how many runs may share one pass of the model")
     parser.add_argument(
         "--dry-run", action="store_true", help="only list the runs left to train; those on one line train together"
     )
@@ -114,33 +113,19 @@ def format_result(result: dict[str, Any]) -> str:
 
     runs = result["runs"]
     fields = list(runs[0]["settings"])
-    header = ["Run", *fields, *_COLUMNS]
+    header = ["Run", *fields, *meanings(_COLUMNS), "Cause of failure"]
     rows: list[list[str]] = []
     for rivals in by_site(runs):
         if rows and len(rivals) > 1:
             rows.append([""] * len(header))
         for run in rivals:
-            rows.append([run["run"], *(_setting(run["settings"][field]) for field in fields), *_outcome(run)])
-    lines = [table(header, rows), "", _LEGEND, "", f"Table: {result['table']}"]
+            values = [run["settings"][field] for field in fields]
+            settings = [f"{value:.3g}" if isinstance(value, float) else str(value) for value in values]
+            rows.append([run["run"], *settings, *cells(run | {"best": run["best"] or None}, _COLUMNS), run["cause"]])
+    lines = [table(header, rows), legend(meanings(_COLUMNS)), "", f"Table: {result['table']}"]
     if result["plot"]:
         lines.append(f"Plot: {result['plot']}")
     return "\n".join(lines)
-
-
-def _setting(value: object) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
-
-
-def _outcome(run: dict[str, Any]) -> tuple[str, ...]:
-    return (
-        run["state"],
-        cell(run["active_blocks"], ".5g"),
-        cell(run["active_latents"], ".5g"),
-        cell(run["eval_fvu"], ".4f"),
-        "*" if run["best"] else "",
-        cell(run["dead"], ".1%"),
-        run["cause"],
-    )
 
 
 def _run_task(workdir: str, names: list[str]) -> int:

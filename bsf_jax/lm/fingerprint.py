@@ -36,9 +36,9 @@ def fingerprint(repository: Repository, layer: int) -> str:
         if not name.startswith(prefix) or name.endswith(_MASKS):
             continue
         if found := _EMBEDDING.search(name):
-            samples[found[0]] = repository.samples(name, every_row=True)
+            samples[found[0]] = repository.tensor(name).samples(every_row=True)
         elif (found := _IN_A_LAYER.search(name)) and int(found[1]) <= layer:
-            samples[found[0]] = repository.samples(name)
+            samples[found[0]] = repository.tensor(name).samples()
     digest = hashlib.sha256(json.dumps([_options(repository), _token_ids(repository)]).encode())
     for name in sorted(samples):
         digest.update(name.encode() + np.ascontiguousarray(samples[name]).tobytes())

@@ -191,7 +191,7 @@ class JaxModel(LanguageModel):
     def _head_and_final_norm(self) -> tuple[np.ndarray, np.ndarray, bool]:
         norm = self.spec.norm
         gain = self._tensor(f"{self._architecture.final_norm}.weight").astype(np.float32) + norm.offset
-        rows = self.repository.tensor(self._head_name) if self._head_name else self._tensor(self._architecture.tokens)
+        rows = self.repository.tensor(self._head_name or self._prefix + self._architecture.tokens).read()
         return rows, gain, norm.centres
 
     def _fused(self, stage: decoder.Stage) -> decoder.Stage:
@@ -220,7 +220,7 @@ class JaxModel(LanguageModel):
         norm = self._to_devices(affine(self._tensor, self._architecture.final_norm, has_bias), axis=0)
         if not self._head_name:
             return decoder.Head(norm, self._embedding.tokens)
-        return decoder.Head(norm, self._to_devices(self.repository.tensor(self._head_name), axis=1))
+        return decoder.Head(norm, self._to_devices(self.repository.tensor(self._head_name).read(), axis=1))
 
     @functools.cached_property
     def _head_name(self) -> str | None:
@@ -238,7 +238,7 @@ class JaxModel(LanguageModel):
         return (self.repository.full_name(self._architecture.tokens) or "").removesuffix(self._architecture.tokens)
 
     def _tensor(self, name: str) -> Any:
-        return self.repository.tensor(self._prefix + name)
+        return self.repository.tensor(self._prefix + name).read()
 
     def _to_devices(self, weights: Any, axis: int) -> Any:
         """Sends weights to the devices as they are stored, and casts them there. Matrices are sharded along `axis`."""

@@ -12,8 +12,8 @@ import transformers
 
 from bsf_jax import downloads
 from bsf_jax.errors import BsfError
-from bsf_jax.lm.commits import recorded_commit
-from bsf_jax.lm.weights import WeightsFile
+from bsf_jax.lm.earlier_releases import recorded_commit
+from bsf_jax.lm.weights import StoredTensor, tensors_in
 
 _ADAPTER = "adapter_config.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -109,7 +109,8 @@ class Repository:
     def check_types(self) -> None:
         """Refuses weights that are stored in a quantized type. It needs every file."""
         for file in sorted(set(self._files.values())):
-            self._opened(file).check_types()
+            for name, tensor in self._opened(file).items():
+                tensor.check_type(is_weight=name.endswith("weight"))
 
     def with_weights(self, pattern: str | None = None) -> Path:
         """Downloads the files of weights that match the pattern, or all of them, and returns their folder."""
@@ -123,15 +124,11 @@ class Repository:
         """Returns the stored name of the tensor whose name has this ending, or None."""
         return next((name for name in self._files if f".{name}".endswith(f".{ending}")), None)
 
-    def tensor(self, name: str) -> np.ndarray:
-        """Reads a tensor in its stored type, which must be a float of 16 bits or more."""
-        if name not in self._files:
+    def tensor(self, name: str) -> StoredTensor:
+        """Finds a tensor, and downloads its file if that is missing."""
+        if name not in self._files or name not in self._opened(self._files[name]):
             raise BsfError(f"The weights of {self.name} have no tensor {name}.")
-        return self._opened(self._files[name]).tensor(name)
-
-    def samples(self, name: str, every_row: bool = False) -> np.ndarray:
-        """Reads some of a tensor's values, as `WeightsFile.samples` does."""
-        return self._opened(self._files[name]).samples(name, every_row)
+        return self._opened(self._files[name])[name]
 
     @functools.cached_property
     def _files(self) -> dict[str, str]:
@@ -146,7 +143,7 @@ class Repository:
             name = _INDEX
         if name.endswith(".index.json"):
             return self._json(name)["weight_map"]
-        return dict.fromkeys(self._opened(name).entries, name)
+        return dict.fromkeys(self._opened(name), name)
 
     def _check_adapter(self) -> None:
         if not self.adapter_files:
@@ -164,8 +161,8 @@ class Repository:
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         return downloads.download(self.name, patterns, revision, f"The model {self.name} is not a local folder")
 
-    def _open(self, file: str) -> WeightsFile:
-        return WeightsFile((self.folder if (self.folder / file).exists() else self.with_weights(file)) / file)
+    def _open(self, file: str) -> dict[str, StoredTensor]:
+        return tensors_in((self.folder if (self.folder / file).exists() else self.with_weights(file)) / file)
 
     def _json(self, file: str) -> dict[str, Any]:
         try:

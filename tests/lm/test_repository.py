@@ -17,6 +17,7 @@ from bsf_jax import lm
 from bsf_jax.errors import BsfError
 from bsf_jax.lm.fingerprint import fingerprint
 from bsf_jax.lm.repository import Repository
+from bsf_jax.lm.weights import tensors_in
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODULE = "transformer.h.0.mlp.c_fc"
@@ -63,7 +64,18 @@ def test_a_tensor_is_read_whole_from_many_pieces(tiny_gpt2, tmp_path, monkeypatc
     monkeypatch.setattr("bsf_jax.lm.weights._PIECE_BYTES", 1000)
     folder = altered(tiny_gpt2[0], tmp_path / "model", lambda weight: {"weight": weight.bfloat16()})
     expected = tiny_gpt2[1].state_dict()[f"{MODULE}.weight"].bfloat16().float().numpy()
-    np.testing.assert_array_equal(Repository(str(folder)).tensor(f"{MODULE}.weight").astype(np.float32), expected)
+    found = Repository(str(folder)).tensor(f"{MODULE}.weight").read()
+    np.testing.assert_array_equal(found.astype(np.float32), expected)
+
+
+def test_tensors_are_found_among_others_of_every_type(tmp_path):
+    types = [torch.bool, torch.uint8, torch.float8_e4m3fn, torch.int16, torch.int64, torch.complex64]
+    others = {str(dtype): torch.ones(3, 5).to(dtype) for dtype in types} | {"empty": torch.ones(0)}
+    weights = {"wide": torch.randn(2, 7, dtype=torch.float64), "narrow": torch.randn(3, dtype=torch.float16)}
+    safetensors.torch.save_file(others | weights, tmp_path / "model.safetensors", {"format": "pt"})
+    found = tensors_in(tmp_path / "model.safetensors")
+    for name, expected in weights.items():
+        np.testing.assert_array_equal(found[name].read(), expected.numpy())
 
 
 def test_a_git_lfs_pointer_is_named(tiny_gpt2, tmp_path):

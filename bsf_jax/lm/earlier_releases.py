@@ -1,4 +1,4 @@
-"""Finds the Hub's commit that a local copy of a model came from."""
+"""Files of version 0.1 have no fingerprint. Their model is recognised by the commit that a local copy came from."""
 
 import re
 from pathlib import Path
