@@ -103,6 +103,13 @@ class EncodedCorpus:
         """The number of rows on which each block is active."""
         return np.diff(self._by_block.indptr)
 
+    @functools.cached_property
+    def energies(self) -> Float[np.ndarray, " G"]:
+        """Each block's squared norms, summed over all rows."""
+        return np.array(
+            [np.square(self.firing(block).coordinates).sum(dtype=float) for block in range(self.num_blocks)]
+        )
+
     def firing(self, block: int) -> Firing:
         """Returns where a block is active, and its coordinates there.
 

@@ -5,34 +5,22 @@ from typing import Any
 
 from bsf_jax import left_out
 from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import add_model, cell, count_from, table
-from bsf_jax.cli.legends import Metric, legend
+from bsf_jax.cli.arguments import add_model, count_from, table
+from bsf_jax.cli.legends import legend
 from bsf_jax.errors import BsfError
+from bsf_jax.report.columns import MANIFOLDS, cells, meanings
 
 _KNOWN_COLUMNS = {
     "Members": "How many of the family's members occur often enough to be scored.",
     "Found": "Whether the order passes the control, with p below 0.05.",
     "Block": "The best block, chosen on half of the documents and scored on the others. For an SAE, its best latents.",
 }
-_KNOWN_METRICS = {
-    "tokens": Metric("Tokens", ",", "How often the members occur."),
-    "firing": Metric("Fires on", ".0%", "The share of those tokens on which the block is active."),
-    "order": Metric("Order", ".2f", "How like an even ring or line the members lie in the block. The best is 1."),
-    "chance_order": Metric(
-        "Shuffled", ".2f", "The order that the same search finds for shuffled members. Compare by order minus this."
-    ),
-    "p_value": Metric("p", ".4f", "The share of the shuffled searches that find as good an order."),
-    "plane_share": Metric(
-        "Plane", ".0%", "The share of the family's main plane, in the model's activations, that lies in the block."
-    ),
-    "plane_ratio": Metric("Times random", ".0f", "That share, divided by what a random block of the same size holds."),
-}
 _NEW_COLUMNS = {
     "Shape": "What the block's most frequent words form inside it.",
     "Score": "-log10 of the shape's p-value, reduced if most of the evidence comes from one document.",
     "Words": "Those words, in their order along the shape.",
 }
-_OPINION = "Family (model-labelled)"
+_OPINION = {"Family (model-labelled)": "Whether the judge thinks that the words belong together."}
 
 
 def add_parsers(commands: Any) -> None:
@@ -70,31 +58,26 @@ def _find_known(arguments: argparse.Namespace) -> dict[str, Any]:
     families = [load_family(name, arguments.ring) for name in arguments.family or FAMILIES]
     load_model = studies.model_loader(arguments)
     found = []
-    rows: list[dict[str, Any]] = []
     skipped = []
     for path in arguments.codes:
         texts = studies.family_texts(path, arguments.templates, load_model)
         manifolds, reasons = find_manifolds(texts, families, arguments.latents)
-        found += manifolds
-        rows += [{"codes": path} | manifold.summary() for manifold in manifolds]
+        found += [(manifold, path) for manifold in manifolds]
         skipped += [f"{path}: {reason}" for reason in reasons]
-    if not rows:
+    if not found:
         raise BsfError("\n".join(skipped))
+    found.sort(key=lambda pair: pair[0].family.name)  # one family's rows lie together, so that folders can be compared
     if arguments.figure:
         from bsf_jax.report.figures import manifolds_figure
 
-        # As in the table, one family's rows lie together, so that the folders can be compared.
-        order = sorted(range(len(rows)), key=lambda place: rows[place]["family"])
-        figure = manifolds_figure([found[place] for place in order], [rows[place]["codes"] for place in order])
-        studies.save_figure(figure, arguments.figure)
-    return {"manifolds": sorted(rows, key=lambda row: row["family"]), "skipped": skipped}
+        studies.save_figure(manifolds_figure(*zip(*found, strict=True)), arguments.figure)
+    return {"manifolds": [{"codes": path} | manifold.summary() for manifold, path in found], "skipped": skipped}
 
 
 def _find_new(arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import discover_manifolds, judge_families, load_codes
 
     found = []
-    rows: list[dict[str, Any]] = []
     counts = {}
     for path in arguments.codes:
         judge = studies.judge_in(arguments, path) if arguments.endpoint or arguments.judge else None
@@ -105,27 +88,25 @@ def _find_new(arguments: argparse.Namespace) -> dict[str, Any]:
             best = judge_families(best, judge)
             unanswered = sum(each.is_family is None for each in best)
             left_out.report(unanswered, "opinion", "the judge said neither yes nor no")
-        found += best
-        rows += [{"codes": path} | candidate.summary() for candidate in best]
+        found += [(candidate, path) for candidate in best]
     if arguments.figure and found:
         from bsf_jax.report.figures import candidates_figure
 
-        studies.save_figure(candidates_figure(found, [row["codes"] for row in rows]), arguments.figure)
-    return {"candidates": rows, "found": counts}
+        studies.save_figure(candidates_figure(*zip(*found, strict=True)), arguments.figure)
+    return {"candidates": [{"codes": path} | candidate.summary() for candidate, path in found], "found": counts}
 
 
 def _format_known(result: dict[str, Any]) -> str:
-    def numbers(row: dict[str, Any]) -> list[str]:
-        return [cell(row.get(key), metric.style) for key, metric in _KNOWN_METRICS.items()]
-
     rows = []
     for row in result["manifolds"]:
         members = f"{len(row['labels'])} of {row['family_size']}"
         found = "yes" if row["is_found"] else "no"
-        rows.append([row["family"], row["codes"], members, found, _block_ids(row), *numbers(row)])
-        rows += [["", "runner-up", "", "", str(other["block"]), *numbers(other)] for other in row["runners_up"]]
-    meanings = _KNOWN_COLUMNS | {metric.label: metric.meaning for metric in _KNOWN_METRICS.values()}
-    lines = [table(["Family", "Codes", *meanings], rows), legend(meanings)]
+        rows.append([row["family"], row["codes"], members, found, _block_ids(row), *cells(row, MANIFOLDS)])
+        rows += [
+            ["", "runner-up", "", "", str(other["block"]), *cells(other, MANIFOLDS)] for other in row["runners_up"]
+        ]
+    columns = _KNOWN_COLUMNS | meanings(MANIFOLDS)
+    lines = [table(["Family", "Codes", *columns], rows), legend(columns)]
     if result["skipped"]:
         lines += ["", *result["skipped"]]
     return "\n".join(lines)
@@ -133,20 +114,15 @@ def _format_known(result: dict[str, Any]) -> str:
 
 def _format_new(result: dict[str, Any]) -> str:
     is_judged = any(row["is_family"] is not None for row in result["candidates"])
-    header = ["Codes", "Block", "Shape", "Score"]
-    meanings = dict(_NEW_COLUMNS)
-    if is_judged:
-        header.append(_OPINION)
-        meanings[_OPINION] = "Whether the judge thinks that the words belong together."
+    opinion = _OPINION if is_judged else {}
     rows = []
     for row in result["candidates"]:
-        cells = [row["codes"], _block_ids(row), row["shape"], f"{row['score']:.1f}"]
-        if is_judged:
-            cells.append({None: "", True: "yes", False: "no"}[row["is_family"]])
-        words = " ".join(repr(word) for word in row["labels"])
-        rows.append([*cells, words[:100]])
+        answer = [{None: "", True: "yes", False: "no"}[row["is_family"]]] if is_judged else []
+        words = " ".join(map(repr, row["labels"]))[:100]
+        rows.append([row["codes"], _block_ids(row), row["shape"], f"{row['score']:.1f}", *answer, words])
+    header = ["Codes", "Block", "Shape", "Score", *opinion, "Words"]
     counts = [f"{path}: {count} blocks have a shape." for path, count in result["found"].items()]
-    return "\n".join([table([*header, "Words"], rows), legend(meanings), "", *counts])
+    return "\n".join([table(header, rows), legend(_NEW_COLUMNS | opinion), "", *counts])
 
 
 def _block_ids(row: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """`bsf steer`: changes the model's activations inside one block, and shows the effect.
 
-It steers any block through `Lens`, or moves the words of a family along their manifold.
+It steers any block, or moves the words of a family along their manifold.
 """
 
 import argparse
@@ -64,22 +64,31 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     family_flags = _given(arguments, _FAMILY_FLAGS)
     if block_flags and family_flags:
         raise BsfError(f"{block_flags[0]} cannot be used with {family_flags[0]}, which is for a family of words.")
-    if arguments.block is not None and arguments.prompt is not None and not family_flags:
-        return _steer_block(arguments)
-    if block_flags:
+    is_for_block = arguments.block is not None and arguments.prompt is not None and not family_flags
+    if block_flags and not is_for_block:
         raise BsfError(f"{block_flags[0]} needs both --block and --prompt.")
-    return _steer_family(arguments)
+    if arguments.ablate and arguments.strength not in (None, 1):
+        raise BsfError("--ablate removes the whole contribution, so it takes no --strength.")
+
+    from bsf_jax.lens import Lens
+
+    lens = Lens(arguments.codes, None, arguments.model, arguments.backend, arguments.trust_remote_code)
+    return _steer_block(lens, arguments) if is_for_block else _steer_family(lens, arguments)
 
 
 def format_result(result: dict[str, Any]) -> str:
     """Returns the two continuations, or the table of measurements with its legend."""
-    if "family" not in result:
-        return _format_block(result)
-    members = f"{len(result['labels'])} of the {result['family_size']} {result['family']}"
-    blocks = ",".join(map(str, result["blocks"]))
-    title = f"Steering {members} in block {blocks}, at strength {result['strength']:g}"
     if "prompt" in result:
-        return f"{title}.\nNot steered: {result['plain']!r}\nMoved by {result['by']:g}: {result['steered']!r}"
+        rows = [[repr(row["token"]), f"{row['plain']:.1%}", f"{row['steered']:.1%}"] for row in result["next_tokens"]]
+        return (
+            f"{result['change']}, on {len(result['changed_tokens'])} of the prompt's tokens.\n"
+            f"Not steered: {result['plain']!r}\n"
+            f"Steered:     {result['steered']!r}\n\n"
+            f"{table(('Next token', 'Not steered', 'Steered'), rows)}\n\n"
+            "The table gives the probability of the likeliest tokens after the prompt."
+        )
+    members = f"{len(result['labels'])} of the {result['family_size']} {result['family']}"
+    title = f"Steering {members} in block {','.join(map(str, result['blocks']))}, at strength {result['strength']:g}"
     rows = [[name, f"{way['as_intended']:.1%}", f"{way['kl_elsewhere']:.4f}"] for name, way in result["ways"].items()]
     measurements = table(("Move", "As intended", "KL elsewhere"), rows)
     return f"{title}, over {result['trials']} trials.\n{measurements}\n\n{_LEGEND}"
@@ -121,59 +130,20 @@ def _given(arguments: argparse.Namespace, names: tuple[str, ...]) -> list[str]:
     return [f"--{name}" for name, value in values.items() if value is not None and value is not False]
 
 
-def _steer_block(arguments: argparse.Namespace) -> dict[str, Any]:
-    if arguments.ablate and arguments.strength not in (None, 1):
-        raise BsfError("--ablate removes the whole contribution, so it takes no --strength.")
-
-    from bsf_jax.lens import Lens
-
-    lens = Lens(arguments.codes, None, arguments.model or None, arguments.backend, arguments.trust_remote_code)
-    options = {
-        "at": arguments.at or "all",
-        "tokens": arguments.tokens,
-        "temperature": arguments.temperature or 0.0,
-        "seed": arguments.seed or 0,
-    }
-    if arguments.ablate:
-        found = lens.ablate(arguments.prompt, arguments.block, **options)
-    else:
-        move = {"towards": arguments.towards, "direction": arguments.direction, "strength": arguments.strength}
-        found = lens.steer(arguments.prompt, arguments.block, **move, **options)
-    return {
-        "blocks": [arguments.block],
-        "strength": found.strength,
-        "change": found.description,
-        "prompt": arguments.prompt,
-        "changed_tokens": [token for token, changed in zip(found.tokens, found.changed, strict=True) if changed],
-        "plain": found.plain,
-        "steered": found.steered,
-        "next_tokens": [dict(zip(("token", "plain", "steered"), row, strict=True)) for row in found.next_tokens()],
-    }
+def _steer_block(lens: Any, arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ["at", "tokens", "temperature", "seed"] + ([] if arguments.ablate else ["towards", "direction", "strength"])
+    options = {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
+    steer = lens.ablate if arguments.ablate else lens.steer
+    found = steer(arguments.prompt, arguments.block, **options)
+    return {"blocks": [arguments.block], "prompt": arguments.prompt} | _summary(found)
 
 
-def _format_block(result: dict[str, Any]) -> str:
-    rows = [[repr(row["token"]), f"{row['plain']:.1%}", f"{row['steered']:.1%}"] for row in result["next_tokens"]]
-    lines = [
-        f"{result['change']}, on {len(result['changed_tokens'])} of the prompt's tokens.",
-        f"Not steered: {result['plain']!r}",
-        f"Steered:     {result['steered']!r}",
-        "",
-        table(("Next token", "Not steered", "Steered"), rows),
-        "",
-        "The table gives the probability of the likeliest tokens after the prompt.",
-    ]
-    return "\n".join(lines)
-
-
-def _steer_family(arguments: argparse.Namespace) -> dict[str, Any]:
+def _steer_family(lens: Any, arguments: argparse.Namespace) -> dict[str, Any]:
     from bsf_jax.analysis import find_manifold, load_family
     from bsf_jax.lens.manifold_steering import default_strength, measure_steering, steer
 
     family = load_family(arguments.family or "months", arguments.ring)
-    load_model = studies.model_loader(arguments)
-    encoded = studies.family_texts(arguments.codes, arguments.templates, load_model)(family)
-    site = encoded.dictionary.site
-    model = load_model(site)
+    encoded = studies.family_texts(arguments.codes, arguments.templates, lambda _site: lens.model)(family)
     manifold = find_manifold(encoded, family, arguments.latents, arguments.block)
     strength = default_strength(manifold) if arguments.strength is None else arguments.strength
     result = {
@@ -184,7 +154,19 @@ def _steer_family(arguments: argparse.Namespace) -> dict[str, Any]:
         "family_size": len(family.members),
     }
     if arguments.prompt is None:
-        return result | measure_steering(model, site, manifold, arguments.strength)
+        return result | measure_steering(lens, manifold, arguments.strength)
     by = 1.0 if arguments.by is None else arguments.by
-    texts = steer(model, site, manifold, arguments.prompt, by, strength, arguments.tokens)
-    return result | {"prompt": arguments.prompt, "by": by} | texts
+    found = steer(lens, manifold, arguments.prompt, by, strength, arguments.tokens)
+    return result | {"prompt": arguments.prompt, "by": by} | _summary(found)
+
+
+def _summary(found: Any) -> dict[str, Any]:
+    """Returns a `Steering` as plain values, for JSON."""
+    return {
+        "strength": found.strength,
+        "change": found.description,
+        "changed_tokens": [token for token, changed in zip(found.tokens, found.changed, strict=True) if changed],
+        "plain": found.plain,
+        "steered": found.steered,
+        "next_tokens": [dict(zip(("token", "plain", "steered"), row, strict=True)) for row in found.next_tokens()],
+    }

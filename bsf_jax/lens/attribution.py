@@ -18,10 +18,9 @@ from jaxtyping import Bool, Float, Int
 from tqdm import tqdm
 
 from bsf_jax.lens import checks, display
-from bsf_jax.lens.corpus import label_of
 from bsf_jax.lens.reading import Reading, readings_of
 from bsf_jax.lens.resources import Resources
-from bsf_jax.lens.texts import Tokens, with_opening
+from bsf_jax.lens.texts import TextTokens, with_opening
 
 _MOST_ROWS = 8  # ablations in one pass of the model
 _MOST_POSITIONS = 4096  # in one pass, unless the prompt alone is longer
@@ -70,7 +69,7 @@ class Attribution:
     def top(self, count: int = 20) -> list[Pair]:
         """Returns the pairs with the largest effects, whatever their sign, largest first."""
         pairs = []
-        for place in _largest(self.reading, self.effects, checks.whole_number("count", count, 1, 10**6)):
+        for place in _largest(self.reading, self.effects, checks.whole_number("count", count)):
             position, _ = place
             block = int(self.reading.blocks[place])
             token = self.reading.tokens[position]
@@ -95,7 +94,7 @@ class Attribution:
         ]
         spans = display.spans(self.reading.tokens, strengths, np.where(totals > 0, display.BLUE, display.RED), notes)
         pairs = self.top(_SHOWN_PAIRS)
-        labels = {pair.block: label_of(self._resources, pair.block, 5) for pair in pairs}
+        labels = {pair.block: self._resources.label(pair.block, 5) for pair in pairs}
         largest = max(float(np.abs(self.effects).max()), 1e-30)
         values = {"question": self._question(), "spans": spans, "pairs": pairs, "labels": labels, "largest": largest}
         return display.html(
@@ -120,7 +119,7 @@ class Attribution:
         return f"{self.target!r} against {self.versus!r}, whose logits differ by {self.score:+.2f}"
 
 
-def attribute(resources: Resources, prompt: Tokens, target_ids: list[int], measure: int) -> Attribution:
+def attribute(resources: Resources, prompt: TextTokens, target_ids: list[int], measure: int) -> Attribution:
     """Attributes the log probability of one next token, or the difference between those of two."""
     site = resources.site
     token_ids = with_opening(resources, prompt.ids)[None]

@@ -2,23 +2,28 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
+from bsf_jax.analysis.blocks.axes import BlockAxes
 from bsf_jax.analysis.device import top_k
 from bsf_jax.analysis.encoded import Firing
 from bsf_jax.errors import BsfError
 from bsf_jax.lens import checks, display
-from bsf_jax.lens.block_view import block_html
-from bsf_jax.lens.corpus import leading_tokens
 from bsf_jax.lens.reading import Highlight
 from bsf_jax.lens.resources import Resources
 from bsf_jax.lens.search import find_words
+from bsf_jax.report.drawing import as_url
+from bsf_jax.report.figures import block_figure
 
 _TOKENS_BEFORE = 16  # in an example
 _TOKENS_AFTER = 6
+_SECTORS = 8  # of the block's plane; the display gives each a row and an example
+_LISTED_TOKENS = 5
+_DRAWN_POINTS = 300
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -66,6 +71,15 @@ class Logits:
         return display.html("logits", logits=self)
 
 
+class _Direction(NamedTuple):
+    """A row of a block's display: one direction inside the block."""
+
+    name: str
+    hue: float | None
+    tokens: list[str]  # on which the block's code points this way
+    code: Float[np.ndarray, " b"]  # for the logit lens
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Block:
     """One block of a dictionary. `logits` needs only the model, and the rest needs only the encoded corpus.
@@ -104,7 +118,7 @@ class Block:
 
     def top_tokens(self, count: int = 10) -> list[str]:
         """Returns the tokens that account for most of its strong firing."""
-        return leading_tokens(self._resources.corpus, self._firing, checks.whole_number("count", count, 1, 10**6))
+        return self._resources.main_tokens(self._firing, checks.whole_number("count", count))
 
     def mean_code(self, word: str | None = None) -> Float[np.ndarray, " b"]:
         """Returns its mean code where it fires in the corpus.
@@ -126,7 +140,7 @@ class Block:
             count: The most passages to return.
             direction: b numbers. If given, the passages are those whose code reaches furthest in this direction.
         """
-        count = checks.whole_number("count", count, 1, 10**6)
+        count = checks.whole_number("count", count)
         scores = self._firing.norms
         if direction is not None:
             scores = self.codes @ checks.code("direction", direction, self.codes.shape[1])
@@ -158,7 +172,7 @@ class Block:
                 code in the corpus, or its first axis if there is none.
             count: How many tokens to return at each end.
         """
-        count = checks.whole_number("count", count, 1, 10**6)
+        count = checks.whole_number("count", count)
         axes = self._axes
         if direction is None:
             direction = self.mean_code() if self._resources.has_examples(self.id) else axes[0]
@@ -177,7 +191,47 @@ class Block:
         return f"Block {self.id}, of size {self.size}, fires on {self.frequency:.3%} of tokens: {tokens}"
 
     def _repr_html_(self) -> str:
-        return block_html(self, self._resources)
+        """Shows the codes, the logit lens in each direction, and examples, as far as the corpus and model allow."""
+        problem = ""
+        try:
+            self.logits()
+        except BsfError as error:
+            problem = str(error)
+        picture = ""
+        examples = []
+        if not self._resources.has_examples(self.id):
+            axes = self._axes[: 0 if problem else self.size]
+            directions = [_Direction(f"Axis {index}", None, [], axis) for index, axis in enumerate(axes)]
+        else:
+            picture = as_url(block_figure(self._resources.corpus, self.id, _DRAWN_POINTS))
+            sectors, examples = self._sectors() if self.size > 1 else ([], self.examples(_SECTORS))
+            directions = [_Direction("Mean", None, self.top_tokens(_LISTED_TOKENS), self.mean_code()), *sectors]
+        logits = [
+            None if problem or not each.code.any() else self.logits(each.code, _LISTED_TOKENS) for each in directions
+        ]
+        values = {"picture": picture, "directions": directions, "logits": logits, "examples": examples}
+        return display.html("block", block=self, has_corpus=self._resources.has_corpus, problem=problem, **values)
+
+    def _sectors(self) -> tuple[list[_Direction], list[Example]]:
+        """Cuts the picture into sectors. Returns a row and the strongest example of each that has codes."""
+        firing = self._firing
+        hues = display.hues(BlockAxes.of(firing).plane(firing.coordinates))
+        degrees = 360 / _SECTORS
+        sector_hues = np.round(hues / degrees) % _SECTORS * degrees
+        weights = firing.norms.astype(float) ** 4 + 1e-30  # weak codes are many, and say little
+        mean = self.mean_code()
+        directions = []
+        examples = []
+        for hue in np.unique(sector_hues):
+            inside = np.flatnonzero(sector_hues == hue)
+            code = np.average(self.codes[inside], axis=0, weights=weights[inside])
+            code -= mean * (code @ mean) / max(mean @ mean, 1e-30)  # what all sectors share would fill every row
+            tokens = self._resources.main_tokens(
+                Firing(firing.rows[inside], firing.coordinates[inside]), _LISTED_TOKENS
+            )
+            directions.append(_Direction(f"{hue:.0f}°", hue, tokens, code))
+            examples.append(self.example(inside[weights[inside].argmax()]))
+        return directions, examples
 
     @functools.cached_property
     def _firing(self) -> Firing:

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 import reprlib
 from typing import Any
 
@@ -11,7 +12,13 @@ from jaxtyping import Float
 from bsf_jax.errors import BsfError
 
 
-def whole_number(name: str, value: Any, least: int, most: int) -> int:
+def path_or(name: str, value: Any, kind: type) -> None:
+    """Refuses a value that is neither a path nor of this type."""
+    if not isinstance(value, str | os.PathLike | kind):
+        raise BsfError(f"{name} must be a path or a {kind.__name__}, not {type(value).__name__}.")
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: int = 10**6) -> int:
     """Returns `value` as an int, if it is a whole number from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise BsfError(f"{name} must be a whole number from {least:,} to {most:,}, not {reprlib.repr(value)}.")

@@ -4,42 +4,25 @@ A family is a list of words in a natural order, such as the months, and each wor
 number of members.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from tqdm import tqdm
 
 from bsf_jax.analysis import Curve, Family
 from bsf_jax.analysis.manifolds.search import Manifold
-from bsf_jax.corpus.special_tokens import delimiters_of
-from bsf_jax.corpus.tokenizer import tokenizer_of
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.site import Site
-from bsf_jax.lm import Edit, LanguageModel
+from bsf_jax.lens.resources import Resources
+from bsf_jax.lens.steering import Change, Sampling, Steering, intervene
+from bsf_jax.lens.texts import TextTokens, tokenize, tokenize_prompt, with_opening
 
 _DEFAULT_LENGTH = 1.25  # of a move inside the block, as a multiple of the members' difference in all dimensions
 _MOST_DEFAULT_STRENGTH = 6.0
 _MOST_STEPS = 6  # of one walk along the curve
-
-
-class _Prompt(NamedTuple):
-    """A tokenized prompt, and the family's words in it."""
-
-    token_ids: list[int]  # BOS, or its like, comes first
-    word_positions: Int[np.ndarray, " words"]  # of each word's last token
-    members: Int[np.ndarray, " words"]
-
-
-class _Step(NamedTuple):
-    """One step of the walks that start from each member."""
-
-    destinations: Int[np.ndarray, " m"]  # the member that each walk has reached
-    moves: dict[str, Float[np.ndarray, "m d"]]  # for each way of steering, what it adds to the activation
 
 
 def default_strength(manifold: Manifold) -> float:
@@ -52,48 +35,25 @@ def default_strength(manifold: Manifold) -> float:
     >>> default_strength(find_manifold(toy_codes(), FAMILIES["months"]))  # this block holds all of them
     1.25
     """
-    inside = Curve(manifold).at(manifold.members)
-    means = manifold.means
-    assert means is not None  # `Curve` has checked it
-    ratio = np.linalg.norm(means - means.mean(0)) / max(float(np.linalg.norm(inside)), 1e-30)
+    curve = Curve(manifold)
+    inside = max(float(np.linalg.norm(curve.at(manifold.members))), 1e-30)
+    ratio = np.linalg.norm(curve.means - curve.means.mean(0)) / inside
     return round(min(float(_DEFAULT_LENGTH * ratio), _MOST_DEFAULT_STRENGTH), 2)
 
 
-def steer(
-    model: LanguageModel, site: Site, manifold: Manifold, prompt: str, by: float, strength: float, tokens: int = 20
-) -> dict[str, str]:
-    """Continues a prompt twice: as it is, and with each of the family's words moved along the curve.
-
-    Args:
-        model: The language model that the dictionary reads.
-        site: Where the dictionary reads it.
-        manifold: The family, and the block that holds it.
-        prompt: Text that holds at least one member.
-        by: How many members to move each word. With months, 2 moves March to May.
-        strength: Multiplies each move.
-        tokens: The most tokens to generate.
-
-    Returns:
-        The two continuations, under "plain" and "steered".
-    """
-    token_ids, word_positions, members = _find_words(model, site, manifold.family, prompt)
-    moves = strength * Curve(manifold).move(members, members + by)
-    calls = itertools.count()
-
-    def move_words(activations: Float[np.ndarray, "2 T d"], _token_ids: np.ndarray) -> Float[np.ndarray, "2 T d"]:
-        is_prompt = next(calls) == 0  # later calls bring one new token each
-        if is_prompt:
-            activations[1, word_positions] += moves
-        return activations
-
-    continuations = model.generate([token_ids, token_ids], tokens, Edit(site.layer, move_words, site.kind))
-    plain, steered = model.repository.tokenizer.batch_decode(continuations)
-    return {"plain": plain, "steered": steered}
+def steer(resources: Resources, manifold: Manifold, prompt: str, by: float, strength: float, tokens: int) -> Steering:
+    """Continues a prompt twice: as it is, and with each of the family's words moved `by` members along the curve."""
+    tokenized = tokenize_prompt(resources, prompt)
+    positions, members = _find_words(manifold.family, tokenized)
+    if not manifold.family.is_ring:
+        _check_on_line(manifold, members, by)
+    moves = np.zeros((len(tokenized.ids), manifold.basis.shape[1]), np.float32)
+    moves[positions] = Curve(manifold).move(members, members + by)
+    description = f"The {manifold.family.name} moved by {by:g} in block {','.join(map(str, manifold.blocks))}"
+    return intervene(resources, tokenized, Change(description, lambda _: moves, positions, strength), Sampling(tokens))
 
 
-def measure_steering(
-    model: LanguageModel, site: Site, manifold: Manifold, strength: float | None = None, seed: int = 0
-) -> dict[str, Any]:
+def measure_steering(resources: Resources, manifold: Manifold, strength: float | None = None) -> dict[str, Any]:
     """Measures how often steering changes a prediction as intended, and how much it disturbs other tokens.
 
     Each member is put into each of the family's prompts, and is then moved along the curve, one member further at each
@@ -106,9 +66,11 @@ def measure_steering(
         The number of "trials". Under "ways", for the curve and for three baselines: the share of trials that went
         "as_intended", and "kl_elsewhere", the mean KL divergence over the tokens outside the family.
     """
+    model = resources.model
+    site = resources.site
     family = manifold.family
-    member_tokens = _first_tokens(model, manifold.labels)
-    steps = list(_walk(manifold, seed))
+    member_tokens = _first_tokens(resources, manifold.labels)
+    steps = list(_walk(manifold))
     block_strength = default_strength(manifold) if strength is None else strength
     whole_strength = 1 if strength is None else strength
     trials = 0
@@ -116,17 +78,22 @@ def measure_steering(
     divergences: dict[str, list[np.ndarray]] = defaultdict(list)
 
     for template in tqdm(family.prompts, desc="Steering", unit="prompt", delay=2, leave=False):
-        prompts = [_find_words(model, site, family, template.replace("{}", label)) for label in manifold.labels]
-        token_ids, mask, word_positions = _pad_on_the_left(prompts)
+        prompts = tokenize(resources, [template.replace("{}", label) for label in manifold.labels], "prompt")
+        word_positions = [len(resources.delimiters.opening) + _find_words(family, each)[0][0] for each in prompts]
+        sequences = [with_opening(resources, each.ids) for each in prompts]
+        lengths = np.array([len(sequence) for sequence in sequences])
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        token_ids = np.zeros(mask.shape, int)
+        token_ids[mask] = np.concatenate(sequences)
         activations = np.asarray(model.activations(token_ids, site.layer, mask, site.kind))
         clean_logits = model.next_logits(token_ids, mask, (site.layer, activations), site.kind)
         clean_answers = clean_logits[:, member_tokens].argmax(1)
 
-        for step in steps:
-            intended = clean_answers[step.destinations]
+        for destinations, moves in steps:
+            intended = clean_answers[destinations]
             is_trial = intended != clean_answers
             trials += int(is_trial.sum())
-            for way, move in step.moves.items():
+            for way, move in moves.items():
                 moved = activations.copy()
                 factor = whole_strength if way == "whole residual" else block_strength
                 moved[np.arange(len(prompts)), word_positions] += factor * move
@@ -144,19 +111,17 @@ def measure_steering(
     return {"trials": trials, "ways": ways}
 
 
-def _walk(manifold: Manifold, seed: int) -> Iterator[_Step]:
-    """Yields the steps of a walk from each member towards the member opposite it."""
+def _walk(manifold: Manifold) -> Iterator[tuple[Int[np.ndarray, " m"], dict[str, Float[np.ndarray, "m d"]]]]:
+    """Walks from each member towards the one opposite. Yields the members reached, and each way of moving there."""
     curve = Curve(manifold)
     members = manifold.members
-    means = manifold.means
-    assert means is not None  # `Curve` has checked it
     starts = np.arange(len(members))
     length = min(len(members) // 2, _MOST_STEPS)
     # On a line, a walk that would pass the last member goes backwards.
     headings = np.where(manifold.family.is_ring | (starts + length < len(members)), 1, -1)
     ends = (starts + headings * length) % len(members)
     chords = curve.move(members, members[ends])
-    noise = np.random.default_rng(seed).standard_normal(curve.basis.T.shape)
+    noise = np.random.default_rng(0).standard_normal(curve.basis.T.shape)
     random_basis = np.linalg.qr(noise).Q.T
 
     for distance in range(1, length + 1):
@@ -166,45 +131,37 @@ def _walk(manifold: Manifold, seed: int) -> Iterator[_Step]:
             "curve": along_curve,
             "straight line": chords * distance / length,
             "random subspace": along_curve @ curve.basis.T @ random_basis,
-            "whole residual": means[destinations] - means,
+            "whole residual": curve.means[destinations] - curve.means,
         }
-        yield _Step(destinations, moves)
+        yield destinations, moves
 
 
-def _find_words(model: LanguageModel, site: Site, family: Family, text: str) -> _Prompt:
-    """Tokenizes a prompt, and finds the family's words in it."""
-    matches = list(family.pattern.finditer(text))
+def _find_words(family: Family, prompt: TextTokens) -> tuple[Int[np.ndarray, " words"], Int[np.ndarray, " words"]]:
+    """Returns the position of the last token of each of the family's words in a prompt, and which member it is."""
+    matches = list(family.matches_in("".join(prompt.strings)))
     if not matches:
         raise BsfError(f"The prompt holds none of the {family.name}, such as {family.labels[0]!r}.")
-    (encoding,) = tokenizer_of(model.repository).encode([text])
-    if encoding.offsets is None:
-        raise BsfError(f"The tokenizer of {model.repository.name} does not say where its tokens lie in a text.")
-    opening = delimiters_of(model.repository, site.delimiters).opening
-    token_starts = [start for start, _ in encoding.offsets]
-    # A word's last token is the last one that starts before the word's end.
-    word_positions = len(opening) + np.searchsorted(token_starts, [match.end() for match in matches]) - 1
-    members = np.array([family.member_of[match[0]] for match in matches])
-    return _Prompt([*opening, *encoding.token_ids.tolist()], word_positions, members)
+    token_ends = np.cumsum([len(token) for token in prompt.strings])
+    positions = np.searchsorted(token_ends, [match.end() for match in matches])
+    return positions, np.array([family.member_of[match[0]] for match in matches])
 
 
-def _pad_on_the_left(
-    prompts: Sequence[_Prompt],
-) -> tuple[Int[np.ndarray, "m T"], Bool[np.ndarray, "m T"], Int[np.ndarray, " m"]]:
-    """Returns one batch: its token ids, its mask, and the position of the family's first word in each row."""
-    lengths = np.array([len(prompt.token_ids) for prompt in prompts])
-    paddings = lengths.max() - lengths
-    mask = np.arange(lengths.max()) >= paddings[:, None]
-    token_ids = np.zeros(mask.shape, int)
-    token_ids[mask] = np.concatenate([prompt.token_ids for prompt in prompts])
-    return token_ids, mask, paddings + [prompt.word_positions[0] for prompt in prompts]
+def _check_on_line(manifold: Manifold, members: Int[np.ndarray, " words"], by: float) -> None:
+    """Refuses a move that starts or ends beyond the ends of a line, where there is no curve to follow."""
+    for member in members:
+        if min(member, member + by) < manifold.members[0] or max(member, member + by) > manifold.members[-1]:
+            raise BsfError(
+                f"{manifold.family.labels[member]!r} cannot be moved by {by:g}: the {manifold.family.name} are a line "
+                f"from {manifold.labels[0]!r} to {manifold.labels[-1]!r}. "
+                "If the last member of your file leads back to the first, add --ring."
+            )
 
 
-def _first_tokens(model: LanguageModel, labels: Sequence[str]) -> list[int]:
+def _first_tokens(resources: Resources, labels: Sequence[str]) -> list[int]:
     """Returns the first token of each label, as it is spelled in the middle of a sentence."""
     # SentencePiece spells a text's first word differently, so each label is put after the word "is".
-    texts = ["is", *(f"is {label}" for label in labels)]
-    prefix, *sequences = (encoding.token_ids.tolist() for encoding in tokenizer_of(model.repository).encode(texts))
-    first_tokens = [token_ids[len(prefix)] for token_ids in sequences]
+    prefix, *texts = tokenize(resources, ["is", *(f"is {label}" for label in labels)], "family")
+    first_tokens = [int(text.ids[len(prefix.ids)]) for text in texts]
     if len(set(first_tokens)) < len(first_tokens):
         raise BsfError("Two members begin with the same token, so the next token cannot tell them apart. Use --prompt.")
     return first_tokens

@@ -16,9 +16,9 @@ from bsf_jax.data.passes import Capacity, pack
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.windows import edges_of
 from bsf_jax.lens import display
-from bsf_jax.lens.corpus import label_of
 from bsf_jax.lens.resources import Resources
-from bsf_jax.lens.texts import Tokens
+from bsf_jax.lens.texts import TextTokens
+from bsf_jax.lm import Place, Tokens
 
 _SHOWN_BLOCKS = 4  # for each token
 _SHOWN_TOKENS = 256
@@ -81,7 +81,7 @@ class Reading:
 
     def _repr_html_(self) -> str:
         rows = [self._strongest(position) for position in range(min(len(self), _SHOWN_TOKENS))]
-        labels = {block: label_of(self._resources, block) for block in {block for row in rows for block, _ in row}}
+        labels = {block: self._resources.label(block, 3) for block in {block for row in rows for block, _ in row}}
         largest = max(float(self.norms[: len(rows)].max()), 1e-30)
         return display.html("reading", reading=self, rows=rows, labels=labels, largest=largest)
 
@@ -131,7 +131,7 @@ def code_of(codes: Codes, block: int) -> Float[np.ndarray, "N b"]:
     return (codes.coordinates * (codes.blocks == block)[..., None]).sum(1)
 
 
-def read(resources: Resources, texts: Sequence[Tokens], context_length: int) -> list[Reading]:
+def read(resources: Resources, texts: Sequence[TextTokens], context_length: int) -> list[Reading]:
     """Reads texts as training did: in windows of `context_length` positions, each with its own delimiters."""
     window = context_length - resources.delimiters.positions
     if window < 1:
@@ -141,7 +141,9 @@ def read(resources: Resources, texts: Sequence[Tokens], context_length: int) -> 
     return readings_of(resources, texts, _activations(resources, token_ids, np.array(lengths), context_length))
 
 
-def readings_of(resources: Resources, texts: Sequence[Tokens], activations: Float[np.ndarray, "N d"]) -> list[Reading]:
+def readings_of(
+    resources: Resources, texts: Sequence[TextTokens], activations: Float[np.ndarray, "N d"]
+) -> list[Reading]:
     """Encodes the activations of several texts, which lie one after another."""
     codes, kept = resources.encode(activations)
     left_out.report(int((~kept).sum()), "token", NO_BLOCKS)
@@ -165,7 +167,7 @@ def _activations(
     passes = pack(token_ids, lengths, resources.delimiters, context_length, capacity)
     activations = np.empty((len(token_ids), model.width), np.float32)
     for each in tqdm(passes, desc="Running the model", unit="pass", delay=5, leave=False):
-        (found,) = model.packed_activations(each.token_ids, each.positions, [site.layer], site.kind)
+        (found,) = model.run(Tokens(each.token_ids, each.positions), [Place(site.layer, site.kind)])
         is_token = each.rows >= 0
         activations[each.rows[is_token]] = np.asarray(found)[is_token]
     return activations

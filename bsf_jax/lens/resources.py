@@ -2,45 +2,75 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import os
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from bsf_jax.analysis import Codes, Dictionary, EncodedCorpus
+from bsf_jax.analysis import Codes, Dictionary, EncodedCorpus, load_codes, load_dictionary
+from bsf_jax.analysis.blocks.tokens import main_tokens
+from bsf_jax.analysis.encoded import Firing
 from bsf_jax.corpus.special_tokens import delimiters_of
 from bsf_jax.corpus.tokenizer import Tokenizer
+from bsf_jax.data.models import site_of
+from bsf_jax.encoding.request import Request, model_of
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.site import Delimiters, Site
+from bsf_jax.exchange.hub import locate
+from bsf_jax.formats.codes import HEADER, CodesFolder
+from bsf_jax.formats.paths import PathLike, to_path
+from bsf_jax.formats.site import UNKNOWN_SITE_ADVICE, Delimiters, Site
 from bsf_jax.lens import checks
-
-if TYPE_CHECKING:
-    from bsf_jax.lm import LanguageModel
+from bsf_jax.lm import LanguageModel
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class Resources:
-    """A dictionary, and functions that load what belongs to it. `load_corpus` is None if there are no codes."""
+    """A dictionary, with what belongs to it. `Lens` extends this class, and describes its arguments."""
 
-    dictionary: Dictionary
-    load_model: Callable[[], "LanguageModel"]
-    load_corpus: Callable[[], EncodedCorpus] | None
+    def __init__(
+        self,
+        dictionary: PathLike | Dictionary | EncodedCorpus,
+        codes: PathLike | EncodedCorpus | None = None,
+        model: PathLike | LanguageModel | None = None,
+        backend: str = "auto",
+        trust_remote_code: bool = False,
+    ):
+        if isinstance(dictionary, EncodedCorpus):
+            codes = codes or dictionary
+            dictionary = dictionary.dictionary
+        checks.path_or("dictionary", dictionary, Dictionary)
+        checks.path_or("codes", codes or "", EncodedCorpus)
+        checks.path_or("model", model or "", LanguageModel)
+        path = ""
+        if not isinstance(dictionary, Dictionary):
+            path = os.fspath(locate(dictionary))
+            dictionary = load_dictionary(to_path(path))
+            codes = codes or _find_codes(path)
+        if codes is not None and not isinstance(codes, EncodedCorpus):
+            CodesFolder(to_path(codes))  # a wrong path is refused now, and not at some later use
+        if isinstance(model, LanguageModel):
+            _check_model(dictionary, model)
+        self.dictionary: Dictionary = dictionary
+        self._codes = codes
+        self._model = model
+        self._request = Request(backend=backend, trust_remote_code=trust_remote_code, dictionary=path)
 
     @functools.cached_property
-    def model(self) -> "LanguageModel":
+    def model(self) -> LanguageModel:
         """The language model that the dictionary reads."""
-        model = self.load_model()
+        model = self._model
+        if not isinstance(model, LanguageModel):
+            model = model_of(self.dictionary.site, dataclasses.replace(self._request, model=os.fspath(model or "")))
         if model.width != self.dictionary.frames.shape[2]:
             raise BsfError(f"{self.dictionary} cannot read {model.repository.name}, whose width is {model.width}.")
         return model
 
     @functools.cached_property
     def corpus(self) -> EncodedCorpus:
-        """The text that `bsf encode` saved, with its codes."""
-        if not self.load_corpus:
+        """The text that `bsf encode` saved, with its codes. The functions of `bsf_jax.analysis` take it."""
+        if self._codes is None:
             raise BsfError("This needs encoded text. Run `bsf encode`, and give its folder to Lens as `codes`.")
-        corpus = self.load_corpus()
+        corpus = self._codes if isinstance(self._codes, EncodedCorpus) else load_codes(self._codes)
         if corpus.dictionary is not self.dictionary and corpus.dictionary.digest != self.dictionary.digest:
             raise BsfError("The codes were written by another dictionary. Run `bsf encode` with this one.")
         return corpus
@@ -48,11 +78,20 @@ class Resources:
     @property
     def has_corpus(self) -> bool:
         """Whether there is encoded text to take examples from."""
-        return self.load_corpus is not None
+        return self._codes is not None
 
     def has_examples(self, block: int) -> bool:
         """Returns whether there is a corpus, and the block fires in it."""
         return self.has_corpus and self.corpus.uses[block] > 0
+
+    def label(self, block: int, count: int) -> list[str]:
+        """Returns a few tokens by which to recognise a block, or none if there is no corpus."""
+        return self.main_tokens(self.corpus.firing(block), count) if self.has_corpus else []
+
+    def main_tokens(self, firing: Firing, count: int) -> list[str]:
+        """Returns the tokens that account for most of some strong firing in the corpus."""
+        labels = self.corpus.labels
+        return [labels.pieces[token] for token in main_tokens(labels.ids[firing.rows], firing.norms, count).ids]
 
     @property
     def site(self) -> Site:
@@ -114,3 +153,21 @@ class Resources:
     def _token_ids(self) -> dict[str, int]:
         # Where two ids have one text, the first stands for a raw byte, and the model predicts the last.
         return {text: token for token, text in enumerate(self.vocabulary)}
+
+
+def _find_codes(path: str) -> PathLike | None:
+    """Returns the folder of codes, with their text, that is at this path or directly inside it."""
+    for folder in (to_path(path), to_path(path) / "codes"):
+        if (folder / HEADER).exists() and CodesFolder(folder).header["has_text"]:
+            return folder
+    return None
+
+
+def _check_model(dictionary: Dictionary, model: LanguageModel) -> None:
+    site = dictionary.site
+    if site is None:
+        raise BsfError(f"The dictionary does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
+    model.check_site(site.layer, 1)
+    found = site_of(model, site.layer, 0, site.kind)
+    if not site.matches(found):
+        raise BsfError(f"The dictionary reads {site.describe()}, and model is {found.describe()}.")

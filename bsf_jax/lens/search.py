@@ -10,11 +10,10 @@ from jaxtyping import Float
 
 from bsf_jax import left_out
 from bsf_jax.analysis import EncodedCorpus, Family
+from bsf_jax.analysis.blocks.word_index import rank_blocks
 from bsf_jax.analysis.manifolds.families import Occurrences, find_family
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.windows import ranges
 from bsf_jax.lens import display
-from bsf_jax.lens.corpus import label_of
 from bsf_jax.lens.resources import Resources
 
 
@@ -52,12 +51,12 @@ class Matches:
         return display.html("matches", matches=self, rows=self._rows())
 
     def _rows(self) -> list[tuple[int, float, float, list[str]]]:
-        labels = [label_of(self._resources, block, 8) for block in self.blocks]
+        labels = [self._resources.label(block, 8) for block in self.blocks]
         return list(zip(self.blocks, self.recall.tolist(), self.precision.tolist(), labels, strict=True))
 
 
 def search(resources: Resources, words: Any, count: int) -> Matches:
-    """Ranks blocks by recall times precision, so a block must fire on the words, and mostly on those."""
+    """Ranks blocks by how they respond to the argument `words`, which counts as one word with several spellings."""
     corpus = resources.corpus
     if isinstance(words, str):
         words = [words]
@@ -69,16 +68,10 @@ def search(resources: Resources, words: Any, count: int) -> Matches:
     # A word may occur only inside a longer phrase of the list, which takes the match.
     absent = [word for word in words if word.strip() not in held and not len(find_words(corpus, "words", [word]).rows)]
     left_out.report(len(absent), "word", f"the corpus does not hold {display.quoted(absent)}")
-    codes = corpus.codes
-    entries = ranges(codes.edges[rows], codes.edges[rows + 1])
-    energies = np.einsum("nb,nb->n", codes.coordinates, codes.coordinates)
-    on_words = np.bincount(codes.blocks[entries], energies[entries], corpus.num_blocks)
-    in_all = np.bincount(codes.blocks, energies, corpus.num_blocks)
-    precision = on_words / np.maximum(in_all, 1e-30)
-    recall = np.bincount(codes.blocks[entries], minlength=corpus.num_blocks) / len(rows)
-    best = np.argsort(-recall * precision, kind="stable")[:count]
-    best = best[precision[best] > 0]
-    return Matches(list(words), absent, len(rows), best.tolist(), recall[best], precision[best], resources)
+    (hits,) = rank_blocks(corpus, rows, np.array([len(rows)]))
+    best = np.flatnonzero(hits.precisions)[:count]
+    blocks = hits.blocks[best].tolist()
+    return Matches(list(words), absent, len(rows), blocks, hits.shares[best], hits.precisions[best], resources)
 
 
 def find_words(corpus: EncodedCorpus, name: str, words: Sequence[str]) -> Occurrences:

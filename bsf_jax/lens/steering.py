@@ -1,4 +1,4 @@
-"""Changes blocks' codes while the model runs, and compares what it then predicts and writes.
+"""Changes activations while the model runs, and compares what it then predicts and writes.
 
 Only the difference is added to an activation, so the other blocks and the reconstruction's error stay as they were.
 BOS is never changed. A masked token is steered like any other on which the block is silent.
@@ -19,34 +19,36 @@ from bsf_jax.errors import BsfError
 from bsf_jax.lens import checks, display
 from bsf_jax.lens.reading import NO_BLOCKS, code_of
 from bsf_jax.lens.resources import Resources
-from bsf_jax.lens.texts import Tokens, with_opening
+from bsf_jax.lens.texts import TextTokens, with_opening
 from bsf_jax.lm import Edit
 
 _SHOWN_TOKENS = 5  # of the likeliest next tokens, with and without the change
 # A block holds only a part of a concept. At a strength of 1, the rest of the activation outweighs it.
 _DEFAULT_STRENGTH = 3.0  # for a move of a few tokens
-# By default, a move of every token has this share of an activation's distance from the mean. More makes text loop.
-_DEFAULT_SHARE = 0.75
+_DEFAULT_SHARE = 0.75  # the length of a move of every token, over an activation's distance from the mean
 _MOST_DEFAULT_STRENGTH = 4.0
+_WEAKENINGS = (0.75, 0.55, 0.4)  # multiply that default in turn, for as long as the text loops
+_MOST_REPETITION = 0.25  # a steered text loops if its `_repetition` exceeds the plain text's by more than this
+
+Move = Callable[[Float[np.ndarray, "N d"]], Float[np.ndarray, "N d"]]  # from activations to what is added to them
 
 
 class Change(NamedTuple):
-    """What to do to some blocks."""
+    """What to do to the activations."""
 
-    description: str  # {strength} stands for the strength that is used
-    blocks: list[int]
-    shift: Callable[[Float[np.ndarray, "N b"]], Float[np.ndarray, "N b"]]  # from a block's codes to what is added
+    description: str
+    move: Move
     at: Any  # "all", "active", positions in the prompt, or a mask over it
-    strength: float | None = 1.0  # multiplies the shift; None chooses one that shows an effect
-    is_removal: bool = False  # it can do nothing where the block is silent
+    strength: float | None = 1.0  # multiplies the move; None chooses one that shows an effect
+    is_removal: bool = False  # it has no strength, and can do nothing where the block is silent
 
 
 class Sampling(NamedTuple):
     """How to continue the prompt."""
 
     tokens: int
-    temperature: float
-    seed: int
+    temperature: float = 0.0
+    seed: int = 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -79,7 +81,7 @@ class Steering:
 
     def next_tokens(self, count: int = _SHOWN_TOKENS) -> list[tuple[str, float, float]]:
         """Returns the `count` likeliest next tokens of each run, each with its `probability`."""
-        count = checks.whole_number("count", count, 1, 10**6)
+        count = checks.whole_number("count", count)
         likeliest = np.argsort(-self.log_probabilities, axis=1)[:, :count]
         token_ids = dict.fromkeys([*likeliest[1].tolist(), *likeliest[0].tolist()])
         return [(self._resources.vocabulary[token], *self.probability(token)) for token in token_ids]
@@ -99,7 +101,21 @@ class Steering:
         return display.html("steering", steering=self, spans=spans)
 
 
-def intervene(resources: Resources, prompt: Tokens, change: Change, sampling: Sampling) -> Steering:
+def block_move(resources: Resources, blocks: list[int], at: Any, shift: Callable[[np.ndarray], np.ndarray]) -> Move:
+    """Returns the move that adds `shift(codes)` to the codes [N, b] of each of some blocks."""
+
+    def move(activations: Float[np.ndarray, "N d"]) -> Float[np.ndarray, "N d"]:
+        codes, _ = resources.encode(activations)
+        added = np.zeros_like(activations)
+        for block in blocks:
+            is_changed = (codes.blocks == block).any(1) if _is_named(at, "active") else slice(None)
+            added[is_changed] += resources.contribution(block, shift(code_of(codes, block)[is_changed]))
+        return added
+
+    return move
+
+
+def intervene(resources: Resources, prompt: TextTokens, change: Change, sampling: Sampling) -> Steering:
     """Runs the model on a prompt twice, with the same random numbers: as it is, and with a change."""
     model = resources.model
     site = resources.site
@@ -109,73 +125,68 @@ def intervene(resources: Resources, prompt: Tokens, change: Change, sampling: Sa
     model.check_site(site.layer, len(token_ids) + sampling.tokens)
 
     clean = np.asarray(model.activations(token_ids[None], site.layer, site=site.kind))[0]
-    kept = resources.dictionary.keeps(clean[text])
     if change.is_removal or _is_named(change.at, "active"):
-        left_out.report(int((is_chosen & ~kept).sum()), "token", NO_BLOCKS)
-    moves = _differences(resources, change, clean[text]) * is_chosen[:, None]
-    strength = change.strength
-    if strength is None:
-        strength = _default_strength(resources, change.at, clean[text], moves)
-    edited = clean.copy()
-    edited[text] += strength * moves
-    both = np.stack([clean, edited])
-    logits = model.next_logits(np.stack([token_ids, token_ids]), replace=(site.layer, both), site=site.kind)
+        left_out.report(int((is_chosen & ~resources.dictionary.keeps(clean[text])).sum()), "token", NO_BLOCKS)
+    moves = np.zeros_like(clean)
+    moves[text] = change.move(clean[text]) * is_chosen[:, None]
 
-    calls = itertools.count()
+    def continuation(strength: float) -> list[int]:
+        calls = itertools.count()
 
-    def edit(activations: Float[np.ndarray, "1 T d"], _token_ids: np.ndarray) -> Float[np.ndarray, "1 T d"]:
-        is_prompt = next(calls) == 0  # later calls bring one new token each
-        if is_prompt:
-            return activations + (edited - clean)
-        if isinstance(change.at, str):
-            return activations + strength * _differences(resources, change, activations[0])
-        return activations
+        def add_moves(activations: Float[np.ndarray, "1 T d"], _token_ids: np.ndarray) -> Float[np.ndarray, "1 T d"]:
+            if next(calls) == 0:  # the first call brings the prompt, and each later one brings a new token
+                return activations + strength * moves
+            return activations + strength * change.move(activations[0]) if isinstance(change.at, str) else activations
 
-    def continuation(edit: Edit | None) -> str:
         if not sampling.tokens:
-            return ""
-        (new_ids,) = model.generate([token_ids.tolist()], sampling.tokens, edit, sampling.temperature, sampling.seed)
-        return _text_after(resources, prompt, new_ids)
+            return []
+        edit = Edit(site.layer, add_moves, site.kind) if strength else None
+        return model.generate([token_ids.tolist()], sampling.tokens, edit, sampling.temperature, sampling.seed)[0]
 
+    plain = continuation(0)
+    strengths = (
+        [change.strength] if change.strength is not None else _defaults(resources, change, clean[text], moves[text])
+    )
+    for strength in strengths:
+        steered = continuation(strength)
+        if _repetition(steered) <= _repetition(plain) + _MOST_REPETITION:
+            break
+
+    both = np.stack([clean, clean + strength * moves])
+    logits = model.next_logits(np.stack([token_ids, token_ids]), replace=(site.layer, both), site=site.kind)
     return Steering(
-        description=change.description.format(strength=strength),
+        description=change.description if change.is_removal else f"{change.description} at strength {strength:g}",
         strength=strength,
         tokens=prompt.strings,
-        changed=(edited != clean)[text].any(1),
-        plain=continuation(None),
-        steered=continuation(Edit(site.layer, edit, site.kind)),
+        changed=(both[1] != clean)[text].any(1),
+        plain=_text_after(resources, prompt, plain),
+        steered=_text_after(resources, prompt, steered),
         log_probabilities=scipy.special.log_softmax(logits, axis=1),
         _resources=resources,
     )
 
 
-def _default_strength(
-    resources: Resources, at: Any, activations: Float[np.ndarray, "T d"], moves: Float[np.ndarray, "T d"]
-) -> float:
-    """Returns a strength that usually changes the prediction, and leaves the text readable. It is at least 1.
+def _defaults(
+    resources: Resources, change: Change, activations: Float[np.ndarray, "T d"], moves: Float[np.ndarray, "T d"]
+) -> list[float]:
+    """Returns the default strengths, in the order in which they are tried.
 
-    A few tokens can be moved far. A move of every token is sized by the prompt's activations.
+    A few tokens can be moved far. A move of every token is sized by the prompt's activations, and may make text loop.
     """
-    if not _is_named(at, "all"):
-        return _DEFAULT_STRENGTH
+    if not _is_named(change.at, "all"):
+        return [_DEFAULT_STRENGTH]
     distances = np.linalg.norm(activations - resources.dictionary.normalization.mean, axis=1)
     kept = resources.dictionary.keeps(activations)
     usual_distance = np.median(distances[kept] if kept.any() else distances)
     usual_move = max(np.linalg.norm(moves, axis=1).mean(), 1e-30)
-    strength = float(_DEFAULT_SHARE * usual_distance / usual_move)
-    return round(min(max(strength, 1.0), _MOST_DEFAULT_STRENGTH), 1)
+    strength = float(np.clip(_DEFAULT_SHARE * usual_distance / usual_move, 1, _MOST_DEFAULT_STRENGTH))
+    return [round(factor * strength, 1) for factor in (1, *_WEAKENINGS)]
 
 
-def _differences(
-    resources: Resources, change: Change, activations: Float[np.ndarray, "N d"]
-) -> Float[np.ndarray, "N d"]:
-    """Returns what the change adds to each activation, at a strength of 1."""
-    codes, _ = resources.encode(activations)
-    differences = np.zeros_like(activations)
-    for block in change.blocks:
-        is_changed = (codes.blocks == block).any(1) if _is_named(change.at, "active") else slice(None)
-        differences[is_changed] += resources.contribution(block, change.shift(code_of(codes, block)[is_changed]))
-    return differences
+def _repetition(token_ids: list[int]) -> float:
+    """Returns the share of a text's runs of three tokens that repeat an earlier run."""
+    runs = list(zip(token_ids, token_ids[1:], token_ids[2:], strict=False))
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0
 
 
 def _is_named(at: Any, name: str) -> bool:
@@ -200,7 +211,7 @@ def _chosen_positions(at: Any, count: int) -> Bool[np.ndarray, " T"]:
     return is_chosen
 
 
-def _text_after(resources: Resources, prompt: Tokens, new_ids: list[int]) -> str:
+def _text_after(resources: Resources, prompt: TextTokens, new_ids: list[int]) -> str:
     """Decodes new tokens. Decoded alone, the first of them could lose its space, so they follow the prompt's last."""
     tokenizer = resources.model.repository.tokenizer
     last = int(prompt.ids[-1])

@@ -28,7 +28,7 @@ _MOST_CHARACTERS = 1_000_000  # in one call, since a reading keeps every token's
 Text = str | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Sequence[int] | Int[np.ndarray, " T"]
 
 
-class Tokens(NamedTuple):
+class TextTokens(NamedTuple):
     """One text's tokens, without delimiters. Joined, the strings give the text."""
 
     ids: Int[np.ndarray, " T"]
@@ -42,7 +42,7 @@ def is_one_text(value: Any) -> bool:
     return len(value) > 0 and (isinstance(value[0], numbers.Number) or _is_message(value[0]))
 
 
-def tokenize(resources: Resources, texts: Sequence[Text], name: str, is_prompt: bool = False) -> list[Tokens]:
+def tokenize(resources: Resources, texts: Sequence[Text], name: str, is_prompt: bool = False) -> list[TextTokens]:
     """Tokenizes the texts of the argument `name`. A chat that is a prompt ends where the assistant writes next."""
     documents = [_document(resources, text, name, is_prompt) for text in texts]
     size = sum(len(document.text if document.token_ids is None else document.token_ids) for document in documents)
@@ -55,11 +55,11 @@ def tokenize(resources: Resources, texts: Sequence[Text], name: str, is_prompt: 
             raise BsfError(f"{where} is empty.")
         stored = StoredDocument(tokenized.document, tokenized.token_lengths)
         spelling = Spelling.of([(stored, tokenized.token_ids)], resources.vocabulary)
-        results.append(Tokens(tokenized.token_ids, spelling.at(slice(None))))
+        results.append(TextTokens(tokenized.token_ids, spelling.at(slice(None))))
     return results
 
 
-def tokenize_prompt(resources: Resources, prompt: Text) -> Tokens:
+def tokenize_prompt(resources: Resources, prompt: Text) -> TextTokens:
     """Tokenizes one prompt that the model is to go on from. It is never cut, since that would change the prediction."""
     if not is_one_text(prompt):
         raise BsfError(f"prompt must be one text or one chat, not {reprlib.repr(prompt)}.")

@@ -11,6 +11,11 @@ from tests.helpers import as_dense, random_dictionary
 TOKENS = ["War", " war", " toward", " 19", "28", ",", " enter", "prise", " caf", "", "é", " 19"]
 
 
+def search(index, word):
+    number = index.words.index(word.strip().lower())
+    return next(index.hits(number, number + 1))
+
+
 @pytest.mark.parametrize("kind", ["grassmannian", "vanilla"])
 def test_tokens_and_whole_words_get_their_blocks_mean_norms(kind):
     dictionary = random_dictionary(kind, num_blocks=20)
@@ -20,11 +25,15 @@ def test_tokens_and_whole_words_get_their_blocks_mean_norms(kind):
     index = WordIndex(dataclasses.replace(toy_codes(), dictionary=dictionary, codes=packed, vocabulary=TOKENS))
     norms = np.linalg.norm(np.einsum("ngb,gbd->ngd", as_dense(codes, 20), dictionary.frames), axis=-1)
     for word, tokens in {" WAR": [0, 1], "1928": [4], "19": [3, 11], "enterprise": [7], "café": [10]}.items():
-        hits, on_word = index.search(word), norms[np.isin(ids, tokens)]
-        np.testing.assert_allclose(hits.strengths, np.sort(on_word.mean(0))[::-1][: on_word.any(0).sum()], rtol=1e-4)
+        hits, on_word = search(index, word), norms[np.isin(ids, tokens)]
         np.testing.assert_allclose(hits.strengths, on_word.mean(0)[hits.blocks], rtol=1e-4)
         np.testing.assert_allclose(hits.shares, (on_word > 0).mean(0)[hits.blocks])
-    assert not len(index.search("19war").blocks) and not len(index.search("zzz").blocks)
+        precisions = (on_word**2).sum(0) / (norms**2).sum(0).clip(1e-30)
+        np.testing.assert_allclose(hits.precisions, precisions[hits.blocks], rtol=1e-4)
+        assert len(hits.blocks) == on_word.any(0).sum() and (np.diff(hits.shares * hits.precisions) <= 0).all()
+    assert "19war" not in index.words
+    for word, hits in zip(index.words, index.hits(0, 1000), strict=True):
+        np.testing.assert_array_equal(hits.blocks, search(index, word).blocks)
 
 
 def indexed(documents, **options):
@@ -42,7 +51,7 @@ def test_common_phrases_count_at_their_last_token_and_rare_ones_are_not_kept():
     documents = 3 * states + 5 * [[" in", " the", " U", ".", "S", "."]] + 4 * [[" a", " secret", " plan"]]
     index = indexed(documents)
     for phrase, uses in (("United States", 6), ("U.S.", 5)):
-        assert index.search(phrase).blocks.tolist() == [1] and index.counts[index.words.index(phrase.lower())] == uses
+        assert search(index, phrase).blocks.tolist() == [1] and index.counts[index.words.index(phrase.lower())] == uses
     assert not {"secret plan", "states united", "in the u"} & set(index.words)
     assert "united states" not in indexed(documents, with_phrases=False).words
 

@@ -19,7 +19,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats.site import Delimiters, Site
 from bsf_jax.formats.spelling import Spelling
 from bsf_jax.kinds import KINDS
-from bsf_jax.lens.texts import Tokens
+from bsf_jax.lens.texts import TextTokens
 from bsf_jax.place import SITE_KINDS
 from tests.helpers import as_dense, random_dictionary
 
@@ -170,6 +170,25 @@ def test_positions_count_from_the_text_whatever_opens_it(model, tiny_gpt2, openi
     assert ablated.log_probabilities[1, 7] == pytest.approx(expected, abs=1e-4)
 
 
+def test_new_tokens_are_told_from_a_prompt_of_one_token_with_no_opening(model, tiny_gpt2):
+    dictionary = random_lens(model).dictionary
+    site = dataclasses.replace(dictionary.site, delimiters=Delimiters(()))
+    lens = Lens(dataclasses.replace(dictionary, site=site), model=model)
+    step = np.array([90, -60, 30], np.float32)
+    move = torch.tensor(step @ dictionary.frames[3] / 3)
+    texts = {}
+    for at, moved in ((0, 1), ("all", 5)):
+        token_ids = [20]
+        for _ in range(4):
+            added = move * (torch.arange(len(token_ids)) < moved)[:, None]
+            with hooked(tiny_gpt2[1], "residual", added.add):
+                token_ids.append(int(tiny_gpt2[1](torch.tensor([token_ids])).logits[0, -1].argmax()))
+        found = lens.steer([20], 3, direction=step, at=at, tokens=4)
+        assert found.steered == model.repository.tokenizer.decode(token_ids[1:]) != found.plain
+        texts[at] = found.steered
+    assert texts[0] != texts["all"]
+
+
 def test_no_change_samples_the_same_text(lens):
     found = lens.steer(PROMPT, 3, direction=[0, 0], tokens=4, temperature=2.0, seed=5)
     assert found.plain == found.steered and not found.changed.any()
@@ -203,6 +222,25 @@ def test_the_default_strength_sizes_a_move_and_a_given_one_is_kept(model):
     assert [steer(0.3, at=at).strength for at in ("active", -1)] == [3, 3]
     assert [steer(0.3, strength=given).strength for given in (0, 1, -2)] == [0, 1, -2]
     assert lens.steer(PROMPT, block, direction=[1, 0, 0], tokens=0).strength == 1
+
+
+@pytest.mark.parametrize(("loops_above", "expected"), [(9, 4), (3.5, 3), (2.5, 2.2), (0, 1.6)])
+def test_the_default_strength_is_lowered_until_the_text_does_not_loop(model, monkeypatch, loops_above, expected):
+    lens = random_lens(model)
+    block = next(block for block in range(20) if block not in lens.read(PROMPT).blocks)
+    length = 0.01  # so short a move starts at the greatest default strength, 4
+
+    def generate(prompts, tokens, edit, *_):
+        zeros = np.zeros((1, len(prompts[0]), 32), np.float32)
+        strength = np.linalg.norm(edit.function(zeros, None)[0, -1]) / length if edit else 0
+        return [[20, 21] * (tokens // 2) if strength > loops_above else list(range(20, 20 + tokens))]
+
+    monkeypatch.setattr(model, "generate", generate)
+    found = lens.steer(PROMPT, block, [3 * length, 0, 0])
+    assert (found.strength, found.steered == found.plain) == (expected, loops_above > 0)
+    given = lens.steer(PROMPT, block, [3 * length, 0, 0], strength=expected, tokens=0)
+    np.testing.assert_array_equal(found.log_probabilities, given.log_probabilities)
+    assert lens.steer(PROMPT, block, [3 * length, 0, 0], strength=4).strength == 4
 
 
 @pytest.mark.parametrize("num_kept", [0, 3])
@@ -279,12 +317,8 @@ def test_search_finds_the_block_that_was_planted_on_a_word(codes):
 class Page(html.parser.HTMLParser):
     def __init__(self, source):
         super().__init__()
-        self.tags = set()
         self.text = ""
         self.feed(source)
-
-    def handle_starttag(self, tag, _attributes):
-        self.tags.add(tag)
 
     def handle_data(self, data):
         self.text += data
@@ -297,10 +331,10 @@ def test_every_result_displays_itself_and_text_stays_text(lens, model, monkeypat
     assert markup in Page(reading.highlight(block)._repr_html_()).text
 
     # Now every token is markup, in the prompt, the corpus and the vocabulary.
-    monkeypatch.setattr("bsf_jax.lens.texts.Tokens", lambda ids, _: Tokens(ids, [markup] * len(ids)))
+    monkeypatch.setattr("bsf_jax.lens.texts.TextTokens", lambda ids, _: TextTokens(ids, [markup] * len(ids)))
     spelling = Spelling([f"{markup}{token}" for token in range(model.vocabulary_size)], lens.corpus.codes.token_ids)
     lens = Lens(lens.dictionary, dataclasses.replace(lens.corpus, spelling=spelling), model)
-    monkeypatch.setattr(lens._resources, "vocabulary", [markup] * model.vocabulary_size)
+    monkeypatch.setattr(lens, "vocabulary", [markup] * model.vocabulary_size)
     bare = random_lens(model, "sae")
     results = [lens.read(PROMPT), lens.block(block), lens.block(block).examples(1)[0], lens.block(block).logits()]
     results += [
@@ -310,8 +344,8 @@ def test_every_result_displays_itself_and_text_stays_text(lens, model, monkeypat
         bare.attribute(PROMPT),
     ]
     for result in results:
-        page = Page(result._repr_html_())
-        assert markup in page.text and "img" not in page.tags
+        source = result._repr_html_()
+        assert markup in Page(source).text and "<img src=x" not in source
         assert "object at" not in repr(result)
     assert "Axis 0" in Page(bare.block(0)._repr_html_()).text
 

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from bsf_jax import lm
+from bsf_jax import Lens, lm
 from bsf_jax.analysis import FAMILIES, Curve, find_manifold, load_codes
 from bsf_jax.encoding.texts import encode_templates, with_residuals
 from bsf_jax.errors import BsfError
@@ -22,17 +22,17 @@ def months():
     dictionary = dataclasses.replace(dictionary, normalization=dictionary.normalization._replace(max_norm=1e9))
     manifold = find_manifold(encode_templates(dictionary, model, family), family, permutations=9)
     return (
-        model,
-        dictionary.site,
+        Lens(dictionary, model=model),
         dataclasses.replace(manifold, basis=np.linalg.svd(manifold.means - manifold.means.mean(0))[2][:11]),
     )
 
 
 def test_a_steered_month_is_the_one_generated(months):
-    texts = steer(*months, "The party is in November. The party is in", by=-5, strength=1, tokens=1)
-    assert texts == {"plain": " November", "steered": " June"}
+    found = steer(*months, "The party is in November. The party is in", by=-5, strength=1, tokens=1)
+    assert (found.plain, found.steered) == (" November", " June")
+    assert np.array(found.tokens)[found.changed].tolist() == [" November"]
     with pytest.raises(BsfError, match="none of the months"):
-        steer(*months, "It may be", by=1, strength=1)
+        steer(*months, "It may be", by=1, strength=1, tokens=1)
 
 
 @pytest.mark.long
@@ -43,7 +43,8 @@ def test_the_curve_beats_a_straight_line_and_a_random_subspace(months):
 
 def test_steering_is_scored_by_the_answers(months, monkeypatch):
     """The later layers give way to a reader that answers with the month whose mean is nearest to the word."""
-    model, _, manifold = months
+    lens, manifold = months
+    model = lens.model
     tokenizer = model.repository.tokenizer
     month_tokens = [tokenizer(f" {month}")["input_ids"][0] for month in manifold.labels]
 
@@ -85,4 +86,9 @@ def test_the_commands_take_a_file_and_templates(run, trained, codes, tmp_path):
     steered = json.loads(run("steer", trained, *family, "--prompt=gg a hh", "--by=0")[1])
     assert steered["plain"] == steered["steered"] and steered["blocks"] == found["blocks"]
     assert 1 < steered["strength"] <= 6
+    for by in (6, -0.5):
+        code, _, errors = run("steer", trained, *family, "--prompt=gg a hh", f"--by={by}")
+        assert code == 2 and "a line from 'a' to 'f'" in errors and "--ring" in errors
+    for flags in (["--by=5"], ["--by=-1", "--ring"]):
+        assert json.loads(run("steer", trained, *family, "--prompt=gg a hh", *flags)[1])["changed_tokens"]
     assert "Only 0 of the months" in run("manifolds", codes, "--family=months")[2]

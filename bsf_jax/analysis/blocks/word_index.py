@@ -1,12 +1,10 @@
-"""Finds the blocks that fire on a word."""
+"""Finds the blocks that respond most to a word, for the lens and for the report's search."""
 
-import bisect
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 from jaxtyping import Bool, Float, Int
 
 from bsf_jax.analysis.encoded import EncodedCorpus
@@ -23,11 +21,33 @@ _LETTER = re.compile(rf"(?![{_UNSPACED}])[\w\u0300-\u036f\u0900-\u0963\u0970-\u0
 
 
 class Hits(NamedTuple):
-    """The blocks that fire on one word, strongest first."""
+    """The blocks that fire on one word, best first."""
 
     blocks: Int[np.ndarray, " n"]
     strengths: Float[np.ndarray, " n"]  # the mean norm on the word, counting 0 where the block is not active
-    shares: Float[np.ndarray, " n"]  # the share of the word's uses on which the block is active
+    shares: Float[np.ndarray, " n"]  # the recall: the share of the word's uses on which the block is active
+    precisions: Float[np.ndarray, " n"]  # the share of the block's energy that lies on the word
+
+
+def rank_blocks(
+    encoded: EncodedCorpus, rows: Int[np.ndarray, " n"], counts: Int[np.ndarray, " words"]
+) -> Iterator[Hits]:
+    """Yields the hits of each of some words, ranked by recall times precision.
+
+    So a block must fire on the word, and mostly on that. The first `counts[0]` rows are the first word's, and so on.
+    """
+    codes = encoded.codes
+    entries = ranges(codes.edges[rows], codes.edges[rows + 1])
+    word_of_entry = np.arange(len(counts)).repeat(counts).repeat(codes.counts[rows])
+    pairs, pair_of_entry = np.unique(word_of_entry * encoded.num_blocks + codes.blocks[entries], return_inverse=True)
+    words, blocks = np.divmod(pairs, encoded.num_blocks)
+    norms = encoded.norms_of(entries)
+    strengths = np.bincount(pair_of_entry, norms) / counts[words]
+    recalls = np.bincount(pair_of_entry) / counts[words]
+    precisions = np.bincount(pair_of_entry, norms**2) / np.maximum(encoded.energies[blocks], 1e-30)
+    best_first = np.lexsort((-recalls * precisions, words))
+    for hits in np.split(best_first, np.searchsorted(words, np.arange(1, len(counts)))):
+        yield Hits(blocks[hits], strengths[hits], recalls[hits], precisions[hits])
 
 
 class WordIndex:
@@ -36,9 +56,9 @@ class WordIndex:
     What takes several tokens counts at its last. Letter case and the white space around a word are ignored.
 
     >>> from bsf_jax.analysis import toy_codes
-    >>> hits = WordIndex(toy_codes()).search("march")
-    >>> hits.blocks.tolist(), hits.shares.tolist()
-    ([0], [1.0])
+    >>> index = WordIndex(toy_codes())
+    >>> index.words[0], next(index.hits(0, 1)).blocks.tolist()
+    ('appeal', [3])
     """
 
     def __init__(self, encoded: EncodedCorpus, with_phrases: bool = True):
@@ -60,28 +80,10 @@ class WordIndex:
         self._rows_by_word = rows[np.argsort(numbers, kind="stable")]
         self._edges = edges_of(self.counts)
 
-    def search(self, word: str) -> Hits:
-        """Returns the blocks that fire on a word. There are none if the word was not encoded."""
-        word = word.strip().lower()
-        number = bisect.bisect_left(self.words, word)
-        if self.words[number : number + 1] != [word]:
-            return Hits(np.empty(0, int), np.empty(0), np.empty(0))
-        return next(self.hits(number, number + 1))
-
     def hits(self, start: int, stop: int) -> Iterator[Hits]:
         """Yields the hits of each of `words[start:stop]`. That is much quicker than a search for each."""
-        codes = self._encoded.codes
         counts = self.counts[start:stop]
-        rows = self._rows_by_word[self._edges[start] : self._edges[start + len(counts)]]
-        entries = ranges(codes.edges[rows], codes.edges[rows + 1])
-        places = np.arange(len(counts)).repeat(counts).repeat(codes.counts[rows]), codes.blocks[entries]
-        # The real parts add up the norms, and the imaginary parts count the uses.
-        values = self._encoded.norms_of(entries) + 1j
-        sums = scipy.sparse.csr_array((values, places), (len(counts), self._encoded.num_blocks))
-        for count, first, last in zip(counts, sums.indptr[:-1], sums.indptr[1:], strict=True):
-            order = first + np.argsort(-sums.data[first:last].real, kind="stable")
-            means = sums.data[order] / count
-            yield Hits(sums.indices[order], means.real, means.imag)
+        return rank_blocks(self._encoded, self._rows_by_word[self._edges[start] :][: counts.sum()], counts)
 
 
 class _Units(NamedTuple):

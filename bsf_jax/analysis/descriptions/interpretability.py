@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from bsf_jax.analysis.blocks.axes import unit
 from bsf_jax.analysis.descriptions.deciles import DECILES, block_scores, draw_trials, pool_scores
 from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.errors import BsfError
@@ -85,7 +86,7 @@ class _TokenVectors:
         contexts = ["".join(encoded.tokens(np.arange(a, b + 1))) for a, b in zip(starts, self._rows, strict=True)]
         self._vectors = np.hstack([embed_distinct(embed, words), embed_distinct(embed, contexts)])
         self._vectors -= self[centre_on].mean(0)  # what all tokens share says nothing about a block
-        self._vectors = _unit(self._vectors)
+        self._vectors = unit(self._vectors)
 
     def __getitem__(self, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n e"]:
         return self._vectors[np.searchsorted(self._rows, rows)]
@@ -126,9 +127,9 @@ def _make_trials(
 
 def _describe(examples: Float[np.ndarray, "n e"], silent: Float[np.ndarray, "m e"]) -> tuple[np.ndarray, float]:
     """Returns the examples' mean direction, and the similarity to it that best parts them from the silent tokens."""
-    description = _unit(examples.sum(0))
+    description = unit(examples.sum(0))
     # Each example is compared with the mean of the others, since a held-out token will not be part of the mean.
-    firing = np.einsum("ne,ne->n", examples, _unit(examples.sum(0) - examples))
+    firing = np.einsum("ne,ne->n", examples, unit(examples.sum(0) - examples))
     others = silent @ description
     levels = np.unique(np.concatenate([firing, others]))
     thresholds = np.append((levels[:-1] + levels[1:]) / 2, levels[-1])
@@ -142,7 +143,3 @@ def _count_right(trial: _Trial, vectors: _TokenVectors, description: np.ndarray,
     usable = [len(rows) for rows in trial.tests]
     right = [int(says_it_fires.sum()) for says_it_fires in deciles] + [int((~silent).sum())]
     return {"asked": sum(usable), "right": right, "usable": usable}
-
-
-def _unit(x: np.ndarray) -> np.ndarray:
-    return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-30)

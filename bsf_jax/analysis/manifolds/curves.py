@@ -24,10 +24,11 @@ class Curve:
     """
 
     def __init__(self, manifold: Manifold):
-        points = manifold.projected_means
-        if points is None:
+        if manifold.means is None:
             raise BsfError("A curve needs raw activations, and the store that was encoded is gone.")
+        self.means = manifold.means
         self.basis = manifold.basis
+        points = (self.means - self.means.mean(0)) @ self.basis.T
         self._places = manifold.members
         self._is_ring = manifold.family.is_ring
         if self._is_ring:
