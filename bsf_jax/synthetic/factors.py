@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,41 +13,16 @@ from numpy import cos, pi, sin
 from bsf_jax.errors import BsfError
 
 # Each shape maps two numbers between 0 and 1 to a point.
-
-
-def _circle(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
-    return _around(1, 2 * pi * u)
-
-
-def _disc(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
-    return _around(v**0.5, 2 * pi * u)
-
-
-def _sphere(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
-    return [*_around((v - v * v) ** 0.5, 2 * pi * u), v]
-
-
-def _torus(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
-    return [*_around(2 + cos(2 * pi * v), 2 * pi * u), sin(2 * pi * v)]
-
-
-def _moebius_strip(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
-    return [*_around(1 + (v - 0.5) * cos(pi * u), 2 * pi * u), (v - 0.5) * sin(pi * u)]
-
-
-def _swiss_roll(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
-    return [*_around(1 + 2 * u, 1.5 * pi * (1 + 2 * u)), 4.5 * v]
-
-
-def _helix(u: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
-    return [*_around(1, 4 * pi * u), 2.5 * u]
-
-
-def _around(radius: np.ndarray | float, angle: np.ndarray) -> list[np.ndarray]:
-    return [radius * cos(angle), radius * sin(angle)]
-
-
-_CURVED = [_circle, _disc, _sphere, _torus, _moebius_strip, _swiss_roll, _helix]
+_SHAPES: dict[str, Callable[[np.ndarray, np.ndarray], list[np.ndarray]]] = {
+    "line": lambda u, v: [u],
+    "circle": lambda u, v: _around(1, 2 * pi * u),
+    "disc": lambda u, v: _around(v**0.5, 2 * pi * u),
+    "sphere": lambda u, v: [*_around((v - v * v) ** 0.5, 2 * pi * u), v],
+    "torus": lambda u, v: [*_around(2 + cos(2 * pi * v), 2 * pi * u), sin(2 * pi * v)],
+    "Moebius strip": lambda u, v: [*_around(1 + (v - 0.5) * cos(pi * u), 2 * pi * u), (v - 0.5) * sin(pi * u)],
+    "Swiss roll": lambda u, v: [*_around(1 + 2 * u, 1.5 * pi * (1 + 2 * u)), 4.5 * v],
+    "helix": lambda u, v: [*_around(1, 4 * pi * u), 2.5 * u],
+}
 
 
 class Mixture(NamedTuple):
@@ -124,8 +100,8 @@ class Manifolds(_Factors):
 
     @functools.cached_property
     def _shapes(self) -> Int[np.ndarray, " factors"]:
-        """Places in `_CURVED`, or -1 for a line."""
-        return np.where(np.arange(self.factors) % 2, np.arange(self.factors) // 2 % len(_CURVED), -1)
+        """Each factor's place in `_SHAPES`."""
+        return np.where(np.arange(self.factors) % 2, 1 + np.arange(self.factors) // 2 % (len(_SHAPES) - 1), 0)
 
     @property
     def sizes(self) -> Int[np.ndarray, " factors"]:
@@ -142,8 +118,12 @@ class Manifolds(_Factors):
         return points
 
 
+def _around(radius: np.ndarray | float, angle: np.ndarray) -> list[np.ndarray]:
+    return [radius * cos(angle), radius * sin(angle)]
+
+
 def _shape(shape: int, u: np.ndarray, v: np.ndarray) -> Float[np.ndarray, "n size"]:
-    return np.stack([u] if shape < 0 else _CURVED[shape](u, v), axis=1)
+    return np.stack(list(_SHAPES.values())[shape](u, v), axis=1)
 
 
 @functools.cache

@@ -170,7 +170,7 @@ def test_an_ambiguous_family_is_refused(tmp_path, content, message):
 def test_words_are_found_in_scripts_with_no_spaces():
     family = Family("mixed", [["一月"], ["十一月"], ["1990"], ["월요일"], ["maj"], ["कम"]])
     text = "从十一月到1990年一月 월요일에 maja maj\N{COMBINING ACUTE ACCENT} कमी कम।"
-    assert family.pattern.findall(text) == ["十一月", "1990", "一月", "월요일", "कम"]
+    assert [match[0] for match in family.matches_in(text)] == ["十一月", "1990", "一月", "월요일", "कम"]
 
 
 def test_the_command_lists_new_shapes(run, planted, monkeypatch, tmp_path):

@@ -1,11 +1,9 @@
 """Has a language model describe blocks, and tests whether each description predicts where its block fires.
 
-A description is written from passages of half of the documents, and tested on passages of the other half. The control
-gives each block another block's description. All descriptions and domains here are model-labelled.
+`trials.py` says how descriptions are scored. All descriptions and domains here are model-labelled.
 """
 
 import collections
-import dataclasses
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from bsf_jax import left_out
-from bsf_jax.analysis.descriptions.deciles import DECILES, GROUPS, SILENT, block_scores, draw_trials, pool_scores
+from bsf_jax.analysis.descriptions import earlier_releases
+from bsf_jax.analysis.descriptions.trials import DECILES, Items, Trial, draw_trials, pool_scores, score_trials
 from bsf_jax.analysis.descriptions.interpretability import Embed, score_interpretability
 from bsf_jax.analysis.descriptions.judge import Judge, yes_or_no
 from bsf_jax.analysis.descriptions.passages import Passages
@@ -37,16 +36,6 @@ _PREDICT = """A feature of a language model is described as: {description}
 Passage: {passage}
 
 Does the feature fire anywhere in the passage? Answer yes or no."""
-
-
-@dataclasses.dataclass(frozen=True)
-class _Trial:
-    """The passages with which one block is described and tested."""
-
-    block: int
-    examples: list[str]  # from the first half of the documents, with the block's tokens marked
-    tests: list[str]  # from the second half, unmarked
-    groups: list[int]  # of each test: its decile, from 0 for the weakest, or SILENT
 
 
 def describe_blocks(
@@ -80,7 +69,15 @@ def describe_blocks(
     >>> describe_blocks(toy_codes(), judge, blocks=[0, 1], dry_run=True)
     {'calls': 164, 'blocks': []}
     """
-    trials = _make_trials(encoded, blocks, per_decile, seed)
+    passages = Passages(encoded)
+
+    def find_passages(block: int) -> tuple[Items, Items]:
+        active = passages.strongest(encoded.firing(block))[::-1]
+        return active, np.setdiff1d(np.arange(len(passages.edges) - 1), active, assume_unique=True)
+
+    in_first = encoded.in_first_half(seed)[passages.edges[:-1]]
+    silent = DECILES * per_decile
+    trials = draw_trials(find_passages, in_first, "passages", encoded.num_blocks, blocks, per_decile, silent, seed)
     scorer = scorer or explainer
     calls = sum(2 + 2 * len(trial.tests) for trial in trials)
     _log.info(
@@ -89,7 +86,7 @@ def describe_blocks(
     if dry_run:
         return {"calls": calls, "blocks": []}
 
-    questions = [_DESCRIBE.format(examples="\n".join(trial.examples)) for trial in trials]
+    questions = [_DESCRIBE.format(examples=_examples(encoded, passages, trial)) for trial in trials]
     answers = explainer.ask(questions, 48, "Describing")
     described = [trial for trial, answer in zip(trials, answers, strict=True) if answer]
     descriptions = [" ".join(answer.split()) for answer in answers if answer]
@@ -111,8 +108,14 @@ def describe_blocks(
         "unusable": unusable,
     }
     if per_decile:
-        _add_scores(rows, described, scorer)
-        result |= _pooled(rows, unusable, seed)
+
+        def predict(pairs: list[tuple[str, int]]) -> list[bool | None]:
+            questions = [_PREDICT.format(description=text, passage=passages.text(test)) for text, test in pairs]
+            return [yes_or_no(answer) for answer in scorer.ask(questions, 4, "Scoring")]
+
+        for row, scores in zip(rows, score_trials(described, descriptions, predict), strict=True):
+            row |= scores | {"scorer": scorer.model}
+        result |= pool_scores(rows, seed, unusable)
         unanswered = result["unusable"]["score"] + result["unusable"]["shuffled"]
         left_out.report(unanswered, "prediction", "the scorer said neither yes nor no")
     return result | {"blocks": rows}
@@ -160,11 +163,10 @@ def merge_descriptions(earlier: Mapping[str, Any] | None, later: Mapping[str, An
     if not blocks_by_scorer:
         return _without(merged, "score", "shuffled", "scored_blocks")
     scorer, _ = blocks_by_scorer.most_common(1)[0]
-    if scorer is None:  # version 0.1 saved no counts to pool, so its overall score stands
-        kept = {key: before[key] for key in ("score", "shuffled", "scorer", "unusable") if key in before}
-        return merged | {"scored_blocks": None} | kept
+    if scorer is None:
+        return merged | earlier_releases.overall_scores(before)
     unusable = {"descriptions": later["unusable"]["descriptions"], "domains": sum(not row["domain"] for row in rows)}
-    return merged | {"scorer": scorer} | _pooled([row for row in rows if row.get("scorer") == scorer], unusable, seed)
+    return merged | {"scorer": scorer} | pool_scores([row for row in rows if row.get("scorer") == scorer], seed, unusable)
 
 
 def _without(mapping: Mapping[str, Any], *keys: str) -> dict[str, Any]:
@@ -182,38 +184,12 @@ def _updated(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     return {**old, **new, "counts": old["counts"] | new["counts"]}
 
 
-def _make_trials(encoded: EncodedCorpus, blocks: int | Sequence[int], per_decile: int, seed: int) -> list[_Trial]:
-    passages = Passages(encoded)
-    in_first = encoded.in_first_half(seed)[passages.edges[:-1]]
-
-    def make_trial(block: int) -> _Trial | None:
-        return _make_trial(encoded, passages, in_first, block, per_decile, seed)
-
-    return draw_trials(make_trial, encoded.num_blocks, blocks, "passages", seed)
-
-
-def _make_trial(
-    encoded: EncodedCorpus, passages: Passages, in_first: np.ndarray, block: int, per_decile: int, seed: int
-) -> _Trial | None:
-    """Picks a block's passages. Returns None if it has too few."""
-    firing = encoded.firing(block)
-    active, _ = passages.peaks(firing)  # strongest first
-    shown = active[in_first[active]]
-    tested = active[~in_first[active]]
-    silent = np.setdiff1d(np.flatnonzero(~in_first), active)
-    if len(shown) < DECILES or len(tested) < DECILES or (per_decile and len(silent) < DECILES):
-        return None
-    tops_of_deciles = np.linspace(0, len(shown) - 1, DECILES + 1).astype(int)[:-1]
+def _examples(encoded: EncodedCorpus, passages: Passages, trial: Trial) -> str:
+    """Returns a block's strongest passages and the strongest of each decile, one on a line, with its tokens marked."""
+    firing = encoded.firing(trial.block)
+    tops_of_deciles = np.linspace(0, len(trial.active) - 1, DECILES + 1).astype(int)[:-1]
     ranks = np.union1d(np.arange(_STRONGEST_EXAMPLES), tops_of_deciles)
-    rng = np.random.default_rng([seed, block])
-    groups = [rng.permutation(decile)[:per_decile] for decile in np.array_split(tested[::-1], DECILES)]
-    groups.append(rng.permutation(silent)[: DECILES * per_decile])
-    return _Trial(
-        block,
-        examples=[passages.text(passage, firing) for passage in shown[ranks]],
-        tests=[passages.text(passage) for passage in np.concatenate(groups)],
-        groups=[number for number, group in enumerate(groups) for _ in group],
-    )
+    return "\n".join(passages.text(passage, firing) for passage in trial.active[::-1][ranks])
 
 
 def _choose_domains(descriptions: Sequence[str], domains: Sequence[str], judge: Judge) -> list[str | None]:
@@ -224,38 +200,3 @@ def _choose_domains(descriptions: Sequence[str], domains: Sequence[str], judge: 
         named = [domain for domain in domains if re.search(rf"\b{re.escape(domain)}\b", answer, re.IGNORECASE)]
         chosen.append(named[0] if len(named) == 1 else None)
     return chosen
-
-
-def _add_scores(rows: Sequence[dict[str, Any]], trials: Sequence[_Trial], scorer: Judge) -> None:
-    """Adds to each row its score, its control's score, and the counts behind both."""
-    own = [row["description"] for row in rows]
-    counts = {"score": _count_predictions(trials, own, scorer)}
-    if len(rows) > 1:  # the rows are in a random order, so the one before is a random other block
-        counts["shuffled"] = _count_predictions(trials, own[-1:] + own[:-1], scorer)
-    for i, row in enumerate(rows):
-        row["scorer"] = scorer.model
-        row |= block_scores({name: by_block[i] for name, by_block in counts.items()})
-
-
-def _count_predictions(trials: Sequence[_Trial], descriptions: Sequence[str], scorer: Judge) -> list[dict[str, Any]]:
-    """Asks about every test passage. Returns each block's counts of right answers and of usable ones."""
-    questions = []
-    for trial, description in zip(trials, descriptions, strict=True):
-        questions += [_PREDICT.format(description=description, passage=test) for test in trial.tests]
-    answers = iter(scorer.ask(questions, 4, "Scoring"))
-    counts = []
-    for trial in trials:
-        right = [0] * GROUPS
-        usable = [0] * GROUPS
-        for group in trial.groups:
-            says_it_fires = yes_or_no(next(answers))
-            usable[group] += says_it_fires is not None
-            right[group] += says_it_fires == (group != SILENT)
-        counts.append({"asked": len(trial.tests), "right": right, "usable": usable})
-    return counts
-
-
-def _pooled(rows: Sequence[Mapping[str, Any]], unusable: Mapping[str, int], seed: int) -> dict[str, Any]:
-    """Returns the score of these blocks together, and its control. It adds their unusable answers to `unusable`."""
-    pooled = pool_scores(rows, seed)
-    return pooled | {"unusable": {**unusable, **pooled["unusable"]}}

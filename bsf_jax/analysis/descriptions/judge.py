@@ -6,11 +6,12 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tqdm import tqdm
 
 from bsf_jax import left_out
+from bsf_jax.analysis.descriptions import earlier_releases
 from bsf_jax.errors import BsfError, cause_of
 from bsf_jax.formats.paths import PathLike
 
@@ -22,12 +23,6 @@ _BUSY_STATUSES = (408, 409, 429)  # HTTP statuses that are worth a later try, as
 _REFUSING_STATUSES = (400, 403, 413, 422, 451)  # these may be about one question, as from a content filter
 _THINKING_STARTS = re.compile(r"<(?:\w+:)?think(?:ing)?>|\[THINK\]")
 _THINKING_ENDS = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]")
-
-
-class _Reply(NamedTuple):
-    answer: str  # without any thinking
-    is_cut_off: bool
-    shows_thinking: bool
 
 
 class Judge:
@@ -101,7 +96,7 @@ class Judge:
                     refusals[question] = cause_of(error)
                 if answers[question]:
                     self._answers[self._key(question)] = answers[question]
-                    cache.write(_cache_line(self._key(question), answers[question]))
+                    cache.write(f"\n{json.dumps([self._key(question), answers[question]])} ".encode())
 
             try:
                 list(tqdm(pool.map(fetch, unanswered), total=len(unanswered), desc=title, unit="call", delay=1))
@@ -126,37 +121,21 @@ class Judge:
 
     def _saved_answer(self, question: str, most_tokens: int) -> str:
         """Returns the cache's answer, or "" if it has none that is whole."""
-        if answer := self._answers.get(self._key(question)):
-            return answer
-        # Version 0.1 saved every reply, under a key that includes the budget. A reply near its budget may be cut off.
-        reply = self._answers.get(self._key(most_tokens, question), "")
-        estimated_tokens = len(re.findall(r"[A-Za-z]{1,8}|\S", reply))
-        return _without_thinking(reply) if estimated_tokens < 0.75 * most_tokens else ""
+        earlier = earlier_releases.whole_reply(self._answers.get(self._key(most_tokens, question), ""), most_tokens)
+        return self._answers.get(self._key(question)) or _without_thinking(earlier)
 
     def _answer(self, question: str, most_tokens: int) -> str:
         """Asks one question, with a short budget unless the model is known to think."""
         if not self._thinks:
-            reply = self._call(question, {"max_completion_tokens": most_tokens + _SPARE_TOKENS, "temperature": 0})
-            self._learn_from(reply)
-            if not reply.is_cut_off:
-                return reply.answer
-            if self._thinks is False:
-                return ""  # the model rambles, and a larger budget would only be slower
+            answer = self._call(question, {"max_completion_tokens": most_tokens + _SPARE_TOKENS, "temperature": 0})
+            # If a model that does not think is cut off, it rambles, and a larger budget would only be slower.
+            if answer is not None or self._thinks is False:
+                return answer or ""
         # At temperature 0, long thinking tends to repeat itself for ever.
-        reply = self._call(question, {"max_completion_tokens": _THINKING_TOKENS})
-        self._learn_from(reply)
-        return "" if reply.is_cut_off else reply.answer
+        return self._call(question, {"max_completion_tokens": _THINKING_TOKENS}) or ""
 
-    def _learn_from(self, reply: _Reply) -> None:
-        """Notes whether the model thinks before it answers, if this reply shows it."""
-        # Some chat templates write <think> themselves. Text that is cut off may then be thinking, or may not.
-        if reply.shows_thinking or (reply.is_cut_off and not reply.answer):
-            self._thinks = True
-        elif not reply.is_cut_off and self._thinks is None:
-            self._thinks = False
-
-    def _call(self, question: str, wanted: dict[str, Any]) -> _Reply:
-        """Makes one request. It drops an option that the endpoint refuses, and tries again."""
+    def _call(self, question: str, wanted: dict[str, Any]) -> str | None:
+        """Returns the answer to one request, or None if it is cut off. It drops an option that the endpoint refuses."""
         import openai
 
         options = {name: value for name, value in wanted.items() if name not in self._refused_options}
@@ -169,17 +148,37 @@ class Judge:
             )
         except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
             if "output limit was reached" in str(error):  # OpenAI's error when reasoning takes the whole budget
-                return _Reply("", is_cut_off=True, shows_thinking=True)
+                self._thinks = True
+                return None
             # A server with a short context refuses a large budget. With none, it allows what fits.
             name = "temperature" if "temperature" in str(error) else "max_completion_tokens"
             if name not in options or not re.search("temperature|token", str(error)):
                 raise
-            reply = self._call(question, {other: value for other, value in options.items() if other != name})
+            answer = self._call(question, {other: value for other, value in options.items() if other != name})
             self._refused_options.add(name)  # only a reply shows that the option was at fault, and not the question
-            return reply
+            return answer
         if not getattr(completion, "choices", None):
             raise BsfError(f"{self._endpoint} did not answer with a chat completion. Its URL usually ends in /v1.")
-        return _read_reply(completion)
+        return self._read(completion)
+
+    def _read(self, completion: Any) -> str | None:
+        """Returns a reply's answer, or None if it is cut off. It notes whether the model thinks, if the reply shows."""
+        choice = completion.choices[0]
+        text = getattr(choice.message, "content", None) or ""  # a filtered reply may have no message
+        answer = _without_thinking(text)
+        is_cut_off = choice.finish_reason in ("length", "content_filter")
+        # Thinking may be in the text, in a field of its own (vLLM), or only counted (OpenAI).
+        signs_of_thinking = [
+            _THINKING_STARTS.search(text) or _THINKING_ENDS.search(text),
+            getattr(choice.message, "reasoning", None) or getattr(choice.message, "reasoning_content", None),
+            getattr(getattr(completion.usage, "completion_tokens_details", None), "reasoning_tokens", None),
+            is_cut_off and not answer,
+        ]
+        if any(signs_of_thinking):
+            self._thinks = True
+        elif not is_cut_off and self._thinks is None:  # cut-off text may be thinking, if the template wrote <think>
+            self._thinks = False
+        return None if is_cut_off else answer
 
 
 def yes_or_no(answer: str) -> bool | None:
@@ -188,28 +187,10 @@ def yes_or_no(answer: str) -> bool | None:
     return found[1].lower() == "yes" if found else None
 
 
-def _cache_line(key: str, answer: str) -> bytes:
-    """Returns a line of the cache. Its last space shows that it was written to its end."""
-    return f"\n{json.dumps([key, answer])} ".encode()
-
-
 def _read_cache(path: Path) -> dict[str, str]:
-    """Returns the saved answers by key. It skips any line that was cut short when a process was killed."""
+    """Returns the saved answers by key. A line that lacks its last space was cut short, and is skipped."""
     lines = path.read_bytes().split(b"\n") if path.exists() else []
     return dict(json.loads(line) for line in lines if line.endswith(b'"] '))
-
-
-def _read_reply(completion: Any) -> _Reply:
-    """Reads a chat completion. Thinking may be in its text, in a field of its own (vLLM), or only counted (OpenAI)."""
-    choice = completion.choices[0]
-    text = getattr(choice.message, "content", None) or ""  # a filtered reply may have no message
-    details = getattr(completion.usage, "completion_tokens_details", None)
-    signs = [
-        _THINKING_STARTS.search(text) or _THINKING_ENDS.search(text),
-        getattr(choice.message, "reasoning", None) or getattr(choice.message, "reasoning_content", None),
-        getattr(details, "reasoning_tokens", None),
-    ]
-    return _Reply(_without_thinking(text), choice.finish_reason in ("length", "content_filter"), any(signs))
 
 
 def _without_thinking(text: str) -> str:

@@ -1,11 +1,11 @@
 """Short passages of encoded text, as examples of where a block is active and where it is not."""
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from bsf_jax.analysis.encoded import EncodedCorpus, Firing
 
-PASSAGE_TOKENS = 32
+_PASSAGE_TOKENS = 32
 
 
 def shown_at(tokens: list[str]) -> Int[np.ndarray, " n"]:
@@ -24,29 +24,22 @@ def shown_at(tokens: list[str]) -> Int[np.ndarray, " n"]:
 
 
 class Passages:
-    """Cuts each window into numbered passages of `length` tokens. None overlaps another, or spans two documents."""
+    """Cuts each window into numbered passages of 32 tokens. None overlaps another, or spans two documents."""
 
-    def __init__(self, encoded: EncodedCorpus, length: int = PASSAGE_TOKENS):
+    def __init__(self, encoded: EncodedCorpus):
         self._encoded = encoded
-        is_first = (encoded.codes.positions - 1) % length == 0  # positions are counted from 1
+        is_first = (encoded.codes.positions - 1) % _PASSAGE_TOKENS == 0  # positions are counted from 1
         self.edges = np.append(np.flatnonzero(is_first), len(is_first))
-        self.of_row = is_first.cumsum() - 1
+        self._of_row = is_first.cumsum() - 1
 
-    def peaks(self, firing: Firing) -> tuple[Int[np.ndarray, " n"], Float[np.ndarray, " n"]]:
-        """Returns the passages in which a block is active, strongest first, and its largest norm in each."""
-        passages = self.of_row[firing.rows]
-        firsts = np.flatnonzero(np.diff(passages, prepend=-1))
-        peaks = np.maximum.reduceat(firing.norms, firsts) if len(passages) else np.empty(0)
-        order = np.argsort(-peaks)
-        return passages[firsts][order], peaks[order]
-
-    def rows(self, passage: int) -> Int[np.ndarray, " n"]:
-        """Returns the rows of a passage's tokens."""
-        return np.arange(self.edges[passage], self.edges[passage + 1])
+    def strongest(self, firing: Firing) -> Int[np.ndarray, " n"]:
+        """Returns the passages in which a block is active, ordered by its largest norm in each, strongest first."""
+        passages, firsts = np.unique(self._of_row[firing.rows], return_index=True)
+        return passages[np.argsort(-np.maximum.reduceat(firing.norms, firsts))]
 
     def text(self, passage: int, marking: Firing | None = None) -> str:
         """Returns a passage on one line. Tokens where `marking` reaches half of its peak stand between << and >>."""
-        rows = self.rows(passage)
+        rows = np.arange(self.edges[passage], self.edges[passage + 1])
         tokens = self._encoded.tokens(rows)
         if marking:
             norms = np.linalg.norm(marking.at(rows), axis=1)

@@ -75,19 +75,14 @@ class Family:
         """Maps each spelling to its member's place in the family."""
         return {word: index for index, spellings in enumerate(self.members) for word in spellings}
 
-    @functools.cached_property
-    def pattern(self) -> re.Pattern[str]:
-        """Matches the spellings as whole words, in the letter case given. The 5 of 5.2 or 1,500 is not a whole word."""
-        longest_first = sorted(self.member_of, key=len, reverse=True)
-        words = "|".join(map(re.escape, longest_first))
-        return re.compile(f"{_WORD_START}(?:{words}){_WORD_END}")
-
     def matches_in(self, text: str) -> Iterator[re.Match[str]]:
-        """Yields the matches of `pattern`. It tries only where a spelling starts, which is far quicker to find."""
-        spellings = re.compile("|".join(map(re.escape, self.member_of)))
+        """Finds the spellings as whole words, in the letter case given. The 5 of 5.2 or 1,500 is not a whole word."""
+        longest_first = "|".join(map(re.escape, sorted(self.member_of, key=len, reverse=True)))
+        whole_word = re.compile(f"{_WORD_START}(?:{longest_first}){_WORD_END}")
+        spellings = re.compile(longest_first)  # far quicker to search for, so `whole_word` is tried only at these
         position = 0
         while start := spellings.search(text, position):
-            match = self.pattern.match(text, start.start())
+            match = whole_word.match(text, start.start())
             if match:
                 yield match
             position = match.end() if match else start.start() + 1
@@ -110,6 +105,13 @@ class Occurrences(NamedTuple):
     def subset(self, is_kept: Bool[np.ndarray, " n"]) -> "Occurrences":
         """Returns the occurrences for which `is_kept` is true."""
         return Occurrences(self.rows[is_kept], self.members[is_kept])
+
+    def sample(self, most: int, rng: np.random.Generator) -> "Occurrences":
+        """Returns a random sample, with at most this many occurrences of each member."""
+        is_kept = np.zeros(len(self.rows), bool)
+        for member in np.unique(self.members):
+            is_kept[rng.permutation(np.flatnonzero(self.members == member))[:most]] = True
+        return self.subset(is_kept)
 
 
 class SplitFamily(NamedTuple):

@@ -302,10 +302,9 @@ def _mean_activations(
     """Returns each member's mean raw activation, from a sample of its occurrences."""
     if encoded.residuals is None:
         return None
-    samples = [rng.permutation(found.rows[found.members == member])[: encoded.samples] for member in members]
-    x = encoded.residuals(np.concatenate(samples))
-    ends = np.cumsum([len(sample) for sample in samples])
-    return np.stack([part.mean(0, dtype=np.float64) for part in np.split(x, ends[:-1])])
+    sample = found.sample(encoded.samples, rng)
+    x = encoded.residuals(sample.rows)
+    return np.stack([x[sample.members == member].mean(0, dtype=np.float64) for member in members])
 
 
 def _centred(x: np.ndarray) -> np.ndarray:

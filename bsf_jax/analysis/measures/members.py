@@ -87,8 +87,8 @@ def measure_members(encoded: EncodedCorpus, family: Family, units: int = 4, seed
         raise BsfError(f"`units` must be a whole number from 1, and it is {units!r}.")
     rng = np.random.default_rng(seed)
     found, members, in_first = split_family(encoded, family, seed)
-    training = _sample(found.subset(in_first), rng)
-    test = _sample(found.subset(~in_first), rng)
+    training = found.subset(in_first).sample(_MOST_EXAMPLES, rng)
+    test = found.subset(~in_first).sample(_MOST_EXAMPLES, rng)
     candidates = _candidates(encoded, training)
     if not len(candidates):
         raise Unmeasurable(f"No block fires twice on the {family.name}.")
@@ -107,14 +107,6 @@ def measure_members(encoded: EncodedCorpus, family: Family, units: int = 4, seed
         accuracies=accuracies,
         shuffled=shuffled[-1],
     )
-
-
-def _sample(found: Occurrences, rng: np.random.Generator) -> Occurrences:
-    """Keeps a random sample of each frequent member's occurrences."""
-    is_kept = np.zeros(len(found.rows), bool)
-    for member in np.unique(found.members):
-        is_kept[rng.permutation(np.flatnonzero(found.members == member))[:_MOST_EXAMPLES]] = True
-    return found.subset(is_kept)
 
 
 def _candidates(encoded: EncodedCorpus, found: Occurrences) -> Int[np.ndarray, " c"]:
@@ -154,17 +146,12 @@ def _search(
         gains = _least_squares_gains(training, chosen, is_member)
         ranking = [place for place in np.argsort(-gains, kind="stable").tolist() if place not in chosen]
         shortlist = ranking[: max(_FIRST_SHORTLIST // step, _SHORTEST_SHORTLIST)]
-        fits = {place: _fit(_columns(training, [*chosen, place]), training_members, weights) for place in shortlist}
+        fits = {place: _fit(np.hstack(list(training[[*chosen, place]])), training_members, weights) for place in shortlist}
         best = min(shortlist, key=lambda place: fits[place][0])
         chosen.append(best)
-        is_right = fits[best][1].predict(_columns(test, chosen)) == test_members
+        is_right = fits[best][1].predict(np.hstack(list(test[chosen]))) == test_members
         accuracies.append(float(np.mean([is_right[test_members == each].mean() for each in np.unique(test_members)])))
     return chosen, accuracies
-
-
-def _columns(codes: Float[np.ndarray, "c n b"], units: list[int]) -> Float[np.ndarray, "n columns"]:
-    """Puts the codes of some units side by side."""
-    return np.hstack([codes[unit] for unit in units])
 
 
 def _least_squares_gains(
@@ -175,7 +162,7 @@ def _least_squares_gains(
     grams = codes.mT @ codes
     with_targets = codes.mT @ targets
     if chosen:  # take out what the chosen units already span
-        basis = scipy.linalg.orth(_columns(codes, chosen))
+        basis = scipy.linalg.orth(np.hstack(list(codes[chosen])))
         with_basis = codes.mT @ basis
         grams -= with_basis @ with_basis.mT
         with_targets -= with_basis @ (basis.T @ targets)

@@ -79,8 +79,10 @@ def _measure(
     truth = in_family[~in_first]
     if not units or not truth.any():
         return None
-    main_fires = _any_fires(encoded, units[:1])[~in_first]
-    any_fires = _any_fires(encoded, units)[~in_first]
+    tested = np.flatnonzero(~in_first)
+    fires = np.array([np.isin(tested, encoded.firing(unit).rows) for unit in units])
+    main_fires = fires[0]
+    any_fires = fires.any(0)
     return Splitting(
         name,
         units,
@@ -97,41 +99,29 @@ def _choose(encoded: EncodedCorpus, in_family: Bool[np.ndarray, " N"], in_first:
     hits = firing_counts(encoded, family_rows)
     rough_f1 = _f1(hits, encoded.uses * in_first.mean(), len(family_rows))
     candidates = np.argsort(-rough_f1, kind="stable")[: min(_MOST_CANDIDATES, np.count_nonzero(hits))]
-    new_rows = {}  # where each candidate fires, and no chosen unit does
-    for unit in candidates.tolist():
-        rows = encoded.firing(unit).rows
-        new_rows[unit] = rows[in_first[rows]]
+    rows_of_candidates = [encoded.firing(unit).rows for unit in candidates]
 
     chosen: list[int] = []
-    is_covered = np.zeros(encoded.num_tokens, bool)
-    score = 0.0
-    while new_rows:
-        right = is_covered[family_rows].sum()
-        fired = is_covered.sum()
-        scores = {
-            unit: _f1(right + in_family[rows].sum(), fired + len(rows), len(family_rows))
-            for unit, rows in new_rows.items()
-        }
-        best = max(scores, key=lambda unit: scores[unit])
-        if chosen and scores[best] < score + _LEAST_GAIN:
+    is_uncovered = in_first.copy()  # no chosen unit fires there
+    hits_and_firings = np.zeros(2, int)  # of the chosen units together
+    score = -np.inf
+    for _ in candidates:
+        new_rows = [rows[is_uncovered[rows]] for rows in rows_of_candidates]
+        counts = hits_and_firings + np.array([(in_family[rows].sum(), len(rows)) for rows in new_rows])
+        scores = _f1(counts[:, 0], counts[:, 1], len(family_rows))
+        best = scores.argmax()
+        if scores[best] < score + _LEAST_GAIN:
             break
-        chosen.append(best)
-        score = float(scores[best])
-        is_covered[new_rows.pop(best)] = True
-        new_rows = {unit: rows[~is_covered[rows]] for unit, rows in new_rows.items()}
+        chosen.append(int(candidates[best]))
+        is_uncovered[new_rows[best]] = False
+        hits_and_firings = counts[best]
+        score = scores[best]
     return chosen
 
 
 def _f1(right: np.ndarray, fired: np.ndarray, family_tokens: int) -> np.ndarray:
     """Returns the harmonic mean of precision and recall."""
     return 2 * right / np.maximum(fired + family_tokens, 1)
-
-
-def _any_fires(encoded: EncodedCorpus, units: list[int]) -> Bool[np.ndarray, " N"]:
-    fires = np.zeros(encoded.num_tokens, bool)
-    for unit in units:
-        fires[encoded.firing(unit).rows] = True
-    return fires
 
 
 def _unrelated_rows(encoded: EncodedCorpus, found: Occurrences, rng: np.random.Generator) -> Int[np.ndarray, " n"]:
