@@ -7,13 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from bsf_jax.analysis import load_codes, load_dictionary, score_interpretability
+from bsf_jax.analysis import load_codes, load_dictionary, load_family, score_interpretability
+from bsf_jax.analysis.manifolds.families import find_family
 from bsf_jax.cli import compare, evaluate
 from bsf_jax.evaluation.embedder import load_embedder
 from bsf_jax.evaluation.sweeps import evaluate_sweeps
 from bsf_jax.formats.dictionary import write_dictionary
-from tests.helpers import random_dictionary
+from tests.helpers import random_dictionary, random_frames
 
 RELEASED = Path(__file__).parents[1] / "released" / "files"
 
@@ -69,16 +71,37 @@ def test_compare_needs_no_data(run, tmp_path):
     assert "Shared firing" not in compare.format_result(result)
 
 
-def test_saved_and_new_codes_give_the_same_measures(run, codes, reversed_blocks, texts, bert, tmp_path):
+@pytest.fixture(scope="module")
+def frequent(texts, tmp_path_factory):
+    """A file with the five commonest words, as a family."""
     words, counts = np.unique(" ".join(texts).split(), return_counts=True)
-    (tmp_path / "frequent.txt").write_text("\n".join(words[np.argsort(-counts)[:5]]))
-    # A block of this random model says little about a word, so five words take several blocks.
-    flags = ["--agreement", "--family", tmp_path / "frequent.txt", "months", "--units=4", "--count=32"]
+    path = tmp_path_factory.mktemp("family") / "frequent.txt"
+    path.write_text("\n".join(words[np.argsort(-counts)[:5]]))
+    return path
+
+
+def test_one_planted_block_names_the_members_and_a_random_block_does_not(run, codes, store, frequent, tmp_path):
+    encoded = load_codes(codes)
+    rows, members = find_family(encoded, load_family(frequent))
+    discriminants = LinearDiscriminantAnalysis().fit(encoded.residuals(rows), members).scalings_
+    unplanted = random_frames(np.random.default_rng(0), 2, 4, 32)
+    planted = np.stack([unplanted[0], np.linalg.qr(discriminants).Q.T]).astype(np.float32)
+    for name, frames in (("planted", planted), ("random", unplanted)):
+        always_active = {"frames": frames, "gain": np.ones(2, np.float32), "k": 2}
+        write_dictionary(tmp_path / name, dataclasses.replace(encoded.dictionary, **always_active))
+    flags = ["--data", store.folder, "--family", frequent, "--units=1", "--tokens=512", "--splice-tokens=0", "--json"]
+    result = json.loads(run("eval", tmp_path / "planted", tmp_path / "random", *flags)[1])
+    found, control = (row["members"]["families"]["frequent"] for row in result["dictionaries"])
+    assert found["units"] == [1] and found["by_units"]["1"] > 0.8
+    assert found["shuffled"] < 0.4 and control["by_units"]["1"] < 0.7
+
+
+def test_saved_and_new_codes_give_the_same_measures(run, codes, reversed_blocks, frequent, bert):
+    flags = ["--agreement", "--family", frequent, "months", "--units=4", "--count=32"]
     flags += ["--interpretability", "--embedder", bert[0], "--tokens=512", "--splice-tokens=0", "--json"]
     result = json.loads(run("eval", codes, reversed_blocks, *flags)[1])
     saved, new = result["dictionaries"]
     assert saved["agreement"]["overlap"] == pytest.approx(1, abs=1e-4)
-    assert saved["members"]["by_units"]["4"] > saved["members"]["shuffled"] + 0.2
     assert saved["members"]["by_dimensions"]["8"] == pytest.approx(new["members"]["by_units"]["4"], abs=0.02)
     assert saved["splitting"]["joint_f1"] == pytest.approx(new["splitting"]["joint_f1"], abs=0.02)
     # A random embedder scores hardly above chance. `tests/analysis/test_measures.py` checks the score on planted codes.

@@ -110,4 +110,4 @@ def test_a_mark_on_part_of_a_character_covers_the_character():
     codes = dataclasses.replace(encoded.codes, counts=counts, blocks=np.zeros(1, int), coordinates=np.ones((1, 3), "f"))
     encoded = dataclasses.replace(encoded, codes=codes)
     passages, firing = Passages(encoded), encoded.firing(0)
-    assert passages.text(passages.peaks(firing)[0][0], firing).startswith("<<一>>月")
+    assert passages.text(passages.strongest(firing)[0], firing).startswith("<<一>>月")

@@ -21,7 +21,7 @@ class BlockAxes(NamedTuple):
         norms = np.maximum(firing.norms, 1e-30)
         weights = (norms / norms.max()) ** 4
         weights /= weights.sum()
-        directions = unit(firing.coordinates)
+        directions = unit_length(firing.coordinates)
         centre = weights @ directions
         deviations = directions - centre
         variances, axes = np.linalg.eigh(deviations.T @ (deviations * weights[:, None]))
@@ -29,13 +29,13 @@ class BlockAxes(NamedTuple):
 
     def offsets(self, coordinates: Float[np.ndarray, "n b"]) -> Float[np.ndarray, "n b"]:
         """Returns how far each code's direction lies from the mean direction, along each axis."""
-        return (unit(coordinates) - self.centre) @ self.axes.T
+        return (unit_length(coordinates) - self.centre) @ self.axes.T
 
     def plane(self, coordinates: Float[np.ndarray, "n b"]) -> Float[np.ndarray, "n 2"]:
         """Returns the offsets along the first two axes. A code's hue in the report is its angle in this plane."""
         return np.pad(self.offsets(coordinates), ((0, 0), (0, 1)))[:, :2]
 
 
-def unit(x: Float[np.ndarray, "*n b"]) -> Float[np.ndarray, "*n b"]:
+def unit_length(x: Float[np.ndarray, "*n b"]) -> Float[np.ndarray, "*n b"]:
     """Scales vectors to length 1. A vector of zeros stays as it is."""
     return x / np.maximum(np.sqrt(np.einsum("...b,...b->...", x, x)), 1e-30)[..., None]

@@ -13,10 +13,10 @@ import numpy as np
 
 from bsf_jax import left_out
 from bsf_jax.analysis.descriptions import earlier_releases
-from bsf_jax.analysis.descriptions.trials import DECILES, Items, Trial, draw_trials, pool_scores, score_trials
 from bsf_jax.analysis.descriptions.interpretability import Embed, score_interpretability
 from bsf_jax.analysis.descriptions.judge import Judge, yes_or_no
 from bsf_jax.analysis.descriptions.passages import Passages
+from bsf_jax.analysis.descriptions.trials import DECILES, Items, Trial, draw_trials, pool_scores, score_trials
 from bsf_jax.analysis.descriptions.word_domains import DOMAINS, label_domains
 from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.errors import BsfError
@@ -166,7 +166,9 @@ def merge_descriptions(earlier: Mapping[str, Any] | None, later: Mapping[str, An
     if scorer is None:
         return merged | earlier_releases.overall_scores(before)
     unusable = {"descriptions": later["unusable"]["descriptions"], "domains": sum(not row["domain"] for row in rows)}
-    return merged | {"scorer": scorer} | pool_scores([row for row in rows if row.get("scorer") == scorer], seed, unusable)
+    return (
+        merged | {"scorer": scorer} | pool_scores([row for row in rows if row.get("scorer") == scorer], seed, unusable)
+    )
 
 
 def _without(mapping: Mapping[str, Any], *keys: str) -> dict[str, Any]:

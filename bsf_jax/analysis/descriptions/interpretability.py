@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from bsf_jax.analysis.blocks.axes import unit
+from bsf_jax.analysis.blocks.axes import unit_length
 from bsf_jax.analysis.descriptions.trials import DECILES, Items, draw_trials, pool_scores, score_trials
 from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.errors import BsfError
@@ -59,7 +59,7 @@ def score_interpretability(
     embedded = np.unique(np.concatenate([background, *examples, *(trial.tests for trial in trials)]))
     vectors = _embed_tokens(encoded, embed, embedded)
     # What all tokens share says nothing about a block.
-    vectors = unit(vectors - vectors[np.isin(embedded, backgrounds[0])].mean(0))
+    vectors = unit_length(vectors - vectors[np.isin(embedded, backgrounds[0])].mean(0))
 
     def vectors_of(tokens: Items | int) -> Float[np.ndarray, "*n e"]:
         return vectors[np.searchsorted(embedded, tokens)]
@@ -67,7 +67,9 @@ def score_interpretability(
     def predict(pairs: list[tuple[tuple[np.ndarray, float], int]]) -> list[bool]:
         return [vectors_of(token) @ direction > threshold for (direction, threshold), token in pairs]
 
-    descriptions = [_describe(vectors_of(own), vectors_of(each.silent)) for own, each in zip(examples, trials, strict=True)]
+    descriptions = [
+        _describe(vectors_of(own), vectors_of(each.silent)) for own, each in zip(examples, trials, strict=True)
+    ]
     rows = score_trials(trials, descriptions, predict)
     return pool_scores(rows, seed, {}) | {"blocks": rows}
 
@@ -91,9 +93,9 @@ def embed_distinct(embed: Embed, texts: Sequence[str]) -> Float[np.ndarray, "n e
 
 def _describe(examples: Float[np.ndarray, "n e"], silent: Float[np.ndarray, "m e"]) -> tuple[np.ndarray, float]:
     """Returns the examples' mean direction, and the similarity to it that best parts them from the silent tokens."""
-    description = unit(examples.sum(0))
+    description = unit_length(examples.sum(0))
     # Each example is compared with the mean of the others, since a held-out token will not be part of the mean.
-    firing = np.einsum("ne,ne->n", examples, unit(examples.sum(0) - examples))
+    firing = np.einsum("ne,ne->n", examples, unit_length(examples.sum(0) - examples))
     others = silent @ description
     levels = np.unique(np.concatenate([firing, others]))
     thresholds = np.append((levels[:-1] + levels[1:]) / 2, levels[-1])

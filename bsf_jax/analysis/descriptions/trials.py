@@ -64,7 +64,9 @@ def draw_trials(
         needed = (active, silent) if most_silent else (active,)
         if min(np.bincount(in_first[items], minlength=2).min() for items in needed) < DECILES:
             if not is_drawn:
-                raise BsfError(f"Block {block} needs {DECILES} {unit} in each half of the documents, and as many silent.")
+                raise BsfError(
+                    f"Block {block} needs {DECILES} {unit} in each half of the documents, and as many silent."
+                )
             skipped += 1
             continue
         rng = np.random.default_rng([seed, block])
@@ -92,7 +94,9 @@ def score_trials(
     if len(trials) > 1:  # the trials are in a random order, so the one before is a random other block
         pairings["shuffled"] = descriptions[-1:] + descriptions[:-1]
     for name, paired in pairings.items():
-        answers = iter(predict([(each, item) for trial, each in zip(trials, paired, strict=True) for item in trial.tests]))
+        answers = iter(
+            predict([(each, item) for trial, each in zip(trials, paired, strict=True) for item in trial.tests])
+        )
         for row, trial in zip(rows, trials, strict=True):
             says_it_fires = np.array([next(answers) for _ in trial.tests], float)  # None becomes NaN
             usable = np.bincount(trial.groups[~np.isnan(says_it_fires)], minlength=_GROUPS)

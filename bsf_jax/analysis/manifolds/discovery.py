@@ -9,7 +9,7 @@ import scipy
 from jaxtyping import Float, Int
 from tqdm import tqdm
 
-from bsf_jax.analysis.blocks.axes import unit
+from bsf_jax.analysis.blocks.axes import unit_length
 from bsf_jax.analysis.descriptions.judge import Judge, yes_or_no
 from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.analysis.manifolds.search import principal_axes
@@ -145,8 +145,8 @@ def _map_words(encoded: EncodedCorpus, group: list[int]) -> _WordMap | None:
     codes = np.hstack([own_codes, *(encoded.firing(other).at(rows) for other in group[1:])])
     is_word = (chosen[:, None] == word_of_use[is_used]).astype(np.float32)
     averaging = is_word / is_word.sum(1, keepdims=True)
-    directions = unit(codes)
-    places = _flatten(directions, pole=unit((averaging @ directions).mean(0)))
+    directions = unit_length(codes)
+    places = _flatten(directions, pole=unit_length((averaging @ directions).mean(0)))
     means = averaging @ places
 
     deviations = places - is_word.T @ means
@@ -166,4 +166,4 @@ def _flatten(directions: Float[np.ndarray, "n b"], pole: Float[np.ndarray, " b"]
     Otherwise the sphere's own curve would bend every long cloud of directions into a line.
     """
     cosines = (directions @ pole).clip(-1, 1)[:, None]
-    return np.arccos(cosines) * unit(directions - cosines * pole)
+    return np.arccos(cosines) * unit_length(directions - cosines * pole)

@@ -19,7 +19,7 @@ import numpy as np
 import scipy
 from jaxtyping import Bool, Float, Int
 
-from bsf_jax.analysis.blocks.axes import unit
+from bsf_jax.analysis.blocks.axes import unit_length
 from bsf_jax.analysis.encoded import EncodedCorpus
 from bsf_jax.analysis.manifolds.families import Family, Occurrences, Unmeasurable, firing_rates, split_family
 
@@ -134,7 +134,7 @@ class _Half(NamedTuple):
         if self.reads_latents:
             weights = self.is_member.astype(np.float32)
             return weights @ self.codes / weights.sum(1)[:, None]
-        return self._means_where_active(unit(self.codes))
+        return self._means_where_active(unit_length(self.codes))
 
     def variances(self) -> Float[np.ndarray, " c"]:
         """Returns how far each candidate spreads the members' mean codes.
@@ -195,7 +195,7 @@ def find_manifold(
     held_out = _Half(codes[:, ~in_first], is_member[:, ~in_first], reads_latents)
 
     shuffled = rng.permuted(np.tile(members, (permutations, 1)), axis=1)
-    ideal_gaps = unit(_centred(family.squared_gaps(np.vstack([members, shuffled]))))
+    ideal_gaps = unit_length(_centred(family.squared_gaps(np.vstack([members, shuffled]))))
     gaps = _squared_gaps(choosing.points())
     variances = choosing.variances()
     count = min(latents, len(candidates)) if reads_latents else 1
@@ -204,16 +204,16 @@ def find_manifold(
 
     points = held_out.points()
     held_out_gaps = _squared_gaps(points)
-    orders = np.einsum("pq,pq->p", unit(held_out_gaps[chosen_by_order].sum(1)), ideal_gaps)
+    orders = np.einsum("pq,pq->p", unit_length(held_out_gaps[chosen_by_order].sum(1)), ideal_gaps)
     is_active = np.count_nonzero(held_out.codes, axis=-1) > 0
     means = _mean_activations(encoded, found, members, rng)
 
     def runner_up(place: int) -> RunnerUp:
-        order = unit(held_out_gaps[place]) @ ideal_gaps[0]
+        order = unit_length(held_out_gaps[place]) @ ideal_gaps[0]
         share = _plane_share(means, dictionary.subspaces[candidates[place]])
         return RunnerUp(int(candidates[place]), float(is_active[place].mean()), float(order), share)
 
-    ranking = np.argsort(-(unit(gaps) @ ideal_gaps[0]) * np.sqrt(variances), kind="stable")
+    ranking = np.argsort(-(unit_length(gaps) @ ideal_gaps[0]) * np.sqrt(variances), kind="stable")
     others = [] if reads_latents else ranking[ranking != chosen[0]][:_RUNNERS_UP].tolist()
     rows = np.concatenate(dictionary.subspaces[candidates[chosen]])
     return Manifold(

@@ -146,7 +146,9 @@ def _search(
         gains = _least_squares_gains(training, chosen, is_member)
         ranking = [place for place in np.argsort(-gains, kind="stable").tolist() if place not in chosen]
         shortlist = ranking[: max(_FIRST_SHORTLIST // step, _SHORTEST_SHORTLIST)]
-        fits = {place: _fit(np.hstack(list(training[[*chosen, place]])), training_members, weights) for place in shortlist}
+        fits = {
+            place: _fit(np.hstack(list(training[[*chosen, place]])), training_members, weights) for place in shortlist
+        }
         best = min(shortlist, key=lambda place: fits[place][0])
         chosen.append(best)
         is_right = fits[best][1].predict(np.hstack(list(test[chosen]))) == test_members
