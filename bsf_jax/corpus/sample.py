@@ -19,7 +19,7 @@ from bsf_jax.corpus.cache import Cache, as_array, from_array
 from bsf_jax.corpus.hashes import ALL_TRAINED_ON, NOTHING, TRAINED_ON, is_among
 from bsf_jax.corpus.survey import Survey, survey_at_random
 from bsf_jax.corpus.text_files import TextFiles
-from bsf_jax.corpus.token_ids import Corpus, IdsOnDisk
+from bsf_jax.corpus.token_ids import IdsOnDisk
 from bsf_jax.corpus.token_shards import Catalogue, read_catalogue, tokenize_shards
 from bsf_jax.devices import hosts
 from bsf_jax.errors import BsfError
@@ -52,19 +52,21 @@ class Sample:
         names = [f"ids.{self.digest}", *self._about["shards"]]
         return len(self._cache.fetch(*names)) == len(names)
 
-    def corpus(self, context_length: int, added_positions: int) -> Corpus:
-        """Returns the ids, laid out in windows."""
-        index = self._index
-        layout = Layout(
-            document_ids=index["ids"],
-            document_hashes=index["hashes"],
-            document_edges=index["edges"],
+    def token_ids(self) -> IdsOnDisk:
+        """Returns the token id of every row."""
+        return IdsOnDisk(self._cache.folder / f"ids.{self.digest}", start=self._index["edges"].nbytes)
+
+    def layout(self, context_length: int, added_positions: int) -> Layout:
+        """Returns where its documents and windows begin."""
+        return Layout(
+            document_ids=self._index["ids"],
+            document_hashes=self._index["hashes"],
+            document_edges=self._index["edges"],
             context_length=context_length,
-            marks=index["marks"],
-            mark_owners=index["mark_owners"],
+            marks=self._index["marks"],
+            mark_owners=self._index["mark_owners"],
             added_positions=added_positions,
         )
-        return Corpus(IdsOnDisk(self._cache.folder / f"ids.{self.digest}", start=index["edges"].nbytes), layout)
 
     def packed_documents(self, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
         """Yields some documents, as `formats.documents.pack` gives them."""

@@ -1,16 +1,12 @@
-"""Documents as token ids, laid out in windows."""
+"""A sample's token ids, which stay on the disk."""
 
-import dataclasses
 import itertools
 import os
 import weakref
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Int
-
-from bsf_jax.formats.windows import Layout, edges_of
 
 _MOST_ROWS_PER_READ = 2**24
 
@@ -38,21 +34,3 @@ class IdsOnDisk:
             content = os.pread(self._descriptor, 4 * (stop - start), self._start + 4 * int(rows[start]))
             token_ids[start:stop] = np.frombuffer(content, np.int32)
         return token_ids
-
-
-@dataclasses.dataclass(frozen=True)
-class Corpus:
-    """The token ids of some documents, end to end, and where the documents and windows begin."""
-
-    token_ids: Int[np.ndarray, " N"] | IdsOnDisk
-    layout: Layout
-
-
-def lay_out(documents: Sequence[Int[np.ndarray, " tokens"]], hashes: Sequence[bytes], context_length: int) -> Corpus:
-    """Lays out documents that are in memory. A document's id is its place in `documents`."""
-    document_hashes = np.frombuffer(b"".join(hashes), "<u8")
-    lengths = np.array([len(document) for document in documents])
-    order = np.argsort(document_hashes, kind="stable")
-    order = order[lengths[order] > 0]
-    layout = Layout(order, document_hashes[order], edges_of(lengths[order]), context_length)
-    return Corpus(np.concatenate([documents[i] for i in order]), layout)

@@ -14,8 +14,8 @@ from tqdm import tqdm
 from bsf_jax.corpus.special_tokens import delimiters_of
 from bsf_jax.data.passes import Capacity, Pass, pack
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.site import Site
+from bsf_jax.formats.store import DTYPE
 from bsf_jax.lm import LanguageModel, Place, Tokens
 
 _PASSES_IN_FLIGHT = 2

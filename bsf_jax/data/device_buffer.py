@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int, UInt16
 
 from bsf_jax.data.capture import Captured, run_passes
 from bsf_jax.data.passes import Pass
-from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.site import Site
+from bsf_jax.formats.store import DTYPE
 from bsf_jax.lm import LanguageModel
 
 # The buffer holds the bits of each number. XLA:CPU would turn all of a bfloat16 buffer into float32 at every write.

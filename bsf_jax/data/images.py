@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from bsf_jax import left_out
 from bsf_jax.config import check_count
-from bsf_jax.corpus.token_ids import lay_out
+from bsf_jax.corpus.hashes import hash_of
 from bsf_jax.data.capture import Captured
 from bsf_jax.data.models import site_of
 from bsf_jax.data.sources import Chunks
@@ -23,6 +23,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats.documents import Document, pack
 from bsf_jax.formats.paths import PathLike
 from bsf_jax.formats.site import UNRECORDED, Site
+from bsf_jax.formats.windows import Layout
 from bsf_jax.lm import LanguageModel, Place
 from bsf_jax.readers.finding import find_files
 
@@ -51,11 +52,12 @@ class ImageStream(Stream):
         self._files = found[: -(-max_tokens // len(patches))]
         checked = tqdm(self._files, desc="Checking the images", unit="image", delay=2, leave=False)
         with left_out.Counts() as counts:
-            hashes = [hashlib.sha256(read_image(path, counts).tobytes()).digest()[:8] for path in checked]
-        corpus = lay_out([patches] * len(hashes), hashes, len(patches) + 1)
-        digest = hashlib.sha256(corpus.layout.document_hashes.data).hexdigest()[:16]
-        where = site_of(model, layer, corpus.layout.context_length, site)
-        super().__init__(model, dataclasses.replace(where, delimiters=UNRECORDED), corpus, digest)
+            hashes = np.array([hash_of(read_image(path, counts).tobytes()) for path in checked], np.uint64)
+        order = np.argsort(hashes, kind="stable")
+        layout = Layout(order, hashes[order], np.arange(len(order) + 1) * len(patches), len(patches) + 1)
+        digest = hashlib.sha256(layout.document_hashes.data).hexdigest()[:16]
+        where = dataclasses.replace(site_of(model, layer, layout.context_length, site), delimiters=UNRECORDED)
+        super().__init__(model, where, np.tile(patches, len(order)), layout, digest)
 
     def packed_documents(self, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
         """Yields a document with no text for each image. Its domain is the name of its folder."""

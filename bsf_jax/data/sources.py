@@ -21,10 +21,9 @@ from bsf_jax.devices import hosts
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.documents import Document, unpack
 from bsf_jax.formats.paths import PathLike, to_path
-from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.site import Site
 from bsf_jax.formats.spelling import Spelling
-from bsf_jax.formats.store import HEADER, Contents, Store
+from bsf_jax.formats.store import DTYPE, HEADER, Contents, Store
 from bsf_jax.formats.windows import Layout, edges_of, ranges
 from bsf_jax.readers.arrays import Arrays
 

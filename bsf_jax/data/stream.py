@@ -18,7 +18,7 @@ from bsf_jax.corpus.hashes import NOTHING
 from bsf_jax.corpus.sample import Sample, Sampler
 from bsf_jax.corpus.special_tokens import delimiters_of
 from bsf_jax.corpus.text_files import TextFiles
-from bsf_jax.corpus.token_ids import Corpus
+from bsf_jax.corpus.token_ids import IdsOnDisk
 from bsf_jax.corpus.tokenizer import Tokenizer
 from bsf_jax.data.capture import Captured, pack_for, run_passes, start_copying
 from bsf_jax.data.models import site_of
@@ -26,10 +26,9 @@ from bsf_jax.data.passes import Pass
 from bsf_jax.data.sources import Chunks, Rows, TextSource
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.paths import PathLike
-from bsf_jax.formats.shard import DTYPE
 from bsf_jax.formats.site import UNRECORDED, KnownDelimiters, Site, delimiters_in
-from bsf_jax.formats.store import Contents
-from bsf_jax.formats.windows import ranges
+from bsf_jax.formats.store import DTYPE, Contents
+from bsf_jax.formats.windows import Layout, ranges
 from bsf_jax.lm import LanguageModel
 from bsf_jax.readers.text import find_text_files
 
@@ -41,10 +40,17 @@ class Stream(TextSource):
 
     stamp = ""  # if not empty, it changes whenever the documents may have
 
-    def __init__(self, model: LanguageModel, site: Site, corpus: Corpus, digest: str):
-        super().__init__(Contents(site, model.width, len(corpus.token_ids), digest, model.dtype), corpus.layout)
+    def __init__(
+        self,
+        model: LanguageModel,
+        site: Site,
+        token_ids: Int[np.ndarray, " N"] | IdsOnDisk,
+        layout: Layout,
+        digest: str,
+    ):
+        super().__init__(Contents(site, model.width, len(token_ids), digest), layout)
         self.model: LanguageModel = model
-        self._corpus = corpus
+        self._token_ids = token_ids
 
     def at(self, layer: int, site: str) -> Self:
         self.model.check_site(layer, 1, site)
@@ -56,7 +62,7 @@ class Stream(TextSource):
 
     def read(self, chunks: Chunks, name: str = "activations") -> np.ndarray:
         if name == "token_ids":
-            return self._corpus.token_ids[ranges(self.chunk_edges[chunks], self.chunk_edges[chunks + 1])]
+            return self._token_ids[ranges(self.chunk_edges[chunks], self.chunk_edges[chunks + 1])]
         return self.start_capture(chunks, [self.site])()[0]
 
     def buffer_reader(self, sources: Sequence[Self]) -> Callable[[Chunks], list[Rows]]:
@@ -74,7 +80,7 @@ class Stream(TextSource):
         """Returns a stream of the same tokens, through this model, and with these changes to its site."""
         other = copy.copy(self)
         site = dataclasses.replace(self.site, **changes)
-        Stream.__init__(other, model, site, self._corpus, self.contents.token_digest)
+        Stream.__init__(other, model, site, self._token_ids, self.layout, self.contents.token_digest)
         return other
 
 
@@ -152,7 +158,8 @@ class TextStream(Stream):
         return pack_for(self.model, self.site, self.read(windows, "token_ids"), self.layout.lengths_of(windows))
 
     def _take(self, sample: Sample, model: LanguageModel, site: Site) -> None:
-        super().__init__(model, site, sample.corpus(site.context_length, site.added_positions), sample.digest)
+        layout = sample.layout(site.context_length, site.added_positions)
+        super().__init__(model, site, sample.token_ids(), layout, sample.digest)
         self._sample = sample
         self.stamp = sample.stamp
         self.omissions = sample.omissions

@@ -87,7 +87,7 @@ class TokenArrays(TextSource):
         for array in (self._starts, self._edges, self._token_ids):
             digest.update(array.data)
         site = dataclasses.replace(site, context_length=context_length)
-        contents = Contents(site, arrays.width, len(self._token_ids), digest.hexdigest()[:16], site.compute_dtype)
+        contents = Contents(site, arrays.width, len(self._token_ids), digest.hexdigest()[:16])
         super().__init__(contents, self._lay_out(context_length))
 
     def read(self, chunks: Chunks, name: str = "activations") -> np.ndarray:

@@ -4,17 +4,18 @@ import concurrent.futures
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt32
+from zlib_ng import zlib_ng
 
 from bsf_jax.errors import BsfError, Damaged
 from bsf_jax.formats import documents, files, paths, tensor_header
 from bsf_jax.formats.documents import Document
-from bsf_jax.formats.shard import DTYPE, ID_ARRAYS, Shard
 from bsf_jax.formats.site import Site
 from bsf_jax.formats.windows import Layout, edges_of
 
@@ -23,8 +24,12 @@ HEADER = "store.json"
 _INDEX = "index.safetensors"
 VOCABULARY = "vocabulary.json"
 OUTPUTS = (_INDEX, documents.DOCUMENTS, documents.INDEX, VOCABULARY, "shard-*.safetensors")
+# bfloat16 has float32's range. Some models' residuals pass float16's limit of 65,504.
+DTYPE = np.dtype(ml_dtypes.bfloat16)
+_ID_ARRAYS = ("token_ids", "document_ids", "positions")
 _LAYOUT_ARRAYS = ("document_ids", "document_hashes", "document_edges", "marks", "mark_owners")
 _REQUESTS_AT_ONCE = 16
+_REMEMBERED_SHARDS = 2**14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,17 +40,15 @@ class Contents:
     width: int
     tokens: int
     token_digest: str
-    compute_dtype: str
 
     def flat(self) -> dict[str, Any]:
         """Returns the contents as one level of keys, by which two harvests are compared."""
-        sizes = {"width": self.width, "tokens": self.tokens, "token_digest": self.token_digest}
-        return self.site.identity() | sizes | {"compute_dtype": self.compute_dtype}
+        return self.site.identity() | {"width": self.width, "tokens": self.tokens, "token_digest": self.token_digest}
 
 
 def bytes_per_token(width: int) -> int:
     """Returns the disk space that a token takes in a store."""
-    return width * DTYPE.itemsize + 4 * len(ID_ARRAYS)
+    return width * DTYPE.itemsize + 4 * len(_ID_ARRAYS)
 
 
 class Store:
@@ -54,13 +57,14 @@ class Store:
     def __init__(self, folder: paths.PathLike):
         self.folder = paths.to_path(folder)
         self.is_remote = paths.is_remote(folder)
-        self._opened = functools.lru_cache(maxsize=2**14)(self._open)  # so that a shard's header is read once
+        # Each shard's header and checksums are read only once.
+        self._headers = functools.lru_cache(_REMEMBERED_SHARDS)(self._read_header)
+        self._stored_checksums = functools.lru_cache(_REMEMBERED_SHARDS)(self._read_checksums)
         header = files.read_versioned(self.folder / HEADER, FORMAT_VERSION)
         self.header = header
         try:
-            site = Site.from_header(header)
             self.contents = Contents(
-                site, header["width"], header["tokens"], header["token_digest"], header["compute_dtype"]
+                Site.from_header(header), header["width"], header["tokens"], header["token_digest"]
             )
             self.windows_per_shard: int = header["windows_per_shard"]
         except KeyError as error:
@@ -119,9 +123,13 @@ class Store:
 
     def write_shard(self, shard: int, activations: Float[np.ndarray, "N d"], token_ids: Int[np.ndarray, " N"]) -> None:
         """Writes the rows of one shard."""
-        rows = np.arange(*self.shard_edges(shard)[[0, -1]])
+        edges = self.shard_edges(shard)
+        rows = np.arange(edges[0], edges[-1])
         ids = token_ids, self.layout.documents_at(rows), self.layout.positions_at(rows)
-        self._open(shard).write(activations, dict(zip(ID_ARRAYS, ids, strict=True)))
+        tensors = {name: array.astype(np.int32) for name, array in zip(_ID_ARRAYS, ids, strict=True)}
+        activations = activations.astype(DTYPE, copy=False)
+        checksums = _checksums(np.split(activations, edges[1:-1] - edges[0]))
+        files.write_tensors(self.shard_path(shard), tensors | {"activations": activations, "checksums": checksums})
 
     def unwritten_shards(self) -> list[int]:
         """Returns the shards that are missing or truncated. In a bucket, an object that is listed is whole."""
@@ -162,7 +170,14 @@ class Store:
 
         def fill(members: Int[np.ndarray, " run"]) -> None:
             shard, first = divmod(int(windows[members[0]]), self.windows_per_shard)
-            self._opened(shard).read(name, first, [rows[places[i] : places[i + 1]] for i in members])
+            parts = [rows[places[i] : places[i + 1]] for i in members]
+            first_row = edges[windows[members[0]]] - self.shard_edges(shard)[0]
+            self._read_into(parts, shard, name, offset=int(first_row) * rows[0].nbytes)
+            if (
+                name == "activations"
+                and (_checksums(parts) != self._stored_checksums(shard)[first:][: len(parts)]).any()
+            ):
+                raise self._damaged(shard, "it fails its checksum")
 
         # Windows that lie side by side in a shard are read together.
         order = np.argsort(windows)
@@ -171,5 +186,36 @@ class Store:
             list(readers.map(fill, filter(len, np.split(order, 1 + np.flatnonzero(is_first)))))
         return rows
 
-    def _open(self, shard: int) -> Shard:
-        return Shard(self.shard_path(shard), self.shard_edges(shard))
+    def _read_into(self, arrays: Sequence[np.ndarray], shard: int, name: str, offset: int = 0) -> None:
+        """Fills the arrays in turn from a shard's tensor. safetensors itself cannot read part of a file in a bucket."""
+        if name not in self._headers(shard):
+            raise self._damaged(shard, f"it has no {name}")
+        _, _, start, stop = self._headers(shard)[name]
+        wanted = sum(array.nbytes for array in arrays)
+        found = paths.read_into(self.shard_path(shard), start + offset, list(map(_bytes_of, arrays)))
+        if found < wanted or start + offset + wanted > stop:
+            raise self._damaged(shard, "it is truncated")
+
+    def _read_header(self, shard: int) -> dict[str, tensor_header.TensorPlace]:
+        try:
+            return tensor_header.read_header(self.shard_path(shard))
+        except (Damaged, FileNotFoundError):
+            raise self._damaged(shard, "it is missing or truncated, or its header cannot be read") from None
+
+    def _read_checksums(self, shard: int) -> UInt32[np.ndarray, " windows"]:
+        checksums = np.empty(len(self.shard_edges(shard)) - 1, np.uint32)
+        self._read_into([checksums], shard, "checksums")
+        return checksums
+
+    def _damaged(self, shard: int, symptom: str) -> Damaged:
+        advice = "Delete it, and run the same `bsf harvest` command again."
+        return Damaged(f"{self.shard_path(shard)} is damaged: {symptom}. {advice}")
+
+
+def _checksums(windows: Sequence[Float[np.ndarray, "rows d"]]) -> UInt32[np.ndarray, " windows"]:
+    """zlib-ng gives zlib's CRC-32 several times sooner."""
+    return np.array([zlib_ng.crc32(_bytes_of(window)) for window in windows], np.uint32)
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.view(np.uint8).data.cast("B")

@@ -3,7 +3,8 @@
 import ast
 import contextlib
 import json
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 from bsf_jax import left_out
 from bsf_jax.errors import BsfError
@@ -20,17 +21,11 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 _SKIPPED = "the model's chat template skips it"
 
 Messages = list[dict[str, Any]]
+Template = Callable[..., str]  # a chat template: from messages, and other inputs such as `tools`, to text
 
 
 class RefusedChat(BsfError):
     """A chat template does not take a conversation, such as one whose speakers do not take turns."""
-
-
-class Template(Protocol):
-    """A model's chat template."""
-
-    def __call__(self, messages: Messages, /, **variables: Any) -> str:
-        """Returns a conversation's text. `variables` are the template's other inputs, such as `tools`."""
 
 
 def turns_in(value: Any, must_decode: bool, where: str) -> Messages | None:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsf_jax.readers import hub_datasets, opening, records
+from bsf_jax.readers import hub_datasets, opening
 
 _LONGEST_LINE_AT_A_CUT = 2**22  # in bytes
+_NEVER_CUT = (".json", ".csv", ".tsv", ".arrow", ".feather")
 
 
 class Stretch(NamedTuple):
@@ -17,7 +18,7 @@ class Stretch(NamedTuple):
 
     file: Path | str  # a string names a data set
     part: range | None = None  # of a data set's shards, a Parquet file's row groups, or another file's bytes
-    share: float = 1.0  # of the whole
+    share: float = 1.0  # of the file, or of a corpus of files
 
     @property
     def suffix(self) -> str:
@@ -50,14 +51,12 @@ def stretches_of(file: Path | str, size: int, count: int) -> list[Stretch]:
         return [whole]
     if isinstance(file, str):
         return _of_parts(file, [1] * hub_datasets.count_shards(file), count)
-    if opening.compression_of(file):
+    if opening.compression_of(file) or whole.suffix in _NEVER_CUT:
         return [whole]
     if whole.suffix == ".parquet":
         from bsf_jax.readers import columnar
 
         return _of_parts(file, columnar.row_group_sizes(file), count)
-    if whole.suffix in records.SUFFIXES and whole.suffix not in (".jsonl", ".ndjson"):
-        return [whole]
     return _of_lines(file, size, count)
 
 

@@ -16,7 +16,7 @@ from bsf_jax.devices.mesh import mesh_shape
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import store
 from bsf_jax.formats.paths import to_path
-from bsf_jax.formats.shard import DTYPE
+from bsf_jax.formats.store import DTYPE
 from bsf_jax.jobs.preflight import Devices, check_training
 from bsf_jax.kernels.choice import Hardware, choose
 from bsf_jax.readers.arrays import Arrays

@@ -181,9 +181,8 @@ from bsf_jax.corpus.text_files import TextFiles
 from bsf_jax.corpus.tokenizer import Tokenizer
 from bsf_jax.lm.repository import Repository
 drawn = Sampler(TextFiles(list(Path(sys.argv[2]).iterdir()), "text", Tokenizer(Repository(sys.argv[1])))).draw(3000)
-corpus = drawn.corpus(32, 1)
-texts = len(list(drawn.packed_documents(corpus.layout.document_ids)))
-print(json.dumps(hosts.gather(lambda: [corpus.token_ids[np.arange(3000)].tolist(), texts])))
+texts = len(list(drawn.packed_documents(drawn.layout(32, 1).document_ids)))
+print(json.dumps(hosts.gather(lambda: [drawn.token_ids()[np.arange(3000)].tolist(), texts])))
 hosts.leave(0, "")
 """
 

@@ -15,7 +15,7 @@ from bsf_jax.data.harvest import harvest, harvest_layers
 from bsf_jax.data.images import ImageStream
 from bsf_jax.data.stream import TextStream
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.shard import DTYPE
+from bsf_jax.formats.store import DTYPE
 from bsf_jax.readers import text
 from bsf_jax.readers.arrays import Arrays
 from bsf_jax.training import train

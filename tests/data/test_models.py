@@ -68,7 +68,9 @@ def test_the_type_that_an_accelerator_chose_is_kept_on_a_cpu(run, tiny_gpt2, tex
     Store(store).shard_path(0).unlink()
     assert run(*harvest)[0] == run(*train)[0] == 0
     np.testing.assert_array_equal(Store(store).read(np.arange(3)), written)
-    assert Store(store).contents.compute_dtype == load_dictionary(tmp_path / "run").site.compute_dtype == "bfloat16"
+    assert (
+        Store(store).contents.site.compute_dtype == load_dictionary(tmp_path / "run").site.compute_dtype == "bfloat16"
+    )
     code, _, errors = run(*train, "--config.data.dtype=float32")
     assert code == 2 and "was 'bfloat16', now 'float32'" in errors
 
@@ -115,5 +117,5 @@ def test_a_model_that_bfloat16_spoils_runs_in_float32(run, save_gpt2, text_file,
     for dtype in ("auto", "float32", "bfloat16"):
         assert run(*harvest, f"--dtype={dtype}", f"--out={tmp_path / dtype}")[0] == 0
         stores[dtype] = Store(tmp_path / dtype)
-    assert [store.contents.compute_dtype for store in stores.values()] == ["float32", "float32", "bfloat16"]
+    assert [store.contents.site.compute_dtype for store in stores.values()] == ["float32", "float32", "bfloat16"]
     np.testing.assert_array_equal(stores["auto"].read(np.arange(9)), stores["float32"].read(np.arange(9)))

@@ -79,6 +79,7 @@ SAVERS = [
     ("a.npz", lambda path, saved: np.savez(path, **saved)),
     ("a.npz", lambda path, saved: np.savez_compressed(path, **{k: np.asfortranarray(v) for k, v in saved.items()})),
     ("a.safetensors", lambda path, saved: safetensors.numpy.save_file(saved, path)),
+    ("a.safetensors", lambda path, saved: safetensors.numpy.save_file(saved, path, {"notes": "long " * 1000})),
     ("a.pt", save_torch),
     ("a.arrow", save_feather),
 ]

@@ -256,6 +256,14 @@ def test_json_files_longer_than_one_read(tmp_path, indent):
     assert [documents[1499].origin, documents[-1].origin] == ["a.json:1500", f"b.json:{4498 if indent else 1500}"]
 
 
+def test_a_json_list_as_python_writes_it(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"text": "cut \udc00", "id": 2**64 - 1, "score": float("nan")}]))
+    (tmp_path / "b.json").write_text(" [ ]\n")
+    (document,) = read(tmp_path)
+    assert (document.text, document.fields["id"]) == ("cut ?", 2**64 - 1)
+    assert np.isnan(document.fields["score"])
+
+
 @pytest.mark.parametrize(
     "texts",
     [
