@@ -11,6 +11,7 @@ from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 from benchmarks.jax_steps import trainer_for
+from bsf_jax.data.batch import Batch
 from bsf_jax.devices.mesh import DATA, MODEL
 from bsf_jax.kernels.choice import Hardware
 from bsf_jax.training.adaptive.decisions import blank_changes
@@ -62,15 +63,15 @@ def trace(trainer, function="step"):
         case "initial_state":
             return trainer.initial_state.trace(state.normalization, batch)
         case "step":
-            return trainer.step.trace(state, batch)
+            return trainer.step.trace(state, Batch(batch))
         case "observing_step":
-            return trainer.step.trace(state, batch, True)
+            return trainer.step.trace(state, Batch(batch), True)
         case "score":
-            return trainer.score.trace(state, batch)
+            return trainer.score.trace(state, Batch(batch))
         case "revive":
-            return trainer.upkeep.revive.trace(state, batch)
+            return trainer.callbacks[0].resample.trace(state, Batch(batch))
         case "review":
-            return trainer.upkeep.apply.trace(state, blank_changes(sizes.num_blocks, sizes.block_size))
+            return trainer.callbacks[0].change.trace(state, blank_changes(sizes.num_blocks, sizes.block_size))
     raise ValueError(function)
 
 

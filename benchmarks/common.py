@@ -42,8 +42,8 @@ class Shape(NamedTuple):
     def settings(self):
         return {"train.batch_size": self.B, "model.num_blocks": self.G, "model.block_size": self.b, "model.k": self.k}
 
-    def config(self, **overrides):
-        return load_config("base", self.settings() | overrides)
+    def config(self, config="base", **overrides):
+        return load_config(config, self.settings() | overrides)
 
 
 HEADLINE = Shape(4096, 768, 4096, 4, 16)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from bsf_jax.data.batch import Batch
 from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.training.build import make_trainer
@@ -24,7 +25,7 @@ def ours(shape, **overrides):
 
     def step(x):
         nonlocal state
-        state, _ = jax.block_until_ready(trainer.step(state, x))
+        state, _ = jax.block_until_ready(trainer.step(state, Batch(x)))
 
     return step
 

@@ -31,9 +31,8 @@ _BASELINES = "dense jax", "dense torch", "saelens", "sparsify"
 def contenders(shape, **overrides):
     """For each: its name, a function that builds its step, and one that puts a batch on its device."""
     yield "ours", functools.partial(jax_steps.ours, shape, **overrides), jnp.asarray
-    anchored = overrides | {"model.kind": "anchored"}
     anchors = shape._replace(b=1)  # only they are multiplied by every token
-    yield "recommended", functools.partial(jax_steps.ours, shape, **anchored), jnp.asarray
+    yield "recommended", functools.partial(jax_steps.ours, shape, config="recommended", **overrides), jnp.asarray
     for dtype in usable_dtypes("jax"):
         yield f"its floor/jax {dtype}", functools.partial(jax_steps.floor, anchors, dtype), jnp.asarray
         yield f"floor/jax {dtype}", functools.partial(jax_steps.floor, shape, dtype), jnp.asarray

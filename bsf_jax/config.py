@@ -30,7 +30,6 @@ class Field:
     most: float = math.inf
     choices: tuple[str, ...] = ()
     may_change: bool = False  # when a run resumes
-    is_kept: bool = False  # its default differs between releases, so a run keeps its own value unless one is given
 
 
 def _kernel_field(operation: str, *choices: str) -> Field:
@@ -135,6 +134,7 @@ FIELDS = {
         "Whether a Grassmannian dictionary learns a gain for each block, one gain for all, or none.",
         choices=("per_block", "shared", "none"),
     ),
+    "model.offset": Field(False, "Learn an offset to the mean. A kind with a free encoder always does."),
     "model.adaptive": Field(False, "Let blocks find their own sizes, up to `model.block_size`, which must be 2 to 8."),
     "model.total_dimensions": Field(
         0, "The most dimensions that adaptive blocks may have together. 0 (automatic): half of G times b."
@@ -161,10 +161,8 @@ FIELDS = {
     "train.growth_share": Field(
         0.0,
         "The share of the run over which blocks grow from one row to b, and a token's blocks from one to k. "
-        "Set 0.4 to recover planted subspaces. Only the kinds `grassmannian` and `vanilla` grow. "
-        "A run that resumes keeps the share that it had.",
+        "Set 0.4 to recover planted subspaces. A run that resumes keeps the share that it had.",
         most=0.9,
-        is_kept=True,
     ),
     "train.noise": Field(
         0.0,
@@ -174,7 +172,53 @@ FIELDS = {
     "train.dead_after_tokens": Field(
         0, "A block that is not selected for this many tokens is dead. 0 (automatic): about 2% of the run."
     ),
-    "train.revive": Field(True, "Restart dead blocks on tokens that are badly reconstructed."),
+    "train.revive": Field(True, "Restart blocks on badly reconstructed tokens, as the section `resample` says."),
+    "init.log_gain": Field(
+        -0.05, "The logarithm of each gain at the start. With growth, 0 lets rounding decide the first step.", least=-9
+    ),
+    "init.encoder_norm": Field(0.25, "The length of a free encoder's rows at the start.", least=0.001),
+    "loss.whitening_share": Field(
+        0.0, "Weigh down errors along this share of the principal axes, to the variance of the next axis.", most=0.9
+    ),
+    "loss.whitening_max_axes": Field(256, "The most axes that are weighed down.", least=1),
+    "loss.whitening_floor": Field(0.1, "The least weight of an axis.", most=1),
+    "loss.token_weight_power": Field(
+        0.0, "p: a token's squared error e has the weight (e / the batch's mean + floor)^-p.", most=1
+    ),
+    "loss.token_weight_floor": Field(0.05, "That floor, which keeps every weight small.", least=0.001),
+    "loss.fade_share": Field(0.3, "The share of the run over which the weights of axes and tokens fade out.", most=1),
+    "loss.fade_end": Field(1.0, "The share of the run by which they have faded out.", most=1),
+    "loss.emphasis_power": Field(
+        0.0, "Weigh the gradient of a block's later rows by this power of its score over the token's norm.", most=10
+    ),
+    "optimizer.rate_factor": Field(1.0, "Multiplies the automatic learning rate.", least=0.001),
+    "optimizer.warm_up_share": Field(0.05, "The share of the run over which the learning rate rises.", most=1),
+    "optimizer.momentum_decay": Field(0.8, "Adam's first decay, for the frames.", most=0.9999),
+    "optimizer.second_moment_decay": Field(0.95, "Adam's second decay, for the frames.", most=0.9999),
+    "optimizer.other_momentum_decay": Field(0.8, "Adam's first decay, for the other parameters.", most=0.9999),
+    "optimizer.other_second_moment_decay": Field(0.95, "Adam's second decay, for the other parameters.", most=0.9999),
+    "optimizer.ordered_rows": Field(False, "Give each row its own second moment, and let it turn inside its block."),
+    "optimizer.first_row_rate": Field(1.0, "The learning rate of a frame's first row, as a share of the other rows'."),
+    "optimizer.encoder_rate": Field(0.3, "The learning rate of a free encoder, as a share of the frames'."),
+    "optimizer.gain_rate": Field(0.05, "The step of a gain's logarithm, as a share of the angle that a frame turns."),
+    "optimizer.bias_rate": Field(0.2, "The step of a bias, as a share of that angle."),
+    "optimizer.offset_rate": Field(0.02, "The step of the offset, as a share of that angle."),
+    "optimizer.threshold_rate": Field(0.02, "The step of a threshold's logarithm, as a share of that angle."),
+    "threshold.slots_per_k": Field(4, "Training compares this many times k blocks with their thresholds.", least=1),
+    "threshold.feedback": Field(0.1, "How fast the common level of the thresholds moves, to hold k.", most=1),
+    "threshold.edge_width": Field(0.05, "The width of a threshold's soft edge, in logarithms.", least=0.001),
+    "resample.dead_until": Field(0.8, "The share of the run in which dead blocks restart.", most=1),
+    "resample.duplicates_until": Field(
+        0.0, "The share of the run in which duplicates of older blocks restart.", most=1
+    ),
+    "resample.duplicate_cosine": Field(
+        0.7, "A block is a duplicate if an older block gives its first row a score above this.", most=1
+    ),
+    "resample.duplicate_checks": Field(32, "How many times in a whole run to look for duplicates.", least=1),
+    "resample.min_check_steps": Field(32, "The fewest steps between two such checks.", least=1),
+    "resample.jitter": Field(0.05, "Noise in a restarted row, which keeps a block's rows independent.", least=0.01),
+    "averaging.samples": Field(0, "End on the average of the frames at about this many steps. 0 ends on the last."),
+    "averaging.step_power": Field(2.0, "In that average, step s counts by this power of s."),
     "eval.path": Field(
         "", "A store or array files to evaluate on. Empty holds out a fair sample of the data.", may_change=True
     ),
@@ -223,11 +267,12 @@ FIELDS = {
 # The values that leave a setting to the dictionary of `train.start_from`.
 INHERITED = {"model.kind": "inherited", "model.num_blocks": 0, "model.block_size": 0, "model.k": 0}
 _SIZES = ("model.num_blocks", "model.block_size", "model.k")
+# These would undo what that dictionary has learnt, so a warm start uses them only if they are given.
+_OFF_IN_A_WARM_START = {"loss.whitening_share": 0, "loss.token_weight_power": 0, "resample.duplicates_until": 0}
 
-# A run records the version that began it. In version 1, a warm start took these from its dictionary even if a config
-# set them.
-CONFIG_VERSION = 2
-_IGNORED_IN_VERSION_1 = {*((key, FIELDS[key].default) for key in INHERITED), ("model.kind", "anchored")}
+# The settings that say how a dictionary is trained, whatever its kind and its sizes.
+RECIPE_SECTIONS = ("init", "loss", "optimizer", "threshold", "resample", "averaging")
+RECIPE = ("model.offset", *(key for key in FIELDS if key.split(".")[0] in RECIPE_SECTIONS))
 
 
 class _Section(ConfigDict):
@@ -285,7 +330,7 @@ def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict
     values = flatten(config) | dict(settings)
     not_given = FIELDS.keys() - given_keys(config) - settings.keys()
     if values.get("train.start_from"):
-        values |= {key: placeholder for key, placeholder in INHERITED.items() if key in not_given}
+        values |= {key: value for key, value in (INHERITED | _OFF_IN_A_WARM_START).items() if key in not_given}
     copy = from_settings(values)
     _mark_as_not_given(copy, not_given)
     return copy
@@ -304,8 +349,8 @@ def load_config(name_or_file: str = "base", overrides: Mapping[str, Any] | None 
         (6, 8, 1000000)
     """
     config = _call(name_or_file, "get_config", _as_config)
-    if name_or_file in shipped_configs():  # its sizes were chosen with no knowledge of a warm start's dictionary
-        _mark_as_not_given(config, _SIZES)
+    if name_or_file in shipped_configs():  # it was written for a random start
+        _mark_as_not_given(config, [*_SIZES, *_OFF_IN_A_WARM_START])
     return with_settings(config, overrides or {})
 
 
@@ -345,7 +390,7 @@ def checked(config: ConfigDict) -> ConfigDict:
     if not data.path and (not data.model or data.layer < 0):
         raise BsfError("A stream needs data.model, and a data.layer of 0 or more.")
     if not data.path:
-        check_count(config.train.tokens + (0 if config.eval.path else config.eval.tokens))
+        check_count(config.train.tokens, held_out=0 if config.eval.path else config.eval.tokens)
     if data.width and config.model.block_size > data.width:
         raise BsfError(f"model.block_size={config.model.block_size} is more than the data's width, {data.width}.")
     if config.train.tokens < config.train.batch_size:
@@ -353,6 +398,7 @@ def checked(config: ConfigDict) -> ConfigDict:
     inherited = [key for key, placeholder in INHERITED.items() if config[key] == placeholder]
     if not inherited:
         _check_model(config.model)
+        _check_recipe(config)
     elif not config.train.start_from:
         key = inherited[0]
         allowed = f"one of {', '.join(_TRAINABLE)}" if FIELDS[key].choices else f"from 1 to {FIELDS[key].most:,}"
@@ -360,16 +406,16 @@ def checked(config: ConfigDict) -> ConfigDict:
     return config
 
 
-def check_count(tokens: int) -> None:
-    """Raises a `BsfError` unless a harvest or a stream can have this many tokens."""
-    if not 0 < tokens <= MAX_TOKENS:
-        raise BsfError(f"A harvest or stream takes from 1 to {MAX_TOKENS:,} tokens, not {tokens:,}.")
+def check_count(tokens: int, held_out: int = 0) -> None:
+    """Raises a `BsfError` unless a harvest or a stream can have this many tokens, beside those that it holds out."""
+    if not 0 < tokens <= MAX_TOKENS - held_out:
+        raise BsfError(f"A harvest or stream takes from 1 to {MAX_TOKENS - held_out:,} tokens, not {tokens:,}.")
 
 
 def _check_model(model: ConfigDict) -> None:
     if model.k > model.num_blocks:
         raise BsfError(f"model.k={model.k} is more than model.num_blocks={model.num_blocks}.")
-    if KINDS[model.kind].is_rectified and model.block_size != 1:
+    if KINDS[model.kind].rule.is_sae and model.block_size != 1:
         latents = f"model.num_blocks={model.num_blocks * model.block_size} and model.k={model.k * model.block_size}"
         raise BsfError(f"An SAE has model.block_size=1. For as many latents as this BSF, also set {latents}.")
     if model.adaptive and (model.kind != "grassmannian" or not 2 <= model.block_size <= 8):
@@ -378,24 +424,22 @@ def _check_model(model: ConfigDict) -> None:
         raise BsfError(f"model.total_dimensions needs model.adaptive=true, and must be at least model.k={model.k}.")
 
 
+def _check_recipe(config: ConfigDict) -> None:
+    if config.model.adaptive and config.train.revive and config.resample.duplicates_until:
+        raise BsfError("With model.adaptive, blocks split and never restart. Set resample.duplicates_until=0.")
+
+
+def inherited_recipe(config: ConfigDict) -> set[str]:
+    """Returns the keys of the recipe that a warm start leaves to its dictionary. The recipe comes with the kind."""
+    if config.model.kind != INHERITED["model.kind"]:
+        return set()
+    return set(RECIPE) - given_keys(config) - _OFF_IN_A_WARM_START.keys()
+
+
 def with_inherited(config: ConfigDict, source: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a config's settings. Those that a warm start leaves to its dictionary are taken from `source`."""
-    settings = flatten(config)
+    settings = flatten(config) | {key: source[key] for key in inherited_recipe(config) & source.keys()}
     return settings | {key: source[key] for key, placeholder in INHERITED.items() if settings[key] == placeholder}
-
-
-def kept_settings(config: ConfigDict, recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the recorded settings that a run keeps because the config does not give them."""
-    given = given_keys(config)
-    return {key: recorded[key] for key, field in FIELDS.items() if field.is_kept and key not in given}
-
-
-def resumed_settings(config: ConfigDict, recorded: Mapping[str, Any], version: int) -> dict[str, Any]:
-    """Returns what a config means for a run that has begun, given the run's settings and its `CONFIG_VERSION`."""
-    settings = with_inherited(config, recorded) | kept_settings(config, recorded)
-    if version == 1 and config.train.start_from:
-        settings |= {key: recorded[key] for key in INHERITED if (key, settings[key]) in _IGNORED_IN_VERSION_1}
-    return settings
 
 
 def parse_count(text: Any) -> int:

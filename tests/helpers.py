@@ -26,18 +26,20 @@ def random_dictionary(kind="grassmannian", num_blocks=20, size=3, width=12, k=4)
     return Dictionary(normalization=normalization, site=site, config={"seed": 0}, metrics={}, kind=kind, **terms)
 
 
-def new_dictionary(kind, sizes, mesh=(1, 1), kernels=None, **options):
+def new_dictionary(kind, sizes, mesh=(1, 1), kernels=None, **settings):
     """A dictionary on the devices, as training starts it."""
     from flax import nnx
 
+    from bsf_jax.config import from_settings
     from bsf_jax.devices.mesh import make_mesh
     from bsf_jax.kernels.choice import Kernels
     from bsf_jax.kinds import KINDS
-    from bsf_jax.model import CLASSES
+    from bsf_jax.model import class_of
     from bsf_jax.model.operations import Operations
 
     operations = Operations(make_mesh(sizes.num_blocks, *mesh), kernels or Kernels())
-    return CLASSES[kind](sizes._replace(kind=KINDS[kind]), operations, options, rngs=nnx.Rngs(0))
+    config = from_settings({key.replace("__", "."): value for key, value in settings.items()})
+    return class_of(kind)(sizes._replace(kind=KINDS[kind]), operations, config, rngs=nnx.Rngs(0))
 
 
 def as_dense(codes, num_blocks):
@@ -110,7 +112,7 @@ def small_settings(path, **overrides):
     return settings | {key.replace("__", "."): value for key, value in overrides.items()}
 
 
-def small_config(path, **overrides):
+def small_config(path, config="base", **overrides):
     from bsf_jax.config import load_config
 
-    return load_config("base", small_settings(path, **overrides))
+    return load_config(config, small_settings(path, **overrides))

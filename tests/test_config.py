@@ -6,10 +6,11 @@ import pytest
 
 from bsf_jax.cli.arguments import overrides_in
 from bsf_jax.cli.launch import train_command
-from bsf_jax.config import FIELDS, checked, flatten, load_config, resumed_settings, split_paths
+from bsf_jax.config import FIELDS, checked, flatten, load_config, split_paths
 from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.errors import BsfError
 from bsf_jax.jobs import sweep
+from bsf_jax.jobs.earlier_releases import resumed_settings
 
 ROOT = Path(__file__).parent.parent
 

@@ -18,13 +18,14 @@ from bsf_jax.config import (
     data_settings,
     flatten,
     from_settings,
-    kept_settings,
+    inherited_recipe,
     load_config,
     load_sweep,
     with_settings,
 )
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
+from bsf_jax.jobs.earlier_releases import kept_settings, with_recipe
 from bsf_jax.jobs.outputs import refuse_overwriting
 from bsf_jax.jobs.preflight import Devices, check_training
 from bsf_jax.jobs.status import CANCEL, observe_all
@@ -102,7 +103,8 @@ def write_sweep(folder: Path, members: Mapping[str, Member]) -> None:
         # A finished run keeps the config that it was trained with.
         if not (name in earlier and Workdir(folder / name).is_finished):
             paths.make_folder(folder / name)
-            settings = flatten(member.config)
+            left_to_parent = inherited_recipe(member.config)
+            settings = {key: value for key, value in flatten(member.config).items() if key not in left_to_parent}
             if name in earlier and (folder / name / _CONFIG).exists():  # a default may have changed since
                 settings |= kept_settings(member.config, flatten(config_of(folder / name)))
             files.write_json(folder / name / _CONFIG, settings)
@@ -140,7 +142,7 @@ def config_of(run: Path) -> ConfigDict:
     """Returns the config that a sweep wrote for one of its runs."""
     if not (run / _CONFIG).exists():
         raise BsfError(f"{run} is not a run of a sweep: it has no {_CONFIG}.")
-    return from_settings(files.read_json(run / _CONFIG))
+    return from_settings(with_recipe(files.read_json(run / _CONFIG)))
 
 
 def _check_grids(grids: Sequence[Mapping[str, list[Any]]], overrides: Mapping[str, Any]) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from bsf_jax.config import CONFIG_VERSION, FIELDS, flatten, resumed_settings
+from bsf_jax.config import FIELDS, flatten
 from bsf_jax.formats import codes, dictionary, files, paths
+from bsf_jax.jobs.earlier_releases import CONFIG_VERSION, resumed_settings, with_recipe
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
@@ -38,6 +39,8 @@ class Workdir:
         self.summary = folder / "summary.json"
         has_record = (folder / RECORD).exists()
         self.record = files.read_versioned(folder / RECORD, FORMAT_VERSION) if has_record else {}
+        if "config" in self.record:
+            self.record["config"] = with_recipe(self.record["config"])
 
     @property
     def is_finished(self) -> bool:

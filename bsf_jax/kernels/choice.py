@@ -65,7 +65,7 @@ class Sizes(NamedTuple):
     @property
     def ranked_rows(self) -> int:
         """How many of a block's rows count towards its score."""
-        return 1 if self.kind.is_anchored else self.block_size
+        return min(self.kind.rule.rows or self.block_size, self.block_size)
 
     @property
     def floats(self) -> int:

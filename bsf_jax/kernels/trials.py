@@ -86,7 +86,8 @@ def _energy(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> 
     gains = 1 + noise(1, sizes.num_blocks, sizes.ranked_rows) / 2
     x = noise(2, tokens, sizes.width)
     rows = sampled_rows(tokens)
-    found, expected = (each.scorer(frames, gains, is_rectified=sizes.kind.is_anchored) for each in (kernels, reference))
+    is_rectified = sizes.kind.rule.floor == 0
+    found, expected = (each.scorer(frames, gains, is_rectified=is_rectified) for each in (kernels, reference))
     return found(x)[rows, : sizes.num_blocks], expected(x[rows])
 
 

@@ -1,132 +1,124 @@
-"""What every dictionary on the devices has in common. `docs/extending.md` shows how to add a kind."""
+"""What every dictionary on the devices has in common: it encodes by its kind's rule, and decodes with its frames."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
+from ml_collections import ConfigDict
 
+from bsf_jax.codes import Codes
 from bsf_jax.devices.mesh import BY_BLOCK, REPLICATED
 from bsf_jax.kernels.choice import Sizes
 from bsf_jax.model import geometry
 from bsf_jax.model.operations import Operations
-from bsf_jax.model.selection import FULLY_GROWN, Codes, Growth, Ranking, Selection
+from bsf_jax.model.selection import FULLY_GROWN, Growth, Ranking, Selection
 
 Arrays = dict[str, Any]  # a dictionary's parameters, their gradients or its exported terms, by name
-
-
-class FrameUpdates(NamedTuple):
-    """How the optimiser treats a kind's frames."""
-
-    momentum_decay: float = 0.8
-    second_moment_decay: float = 0.95
-    rate_factor: float = 1.0  # multiplies the default learning rate
-    # Where rows have roles, each has its own second moment, and may turn inside its block.
-    is_ordered: bool = False
-    first_row_rate: float = 1.0  # as a share of the other rows' rate
-    is_averaged: bool = False  # a run ends on the average of its frames
 
 
 class ShardedDictionary(nnx.Module):
     """A dictionary whose blocks are spread over the mesh. It takes tokens that are already centred and scaled.
 
-    A subclass gives the model, in `ranking`, `encode` and `reconstruct`. It also says how its own parameters learn,
-    restart and are exported, so no other code knows their names. Every kind decodes with orthonormal `frames`.
+    Every dictionary decodes with orthonormal `frames`, and may add an `offset`. A subclass holds the encoder's
+    parameters, and says how they restart and are exported.
 
     Args:
-        sizes: G, b, d and k, and the traits of the kind.
+        sizes: G, b, d and k, and the kind.
         operations: The mesh, and the kernels to run on it.
-        options: The `model` section of the config, for settings that are particular to a kind.
+        config: The settings of training. None of them changes how an exported dictionary encodes.
         rngs: Draws the first frames.
     """
 
-    frame_updates: ClassVar[FrameUpdates] = FrameUpdates()
-    shared_parameters: ClassVar[tuple[str, ...]] = ()  # every other parameter has a row for each block
+    untrained_parameters: ClassVar[tuple[str, ...]] = ()  # they move in `before_update`, and not by their gradient
 
-    def __init__(self, sizes: Sizes, operations: Operations, options: Mapping[str, Any], *, rngs: nnx.Rngs):
+    def __init__(self, sizes: Sizes, operations: Operations, config: ConfigDict, *, rngs: nnx.Rngs):
         self.sizes = sizes
         self.operations = operations
         rows = jax.random.normal(rngs.params(), sizes.frames_shape)
         self.frames = nnx.Param(geometry.span_on_mesh(rows, operations.mesh))
+        has_offset = config.model.offset or not sizes.kind.is_tied
+        self.offset = nnx.Param(jnp.zeros(sizes.width)) if has_offset else None
 
     # The model.
 
     def ranking(self) -> Ranking:
-        """Returns the terms of each block's score. A token uses the blocks whose scores are highest."""
+        """Returns the encoder's terms, with the rule that ranks its codes."""
         raise NotImplementedError
-
-    def encode(self, x: Float[Array, "B d"]) -> Codes:
-        """Returns each token's active blocks and their codes, in float32."""
-        raise NotImplementedError
-
-    def decode(self, codes: Codes) -> Float[Array, "B d"]:
-        """Returns the sum of D_g^T z_g over each token's active blocks."""
-        return self.operations.combine(self.frames[...], codes)
 
     @property
     def slots(self) -> int:
         """The most blocks that a token can use."""
         return self.sizes.k
 
-    def is_active(self, scores: Float[Array, "B slots"]) -> Bool[Array, "B slots"]:
-        """Returns which of a token's best blocks are active. A rectified block needs a score above zero."""
-        if self.ranking().is_rectified:
-            return scores > 0
-        return jnp.ones(scores.shape, bool)
+    def encoder_input(self, x: Float[Array, "B d"]) -> Float[Array, "B d"]:
+        """Returns the tokens as the ranking's rows see them."""
+        return x
 
-    def select_and_project(self, x: Float[Array, "B d"]) -> tuple[Selection, Float[Array, "B slots b"]]:
-        """Returns each token's best blocks, and the values of the ranking's rows for them, with its bias."""
-        blocks, scores, values = self.operations.best_blocks_exactly(x, self.ranking(), self.slots)
-        return Selection(blocks, scores, self.is_active(scores)), values
+    def coordinates(self, x: Float[Array, "B d"], blocks: Int[Array, "B n"]) -> Float[Array, "B n b"]:
+        """Returns each token's code in each of these blocks, in float32. It has a gradient."""
+        ranking = self.ranking()
+        values = self.operations.project(ranking.rows, blocks, self.encoder_input(x))
+        return ranking.gain[blocks, None] * (values if ranking.bias is None else values + ranking.bias[blocks])
+
+    def encode(self, x: Float[Array, "B d"]) -> Codes:
+        """Returns each token's active blocks and their codes.
+
+        The kernels may round to 16 bits. So they only make a shortlist, which is then ranked in float32.
+        """
+        ranking = self.ranking()
+        length = min(shortlist_length(self.slots), self.sizes.num_blocks)
+        shortlist, _ = self.operations.best_blocks(self.encoder_input(x), ranking, length)
+        shortlist = jnp.sort(shortlist)  # so that ties go to the lower id
+        coordinates = self.coordinates(x, shortlist)
+        energies = ranking.energies(coordinates, shortlist)
+        best = jnp.arange(len(x))[:, None], jnp.argsort(energies, descending=True, stable=True)[:, : self.slots]
+        blocks = jnp.where(ranking.is_active(energies[best]), shortlist[best], -1)
+        threshold = None if ranking.log_threshold is None else jnp.exp(ranking.log_threshold)
+        return ranking.rule.codes(blocks, coordinates[best], threshold)
+
+    def decode(self, codes: Codes) -> Float[Array, "B d"]:
+        """Returns the sum of D_g^T z_g over each token's active blocks, plus any offset. It has a gradient."""
+        return self._with_offset(self.operations.combine(self.frames[...], codes))
 
     # Training.
 
     def __call__(
-        self, x: Float[Array, "B d"], kept: Bool[Array, " B"], growth: Growth = FULLY_GROWN
+        self, x: Float[Array, "B d"], mask: Bool[Array, " B"], growth: Growth = FULLY_GROWN, emphasis_power: float = 0
     ) -> tuple[Float[Array, "B d"], Selection]:
-        """Returns `decode(encode(x))` by the fast kernels, and the selection. Only `kept` tokens get active blocks."""
-        selection = self.select_for_training(x, kept, growth)
-        return self.reconstruct(x, growth.limit(selection), growth), selection
+        """Returns `decode(encode(x))` by the fast kernels, and the selection. Masked tokens get no active blocks.
 
-    @property
-    def grows(self) -> bool:
-        """Whether `train.growth_share` applies to this kind."""
-        return True
+        With `emphasis_power`, the gradient that a slot gives to its block's rows after the first is multiplied by that
+        power of the block's score over the token's norm.
+        """
+        x = self.encoder_input(x)
+        selection = self.select_for_training(x, mask, self.ranking()._replace(later_rows=growth.later_rows))
+        emphasis = None
+        if emphasis_power and self.sizes.block_size > 1:
+            squared_ratios = selection.energies / jnp.maximum((x**2).sum(-1, keepdims=True), 1e-30)
+            emphasis = squared_ratios ** (emphasis_power / 2)
+        return self._with_offset(self.add_up(x, growth.limit(selection), emphasis)), selection
 
-    def select_for_training(self, x: Float[Array, "B d"], kept: Bool[Array, " B"], growth: Growth) -> Selection:
+    def select_for_training(self, x: Float[Array, "B d"], mask: Bool[Array, " B"], ranking: Ranking) -> Selection:
         """Returns the blocks that a training step uses."""
-        blocks, scores = self.operations.best_blocks(x, growth.weaken_later_rows(self.ranking()), self.slots)
-        return Selection(blocks, scores, self.is_active(scores) & kept[:, None])
+        blocks, energies = self.operations.best_blocks(x, ranking, self.slots)
+        return Selection(blocks, energies, ranking.is_active(energies) & mask[:, None])
 
-    def reconstruct(self, x: Float[Array, "B d"], selection: Selection, growth: Growth) -> Float[Array, "B d"]:
-        """Encodes and decodes with the selected blocks, in one operation whose gradient is fused."""
+    def add_up(
+        self, x: Float[Array, "B d"], selection: Selection, emphasis: Float[Array, "B slots"] | None
+    ) -> Float[Array, "B d"]:
+        """Encodes and decodes with the selected blocks, in one operation whose gradient is fused. It adds no offset."""
         raise NotImplementedError
 
-    def loss(self, residuals: Float[Array, "B d"], growth: Growth) -> Float[Array, ""]:
-        """Returns what training minimises. The residual of a masked token is zeros."""
-        return (residuals**2).sum()
-
-    def fit_to_sample(self, x: Float[Array, "N d"]) -> None:
-        """Sets any parameters that come from the first batches, before the first step. Masked tokens are zeros."""
-
-    def learning_rates(self, rate: Float[Array, ""]) -> Arrays:
-        """Returns the rate of each parameter that learns by its gradient, given that of the frames."""
-        return {"frames": rate}
-
-    def before_update(self, gradients: Arrays, selection: Selection, kept: Bool[Array, " B"]) -> Arrays:
+    def before_update(self, gradients: Arrays, selection: Selection, mask: Bool[Array, " B"]) -> Arrays:
         """Returns the gradients for the optimiser. It may also change parameters that follow a rule of their own."""
         return gradients
 
     def restarted_values(self, frames: Float[Array, "G b d"]) -> Arrays:
         """Returns the parameters of blocks that restart with these frames. They should win some tokens at once."""
-        return {"frames": frames}
-
-    def angle_per_step(self, rate: Float[Array, ""]) -> Float[Array, ""]:
-        """Returns the angle by which a step at this rate turns a frame. Scalar parameters move by a share of it."""
-        return rate * self.sizes.width**0.5
+        raise NotImplementedError
 
     @property
     def parameters(self) -> Arrays:
@@ -135,23 +127,24 @@ class ShardedDictionary(nnx.Module):
 
     @property
     def partition_specs(self) -> dict[str, PartitionSpec]:
-        """How each parameter lies on the mesh."""
-        return {name: REPLICATED if name in self.shared_parameters else BY_BLOCK for name in self.parameters}
+        """How each parameter lies on the mesh. All but the offset have a row for each block."""
+        return {name: REPLICATED if name == "offset" else BY_BLOCK for name in self.parameters}
+
+    def _with_offset(self, total: Float[Array, "B d"]) -> Float[Array, "B d"]:
+        return total if self.offset is None else total + self.offset[...]
 
     # Files.
 
     def exported_terms(self) -> Arrays:
-        """Returns the arrays with a row for each block that a dictionary's file holds: see `docs/formats.md`."""
+        """Returns the arrays with a row for each block, under the names that `docs/formats.md` gives them."""
         raise NotImplementedError
-
-    def exported_offset(self) -> Float[Array, " d"]:
-        """Returns what `decode` adds to every token. A dictionary's file holds it as part of the mean."""
-        return jnp.zeros(self.sizes.width)
 
     @classmethod
     def parameters_from(cls, terms: Arrays) -> Arrays:
-        """Returns the parameters that give these exported terms. Both are NumPy arrays.
-
-        If the terms have an `offset`, it is the file's mean, seen from the centre that the tokens will have.
-        """
+        """Returns the parameters that give these exported terms, apart from the offset. Both are NumPy arrays."""
         raise NotImplementedError
+
+
+def shortlist_length(count: int) -> int:
+    """Returns how many blocks to shortlist in 16 bits, so that the best `count` in float32 are among them."""
+    return count + 3 + count // 8

@@ -1,37 +1,31 @@
 """The Grassmannian BSF. Block g has a frame D_g of b orthonormal rows, and a positive gain.
 
 z_g = gain_g * D_g x
-keep the k blocks of largest |z_g|
+keep the k blocks of largest |z_g|, or for anchored blocks of largest z_g[0], if that is positive
 reconstruction = the sum of D_g^T z_g over the kept blocks
 """
 
-from collections.abc import Mapping
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
+from ml_collections import ConfigDict
 
 from bsf_jax.errors import BsfError
 from bsf_jax.kernels.choice import Sizes
 from bsf_jax.model.dictionary import Arrays, ShardedDictionary
 from bsf_jax.model.operations import Operations
-from bsf_jax.model.selection import Codes, Growth, Ranking, Selection
-
-# Growth starts with one active block, whose best gain is exactly 1. The gradient there is only rounding error, which
-# Adam would scale up to a full step, and runs on different meshes would part at once.
-_FIRST_LOG_GAIN = -0.05
-_GAIN_RATE = 0.05  # as a share of the angle by which a step turns a frame
+from bsf_jax.model.selection import Ranking, Selection
 
 
 class Grassmannian(ShardedDictionary):
-    """Projects a token onto every block's subspace, and adds up the k longest projections."""
+    """Projects a token onto every block's subspace, and adds up the k best projections."""
 
-    def __init__(self, sizes: Sizes, operations: Operations, options: Mapping[str, Any], *, rngs: nnx.Rngs):
-        super().__init__(sizes, operations, options, rngs=rngs)
-        self.learnt_gains = options.get("gain", "per_block")
-        self.log_gain = nnx.Param(jnp.full(sizes.num_blocks, _FIRST_LOG_GAIN if self.grows else 0, jnp.float32))
+    def __init__(self, sizes: Sizes, operations: Operations, config: ConfigDict, *, rngs: nnx.Rngs):
+        super().__init__(sizes, operations, config, rngs=rngs)
+        self.learnt_gains = config.model.gain
+        self.log_gain = nnx.Param(jnp.full(sizes.num_blocks, config.init.log_gain, jnp.float32))
 
     @property
     def gain(self) -> Float[Array, " G"]:
@@ -44,19 +38,16 @@ class Grassmannian(ShardedDictionary):
         return jnp.exp(log_gain)
 
     def ranking(self) -> Ranking:
-        """Scores a block by |gain_g * D_g x|^2."""
-        return Ranking(self.frames[...], weights=jnp.repeat(self.gain[:, None], self.sizes.block_size, axis=1))
+        return Ranking(self.sizes.kind.rule, self.frames[...], self.gain)
 
-    def encode(self, x: Float[Array, "B d"]) -> Codes:
-        """Returns z_g = gain_g * D_g x, for each token's best blocks."""
-        selection, projections = self.select_and_project(x)
-        return selection.codes(self.gain[selection.blocks, None] * projections)
+    def encoder_input(self, x: Float[Array, "B d"]) -> Float[Array, "B d"]:
+        """Takes off any offset. That learns only where it is added, since a gradient here would cost another pass."""
+        return x if self.offset is None else x - jax.lax.stop_gradient(self.offset[...])
 
-    def reconstruct(self, x: Float[Array, "B d"], selection: Selection, growth: Growth) -> Float[Array, "B d"]:
-        return self.operations.reconstruct_tied(self.frames[...], self.gain, selection.active_blocks, x)
-
-    def learning_rates(self, rate: Float[Array, ""]) -> Arrays:
-        return {"frames": rate, "log_gain": _GAIN_RATE * self.angle_per_step(rate)}
+    def add_up(
+        self, x: Float[Array, "B d"], selection: Selection, emphasis: Float[Array, "B slots"] | None
+    ) -> Float[Array, "B d"]:
+        return self.operations.reconstruct_tied(self.frames[...], self.gain, selection.active_blocks, x, emphasis)
 
     def restarted_values(self, frames: Float[Array, "G b d"]) -> Arrays:
         return {"frames": frames, "log_gain": self.log_gain[...].max()}

@@ -5,6 +5,7 @@ blocks and its own tokens.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,12 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from bsf_jax.codes import Codes
 from bsf_jax.devices.mesh import BY_BLOCK, BY_TOKEN, DATA, MODEL, on_each_shard
 from bsf_jax.kernels.choice import Kernels
-from bsf_jax.model.selection import Codes, Ranking
+from bsf_jax.kernels.matmul import matmul
+from bsf_jax.kernels.reconstruct import sparse
+from bsf_jax.model.selection import Ranking
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,48 +32,38 @@ class Operations:
     def best_blocks(
         self, x: Float[Array, "B d"], ranking: Ranking, count: int
     ) -> tuple[Int[Array, "B count"], Float[Array, "B count"]]:
-        """Returns each token's `count` best blocks and their scores. The scores may come from 16-bit numbers."""
+        """Returns each token's `count` best blocks and their energies, which may come from 16-bit numbers."""
+        if not ranking.has_kernel:
+            return jax.lax.stop_gradient(_best_blocks_plainly(x, ranking, count))
+        is_rectified = ranking.rule.floor == 0
 
         def on_shard(terms: tuple[Any, ...], x: Array) -> tuple[Array, Array]:
             rows, weights, bias = terms
-            own_count = min(count, len(rows))
-            blocks, scores = self.kernels.best_blocks(rows, weights, bias, ranking.is_rectified, x, own_count)
+            blocks, energies = self.kernels.best_blocks(rows, weights, bias, is_rectified, x, min(count, len(rows)))
             if self.mesh.shape[MODEL] == 1:
-                return blocks, scores
+                return blocks, energies
             # Candidates arrive in the order of their shards, so ties still go to the lower id.
-            blocks = jax.lax.all_gather(blocks + self.first_block(len(rows)), MODEL, axis=1, tiled=True)
-            scores = jax.lax.all_gather(scores, MODEL, axis=1, tiled=True)
-            best = self.kernels.top_k(scores, count)
-            return jnp.take_along_axis(blocks, best, axis=1), jnp.take_along_axis(scores, best, axis=1)
+            blocks = jax.lax.all_gather(blocks + self._first_block(len(rows)), MODEL, axis=1, tiled=True)
+            energies = jax.lax.all_gather(energies, MODEL, axis=1, tiled=True)
+            best = self.kernels.top_k(energies, count)
+            return jnp.take_along_axis(blocks, best, axis=1), jnp.take_along_axis(energies, best, axis=1)
 
-        arguments = jax.lax.stop_gradient(((ranking.rows, ranking.weights, ranking.bias), x))
+        arguments = jax.lax.stop_gradient(((ranking.rows, ranking.kernel_weights, ranking.bias), x))
         return on_each_shard(on_shard, self.mesh, (BY_BLOCK, BY_TOKEN), BY_TOKEN)(*arguments)
 
-    def best_blocks_exactly(
-        self, x: Float[Array, "B d"], ranking: Ranking, count: int
-    ) -> tuple[Int[Array, "B count"], Float[Array, "B count"], Float[Array, "B count b"]]:
-        """Returns what `best_blocks` does, and the values rows_g x + bias_g, all in float32.
-
-        It shortlists more than `count` blocks with the fast kernels, then ranks the shortlist in float32.
-        """
-        shortlist, _ = self.best_blocks(x, ranking, min(shortlist_length(count), len(ranking.rows)))
-        shortlist = jnp.sort(shortlist)  # so that ties go to the lower id
-        values = self._sum_over_shards(self.kernels.plain_sparse_ops.project, (ranking.rows,), shortlist, x)
-        if ranking.bias is not None:
-            values += ranking.bias[shortlist]
-        ranked = values[..., : ranking.weights.shape[1]]
-        if ranking.is_rectified:
-            ranked = jnp.maximum(ranked, 0)
-        scores = ((ranking.weights[shortlist] * ranked) ** 2).sum(-1)
-        best = jnp.arange(len(x))[:, None], jnp.argsort(scores, descending=True, stable=True)[:, :count]
-        return shortlist[best], scores[best], values[best]
+    def project(
+        self, rows: Float[Array, "G b d"], blocks: Int[Array, "B k"], x: Float[Array, "B d"]
+    ) -> Float[Array, "B k b"]:
+        """Returns rows_g x for each of a token's blocks, in float32."""
+        on_shard = functools.partial(sparse.project, self.kernels.plain_sparse_ops, jnp.float32)
+        return self._sum_over_shards(on_shard, (rows,), blocks, x)
 
     def combine(self, frames: Float[Array, "G b d"], codes: Codes) -> Float[Array, "B d"]:
         """Returns the sum of D_g^T z_g over each token's blocks, in float32."""
 
         def on_shard(frames: Array, blocks: Array, coordinates: Array) -> Array:
             own_coordinates = coordinates * (blocks < len(frames))[..., None]
-            return self.kernels.plain_sparse_ops.combine(frames, blocks, own_coordinates)
+            return sparse.combine(self.kernels.plain_sparse_ops, jnp.float32, frames, blocks, own_coordinates)
 
         return self._sum_over_shards(on_shard, (frames,), codes.blocks, codes.coordinates)
 
@@ -109,13 +103,13 @@ class Operations:
 
         return self._sum_over_shards(on_shard, (encoder, bias, frames), blocks, gates, x)
 
-    def first_block(self, blocks_per_shard: int) -> Int[Array, ""] | int:
+    def _first_block(self, blocks_per_shard: int) -> Int[Array, ""] | int:
         """Inside a shard, returns the id of its first block."""
         return jax.lax.axis_index(MODEL) * blocks_per_shard if self.mesh.shape[MODEL] > 1 else 0
 
     def own_blocks(self, blocks: Int[Array, "B k"], blocks_per_shard: int) -> Int[Array, "B k"]:
         """Inside a shard, returns each block's place in it. Any other slot gets `blocks_per_shard`, which is empty."""
-        places = blocks - self.first_block(blocks_per_shard)
+        places = blocks - self._first_block(blocks_per_shard)
         return jnp.where((places >= 0) & (places < blocks_per_shard), places, blocks_per_shard)
 
     def _empty_slots_last(self, blocks: Int[Array, "B k"], by_slot: Any) -> tuple[Int[Array, "B k"], Any]:
@@ -138,6 +132,11 @@ class Operations:
         return sharded(by_block, blocks, by_token).sum(0)
 
 
-def shortlist_length(count: int) -> int:
-    """Returns how many blocks to shortlist in 16 bits, so that the best `count` in float32 are among them."""
-    return count + 3 + count // 8
+def _best_blocks_plainly(
+    x: Float[Array, "B d"], ranking: Ranking, count: int
+) -> tuple[Int[Array, "B count"], Float[Array, "B count"]]:
+    """Ranks by any rule. It holds every block's code for every token at once, and leaves the sharding to XLA."""
+    values = matmul(x, ranking.rows.reshape(-1, x.shape[1]).T).reshape(len(x), *ranking.rows.shape[:2])
+    codes = ranking.gain[:, None] * (values if ranking.bias is None else values + ranking.bias)
+    energies, blocks = jax.lax.top_k(ranking.energies(codes, jnp.arange(len(ranking.rows))[None]), count)
+    return blocks, energies

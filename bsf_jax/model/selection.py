@@ -1,36 +1,61 @@
 """The values that describe which blocks a token uses: how blocks are ranked, and which ones won."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from bsf_jax.kinds import Rule
+
 
 class Ranking(NamedTuple):
-    """Gives block g the score |weights_g * (rows_g x + bias_g)|^2, for a token x.
+    """Ranks blocks by energy. A block's energy is the square of its score, or of its score over its threshold.
 
-    Only a block's first r rows count, where r is the number of its weights. If `is_rectified`, a row whose value is
-    negative counts as zero.
+    Block g has the code gain_g * (rows_g x + bias_g) for a token x, and the rule scores that code.
     """
 
+    rule: Rule
     rows: Float[Array, "G b d"]
-    weights: Float[Array, "G r"]
+    gain: Float[Array, " G"]
     bias: Float[Array, "G b"] | None = None
-    is_rectified: bool = False
+    log_threshold: Float[Array, " G"] | None = None
+    later_rows: Float[Array, ""] | float = 1.0  # the weight in a score of the rows after the first: see `Growth`
 
+    def energies(self, codes: Float[Array, "B n b"], blocks: Int[Array, "#B n"]) -> Float[Array, "B n"]:
+        """Returns the energies of these blocks' codes. This plain form serves every rule."""
+        scores = self.rule.scores(codes * self._row_weights)
+        return (scores if self.log_threshold is None else scores * jnp.exp(-self.log_threshold[blocks])) ** 2
 
-class Codes(NamedTuple):
-    """Each token's active blocks, and its coordinates inside them. An empty slot has the block -1, and zeros."""
+    def is_active(self, energies: Float[Array, "B slots"]) -> Bool[Array, "B slots"]:
+        """Applies the rule's cut to a token's best blocks, which come highest first."""
+        if self.rule.cut == "threshold":
+            return energies > 1
+        return ~(jnp.sqrt(energies) <= self.rule.floor)  # a NaN stays active, so that the loss shows it
 
-    blocks: Int[Array, "B slots"]
-    coordinates: Float[Array, "B slots b"]
+    @property
+    def has_kernel(self) -> bool:
+        """Whether the kernels know the rule. They take the norm of a code's first rows, perhaps after a ReLU."""
+        rule = self.rule
+        known = Rule(rows=rule.rows, floor=rule.floor, cut=rule.cut, shrinkage=rule.shrinkage)
+        return rule == known and rule.floor in (0, -math.inf)
+
+    @property
+    def kernel_weights(self) -> Float[Array, "G r"]:
+        """The weights with which the kernels' energy, |weights_g * (rows_g x + bias_g)[:r]|^2, is this ranking's."""
+        scale = self.gain if self.log_threshold is None else self.gain * jnp.exp(-self.log_threshold)
+        return scale[:, None] * self._row_weights[: self.rule.rows]
+
+    @property
+    def _row_weights(self) -> Float[Array, " b"]:
+        return jnp.where(jnp.arange(self.rows.shape[1]) == 0, 1, self.later_rows)
 
 
 class Selection(NamedTuple):
-    """Each token's best blocks, highest score first. Shapes are static, so some of them may be inactive."""
+    """Each token's best blocks, highest energy first. Shapes are static, so some of them may be inactive."""
 
     blocks: Int[Array, "B slots"]
-    scores: Float[Array, "B slots"]
+    energies: Float[Array, "B slots"]  # they have no gradient
     is_active: Bool[Array, "B slots"]
 
     @property
@@ -38,30 +63,17 @@ class Selection(NamedTuple):
         """The blocks, with -1 in place of each inactive one."""
         return jnp.where(self.is_active, self.blocks, -1)
 
-    def only(self, mask: Bool[Array, "#B #slots"]) -> "Selection":
-        """Returns the same selection, with the slots outside the mask made inactive."""
-        return self._replace(is_active=self.is_active & mask)
-
-    def codes(self, coordinates: Float[Array, "B slots b"]) -> Codes:
-        """Returns the codes of the active blocks, given the coordinates of every slot."""
-        return Codes(self.active_blocks, jnp.where(self.is_active[..., None], coordinates, 0))
-
 
 class Growth(NamedTuple):
-    """How far a run has come, and how much of the dictionary takes part by now. The defaults are a finished run's."""
+    """How much of the dictionary takes part in a step. The defaults are all of it."""
 
     later_rows: Float[Array, ""] | float = 1.0  # the weight, in a block's score, of its rows after the first
     slots: Int[Array, ""] | int = 2**30  # how many of a token's best blocks are added up
-    run_left: Float[Array, ""] | float = 0.0  # the share of the run that is still to come
-
-    def weaken_later_rows(self, ranking: Ranking) -> Ranking:
-        """Returns the ranking with less weight on each block's rows after the first."""
-        is_first = jnp.arange(ranking.weights.shape[1]) == 0
-        return ranking._replace(weights=ranking.weights * jnp.where(is_first, 1, self.later_rows))
 
     def limit(self, selection: Selection) -> Selection:
         """Returns the selection with only its first slots active."""
-        return selection.only(jnp.arange(selection.blocks.shape[1]) < self.slots)
+        is_added = jnp.arange(selection.blocks.shape[1]) < self.slots
+        return selection._replace(is_active=selection.is_active & is_added)
 
 
 FULLY_GROWN = Growth()

@@ -6,11 +6,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from bsf_jax.config import FIELDS
+from bsf_jax.config import FIELDS, RECIPE_SECTIONS
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.site import Site
 
-_METHOD_SECTIONS = ("model", "train")  # of a config. The others are about files, machines and accounts.
+# The other sections of a config are about files, machines and accounts.
+_METHOD_SECTIONS = ("model", "train", *RECIPE_SECTIONS)
 
 
 def public_copy(dictionary: DictionaryRecord, model: str | None, keep_training_hashes: bool) -> DictionaryRecord:

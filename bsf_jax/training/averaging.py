@@ -1,42 +1,49 @@
 """Ends a run on the average of its frames. Long steps leave noise in the last frames, which differs with the seed."""
 
-from typing import TYPE_CHECKING
+import math
 
 import jax
 import jax.numpy as jnp
 
+from bsf_jax.data.batch import Batch
+from bsf_jax.kernels.choice import Sizes
 from bsf_jax.model import geometry
-from bsf_jax.training.state import TrainState
-
-if TYPE_CHECKING:
-    from bsf_jax.training.step import Trainer
-
-_SAMPLES = 128  # in a run: frames change little from one step to the next
-_RECENCY = 3  # the frames of step s count by s^(_RECENCY - 1)
+from bsf_jax.training.callback import Callback
+from bsf_jax.training.state import StepSums, TrainState
+from bsf_jax.training.step import Trainer
 
 
-class Averaging:
+class Averaging(Callback):
     """Keeps the state's `average_frames`, and puts them in place of the frames after the last step."""
 
-    def __init__(self, trainer: "Trainer"):
-        self._mesh = trainer.mesh
-        self._steps = trainer.steps
-        self._interval = max(1, trainer.steps // _SAMPLES)
+    replaces_blocks = False
+
+    def __init__(self, trainer: Trainer):
+        self._trainer = trainer
+        self._interval = max(1, trainer.steps // trainer.config.averaging.samples)
         self.add = jax.jit(self._add, out_shardings=trainer.state_shardings, donate_argnums=0)
         self.adopt = jax.jit(self._adopt, out_shardings=trainer.state_shardings, donate_argnums=0)
 
-    def after_step(self, state: TrainState, step: int) -> TrainState:
-        """Returns the state to go on from. Steps are counted from 1."""
-        if (self._steps - step) % self._interval == 0:
-            state = self.add(state)
-        return self.adopt(state) if step == self._steps else state
+    def initial_state(self, state: TrainState) -> TrainState:
+        return state._replace(average_frames=jnp.zeros_like(state.params["frames"]))
+
+    def is_due(self, step: int, sums: StepSums) -> bool:
+        return (self._trainer.steps - step) % self._interval == 0
+
+    def apply(self, state: TrainState, batch: Batch, step: int) -> tuple[TrainState, dict[str, int]]:
+        state = self.add(state)
+        return (self.adopt(state) if step == self._trainer.steps else state), {}
+
+    @staticmethod
+    def state_bytes(sizes: Sizes) -> int:
+        return 4 * math.prod(sizes.frames_shape)
 
     def _add(self, state: TrainState) -> TrainState:
         """Moves the average towards the frames. That of a block which has restarted forgets what came before."""
         samples = (state.step - state.revived_at) / self._interval
-        share = jnp.minimum(1, _RECENCY / samples)[:, None, None]
+        share = jnp.minimum(1, (self._trainer.config.averaging.step_power + 1) / samples)[:, None, None]
         return state._replace(average_frames=(1 - share) * state.average_frames + share * state.params["frames"])
 
     def _adopt(self, state: TrainState) -> TrainState:
-        frames = geometry.span_on_mesh(state.average_frames, self._mesh)
+        frames = geometry.span_on_mesh(state.average_frames, self._trainer.mesh)
         return state._replace(params=state.params | {"frames": frames})

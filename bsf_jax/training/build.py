@@ -1,19 +1,17 @@
-"""Builds a `Trainer` from a config: the sizes, the kernels, and the method that keeps blocks useful."""
+"""Builds a `Trainer` from a config: the sizes, the kernels and the callbacks."""
 
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from bsf_jax.devices.mesh import DATA, MODEL
-from bsf_jax.kernels.allocator import keep_freed_memory
 from bsf_jax.kernels.choice import Hardware, Sizes, choose
 from bsf_jax.kinds import KINDS
-from bsf_jax.model import CLASSES
 from bsf_jax.model.operations import Operations
 from bsf_jax.training.adaptive import AdaptiveBlocks
-from bsf_jax.training.duplicates import RevivalOfDuplicates
-from bsf_jax.training.revival import Revival
+from bsf_jax.training.averaging import Averaging
+from bsf_jax.training.callback import Callback
+from bsf_jax.training.resampling import Resampling
 from bsf_jax.training.step import Trainer
-from bsf_jax.training.upkeep import Upkeep
 from bsf_jax.training.verify import verified_on_all_hosts
 
 
@@ -23,14 +21,14 @@ def sizes_of(config: ConfigDict, width: int) -> Sizes:
     return Sizes(model.num_blocks, model.block_size, width, model.k, KINDS[model.kind])
 
 
-def upkeep_for(config: ConfigDict) -> type[Upkeep]:
-    """Returns the method that keeps a config's blocks useful. Adaptive blocks free and restart blocks themselves."""
-    if config.model.adaptive:
-        return AdaptiveBlocks
-    if not config.train.revive:
-        return Upkeep
-    # A warm start keeps its parent's blocks, even those that are alike.
-    return RevivalOfDuplicates if KINDS[config.model.kind].is_anchored and not config.train.start_from else Revival
+def callbacks_for(config: ConfigDict) -> list[type[Callback]]:
+    """Returns the methods that change a config's blocks between steps, in the order in which they are called."""
+    is_wanted = {
+        AdaptiveBlocks: config.model.adaptive,
+        Resampling: config.train.revive and not config.model.adaptive,  # adaptive blocks are freed instead
+        Averaging: config.averaging.samples > 0,
+    }
+    return [callback for callback, wanted in is_wanted.items() if wanted]
 
 
 def make_trainer(config: ConfigDict, width: int, mesh: Mesh, target_hardware: Hardware | None = None) -> Trainer:
@@ -41,11 +39,6 @@ def make_trainer(config: ConfigDict, width: int, mesh: Mesh, target_hardware: Ha
     sizes = sizes_of(config, width)
     kernels = choose(config.kernels, target_hardware or Hardware.of(mesh.local_devices[0]), sizes)
     if not target_hardware:
-        if kernels.platform == "cpu":
-            keep_freed_memory()
         tokens = max(1, config.train.batch_size // mesh.shape[DATA])
-        shard = sizes.of_one_shard(mesh.shape[MODEL])
-        kernels = verified_on_all_hosts(
-            kernels, config.kernels, shard, tokens, CLASSES[config.model.kind].frame_updates
-        )
-    return Trainer(config, sizes, Operations(mesh, kernels), upkeep_for(config))
+        kernels = verified_on_all_hosts(kernels, config, sizes.of_one_shard(mesh.shape[MODEL]), tokens)
+    return Trainer(config, sizes, Operations(mesh, kernels), callbacks_for(config))

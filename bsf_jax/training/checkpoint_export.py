@@ -7,7 +7,7 @@ from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.kernels.choice import Kernels
 from bsf_jax.model.operations import Operations
-from bsf_jax.training.build import sizes_of, upkeep_for
+from bsf_jax.training.build import callbacks_for, sizes_of
 from bsf_jax.training.checkpoints import load_state
 from bsf_jax.training.export import record_of
 from bsf_jax.training.step import Trainer
@@ -19,7 +19,7 @@ def read_checkpoint(workdir: Workdir, step: int | None = None) -> DictionaryReco
     config = from_settings(workdir.record["config"] | workdir.record["derived"])
     sizes = sizes_of(config, workdir.data["width"])
     on_one_device = Operations(make_mesh(sizes.num_blocks, 1, 1), Kernels())
-    trainer = Trainer(config, sizes, on_one_device, upkeep_for(config))
+    trainer = Trainer(config, sizes, on_one_device, callbacks_for(config))
     while True:
         try:
             state = load_state(workdir.checkpoints / str(chosen), trainer.abstract_state())

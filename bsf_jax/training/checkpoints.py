@@ -26,12 +26,17 @@ from bsf_jax.training.state import TrainState
 
 _log = logging.getLogger(__name__)
 _SET_ASIDE = "damaged"
-_CHECKPOINT_NAME = re.compile(
-    r"[1-9]\d*(\.orbax-checkpoint-tmp)?"
-)  # releases up to 0.2 gave unfinished ones that suffix
+# Releases up to 0.2 gave unfinished checkpoints this suffix.
+_CHECKPOINT_NAME = re.compile(r"[1-9]\d*(\.orbax-checkpoint-tmp)?")
 _RETRY_SECONDS = (1, 4)
 # The fields of the state that have another name in a checkpoint.
-_STORED_NAMES = {"second_moment": "power", "candidate_row": "scout", "candidate_worth": "scout_worth"}
+_STORED_NAMES = {
+    "second_moment": "power",
+    "candidate_row": "scout",
+    "candidate_worth": "scout_worth",
+    "statistics": "params",
+    "whitening_axes": "loud_axes",
+}
 # How TensorStore's messages begin for a file that is wrong, cut short or missing.
 _DAMAGE_STATUSES = ("DATA_LOSS", "OUT_OF_RANGE", "NOT_FOUND")
 

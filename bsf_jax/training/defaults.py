@@ -6,7 +6,6 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from bsf_jax.formats.paths import is_remote
-from bsf_jax.model import CLASSES
 
 _BUCKET_READ_BYTES = 2**22
 _BUFFER_BYTES = 2**30
@@ -32,9 +31,7 @@ def derive_settings(
     dead_after_tokens = round(max(500 * tokens_per_use, min(train.tokens / 50, 10_000_000)))
     if not train.start_from:  # in a short warm start, this would declare the parent's rare blocks dead
         dead_after_tokens = min(dead_after_tokens, max(1, steps // 5) * batch_size)
-    turn = _turn_per_step(steps, width, CLASSES[config.model.kind].frame_updates.rate_factor) * (
-        _WARM_START_SHARE if train.start_from else 1
-    )
+    turn = _turn_per_step(steps, width, config.optimizer.rate_factor) * (_WARM_START_SHARE if train.start_from else 1)
     return {
         "data.read_tokens": _read_tokens(config, width),
         "data.reuse": reuse,

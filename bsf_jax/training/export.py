@@ -75,10 +75,12 @@ def record_of(
         name: blocks_to_host(array, trainer.mesh) for name, array in dictionary.exported_terms().items()
     }
     normalization = jax.device_get(state.normalization)
-    mean = normalization.undo(jax.device_get(dictionary.exported_offset()))
+    offset = jax.device_get(state.params.get("offset", np.zeros_like(normalization.mean)))
+    if "encoder" in terms:  # a file's one mean includes the offset, and is taken off the input too
+        terms["bias"] = terms["bias"] + terms["encoder"] @ offset
     return DictionaryRecord(
-        normalization=normalization._replace(mean=mean),
-        k=None if trainer.sizes.kind.is_thresholded else config.model.k,
+        normalization=normalization._replace(mean=normalization.undo(offset)),
+        k=None if trainer.sizes.kind.rule.cut == "threshold" else config.model.k,
         site=Site.from_header(workdir.data) if "layer" in workdir.data else None,
         config=config.to_dict(),
         metrics=metrics or {"step": int(state.step), "tokens": int(state.step) * config.train.batch_size},
@@ -96,12 +98,12 @@ def _final_metrics(
     is_dead = blocks_to_host(trainer.is_dead(state), trainer.mesh)
     sizes = blocks_to_host(geometry.sizes(state.params["frames"]), trainer.mesh)
     active_blocks = config.model.k
-    if trainer.sizes.kind.is_thresholded:  # its k is only a target
+    if trainer.sizes.kind.rule.cut == "threshold":  # its k is only a target
         measured = evaluation
         if not measured:
             measured = evaluate_state(trainer, state, read_held_out(inputs.training, _MEASURED_TOKENS).activations)
         active_blocks = measured.metrics["eval_active_blocks"]
-    return {
+    metrics = {
         "step": trainer.steps,
         "tokens": trainer.steps * config.train.batch_size,
         "masked": masked,
@@ -110,8 +112,10 @@ def _final_metrics(
         "dead": float(is_dead[sizes > 0].mean()),
         "dead_after_tokens": config.train.dead_after_tokens,
         **(evaluation.metrics if evaluation else {}),
-        **trainer.upkeep.final_metrics(sizes, evaluation.blocks if evaluation else np.flatnonzero(sizes)),
     }
+    for callback in trainer.callbacks:
+        metrics |= callback.final_metrics(sizes, evaluation.blocks if evaluation else np.flatnonzero(sizes))
+    return metrics
 
 
 def _examples(inputs: Inputs, evaluation: Evaluation) -> list[BlockTokens]:
@@ -128,5 +132,5 @@ def _examples(inputs: Inputs, evaluation: Evaluation) -> list[BlockTokens]:
     ranks = np.unique(np.linspace(0, (len(leaders) - 1) // 2, _EXAMPLE_BLOCKS, dtype=int))
     chosen = leaders[np.argsort(-counts, kind="stable")[ranks]]
     labels = source.spell(sample_chunks(inputs.evaluation, inputs.eval_tokens)).labels
-    ids = labels.ids[: len(evaluation.kept)][evaluation.kept]
+    ids = labels.ids[: len(evaluation.mask)][evaluation.mask]
     return [top_tokens(evaluation.blocks, evaluation.norms, ids, labels.pieces, block) for block in chosen]

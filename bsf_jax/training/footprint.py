@@ -9,8 +9,7 @@ from ml_collections import ConfigDict
 from bsf_jax.devices.mesh import MODEL
 from bsf_jax.errors import BsfError
 from bsf_jax.kernels.choice import Kernels, Sizes
-from bsf_jax.model import CLASSES
-from bsf_jax.training.build import upkeep_for
+from bsf_jax.training.build import callbacks_for
 
 _FLOAT_BYTES = 4
 _WORKSPACE_BYTES = 8e6  # for the matmul and sorting libraries
@@ -19,8 +18,8 @@ _TOKENS_OF_A_SHORT_RUN = 10**6  # a longer one may last until it saves by time
 
 def state_bytes(config: ConfigDict, sizes: Sizes, model: int = 1) -> int:
     """Returns what each of `model` shards holds between steps: weights, momentum, and any average or evidence."""
-    copies = 3 if CLASSES[config.model.kind].frame_updates.is_averaged else 2
-    return (copies * _FLOAT_BYTES * sizes.floats + upkeep_for(config).evidence_bytes(sizes)) // model
+    of_callbacks = sum(callback.state_bytes(sizes) for callback in callbacks_for(config))
+    return (2 * _FLOAT_BYTES * sizes.floats + of_callbacks) // model
 
 
 def check_memory(mesh: Mesh, dictionaries: Sequence[Sizes]) -> None:
@@ -80,9 +79,9 @@ def step_bytes(config: ConfigDict, sizes: Sizes, kernels: Kernels, data: int, mo
     # The rows of restarted blocks are summed over `data`, and a CPU draws their noise in several arrays.
     copies = 4 if is_cpu else min(data, 2)
     restarting = copies * _FLOAT_BYTES * shard.num_blocks * shard.block_size * shard.width
-    tending = upkeep_for(config).tending_bytes(frames, batch, restarting)
+    of_callbacks = [callback.working_bytes(frames, batch, restarting) for callback in callbacks_for(config)]
 
-    busiest = max(_selecting_bytes(shard, kernels, tokens, sizes.k), updating, tending)
+    busiest = max(_selecting_bytes(shard, kernels, tokens, sizes.k), updating, *of_callbacks)
     return round(state_bytes(config, sizes, model) + busiest + 3 * batch + (0 if is_cpu else _WORKSPACE_BYTES))
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
+from bsf_jax.data.batch import Batch
 from bsf_jax.formats.paths import PathLike
 from bsf_jax.training.cohort import Cohort, Outcome
 from bsf_jax.training.export import Result
@@ -62,7 +62,7 @@ def train_together(configs: Mapping[Any, ConfigDict]) -> list[Outcome]:
                     for workdir, run in cohort.remaining(runs):
                         with cohort.isolating(workdir):
                             if run.step < step:  # a resumed run may be ahead of the others
-                                _advance(run, batch)
+                                _advance(run, Batch(batch))
                             if (stop := stops[workdir]) and not run.is_at_end:
                                 run.save_and_raise(stop)
                     if all(run.is_at_end for _, run in cohort.remaining(runs)):
@@ -71,20 +71,20 @@ def train_together(configs: Mapping[Any, ConfigDict]) -> list[Outcome]:
     return cohort.outcomes
 
 
-def _advance(run: Run, batch: Float[Array, "B d"]) -> None:
+def _advance(run: Run, batch: Batch) -> None:
     """Takes one step, and then does whatever is due."""
     trainer = run.trainer
     config = trainer.config
     run.step += 1
-    run.state, sums = trainer.step(run.state, batch, trainer.upkeep.observes(run.step))
+    run.state, sums = trainer.step(run.state, batch, trainer.observes(run.step))
     run.progress.add(run.step, sums)
 
-    if trainer.upkeep.is_due(run.step, sums):  # revival, or a review of adaptive blocks
-        run.check_finite()
-        run.state, changes = trainer.upkeep.tend(run.state, batch, run.step)
-        run.progress.write(run.step, changes)
-    if trainer.averaging:
-        run.state = trainer.averaging.after_step(run.state, run.step)
+    for callback in trainer.callbacks:  # resampling, a review of adaptive blocks, or averaging
+        if callback.is_due(run.step, sums):
+            if callback.replaces_blocks:
+                run.check_finite()
+            run.state, counts = callback.apply(run.state, batch, run.step)
+            run.progress.write(run.step, counts)
     if run.is_at_end or run.step % config.eval.every_steps == 0:
         run.evaluate()
     if run.step in run.snapshot_steps:

@@ -18,7 +18,7 @@ from bsf_jax.jobs.lease import Lease
 from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.training.masking import MaskedCount
 from bsf_jax.training.metrics import MetricsLog
-from bsf_jax.training.step import StepSums
+from bsf_jax.training.state import StepSums
 from bsf_jax.training.wandb import open_wandb
 
 STEPS_IN_FLIGHT = 2  # the host reads a step's results this many steps later, so that the devices never wait for it
@@ -96,7 +96,7 @@ class Progress:
         if not math.isfinite(sums.error):
             raise diverged(step, f"the loss is {sums.error}")
         self._unlogged.append(sums)
-        self.masked.add(int(sums.kept), self._batch_size)
+        self.masked.add(int(sums.tokens), self._batch_size)
         if step % self._log_every == 0 or step == self._steps.stop:
             self._log_line(step)
         self._bar.update(self._batch_size)
@@ -110,8 +110,8 @@ class Progress:
         metrics = {
             "fvu": total.error / total.variance if total.variance else 0.0,
             "dead": float(latest.dead_share),
-            "active_blocks": total.active / max(1, total.kept),
-            "masked": 1 - total.kept / tokens,
+            "active_blocks": total.active / max(1, total.tokens),
+            "masked": 1 - total.tokens / tokens,
             "learning_rate": float(latest.learning_rate),
             "tokens_per_second": tokens / (now - self._logged_at),
         }

@@ -3,14 +3,12 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from bsf_jax.model.selection import Growth
-
-_WARM_UP_SHARE = 0.05
+from bsf_jax.model.selection import FULLY_GROWN, Growth
 
 
-def rate_share(step: Int[Array, ""], steps: int) -> Float[Array, ""]:
+def rate_share(step: Int[Array, ""], steps: int, warm_up_share: float) -> Float[Array, ""]:
     """Returns the share of the peak rate at a step: a straight line up, and one down. No step has a rate of 0."""
-    warm_up = max(1, round(_WARM_UP_SHARE * steps))
+    warm_up = max(1, round(warm_up_share * steps))
     return jnp.minimum((step + 1) / warm_up, (steps - step) / max(1, steps - warm_up))
 
 
@@ -20,6 +18,8 @@ def growth(step: Int[Array, ""], growing_steps: float, k: int) -> Growth:
     From a full start, the rows of a block settle on unrelated features, and never part again. This way the first row
     finds a feature, and the others learn what varies along with it.
     """
+    if not growing_steps:
+        return FULLY_GROWN
     grown = jnp.minimum(1, (step + 1) / max(1, growing_steps))
     more_slots = (k - 1) * jnp.minimum(1, 2 * grown) ** 2
     return Growth(later_rows=grown, slots=1 + more_slots.astype(jnp.int32))

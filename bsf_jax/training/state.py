@@ -17,16 +17,30 @@ class TrainState(NamedTuple):
 
     step: Int[Array, ""]  # how many steps are done
     normalization: Normalization
+    target_normalization: Normalization | None  # only where the target is not the input
+    statistics: dict[str, Array]  # of the first batches, for the loss
     params: dict[str, Array]  # the dictionary's parameters, by name
     moments: dict[str, BlockMoments]  # for each parameter that learns by its gradient
     idle_steps: Int[Array, " G"]  # since the block was last selected
-    revived_at: Int[Array, " G"]  # the step of the block's last restart, or 0
-    evidence: Any = None  # what the run's `Upkeep` gathers, as arrays with a row for each block
-    average_frames: Any = None  # only where the kind averages its frames: see `averaging.py`
+    revived_at: Int[Array, " G"]  # the step at which the block's rows were last replaced, or 0
+    evidence: Any = None  # what adaptive blocks gather, as arrays with a row for each block
+    average_frames: Any = None  # see `averaging.py`
+
+
+class StepSums(NamedTuple):
+    """What a step reports. The first four are sums over the tokens that pass the mask."""
+
+    error: Any
+    variance: Any  # about the training mean
+    tokens: Any
+    active: Any
+    dead_share: Any
+    learning_rate: Any
 
 
 def state_shardings(mesh: Mesh, params: Mapping[str, PartitionSpec], moments: Mapping[str, PartitionSpec]) -> Any:
     """Returns how each field of the state lies on the mesh."""
-    specs = {"step": REPLICATED, "normalization": REPLICATED, "params": params, "moments": moments}
-    by_field: dict[str, Any] = dict.fromkeys(TrainState._fields, BY_BLOCK) | specs
-    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), TrainState(**by_field))
+    specs: dict[str, Any] = dict.fromkeys(TrainState._fields, BY_BLOCK)
+    specs |= dict.fromkeys(("step", "normalization", "target_normalization", "statistics"), REPLICATED)
+    specs |= {"params": params, "moments": moments}
+    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), TrainState(**specs))

@@ -1,6 +1,7 @@
 """One step of training, and the other functions of a run that are compiled for the mesh."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,42 +11,31 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from ml_collections import ConfigDict
 
+from bsf_jax.data.batch import Batch
 from bsf_jax.devices.mesh import BY_BLOCK, BY_TOKEN, REPLICATED, batch_sharding, from_first_device, on_each_shard
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.kernels.choice import Sizes
-from bsf_jax.model import CLASSES, geometry
+from bsf_jax.model import class_of, geometry
 from bsf_jax.model.dictionary import ShardedDictionary
 from bsf_jax.model.operations import Operations
 from bsf_jax.model.selection import Selection
-from bsf_jax.training import optimizer, schedules
-from bsf_jax.training.averaging import Averaging
-from bsf_jax.training.state import TrainState, state_shardings
-from bsf_jax.training.upkeep import Observation, Upkeep
+from bsf_jax.training import loss, optimizer, schedules
+from bsf_jax.training.callback import Callback, Observation
+from bsf_jax.training.state import StepSums, TrainState, state_shardings
 
 # A GPU's scatters add in any order, and a resumed run would then drift from one that was never stopped.
 _REPEATABLE = {"xla_gpu_exclude_nondeterministic_ops": True}
 
 
-class StepSums(NamedTuple):
-    """What a step reports. The first four are sums over the tokens that pass the mask."""
-
-    error: Any
-    variance: Any  # about the training mean
-    kept: Any
-    active: Any
-    dead_share: Any
-    learning_rate: Any
-
-
 class TokenScores(NamedTuple):
-    """How well the tokens of a batch are reconstructed. A masked token has zeros."""
+    """How well the targets of a batch are predicted. A masked token has zeros."""
 
-    kept: Bool[Array, " B"]
-    errors: Float[Array, " B"]
-    squares: Float[Array, " B"]
-    total: Float[Array, "1 d"]  # the sum of the tokens
-    blocks: Int[Array, "B k"]  # -1 in an empty slot
-    norms: Float[Array, "B k"]
+    mask: Bool[Any, " B"]
+    squared_errors: Float[Any, " B"]
+    squared_targets: Float[Any, " B"]
+    target_sum: Float[Any, "1 d"]
+    blocks: Int[Any, "B k"]  # -1 in an empty slot
+    norms: Float[Any, "B k"]
 
 
 class Trainer:
@@ -55,10 +45,16 @@ class Trainer:
         config: The run's config, with its derived settings filled in.
         sizes: The dictionary's sizes and kind.
         operations: The mesh and the kernels.
-        upkeep: The method that keeps blocks useful.
+        callbacks: The classes of the methods that change blocks between steps.
     """
 
-    def __init__(self, config: ConfigDict, sizes: Sizes, operations: Operations, upkeep: type[Upkeep]):
+    def __init__(
+        self,
+        config: ConfigDict,
+        sizes: Sizes,
+        operations: Operations,
+        callbacks: Sequence[Callable[..., Callback]],
+    ):
         self.config = config
         self.sizes = sizes
         self.operations = operations
@@ -70,12 +66,10 @@ class Trainer:
 
         shapes = nnx.eval_shape(self._new_dictionary)
         self._structure = nnx.graphdef(shapes)
-        self._frame_updates = shapes.frame_updates
-        self._param_specs = shapes.partition_specs
-        self._moment_specs = {name: self._param_specs[name] for name in jax.eval_shape(shapes.learning_rates, 1.0)}
+        self._param_specs = specs = shapes.partition_specs
+        self._moment_specs = {name: specs[name] for name in specs if name not in shapes.untrained_parameters}
         self.state_shardings = state_shardings(self.mesh, self._param_specs, self._moment_specs)
-        self.upkeep = upkeep(self)
-        self.averaging = Averaging(self) if shapes.frame_updates.is_averaged else None
+        self.callbacks = [callback(self) for callback in callbacks]
 
         replicated = NamedSharding(self.mesh, REPLICATED)
         self.initial_state = jax.jit(self._initial_state, out_shardings=self.state_shardings)
@@ -89,61 +83,70 @@ class Trainer:
             compiler_options=_REPEATABLE if self.kernels.platform == "gpu" else None,
         )
 
-    def _step(
-        self, state: TrainState, batch: Float[Array, "B d"], observes: bool = False
-    ) -> tuple[TrainState, StepSums]:
-        """Takes one step of gradient descent on the dictionary's loss."""
-        settings = self.config.train
+    def _step(self, state: TrainState, batch: Batch, observes: bool = False) -> tuple[TrainState, StepSums]:
+        """Takes one step of gradient descent on the loss."""
+        config = self.config
         dictionary = self.dictionary(state.params)
-        x, kept = self.normalize(state.normalization, batch)
-        seen = x
-        if settings.noise:
-            seen = x + settings.noise * jax.random.normal(jax.random.fold_in(self.key(state.step), 1), x.shape)
-        growing_steps = settings.growth_share * self.steps if dictionary.grows and not settings.start_from else 0
-        growth = schedules.growth(state.step, growing_steps, dictionary.slots)
-        growth = growth._replace(run_left=0.0 if settings.start_from else 1 - (state.step + 1) / self.steps)
+        x, target, mask = self.normalize(state, batch)
+        if config.train.noise:
+            x += config.train.noise * jax.random.normal(jax.random.fold_in(self.key(state.step), 1), x.shape)
+        growth = schedules.growth(state.step, config.train.growth_share * self.steps, dictionary.slots)
+        progress = (state.step + 1) / self.steps
 
-        def loss(params: dict[str, Array]) -> tuple[Array, tuple[Array, Selection]]:
-            reconstruction, selection = self.dictionary(params)(seen, kept, growth)
-            residuals = (x - reconstruction) * kept[:, None]
-            return dictionary.loss(residuals, growth), (residuals, selection)
+        def total_loss(params: dict[str, Array]) -> tuple[Array, tuple[Array, Selection]]:
+            dictionary = self.dictionary(params)
+            prediction, selection = dictionary(x, mask, growth, config.loss.emphasis_power)
+            errors = (target - prediction) * mask[:, None]
+            forward = loss.Forward(dictionary, x, mask, growth.limit(selection), errors, state.statistics, progress)
+            return jnp.stack([term(config.loss, forward) for term in loss.TERMS]).sum(), (errors, selection)
 
-        gradients, (residuals, selection) = jax.grad(loss, has_aux=True)(state.params)
-        if observes:
-            observation = Observation(seen, growth.limit(selection).active_blocks, residuals)
-            state = state._replace(evidence=self.upkeep.observe(state, observation))
-
-        gradients = dictionary.before_update(gradients, selection, kept)
-        rate = settings.learning_rate * schedules.rate_share(state.step, self.steps)
-        rates = dictionary.learning_rates(rate)
-        rates["frames"] = self.upkeep.frame_rates(state, rates["frames"])
+        gradients, (errors, selection) = jax.grad(total_loss, has_aux=True)(state.params)
+        rate = config.train.learning_rate * schedules.rate_share(state.step, self.steps, config.optimizer.warm_up_share)
+        rates = optimizer.learning_rates(config.optimizer, rate, self.sizes.width)
+        for callback in self.callbacks:
+            rates["frames"] = callback.frame_rates(state, rates["frames"])
+            if observes:
+                observation = Observation(dictionary.encoder_input(x), growth.limit(selection).active_blocks, errors)
+                state = callback.observe(state, observation)
+        gradients = dictionary.before_update(gradients, selection, mask)
         params, moments = self._update(dictionary.parameters, gradients, state.moments, rates)
 
         uses = jnp.zeros_like(state.idle_steps).at[selection.blocks].add(selection.is_active.astype(jnp.int32))
         idle_steps = jnp.where(uses > 0, 0, state.idle_steps + 1)
         state = state._replace(step=state.step + 1, params=params, moments=moments, idle_steps=idle_steps)
-        dead_share = self.is_dead(state).mean()
-        error = (residuals**2).sum()
-        return state, StepSums(error, (x**2).sum(), kept.sum(), selection.is_active.sum(), dead_share, rate)
+        return state, StepSums(
+            error=(errors**2).sum(),
+            variance=(target**2).sum(),
+            tokens=mask.sum(),
+            active=selection.is_active.sum(),
+            dead_share=self.is_dead(state).mean(),
+            learning_rate=rate,
+        )
+
+    def observes(self, step: int) -> bool:
+        """Returns whether a callback wants to observe this step. Such a step is compiled apart."""
+        return any(callback.observes(step) for callback in self.callbacks)
 
     def dictionary(self, params: dict[str, Array]) -> ShardedDictionary:
         """Returns the dictionary that has these parameters."""
         return nnx.merge(self._structure, params)
 
     def normalize(
-        self, normalization: Normalization, batch: Float[Array, "B d"]
-    ) -> tuple[Float[Array, "B d"], Bool[Array, " B"]]:
-        """Returns the centred and scaled tokens, and which ones pass the mask.
-
-        A masked token becomes zeros, so that nothing computed from it can overflow.
-        """
-        raw = jax.lax.with_sharding_constraint(batch, NamedSharding(self.mesh, BY_TOKEN)).astype(jnp.float32)
-        kept = normalization.keeps(raw)
-        return jnp.where(kept[:, None], normalization.apply(raw), 0), kept
+        self, state: TrainState, batch: Batch
+    ) -> tuple[Float[Array, "B d"], Float[Array, "B d"], Bool[Array, " B"]]:
+        """Returns the centred and scaled input and target, and the mask, which is true for the tokens that count."""
+        x, mask = self._normalized(state.normalization, batch.input)
+        if batch.target is None:
+            return x, x, mask
+        target, mask_of_target = self._normalized(state.target_normalization or state.normalization, batch.target)
+        return x * mask_of_target[:, None], target * mask[:, None], mask & mask_of_target
 
     def is_dead(self, state: TrainState) -> Bool[Array, " G"]:
         """Returns which blocks are dead. A restart alone does not make a block live: it has to be selected."""
-        return (state.idle_steps >= self.dead_after_steps) & self.upkeep.is_in_use(state)
+        is_dead = state.idle_steps >= self.dead_after_steps
+        for callback in self.callbacks:
+            is_dead &= callback.is_in_use(state)
+        return is_dead
 
     def key(self, step: Array | int) -> PRNGKeyArray:
         """Returns the random key of a step. It depends on nothing else, so a resumed run draws the same numbers."""
@@ -156,42 +159,61 @@ class Trainer:
         batch = jax.ShapeDtypeStruct((self.config.train.batch_size, self.sizes.width), jnp.float32)
         return self.initial_state.eval_shape(Normalization(mean, scalar, scalar), batch)
 
-    def _new_dictionary(self) -> ShardedDictionary:
-        model = self.config.model
-        return CLASSES[model.kind](self.sizes, self.operations, model.to_dict(), rngs=nnx.Rngs(self.key(0)))
+    def _normalized(
+        self, normalization: Normalization, raw: Float[Array, "B d"]
+    ) -> tuple[Float[Array, "B d"], Bool[Array, " B"]]:
+        """A masked token becomes zeros, so that nothing computed from it can overflow."""
+        raw = jax.lax.with_sharding_constraint(raw, NamedSharding(self.mesh, BY_TOKEN)).astype(jnp.float32)
+        mask = normalization.keeps(raw)
+        return jnp.where(mask[:, None], normalization.apply(raw), 0), mask
 
-    def _initial_state(self, normalization: Normalization, sample: Float[Array, "N d"]) -> TrainState:
-        """Returns a new run's state. `sample` holds the raw activations that `normalization` was fitted to."""
+    def _new_dictionary(self) -> ShardedDictionary:
+        return class_of(self.config.model.kind)(self.sizes, self.operations, self.config, rngs=nnx.Rngs(self.key(0)))
+
+    def _initial_state(
+        self,
+        normalization: Normalization,
+        targets: Float[Array, "N d"],
+        target_normalization: Normalization | None = None,
+    ) -> TrainState:
+        """Returns a new run's state. `targets` are the raw activations that the first batches should predict."""
         # Each host and device fits these for itself, and two may round differently.
-        normalization = jax.tree.map(lambda value: from_first_device(value, self.mesh), normalization)
-        dictionary = self._new_dictionary()
-        dictionary.fit_to_sample(self.normalize(normalization, sample)[0])
-        params = dictionary.parameters
-        params |= {name: from_first_device(params[name], self.mesh) for name in dictionary.shared_parameters}
-        moments = {name: optimizer.no_moments(name, params[name], self._frame_updates) for name in self._moment_specs}
-        zeros = jnp.zeros(self.sizes.num_blocks, jnp.int32)
-        state = TrainState(jnp.int32(0), normalization, params, moments, idle_steps=zeros, revived_at=zeros)
-        if self.averaging:
-            state = state._replace(average_frames=jnp.zeros_like(params["frames"]))
-        return self.upkeep.initial_state(state)
+        agreed = functools.partial(jax.tree.map, lambda value: from_first_device(value, self.mesh))
+        normalization, target_normalization = agreed((normalization, target_normalization))
+        targets, _ = self._normalized(target_normalization or normalization, targets)
+        params = self._new_dictionary().parameters
+        state = TrainState(
+            step=jnp.int32(0),
+            normalization=normalization,
+            target_normalization=target_normalization,
+            statistics=agreed(loss.fit_statistics(self.config.loss, targets)),
+            params=params,
+            moments={
+                name: optimizer.adam_for(name, self.config.optimizer).init(params[name]) for name in self._moment_specs
+            },
+            idle_steps=jnp.zeros(self.sizes.num_blocks, jnp.int32),
+            revived_at=jnp.zeros(self.sizes.num_blocks, jnp.int32),
+        )
+        for callback in self.callbacks:
+            state = callback.initial_state(state)
+        return state
 
     def _update(self, params: Any, gradients: Any, moments: Any, rates: dict[str, Array]) -> tuple[Any, Any]:
         """Runs the optimiser on each shard."""
         rate_specs = {name: BY_BLOCK if rate.ndim else REPLICATED for name, rate in rates.items()}
         in_specs = self._param_specs, self._param_specs, self._moment_specs, rate_specs
         out_specs = self._param_specs, self._moment_specs
-        update = functools.partial(optimizer.step_parameters, self.kernels, self._frame_updates)
+        update = functools.partial(optimizer.step_parameters, self.kernels, self.config.optimizer)
         return on_each_shard(update, self.mesh, in_specs, out_specs)(params, gradients, moments, rates)
 
-    def _score(self, state: TrainState, batch: Float[Array, "B d"]) -> TokenScores:
+    def _score(self, state: TrainState, batch: Batch) -> TokenScores:
         """Encodes and decodes a batch, as the exported dictionary would."""
         dictionary = self.dictionary(state.params)
-        x, kept = self.normalize(state.normalization, batch)
+        x, target, mask = self.normalize(state, batch)
         codes = dictionary.encode(x)
-        errors = ((x - dictionary.decode(codes)) ** 2).sum(-1) * kept
-        blocks = jnp.where(kept[:, None], codes.blocks, -1)
-        norms = jnp.linalg.norm(codes.coordinates, axis=-1)
-        return TokenScores(kept, errors, (x**2).sum(-1), x.sum(0)[None], blocks, norms)
+        errors = (target - dictionary.decode(codes)) * mask[:, None]
+        blocks = jnp.where(mask[:, None], codes.blocks, -1)
+        return TokenScores(mask, (errors**2).sum(-1), (target**2).sum(-1), target.sum(0)[None], blocks, codes.norms)
 
     def _inspect(self, state: TrainState) -> tuple[Bool[Array, ""], Float[Array, ""]]:
         """Returns whether every number is finite, and how far the frames are from orthonormal."""

@@ -1,46 +1,42 @@
 """Checks each Pallas kernel against its reference on the real device, before a run trusts it."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from ml_collections import ConfigDict
 
 from bsf_jax.devices import hosts
 from bsf_jax.kernels import trials
 from bsf_jax.kernels.choice import Kernels, Sizes
 from bsf_jax.model import geometry
-from bsf_jax.model.dictionary import FrameUpdates
-from bsf_jax.training.optimizer import BlockMoments, no_moments, step_frames
+from bsf_jax.training.optimizer import BlockMoments, adam_for, step_frames
 
-_USUAL = FrameUpdates()
 _DISTINCT_FRAMES = 61  # making all of them orthonormal would take more memory than a step does
 
 
-def verified_on_all_hosts(
-    kernels: Kernels, requests: Mapping[str, str], sizes: Sizes, tokens: int, settings: FrameUpdates = _USUAL
-) -> Kernels:
+def verified_on_all_hosts(kernels: Kernels, config: ConfigDict, sizes: Sizes, tokens: int) -> Kernels:
     """Returns the kernels to train with: those that pass on every host.
 
     `sizes` and `tokens` are one device's share.
     """
 
     def try_out(operation: str, kernels: Kernels) -> str | None:
-        trial = functools.partial(_update_trial, settings) if operation == "update" else None
+        trial = functools.partial(_update_trial, config.optimizer) if operation == "update" else None
         failures = hosts.gather(lambda: trials.failure_of(operation, kernels, sizes, tokens, trial))
         # All hosts must run the same program, so a failure on one counts for all.
         return next(filter(None, failures), None)
 
-    return trials.verified(kernels, requests, try_out)
+    return trials.verified(kernels, config.kernels, try_out)
 
 
 def _update_trial(
-    settings: FrameUpdates, kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int
+    settings: ConfigDict, kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int
 ) -> tuple[Any, Any]:
     distinct = geometry.span(trials.noise(0, _DISTINCT_FRAMES, sizes.block_size, sizes.width))
     frames = distinct[jnp.arange(sizes.num_blocks) % _DISTINCT_FRAMES]
-    second_moment = 1 + trials.noise(2, *no_moments("frames", frames, settings).second_moment.shape) / 2
+    second_moment = 1 + trials.noise(2, *adam_for("frames", settings).init(frames).second_moment.shape) / 2
     moments = BlockMoments(trials.noise(1, *frames.shape), second_moment)
     gradient = trials.noise(3, *frames.shape)
     rate = jnp.float32(0.3 / sizes.width**0.5)
@@ -48,5 +44,5 @@ def _update_trial(
     def sample(arrays: Any) -> Any:
         return jax.tree.map(lambda array: array[trials.sampled_rows(sizes.num_blocks)], arrays)
 
-    found = sample(step_frames(kernels, frames, gradient, moments, rate, settings))
-    return found, step_frames(reference, sample(frames), sample(gradient), sample(moments), rate, settings)
+    found = sample(step_frames(kernels, settings, frames, gradient, moments, rate))
+    return found, step_frames(reference, settings, sample(frames), sample(gradient), sample(moments), rate)

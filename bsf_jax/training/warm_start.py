@@ -8,14 +8,15 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bsf_jax.analysis import Dictionary, load_dictionary
-from bsf_jax.config import with_inherited
+from bsf_jax.config import RECIPE, flatten, from_settings, with_inherited
 from bsf_jax.data.held_out import read_held_out
 from bsf_jax.data.sources import Split
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn
 from bsf_jax.formats.normalization import Normalization
+from bsf_jax.jobs.earlier_releases import with_recipe
 from bsf_jax.kinds import KINDS
-from bsf_jax.model import CLASSES
+from bsf_jax.model import class_of
 from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import Trainer
 
@@ -34,8 +35,9 @@ def load_parent(config: ConfigDict) -> Dictionary:
 
 def settings_of(parent: Dictionary) -> dict[str, Any]:
     """Returns the settings that a warm start inherits. k is 0 where thresholds decide, and no target is known."""
-    return {
-        "model.kind": _TRAINED_AS.get(parent.kind, parent.kind),
+    kind = _TRAINED_AS.get(parent.kind, parent.kind)
+    recipe = {key: value for key, value in flatten(ConfigDict(parent.config)).items() if key in RECIPE}
+    return flatten(from_settings(with_recipe(recipe | {"model.kind": kind}))) | {
         "model.num_blocks": parent.frames.shape[0],
         "model.block_size": parent.frames.shape[1],
         "model.k": parent.k or parent.config.get("model", {}).get("k", 0),
@@ -53,7 +55,7 @@ def check_fits(config: ConfigDict, parent: Dictionary) -> None:
     for key in ("model.num_blocks", "model.block_size"):
         if config[key] != (needed := settings_of(parent)[key]):
             raise BsfError(f"{key} is {config[key]}, and {name} has {needed}. A warm start cannot change that.")
-    if KINDS[config.model.kind].is_tied and not parent.traits.is_tied:
+    if KINDS[config.model.kind].is_tied and parent.encoder is not None:
         raise BsfError(
             f"{name} has an encoder of its own, so it cannot become {config.model.kind}. "
             "To keep its kind, set model.kind=inherited."
@@ -87,8 +89,12 @@ def with_parents_data(trained_on: TrainedOn, parent: Dictionary) -> TrainedOn:
 
 def warm_state(trainer: Trainer, parent: Dictionary, normalization: Normalization, sample: jax.Array) -> TrainState:
     """Returns a run's first state, with the parent's weights. `normalization` and `sample` are of the new data."""
-    terms = _terms_for(parent, normalization, trainer.sizes.kind.is_tied)
-    params = CLASSES[trainer.config.model.kind].parameters_from(terms)
+    # Projections need no conversion. A dictionary with no offset takes the new data's mean as its centre.
+    terms = parent.tensors if trainer.sizes.kind.is_tied else _untied_terms(parent, normalization)
+    params = class_of(trainer.config.model.kind).parameters_from(terms)
+    params["offset"] = normalization.apply(parent.normalization.mean)
+    if "encoder" in params:  # the parent's saw the tokens less that offset
+        params["bias"] = params["bias"] - params["encoder"] @ params["offset"]
     state = trainer.initial_state(normalization, sample)
     inherited = {name: _replace(old, params[name]) for name, old in state.params.items() if name in params}
     return state._replace(params=state.params | inherited)
@@ -100,11 +106,8 @@ def _replace(old: jax.Array, new: np.ndarray) -> jax.Array:
     return jax.make_array_from_callback(new.shape, sharding, lambda index: new[index].astype(np.float32))
 
 
-def _terms_for(parent: Dictionary, normalization: Normalization, is_tied: bool) -> dict[str, np.ndarray]:
-    """Returns the parent's terms for tokens that are normalised in the new way, with orthonormal frames."""
-    offset = normalization.apply(parent.normalization.mean)
-    if is_tied:  # projections need no conversion, and a kind with no offset takes the new data's mean as its centre
-        return parent.tensors | {"offset": offset}
+def _untied_terms(parent: Dictionary, normalization: Normalization) -> dict[str, np.ndarray]:
+    """Returns the parent's terms for tokens that are scaled in the new way, with an encoder and orthonormal frames."""
     rescaling = normalization.scale / parent.normalization.scale
     terms = {
         "frames": parent.frames,
@@ -112,7 +115,6 @@ def _terms_for(parent: Dictionary, normalization: Normalization, is_tied: bool) 
         "encoder": parent.encoder_rows * parent.gain[:, None, None],
         "bias": np.zeros(parent.frames.shape[:2]) if parent.bias is None else rescaling * parent.bias,
         "threshold": np.ones_like(parent.gain) if parent.threshold is None else rescaling * parent.threshold,
-        "offset": offset,
     }
     return terms if parent.subspaces is parent.frames else _with_orthonormal_frames(terms)
 

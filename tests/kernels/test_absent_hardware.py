@@ -24,7 +24,7 @@ def test_the_step_lowers_for_tpu(kind):
 
 @pytest.mark.parametrize("function", ["initial_state", "step", "revive"])
 def test_anchored_blocks_lower_for_tpu(function):
-    text = absent.lower_for_tpu(LARGE, 2, 4, "v5p", function, **{"model.kind": "anchored"}).as_text()
+    text = absent.lower_for_tpu(LARGE, 2, 4, "v5p", function, config="recommended").as_text()
     assert ("tpu_custom_call" in text) == (function != "initial_state")
 
 
@@ -35,24 +35,24 @@ def test_a_step_that_gathers_evidence_lowers_for_tpu():
 
 @needs_cuda_compiler
 @pytest.mark.parametrize(
-    ("shape", "data", "model", "kind"),
+    ("shape", "data", "model", "config"),
     [
-        (LARGE, 1, 1, "grassmannian"),
-        (LARGE, 2, 4, "grassmannian"),
-        (LARGE, 2, 4, "anchored"),
-        (Shape(1000, 896, 5000, 3, 7), 1, 2, "grassmannian"),
-        (Shape(512, 2304, 8192, 8, 16), 1, 1, "grassmannian"),
+        (LARGE, 1, 1, "base"),
+        (LARGE, 2, 4, "base"),
+        (LARGE, 2, 4, "recommended"),
+        (Shape(1000, 896, 5000, 3, 7), 1, 2, "base"),
+        (Shape(512, 2304, 8192, 8, 16), 1, 1, "base"),
     ],
 )
-def test_the_step_compiles_for_h100_without_spills_and_as_planned(monkeypatch, capfd, shape, data, model, kind):
+def test_the_step_compiles_for_h100_without_spills_and_as_planned(monkeypatch, capfd, shape, data, model, config):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    trainer = absent.h100_trainer(shape, data, model, **{"model.kind": kind})
+    trainer = absent.h100_trainer(shape, data, model, config=config)
     program = absent.trace(trainer).lower().compile().as_text()
     spills = re.findall(r"(\d+) bytes spill stores", "".join(capfd.readouterr()))
     assert program.count('"mosaic_gpu_v2"') >= 7  # energy, two selections, two projections, combine, accumulate, update
     assert set(spills) == {"0"}
-    settings = {"data.width": shape.d, "mesh.data": data, "mesh.model": model, "model.kind": kind}
-    planned = plan(shape.config(**settings), "h100")
+    settings = {"data.width": shape.d, "mesh.data": data, "mesh.model": model}
+    planned = plan(shape.config(config, **settings), "h100")
     assert planned["step_bytes"] == pytest.approx(absent.most_bytes_per_device(trainer), rel=0.2)
 
 
@@ -65,7 +65,7 @@ def test_starting_takes_less_memory_than_a_step():
 @pytest.mark.parametrize("kind", ["group_lasso", "batch_topk", "sae"])
 def test_the_other_kinds_compile_for_h100(kind):
     shape = Shape(1024, 1024, 16384, 1 if kind == "sae" else 4, 16)
-    assert absent.compile_for_h100(shape, 1, 2, **{"model.kind": kind}).as_text().count('"mosaic_gpu_v2"') >= 7
+    assert absent.compile_for_h100(shape, 1, 2, config=config).as_text().count('"mosaic_gpu_v2"') >= 7
 
 
 @needs_cuda_compiler

@@ -1,6 +1,7 @@
 import jax
 import pytest
 
+from bsf_jax.config import load_config
 from bsf_jax.errors import BsfError
 from bsf_jax.kernels.choice import OPERATIONS, Hardware, Sizes, choose
 from bsf_jax.kernels.top_k import tpu
@@ -52,13 +53,13 @@ def test_a_named_back_end_fails_loudly():
 @pytest.mark.parametrize("platform", [TPU, GPU])
 def test_sound_kernels_pass_the_check(platform):
     kernels = pallas(platform, *(OPERATIONS if platform == "gpu" else ["select"]), dtype="bfloat16")
-    assert verified_on_all_hosts(kernels, AUTO, SMALL, tokens=4) == kernels
+    assert verified_on_all_hosts(kernels, load_config(), SMALL, tokens=4) == kernels
 
 
 @pytest.mark.parametrize("fault", [lambda energies, k: jax.lax.top_k(-energies, k)[1], lambda energies, k: 1 / 0])
 def test_a_faulty_kernel_is_not_trusted(monkeypatch, fault):
     monkeypatch.setattr(tpu, "top_k", lambda energies, k, interpret=None: fault(energies, k))
     kernels = pallas("tpu", "select")
-    assert verified_on_all_hosts(kernels, AUTO, SMALL, tokens=256).select == "xla"
+    assert verified_on_all_hosts(kernels, load_config(), SMALL, tokens=256).select == "xla"
     with pytest.raises(BsfError, match="failed its check"):
-        verified_on_all_hosts(kernels, AUTO | {"select": "pallas"}, SMALL, tokens=256)
+        verified_on_all_hosts(kernels, load_config("base", {"kernels.select": "pallas"}), SMALL, tokens=256)

@@ -5,11 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bsf_jax.config import default_config
 from bsf_jax.kernels.choice import Kernels
 from bsf_jax.kernels.cpu import calls
 from bsf_jax.training.optimizer import BlockMoments, step_frames
 from tests.helpers import random_frames
 
+SETTINGS = default_config().optimizer
 NUMBA = Kernels(energy="numba", decode="numba", update="numba")
 
 
@@ -62,7 +64,7 @@ def test_no_bit_depends_on_the_number_of_cores(monkeypatch):
     def step(frames, x):
         blocks, _ = NUMBA.best_blocks(frames, jnp.ones((50, 3)), None, False, x, 5)
         gradient = jax.grad(lambda f: ((NUMBA.reconstruct(f, jnp.ones(50), blocks, x) - x) ** 2).sum())(frames)
-        return step_frames(NUMBA, frames, gradient, BlockMoments(0 * frames, jnp.zeros(50)), jnp.float32(0.1))
+        return step_frames(NUMBA, SETTINGS, frames, gradient, BlockMoments(0 * frames, jnp.zeros(50)), jnp.float32(0.1))
 
     def with_cores(cores):
         monkeypatch.setattr(calls, "_CORES", cores)
@@ -76,7 +78,7 @@ def test_an_update_leaves_its_inputs_as_they_were():
     rng = np.random.default_rng(0)
     original = random_frames(rng, 5, 2, 16)
     frames, moments = jnp.array(original), BlockMoments(jnp.zeros((5, 2, 16)), jnp.zeros(5))
-    moved, _ = jax.jit(lambda *a: step_frames(NUMBA, *a))(frames, frames[::-1], moments, jnp.float32(0.1))
+    moved, _ = jax.jit(lambda *a: step_frames(NUMBA, SETTINGS, *a))(frames, frames[::-1], moments, jnp.float32(0.1))
     assert np.abs(moved - original).max() > 0.01
     np.testing.assert_array_equal(frames, original)
     assert not moments.momentum.any()

@@ -4,12 +4,14 @@ import jax
 import numpy as np
 import pytest
 
+from bsf_jax.config import load_config
 from bsf_jax.kernels.choice import Kernels, Sizes
-from bsf_jax.model.dictionary import FrameUpdates
 from bsf_jax.training.adaptive import AdaptiveBlocks
 from bsf_jax.training.optimizer import BlockMoments, step_frames
 from tests.helpers import random_frames, relative_error
 from tests.kernels.back_ends import GPU, pallas
+
+BASE = load_config("base")
 
 
 def kernels_for(platform):
@@ -24,7 +26,9 @@ def test_the_update_matches_float64_qr(platform, size, width):
     gradient, momentum = rng.standard_normal((2, 3, size, width), np.float32)
     gradient[0] = momentum[0] = power[0] = 0  # a block that was never selected
     kernels = kernels_for(platform)
-    found, moments = jax.jit(lambda *a: step_frames(kernels, *a))(frames, gradient, BlockMoments(momentum, power), rate)
+    found, moments = jax.jit(lambda *a: step_frames(kernels, BASE.optimizer, *a))(
+        frames, gradient, BlockMoments(momentum, power), rate
+    )
 
     frames = frames.astype(np.float64)
     tangent = gradient - gradient @ frames.mT @ frames
@@ -42,8 +46,8 @@ def test_ordered_rows_each_have_their_own_moment_and_may_turn_inside_their_block
     frames, second = random_frames(rng, 3, 4, 256), rng.random((3, 4), np.float32)
     gradient, momentum = rng.standard_normal((2, 3, 4, 256), np.float32)
     kernels = kernels_for(platform)
-    settings = FrameUpdates(0.5, 0.8, is_ordered=True, first_row_rate=0.7)
-    step = jax.jit(lambda *a: step_frames(kernels, *a, settings))
+    settings = load_config("recommended").optimizer
+    step = jax.jit(lambda *a: step_frames(kernels, settings, *a))
     found, moments = step(frames, gradient, BlockMoments(momentum, second), rate)
 
     frames = frames.astype(np.float64)
@@ -65,9 +69,11 @@ def test_a_row_turns_as_far_in_a_padded_block_as_alone(platform):
         moments = BlockMoments(0 * gradient[rows], np.zeros(len(frames[rows]), np.float32))
         rate = np.float32(0.01)
         if is_adaptive:
-            upkeep = types.SimpleNamespace(trainer=types.SimpleNamespace(sizes=Sizes(2, 4, 128, 1)))
-            rate = AdaptiveBlocks.frame_rates(upkeep, types.SimpleNamespace(params={"frames": frames}), rate)
-        return jax.jit(lambda *a: step_frames(kernels, *a))(frames[rows], gradient[rows], moments, rate)[0]
+            callback = types.SimpleNamespace(trainer=types.SimpleNamespace(sizes=Sizes(2, 4, 128, 1), config=BASE))
+            rate = AdaptiveBlocks.frame_rates(callback, types.SimpleNamespace(params={"frames": frames}), rate)
+        return jax.jit(lambda *a: step_frames(kernels, BASE.optimizer, *a))(
+            frames[rows], gradient[rows], moments, rate
+        )[0]
 
     padded = step(True, np.s_[:])
     assert relative_error(padded[:1, :1], step(False, np.s_[:1, :1])) < 1e-5
@@ -80,5 +86,7 @@ def test_rows_of_zeros_stay_zeros(platform):
     frames, gradient = random_frames(rng, 2, 3, 128) * is_used, rng.standard_normal((2, 3, 128), np.float32) * is_used
     kernels = kernels_for(platform)
     moments = BlockMoments(0 * gradient, np.zeros(2, np.float32))
-    found = np.asarray(jax.jit(lambda *a: step_frames(kernels, *a))(frames, gradient, moments, np.float32(0.01))[0])
+    found = np.asarray(
+        jax.jit(lambda *a: step_frames(kernels, BASE.optimizer, *a))(frames, gradient, moments, np.float32(0.01))[0]
+    )
     np.testing.assert_allclose(found @ found.mT, np.eye(3) * is_used, atol=1e-5)

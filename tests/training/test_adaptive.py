@@ -18,7 +18,7 @@ from bsf_jax.synthetic.scores import is_recovered, r_squared
 from bsf_jax.training import train
 from bsf_jax.training.adaptive.decisions import blank_changes, decide
 from bsf_jax.training.adaptive.evidence import no_evidence, observe
-from bsf_jax.training.upkeep import Observation
+from bsf_jax.training.callback import Observation
 from tests.commands import ANY_MESH, bsf, logged, on, train_flags
 from tests.helpers import float64_forward, random_frames, relative_error, small_config
 
@@ -104,7 +104,7 @@ def test_a_split_reaches_a_free_block_on_another_shard():
     changes = blank_changes(4, 2)
     changes.targets[0] = 3
     changes.mixing[[0, 3], 0, :2] = [[0.6, 0.8], [0.8, -0.6]]
-    params = trainer.upkeep.apply(jax.device_put(state, trainer.state_shardings), changes).params
+    params = trainer.callbacks[0].change(jax.device_put(state, trainer.state_shardings), changes).params
     np.testing.assert_allclose(params["frames"], changes.mixing[..., :2] @ frames[0], atol=1e-6)
     assert params["log_gain"].tolist() == [-1, 0, 0, -1]
 

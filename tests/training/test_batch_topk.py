@@ -26,10 +26,10 @@ def test_a_batch_is_reconstructed_as_saelens_does_it_and_masked_tokens_take_no_b
     dictionary = new_dictionary("batch_topk", Sizes(12, 3, 10, 3), mesh)
     rng = np.random.default_rng(0)
     x = (rng.standard_normal((16, 10)) * rng.uniform(0.5, 2, (16, 1))).astype(np.float32)
-    kept = np.arange(16) % 4 > 0
-    found, selection = jax.jit(lambda each: each(x, kept))(dictionary)
-    assert selection.is_active.sum() == 3 * kept.sum() and len(set(selection.is_active.sum(1).tolist())) > 3
-    assert relative_error(found[kept], saelens_twin(dictionary)(torch.tensor(x[kept])).detach()) < 1e-5
+    mask = np.arange(16) % 4 > 0
+    found, selection = jax.jit(lambda each: each(x, mask))(dictionary)
+    assert selection.is_active.sum() == 3 * mask.sum() and len(set(selection.is_active.sum(1).tolist())) > 3
+    assert relative_error(found[mask], saelens_twin(dictionary)(torch.tensor(x[mask])).detach()) < 1e-5
 
 
 def test_what_saelens_saves_is_imported_and_goes_back(run, tmp_path):

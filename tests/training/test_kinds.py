@@ -20,10 +20,11 @@ from tests.helpers import new_dictionary, planted_data, relative_error, small_co
 def shape_of(kind):
     """Every kind gets 64 latents, of which 4 are active."""
     single = {"model__block_size": 1, "model__num_blocks": 64, "model__k": 4}
-    return {"model__kind": kind} | (single if KINDS[kind].is_rectified else {})
+    recipe = {"config": "recommended"} if kind == "anchored" else {}
+    return {"model__kind": kind} | recipe | (single if KINDS[kind].rule.is_sae else {})
 
 
-def fvu_of_the_planted_frames(is_anchored):
+def fvu_of_the_planted_frames(rule):
     """The FVU if each token is projected onto two planted planes, chosen by the kind's own rule.
 
     An anchor sees one coordinate, and planted codes are as likely to be small along it as along any other. So even
@@ -32,7 +33,7 @@ def fvu_of_the_planted_frames(is_anchored):
     x, frames = planted_data(8192)
     x = x - x.mean(0, dtype=np.float64)
     codes = np.einsum("gbd,nd->ngb", frames, x)
-    scores = np.abs(codes[..., 0]) if is_anchored else np.linalg.norm(codes, axis=-1)
+    scores = np.linalg.norm(codes[..., : rule.rows], axis=-1)
     is_chosen = scores >= np.sort(scores)[:, -2:-1]
     return ((x - np.einsum("ng,ngb,gbd->nd", is_chosen, codes, frames)) ** 2).sum() / (x**2).sum()
 
@@ -66,16 +67,16 @@ def test_gradients_match_plain_autodiff(kind, decode, mesh):
 
 
 @pytest.mark.parametrize("kind", ["anchored", "vanilla", "group_lasso", "batch_topk", "sae", "jumprelu_sae"])
-def test_each_learns_and_exports_what_it_reports(kind, planted_file, tmp_path, monkeypatch):
+def test_each_learns_and_exports_what_it_reports(kind, planted_file, tmp_path):
     # Where thresholds decide, training sees a token's 4k best blocks, and the export all. A few tokens here use more.
-    monkeypatch.setattr("bsf_jax.model.thresholded._SLOTS_PER_ACTIVE_BLOCK", 8)
+    settings = {"threshold__slots_per_k": 8}
     # Thresholds follow the last few batches, so with smaller ones the number of active blocks varies by 5%.
-    settings = {"train__batch_size": 512, "train__tokens": 512 * 400, "checkpoint__every_steps": 400}
+    settings |= {"train__batch_size": 512, "train__tokens": 512 * 400, "checkpoint__every_steps": 400}
     config = small_config(planted_file, eval__tokens=2048, **settings, **shape_of(kind))
     metrics = train(config, tmp_path).metrics
     (row,) = evaluate({kind: load_dictionary(tmp_path)}, tokens=2048)["dictionaries"]
     assert row["fvu"] == pytest.approx(metrics["eval_fvu"], rel=1e-3)
-    assert row["fvu"] < fvu_of_the_planted_frames(KINDS[kind].is_anchored) + 0.08
+    assert row["fvu"] < fvu_of_the_planted_frames(KINDS[kind].rule) + 0.08
     assert row["active_blocks"] == pytest.approx(config.model.k, rel=0.05)
 
 
@@ -90,9 +91,9 @@ def test_meshes_and_resuming_give_the_same_training(kind, planted_file, tmp_path
 
 
 @pytest.mark.parametrize(("width", "size"), [(1, 1), (3, 2)])
-def test_anchored_blocks_train_on_data_too_narrow_to_have_a_loud_axis(width, size, tmp_path):
+def test_anchored_blocks_train_on_data_too_narrow_to_have_an_axis_to_whiten(width, size, tmp_path):
     np.save(tmp_path / "x.npy", np.random.default_rng(0).uniform(-1, 1, (4096, width)))
-    config = small_config(tmp_path / "x.npy", model__kind="anchored", model__block_size=size, model__k=1)
+    config = small_config(tmp_path / "x.npy", "recommended", model__block_size=size, model__k=1)
     assert train(config, tmp_path / "run").metrics["eval_fvu"] < 0.2
 
 

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from bsf_jax.data.batch import Batch
 from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.normalization import fit_normalization
@@ -21,12 +22,13 @@ def begin(mesh=(1, 1), **overrides):
     return trainer, trainer.initial_state(fit_normalization(X, 2.5), X)
 
 
-def run(trainer, state, steps, revive=True):
+def run(trainer, state, steps):
     for step in range(1, steps + 1):
-        batch = jax.device_put(X.reshape(-1, 128, 50)[step % 32], trainer.batch_sharding)
+        batch = Batch(jax.device_put(X.reshape(-1, 128, 50)[step % 32], trainer.batch_sharding))
         state, sums = jax.block_until_ready(trainer.step(state, batch))
-        if revive and trainer.upkeep.is_due(step, sums):
-            state, _ = trainer.upkeep.tend(state, batch, step)
+        for callback in trainer.callbacks:
+            if callback.is_due(step, sums):
+                state, _ = callback.apply(state, batch, step)
     return state
 
 
@@ -45,9 +47,9 @@ def test_frames_stay_orthonormal(size):
 
 def test_dead_blocks_are_revived_alike_on_any_mesh():
     def with_dead_blocks(mesh, revive):
-        trainer, state = begin(mesh)
+        trainer, state = begin(mesh, train__revive=revive)
         frames = state.params["frames"].at[5:13].set(np.eye(50)[-2:])
-        state = run(trainer, state._replace(params=state.params | {"frames": frames}), 40, revive)
+        state = run(trainer, state._replace(params=state.params | {"frames": frames}), 40)
         return np.asarray(trainer.is_dead(state)), np.asarray(state.params["frames"])
 
     assert with_dead_blocks((1, 1), revive=False)[0][5:13].all()

@@ -57,7 +57,7 @@ def test_tokens_count_as_held_out_only_if_every_ancestors_data_is_known(trained_
 @pytest.mark.parametrize("kind", ["vanilla", "jumprelu_sae", "anchored"])
 def test_an_imported_dictionary_starts_as_the_function_that_it_was(kind, tmp_path):
     parent = random_dictionary(kind)
-    if parent.traits.is_rectified:  # a decoder whose rows are not of unit length
+    if parent.rule.is_sae:  # a decoder whose rows are not of unit length
         parent = dataclasses.replace(parent, frames=parent.frames * np.linspace(0.5, 2, 20, dtype="f")[:, None, None])
     write_dictionary(tmp_path / "parent", parent)
     x = 3 * np.random.default_rng(0).standard_normal((2048, 12), np.float32) + 1

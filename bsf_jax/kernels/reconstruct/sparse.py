@@ -74,8 +74,8 @@ def reconstruct_untied(
     x: Float[Array, "B d"],
 ) -> Float[Array, "B d"]:
     """Returns the sum of gate * D_g^T (E_g x + bias_g) over each token's blocks."""
-    codes = _project(ops, dtype, encoder, blocks, x) + bias.at[blocks].get(mode="fill", fill_value=0)
-    return _combine(ops, dtype, frames, blocks, codes * gates[..., None])
+    codes = project(ops, dtype, encoder, blocks, x) + bias.at[blocks].get(mode="fill", fill_value=0)
+    return combine(ops, dtype, frames, blocks, codes * gates[..., None])
 
 
 def _bilinear(name: str, transpose: str) -> Callable[..., Array]:
@@ -96,5 +96,5 @@ def _bilinear(name: str, transpose: str) -> Callable[..., Array]:
     return function
 
 
-_project = _bilinear("project", transpose="combine")
-_combine = _bilinear("combine", transpose="project")
+project = _bilinear("project", transpose="combine")
+combine = _bilinear("combine", transpose="project")

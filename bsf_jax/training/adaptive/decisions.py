@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from bsf_jax.training.adaptive.evidence import Evidence
 
-_PRICE = 3.0  # of a dimension, each time that it is used, in units of the residual's variance in one dimension
+_PRICE = 3.0  # of a dimension, each time that it is used, in units of the error's variance in one dimension
 _CANDIDATE_DISCOUNT = 0.5  # a candidate row bids the most that it could save, and a real row bids what it does save
 _SPLIT_FROM = 0.8  # the test gives 1 if every code lies wholly in one of two subspaces, and 0.5 for a circle
 _FEWEST_USES_TO_SPLIT = 100

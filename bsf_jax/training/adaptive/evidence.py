@@ -11,15 +11,15 @@ from bsf_jax.devices.mesh import BY_BLOCK, BY_TOKEN, DATA, on_each_shard
 from bsf_jax.kernels.reconstruct.xla import accumulate, project
 from bsf_jax.model import geometry
 from bsf_jax.model.operations import Operations
-from bsf_jax.training.upkeep import Observation
+from bsf_jax.training.callback import Observation
 
 _CANDIDATE_MEMORY = 0.9  # the share of a candidate row that is kept at each step
 
 
 class Evidence(NamedTuple):
-    """Sums over the tokens for which a block was active. z is a token's projection on the block, and r its residual.
+    """Sums over the tokens for which a block was active. z is a token's projection on the block, and r its error.
 
-    A block's candidate row is the row that it would gain if it grew. By power iteration, it follows the residual's
+    A block's candidate row is the row that it would gain if it grew. By power iteration, it follows the error's
     leading direction outside the block.
     """
 
@@ -28,7 +28,7 @@ class Evidence(NamedTuple):
     worth: Float[Any, "G b b"]  # a . worth . a is the error that losing direction a would add
     spread: Float[Any, "G b b"]  # z z^T
     pairs: Float[Any, "G t t"]  # the outer product of z z^T's upper triangle with itself, over |z|^2
-    candidate_worth: Float[Any, " G"]  # the residual's energy along the candidate row
+    candidate_worth: Float[Any, " G"]  # the error's energy along the candidate row
     candidate_row: Float[Any, "G 1 d"]
 
 
@@ -76,14 +76,14 @@ def unit_candidates(frames: Float[Array, "G b d"], candidate_row: Float[Array, "
 def _sums(frames: Array, gain: Array, candidate_row: Array, observation: Observation) -> Evidence:
     """Returns one batch's evidence for one shard. In the observation's blocks, `len(frames)` is an empty slot."""
     num_blocks, size, _ = frames.shape
-    x, blocks, residuals = observation
+    x, blocks, errors = observation
 
     def by_block(values: Float[Array, "B k ..."]) -> Array:
         return jnp.zeros((num_blocks, *values.shape[2:])).at[blocks].add(values, mode="drop")
 
     z = project(frames, blocks, x)
     with_candidates = jnp.concatenate([frames, unit_candidates(frames, candidate_row)], 1)
-    inside, along_candidate = jnp.split(project(with_candidates, blocks, residuals), [size], -1)
+    inside, along_candidate = jnp.split(project(with_candidates, blocks, errors), [size], -1)
     outer = z[..., None] * z[..., None, :]
     spread = by_block(outer)
     crossed = by_block(z[..., None] * inside[..., None, :])
@@ -93,10 +93,10 @@ def _sums(frames: Array, gain: Array, candidate_row: Array, observation: Observa
     triangles = triangles.reshape(blocks.size, -1)
     return Evidence(
         uses=by_block(jnp.ones(blocks.shape)),
-        noise=by_block(jnp.broadcast_to((residuals**2).mean(-1, keepdims=True), blocks.shape)),
+        noise=by_block(jnp.broadcast_to((errors**2).mean(-1, keepdims=True), blocks.shape)),
         worth=gains**2 * spread + gains * (crossed + crossed.mT),
         spread=spread,
         pairs=accumulate(num_blocks, blocks.reshape(-1, 1), [(triangles[:, None], triangles)]),
         candidate_worth=by_block(along_candidate[..., 0] ** 2),
-        candidate_row=accumulate(num_blocks, blocks, [(along_candidate, residuals)]),
+        candidate_row=accumulate(num_blocks, blocks, [(along_candidate, errors)]),
     )

@@ -9,15 +9,16 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
+from bsf_jax.data.batch import Batch
 from bsf_jax.devices.mesh import BY_BLOCK, blocks_to_host
 from bsf_jax.kernels.choice import Sizes
 from bsf_jax.kernels.matmul import matmul
 from bsf_jax.model import geometry
 from bsf_jax.training.adaptive import evidence
 from bsf_jax.training.adaptive.decisions import Changes, decide
-from bsf_jax.training.state import TrainState
-from bsf_jax.training.step import StepSums, Trainer
-from bsf_jax.training.upkeep import Observation, Upkeep
+from bsf_jax.training.callback import Callback, Observation
+from bsf_jax.training.state import StepSums, TrainState
+from bsf_jax.training.step import Trainer
 
 _FIRST_SIZE = 2  # a larger block may settle on two factors that do not both fit, and then cannot be split
 # The run is divided into about this many intervals, each with a review. A block gains at most one row in each.
@@ -31,17 +32,17 @@ _GROWING_ENDS_AT = 0.7
 _REVIEWS_END_AT = 0.85
 
 
-class AdaptiveBlocks(Upkeep):
+class AdaptiveBlocks(Callback):
     """Splits, grows, shrinks and frees the blocks of a Grassmannian dictionary."""
 
     def __init__(self, trainer: Trainer):
-        super().__init__(trainer)
+        self.trainer = trainer
         sizes = trainer.sizes
         steps_wanted = -(-_USES_WANTED * sizes.num_blocks // (sizes.k * trainer.config.train.batch_size))
         self._interval = max(2, trainer.steps // _INTERVALS, min(steps_wanted, trainer.steps // _FEWEST_INTERVALS))
         self._observed_steps = min(max(steps_wanted, 8), self._interval)
         self._sizes = jax.jit(geometry.sizes, out_shardings=NamedSharding(trainer.mesh, BY_BLOCK))
-        self.apply = jax.jit(self._apply, out_shardings=trainer.state_shardings, donate_argnums=0)
+        self.change = jax.jit(self._change, out_shardings=trainer.state_shardings, donate_argnums=0)
 
     def initial_state(self, state: TrainState) -> TrainState:
         """Deals each block its first rows, one at a time, as far as the total allows."""
@@ -51,12 +52,15 @@ class AdaptiveBlocks(Upkeep):
         params = state.params | {"frames": frames * is_dealt[..., None]}
         return state._replace(params=params, evidence=self._no_evidence(state.step))
 
-    def observe(self, state: TrainState, observation: Observation) -> evidence.Evidence:
+    def observe(self, state: TrainState, observation: Observation) -> TrainState:
         terms = self.trainer.dictionary(state.params).exported_terms()
-        return evidence.observe(self.trainer.operations, state.evidence, terms["frames"], terms["gain"], observation)
+        sums = evidence.observe(self.trainer.operations, state.evidence, terms["frames"], terms["gain"], observation)
+        return state._replace(evidence=sums)
 
-    def frame_rates(self, state: TrainState, rate: Float[Array, ""]) -> Float[Array, " G"]:
+    def frame_rates(self, state: TrainState, rate: Float[Array, "*G"]) -> Float[Array, "*G"]:
         """Adam's step has one length for each block, and the few rows of a small block would take all of it."""
+        if self.trainer.config.optimizer.ordered_rows:  # each row then has a length of its own
+            return rate
         return rate * jnp.sqrt(geometry.sizes(state.params["frames"]) / self.trainer.sizes.block_size)
 
     def is_in_use(self, state: TrainState) -> Bool[Array, " G"]:
@@ -69,7 +73,7 @@ class AdaptiveBlocks(Upkeep):
     def is_due(self, step: int, sums: StepSums) -> bool:
         return self._has_review(step)
 
-    def tend(self, state: TrainState, batch: Float[Array, "B d"], step: int) -> tuple[TrainState, dict[str, int]]:
+    def apply(self, state: TrainState, batch: Batch, step: int) -> tuple[TrainState, dict[str, int]]:
         """Reviews the blocks."""
         on_mesh = state.evidence._replace(candidate_row=None), self._sizes(state.params["frames"])
         sums, sizes = jax.tree.map(lambda array: blocks_to_host(array, self.trainer.mesh), on_mesh)
@@ -77,20 +81,20 @@ class AdaptiveBlocks(Upkeep):
         changes, counts = decide(sums, sizes, self.trainer.config.model.total_dimensions, may_grow)
         if jax.process_count() > 1:  # hosts with different processors might round differently
             changes = multihost_utils.broadcast_one_to_all(changes)
-        return self.apply(state, changes), counts
+        return self.change(state, changes), counts
 
     def final_metrics(self, sizes: Int[np.ndarray, " G"], used: Int[np.ndarray, "..."]) -> dict[str, Any]:
         active_latents = self.trainer.sizes.k * float(sizes[used].mean())
         return {"active_latents": round(active_latents, 1), "sizes": np.bincount(sizes).tolist()}
 
     @staticmethod
-    def evidence_bytes(sizes: Sizes) -> int:
+    def state_bytes(sizes: Sizes) -> int:
         arrays = jax.eval_shape(lambda: evidence.no_evidence(sizes.frames_shape, jax.random.key(0)))
         return sum(array.size * array.dtype.itemsize for array in arrays)
 
     @staticmethod
-    def tending_bytes(frames_bytes: float, batch_bytes: float, restarting_bytes: float) -> float:
-        """Nothing restarts. A review holds the old rows beside the new, and observing keeps the residuals."""
+    def working_bytes(frames_bytes: float, batch_bytes: float, restarting_bytes: float) -> float:
+        """Nothing restarts. A review holds the old rows beside the new, and observing keeps the errors."""
         return 2.5 * frames_bytes + 2 * batch_bytes
 
     def _has_review(self, step: int) -> bool:
@@ -99,7 +103,7 @@ class AdaptiveBlocks(Upkeep):
     def _no_evidence(self, step: Int[Array, ""]) -> evidence.Evidence:
         return evidence.no_evidence(self.trainer.sizes.frames_shape, jax.random.fold_in(self.trainer.key(step), 2))
 
-    def _apply(self, state: TrainState, changes: Changes) -> TrainState:
+    def _change(self, state: TrainState, changes: Changes) -> TrainState:
         """Returns the state with a review's changes made."""
 
         def with_copies(by_block: Array) -> Array:
@@ -114,5 +118,6 @@ class AdaptiveBlocks(Upkeep):
             params=params | {"frames": geometry.orthonormalize(rows)},
             moments=moments | {"frames": at_rest},
             idle_steps=idle_steps,
+            revived_at=jnp.full_like(idle_steps, state.step),  # so that an average forgets the old rows
             evidence=self._no_evidence(state.step),
         )

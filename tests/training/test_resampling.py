@@ -3,16 +3,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bsf_jax.training.build import upkeep_for
-from bsf_jax.training.duplicates import RevivalOfDuplicates
-from bsf_jax.training.revival import Revival
-from tests.helpers import small_config
+from bsf_jax.data.batch import Batch
+from bsf_jax.training.resampling import Resampling
 from tests.training.test_step import X, begin
 
 
 def with_copied_anchors(mesh, step, **settings):
     """Blocks 3 and 20 have nearly one anchor, and so have 7 and 30. Block 7 has restarted, so it is the younger."""
-    trainer, state = begin(mesh, model__kind="anchored", train__tokens=1000 * 128, **settings)
+    trainer, state = begin(mesh, config="recommended", train__tokens=1000 * 128, **settings)
     frames = np.array(state.params["frames"])
     frames[[20, 30], 0] = 0.8 * frames[[3, 7], 0] + 0.6 * frames[[3, 7], 1]
     frames[11, 0] = -frames[5, 0]  # opposite anchors never fire together
@@ -24,14 +22,14 @@ def with_copied_anchors(mesh, step, **settings):
 @pytest.mark.parametrize(("mesh", "batch_size"), [((1, 1), 128), ((2, 2), 12)])
 def test_the_younger_of_two_blocks_with_one_anchor_is_the_duplicate(mesh, batch_size):
     trainer, state = with_copied_anchors(mesh, 200, train__batch_size=batch_size)
-    assert np.flatnonzero(jax.jit(trainer.upkeep.is_duplicate)(state)).tolist() == [7, 20]
+    assert np.flatnonzero(jax.jit(trainer.callbacks[0].is_duplicate)(state)).tolist() == [7, 20]
 
 
 @pytest.mark.parametrize(("step", "expected"), [(128, [20]), (192, [7, 20]), (640, [])])
 def test_a_duplicate_restarts_once_it_has_settled_and_not_late_in_a_run(step, expected):
     trainer, state = with_copied_anchors((1, 1), step)
     before = np.array(state.params["frames"])
-    state, _ = trainer.upkeep.tend(state, X[:128], step)
+    state, _ = trainer.callbacks[0].apply(state, Batch(X[:128]), step)
     assert np.flatnonzero((np.array(state.params["frames"]) != before).any((1, 2))).tolist() == expected
 
 
@@ -42,13 +40,14 @@ def test_duplicates_are_searched_for_only_when_one_could_restart(monkeypatch):
         jax.debug.callback(lambda step: searches.append(int(step)), state.step)
         return jnp.zeros(32, bool)
 
-    monkeypatch.setattr(RevivalOfDuplicates, "is_duplicate", note_the_step)
+    monkeypatch.setattr(Resampling, "is_duplicate", note_the_step)
     trainer, state = with_copied_anchors((1, 1), 0)
     for step in (32, 63, 64, 600, 601):
-        state, _ = trainer.upkeep.tend(state._replace(step=jnp.int32(step)), X[:128], step)
+        state, _ = trainer.callbacks[0].apply(state._replace(step=jnp.int32(step)), Batch(X[:128]), step)
     jax.block_until_ready(state)
     assert searches == [64, 600]
 
 
-def test_a_warm_start_keeps_its_duplicates():
-    assert upkeep_for(small_config("unused", model__kind="anchored", train__start_from="parent")) is Revival
+def test_a_block_whose_first_row_lies_in_an_older_subspace_is_a_duplicate_under_the_plain_rule():
+    trainer, state = with_copied_anchors((1, 1), 200, model__kind="grassmannian")
+    assert np.flatnonzero(jax.jit(trainer.callbacks[0].is_duplicate)(state)).tolist() == [7, 11, 12, 20]

@@ -1,0 +1,99 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from bsf_jax.config import load_config
+from bsf_jax.kernels.choice import Kernels, Sizes
+from bsf_jax.training.loss import Forward, fit_statistics, squared_error
+from tests.helpers import new_dictionary, relative_error
+
+X = (np.random.default_rng(0).standard_normal((400, 16)) * np.r_[6, 4, np.ones(14)]).astype(np.float32)
+SETTINGS = load_config("recommended").loss
+STATISTICS = fit_statistics(SETTINGS, X)
+SIZES = Sizes(12, 3, 16, 5)
+MASK = np.ones(8, bool)
+
+
+def loss_of(errors, progress, statistics=STATISTICS, kernels=None):
+    dictionary = new_dictionary("anchored", SIZES, kernels=kernels)
+    return squared_error(SETTINGS, Forward(dictionary, None, None, None, errors, statistics, progress))
+
+
+def with_later_rows_weighted(array, shares):
+    """Returns a copy of the array for each token, of the same value. Later rows pass on a share of the gradient."""
+    weights = jnp.where(jnp.arange(3) == 0, 1, shares[..., None])
+    weights = jnp.expand_dims(weights, range(3, array.ndim + 1))
+    return weights * array + jax.lax.stop_gradient((1 - weights) * array)
+
+
+@pytest.mark.parametrize(("decode", "mesh"), [("dense", (1, 1)), ("sparse", (2, 2)), ("numba", (1, 4))])
+def test_the_gradient_early_in_a_run_is_that_of_the_stated_loss(decode, mesh):
+    rng = np.random.default_rng(1)
+    dictionary = new_dictionary("anchored", SIZES, mesh, Kernels(decode=decode), model__offset=True)
+    dictionary.log_gain[...] += 0.3 * rng.standard_normal(12, np.float32)
+    dictionary.offset[...] += 0.3 * rng.standard_normal(16, np.float32)
+    structure, params, x = nnx.graphdef(dictionary), dictionary.parameters, X[:8]
+
+    # The four largest axes are weighed down to the variance of the fifth, but to no less than a tenth.
+    variances, axes = np.linalg.eigh(X.T.astype(float) @ X / len(X))
+    weights = (axes * np.clip(variances[-5] / variances, 0.1, 1)) @ axes.T
+
+    def plain(params):
+        gain = jnp.exp(params["log_gain"])
+        centred = x - jax.lax.stop_gradient(params["offset"])
+        anchors = jax.lax.stop_gradient(gain * (centred @ params["frames"][:, 0].T))
+        is_active = (anchors >= jnp.sort(anchors)[:, -5:-4]) & (anchors > 0)
+        frames = with_later_rows_weighted(params["frames"], (anchors**2 / (centred**2).sum(1, keepdims=True)) ** 0.75)
+        errors = x - params["offset"] - jnp.einsum("ng,g,ngbd,ngbe,ne->nd", is_active, gain, frames, frames, centred)
+        squares = jnp.einsum("nd,de,ne->n", errors, weights, errors)
+        mean = jax.lax.stop_gradient(squares.mean())
+        return mean / 0.3 * ((squares / mean + 0.05) ** 0.3).sum()
+
+    def ours(params):
+        each = nnx.merge(structure, params)
+        prediction, selection = each(x, MASK, emphasis_power=SETTINGS.emphasis_power)
+        return squared_error(SETTINGS, Forward(each, x, MASK, selection, x - prediction, STATISTICS, 0.1))
+
+    found, expected = (jax.jit(jax.grad(loss))(params) for loss in (ours, plain))
+    # Subspace iteration only estimates the fifth variance, which lies in a flat part of the spectrum.
+    assert all(relative_error(found[name], expected[name]) < 0.02 for name in ("frames", "log_gain", "offset"))
+    assert relative_error(found["frames"][:, 1:], expected["frames"][:, 1:]) < 0.02  # they are far smaller
+
+
+def test_emphasis_weighs_the_later_rows_of_a_free_encoder_too():
+    dictionary = new_dictionary("vanilla", SIZES, kernels=Kernels(decode="sparse"))
+    structure, params, x = nnx.graphdef(dictionary), dictionary.parameters, X[:8]
+
+    def plain(params):
+        energies = jax.lax.stop_gradient(
+            ((jnp.einsum("gbd,nd->ngb", params["encoder"], x) + params["bias"]) ** 2).sum(-1)
+        )
+        shares = energies / (x**2).sum(1, keepdims=True)
+        encoder, bias, frames = (
+            with_later_rows_weighted(params[name], shares) for name in ("encoder", "bias", "frames")
+        )
+        codes = jnp.einsum("ngbd,nd->ngb", encoder, x) + bias
+        return jnp.einsum("ng,ngb,ngbd->nd", energies >= jnp.sort(energies)[:, -5:-4], codes, frames) + params["offset"]
+
+    def gradient(predict):
+        return jax.jit(jax.grad(lambda params: ((predict(params) - x) ** 2).sum()))(params)
+
+    found, expected = gradient(lambda each: nnx.merge(structure, each)(x, MASK, emphasis_power=2)[0]), gradient(plain)
+    assert all(relative_error(found[name], expected[name]) < 1e-4 for name in params)
+    assert relative_error(found["encoder"][:, 1:], expected["encoder"][:, 1:]) < 1e-3  # they are far smaller
+
+
+def test_a_run_ends_on_the_plain_squared_error():
+    assert loss_of(X, progress=1.0) == pytest.approx((X**2).sum(), rel=1e-5)
+
+
+def test_a_batch_of_masked_tokens_gives_no_gradient():
+    assert not jax.grad(loss_of)(jnp.zeros((8, 16)), 0.1).any()
+
+
+def test_an_error_that_rounds_below_zero_leaves_the_gradient_finite():
+    errors = jnp.eye(16) * np.r_[1003, np.ones(15)]  # bfloat16 rounds 1003 up
+    gradient = jax.grad(loss_of)(errors, 0.1, {"whitening_axes": jnp.eye(4, 16)}, Kernels(dtype="bfloat16"))
+    assert jnp.isfinite(gradient).all()
