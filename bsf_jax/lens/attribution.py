@@ -9,18 +9,16 @@ them. That is exact, and costs less than one more gradient for each of them woul
 """
 
 import dataclasses
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 from jaxtyping import Bool, Float, Int
 from tqdm import tqdm
 
 from bsf_jax.lens import checks, display
 from bsf_jax.lens.reading import Reading, readings_of
 from bsf_jax.lens.resources import Resources
-from bsf_jax.lens.texts import TextTokens, with_opening
+from bsf_jax.lens.texts import TextTokens, as_batch
 
 _MOST_ROWS = 8  # ablations in one pass of the model
 _MOST_POSITIONS = 4096  # in one pass, unless the prompt alone is longer
@@ -69,11 +67,11 @@ class Attribution:
     def top(self, count: int = 20) -> list[Pair]:
         """Returns the pairs with the largest effects, whatever their sign, largest first."""
         pairs = []
-        for place in _largest(self.reading, self.effects, checks.whole_number("count", count)):
-            position, _ = place
-            block = int(self.reading.blocks[place])
-            token = self.reading.tokens[position]
-            pairs.append(Pair(position, token, block, float(self.effects[place]), bool(self.is_measured[place])))
+        for position, slot in _largest(self.reading, self.effects, checks.whole_number("count", count)).tolist():
+            block = int(self.reading.blocks[position, slot])
+            effect = float(self.effects[position, slot])
+            is_measured = bool(self.is_measured[position, slot])
+            pairs.append(Pair(position, self.reading.tokens[position], block, effect, is_measured))
         return pairs
 
     def __repr__(self) -> str:
@@ -95,16 +93,7 @@ class Attribution:
         spans = display.spans(self.reading.tokens, strengths, np.where(totals > 0, display.BLUE, display.RED), notes)
         pairs = self.top(_SHOWN_PAIRS)
         labels = {pair.block: self._resources.label(pair.block, 5) for pair in pairs}
-        largest = max(float(np.abs(self.effects).max()), 1e-30)
-        values = {"question": self._question(), "spans": spans, "pairs": pairs, "labels": labels, "largest": largest}
-        return display.html(
-            "attribution",
-            versus=self.versus,
-            error=float(self.error_effects.sum()),
-            masked=self._masked_tokens(),
-            masked_effect=self._masked_effect(),
-            **values,
-        )
+        return display.html("attribution", attribution=self, spans=spans, pairs=pairs, labels=labels)
 
     def _masked_tokens(self) -> list[str]:
         """Returns the first few of the tokens that the mask leaves out."""
@@ -122,22 +111,30 @@ class Attribution:
 def attribute(resources: Resources, prompt: TextTokens, target_ids: list[int], measure: int) -> Attribution:
     """Attributes the log probability of one next token, or the difference between those of two."""
     site = resources.site
-    token_ids = with_opening(resources, prompt.ids)[None]
-    targets = np.array([target_ids])
-    found = resources.model.gradient(token_ids, targets, site.layer, site=site.kind, weights=_weights(target_ids))
+    weights = np.array([1, -1][: len(target_ids)])
+    token_ids = as_batch(resources, [prompt.ids]).ids
+    found = resources.model.gradient(token_ids, np.array([target_ids]), site.layer, site=site.kind, weights=weights)
     score = float(found.log_probability[0])
     first = len(resources.delimiters.opening)
     (reading,) = readings_of(resources, [prompt], found.activations[0, first:])
     gradient = found.gradient[0, first:]
-    estimates = _along_contributions(resources, reading, gradient)
+    estimates = np.empty(reading.blocks.shape, np.float32)
+    for position, blocks in enumerate(reading.blocks):  # one at a time, since all their frames could take gigabytes
+        contributions = resources.contribution(blocks, reading.coordinates[position, :, None])[:, 0]
+        estimates[position] = contributions @ gradient[position]
 
     effects = estimates.copy()
     is_measured = np.zeros(effects.shape, bool)
-    places = _largest(reading, estimates, measure)
-    ablated_scores = _scores_without(resources, reading, found.activations, places, target_ids)
-    for place, ablated_score in zip(places, ablated_scores, strict=True):
-        effects[place] = score - ablated_score
-        is_measured[place] = True
+    pairs = _largest(reading, estimates, measure)
+    rows = min(_MOST_ROWS, max(1, _MOST_POSITIONS // token_ids.size))
+    copies = as_batch(resources, [prompt.ids] * rows)  # a last, smaller batch would be compiled anew
+    for start in tqdm(range(0, len(pairs), rows), desc="Ablating", unit="pass", delay=5, leave=False):
+        positions, slots = pairs[start : start + rows].T
+        removed = resources.contribution(reading.blocks[positions, slots], reading.coordinates[positions, slots, None])
+        ablated = found.activations.repeat(rows, axis=0)
+        ablated[np.arange(len(positions)), first + positions] -= removed[:, 0]
+        effects[positions, slots] = score - resources.predict(copies, ablated)[: len(positions), target_ids] @ weights
+        is_measured[positions, slots] = True
 
     names = [resources.vocabulary[token] for token in target_ids]
     return Attribution(
@@ -153,47 +150,7 @@ def attribute(resources: Resources, prompt: TextTokens, target_ids: list[int], m
     )
 
 
-def _largest(reading: Reading, effects: Float[np.ndarray, "T k"], count: int) -> list[tuple[int, int]]:
+def _largest(reading: Reading, effects: Float[np.ndarray, "T k"], count: int) -> Int[np.ndarray, "count 2"]:
     """Returns the position and the slot of the active blocks with the largest effects, largest first."""
-    positions, slots = np.nonzero(reading.blocks >= 0)
-    order = np.argsort(-np.abs(effects[positions, slots]), kind="stable")[:count]
-    return list(zip(positions[order].tolist(), slots[order].tolist(), strict=True))
-
-
-def _scores_without(
-    resources: Resources,
-    reading: Reading,
-    clean: Float[np.ndarray, "1 longer d"],
-    places: list[tuple[int, int]],
-    target_ids: list[int],
-) -> Iterator[float]:
-    """Yields the prediction's score with each pair removed in turn. `clean` has the activations, with BOS."""
-    site = resources.site
-    first = len(resources.delimiters.opening)
-    rows = min(_MOST_ROWS, max(1, _MOST_POSITIONS // clean.shape[1]))
-    token_ids = np.tile(with_opening(resources, reading.token_ids), (rows, 1))
-    for start in tqdm(range(0, len(places), rows), desc="Ablating", unit="pass", delay=5, leave=False):
-        some = places[start : start + rows]
-        ablated = clean.repeat(rows, axis=0)  # a last, smaller batch would be compiled anew
-        for row, (position, slot) in enumerate(some):
-            block = reading.blocks[position, slot]
-            ablated[row, first + position] -= resources.contribution(block, reading.coordinates[position, slot])
-        logits = resources.model.next_logits(token_ids, replace=(site.layer, ablated), site=site.kind)
-        yield from scipy.special.log_softmax(logits[: len(some)], axis=1)[:, target_ids] @ _weights(target_ids)
-
-
-def _along_contributions(
-    resources: Resources, reading: Reading, gradient: Float[np.ndarray, "T d"]
-) -> Float[np.ndarray, "T k"]:
-    """Returns the dot product of each pair's contribution with its token's gradient."""
-    dictionary = resources.dictionary
-    effects = np.empty(reading.blocks.shape, np.float32)
-    for position, blocks in enumerate(reading.blocks):  # one at a time, since all their frames could take gigabytes
-        by_coordinate = dictionary.frames[blocks] @ gradient[position] / dictionary.normalization.scale
-        effects[position] = (by_coordinate * reading.coordinates[position]).sum(1)
-    return effects
-
-
-def _weights(target_ids: list[int]) -> Int[np.ndarray, " targets"]:
-    """The score adds the first token's log probability, and subtracts the second's."""
-    return np.array([1, -1][: len(target_ids)])
+    is_active = reading.blocks >= 0
+    return np.argwhere(is_active)[np.argsort(-np.abs(effects[is_active]), kind="stable")[:count]]

@@ -100,7 +100,7 @@ class Lens(Resources):
         measure = checks.whole_number("measure", measure, least=0)
         tokens = texts.tokenize_prompt(self, prompt)
         if target is None:
-            target = int(self.model.next_logits(texts.with_opening(self, tokens.ids)[None]).argmax())
+            target = int(self.model.next_logits(texts.as_batch(self, [tokens.ids]).ids).argmax())
         target_ids = [self.token_id("target", target)]
         if versus is not None:
             target_ids.append(self.token_id("versus", versus))

@@ -18,7 +18,7 @@ from bsf_jax.analysis.manifolds.search import Manifold
 from bsf_jax.errors import BsfError
 from bsf_jax.lens.resources import Resources
 from bsf_jax.lens.steering import Change, Sampling, Steering, intervene
-from bsf_jax.lens.texts import TextTokens, tokenize, tokenize_prompt, with_opening
+from bsf_jax.lens.texts import TextTokens, as_batch, tokenize, tokenize_prompt
 
 _DEFAULT_LENGTH = 1.25  # of a move inside the block, as a multiple of the members' difference in all dimensions
 _MOST_DEFAULT_STRENGTH = 6.0
@@ -66,8 +66,6 @@ def measure_steering(resources: Resources, manifold: Manifold, strength: float |
         The number of "trials". Under "ways", for the curve and for three baselines: the share of trials that went
         "as_intended", and "kl_elsewhere", the mean KL divergence over the tokens outside the family.
     """
-    model = resources.model
-    site = resources.site
     family = manifold.family
     member_tokens = _first_tokens(resources, manifold.labels)
     steps = list(_walk(manifold))
@@ -80,14 +78,10 @@ def measure_steering(resources: Resources, manifold: Manifold, strength: float |
     for template in tqdm(family.prompts, desc="Steering", unit="prompt", delay=2, leave=False):
         prompts = tokenize(resources, [template.replace("{}", label) for label in manifold.labels], "prompt")
         word_positions = [len(resources.delimiters.opening) + _find_words(family, each)[0][0] for each in prompts]
-        sequences = [with_opening(resources, each.ids) for each in prompts]
-        lengths = np.array([len(sequence) for sequence in sequences])
-        mask = np.arange(lengths.max()) < lengths[:, None]
-        token_ids = np.zeros(mask.shape, int)
-        token_ids[mask] = np.concatenate(sequences)
-        activations = np.asarray(model.activations(token_ids, site.layer, mask, site.kind))
-        clean_logits = model.next_logits(token_ids, mask, (site.layer, activations), site.kind)
-        clean_answers = clean_logits[:, member_tokens].argmax(1)
+        tokens = as_batch(resources, [each.ids for each in prompts])
+        activations = resources.activations(tokens)
+        clean = resources.predict(tokens, activations)
+        clean_answers = clean[:, member_tokens].argmax(1)
 
         for destinations, moves in steps:
             intended = clean_answers[destinations]
@@ -97,10 +91,10 @@ def measure_steering(resources: Resources, manifold: Manifold, strength: float |
                 moved = activations.copy()
                 factor = whole_strength if way == "whole residual" else block_strength
                 moved[np.arange(len(prompts)), word_positions] += factor * move
-                logits = model.next_logits(token_ids, mask, (site.layer, moved), site.kind)
-                answers = logits[:, member_tokens].argmax(1)
+                steered = resources.predict(tokens, moved)
+                answers = steered[:, member_tokens].argmax(1)
                 successes[way] += int((answers == intended)[is_trial].sum())
-                divergences[way].append(_kl_without(member_tokens, clean_logits, logits))
+                divergences[way].append(_kl_without(member_tokens, clean, steered))
 
     if not trials:
         raise BsfError(f"The model gives the same answer for all the {family.name}, so steering cannot be measured.")
@@ -168,9 +162,9 @@ def _first_tokens(resources: Resources, labels: Sequence[str]) -> list[int]:
 
 
 def _kl_without(
-    tokens: list[int], clean_logits: Float[np.ndarray, "m V"], steered_logits: Float[np.ndarray, "m V"]
+    tokens: list[int], clean: Float[np.ndarray, "m V"], steered: Float[np.ndarray, "m V"]
 ) -> Float[np.ndarray, " m"]:
     """Returns KL(clean || steered), after `tokens` are removed from both distributions."""
-    clean = scipy.special.log_softmax(np.delete(clean_logits, tokens, axis=1), axis=1)
-    steered = scipy.special.log_softmax(np.delete(steered_logits, tokens, axis=1), axis=1)
+    clean = scipy.special.log_softmax(np.delete(clean, tokens, axis=1), axis=1)
+    steered = scipy.special.log_softmax(np.delete(steered, tokens, axis=1), axis=1)
     return (np.exp(clean) * (clean - steered)).sum(1)

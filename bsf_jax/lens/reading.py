@@ -18,7 +18,7 @@ from bsf_jax.formats.windows import edges_of
 from bsf_jax.lens import display
 from bsf_jax.lens.resources import Resources
 from bsf_jax.lens.texts import TextTokens
-from bsf_jax.lm import Place, Tokens
+from bsf_jax.lm import Tokens
 
 _SHOWN_BLOCKS = 4  # for each token
 _SHOWN_TOKENS = 256
@@ -138,7 +138,16 @@ def read(resources: Resources, texts: Sequence[TextTokens], context_length: int)
         raise BsfError(f"context_length must be over {resources.delimiters.positions}, which the delimiters take.")
     lengths = [min(window, len(text.ids) - start) for text in texts for start in range(0, len(text.ids), window)]
     token_ids = np.concatenate([text.ids for text in texts])
-    return readings_of(resources, texts, _activations(resources, token_ids, np.array(lengths), context_length))
+    # Unlike in a harvest, a short text gets a small pass, and the activations are not rounded.
+    enough = 2 ** (len(token_ids) + len(lengths) * resources.delimiters.positions - 1).bit_length()
+    capacity = Capacity.of_this_host()
+    capacity = capacity._replace(positions=min(capacity.positions, enough))
+    passes = pack(token_ids, np.array(lengths), resources.delimiters, context_length, capacity)
+    activations = np.empty((len(token_ids), resources.model.width), np.float32)
+    for each in tqdm(passes, desc="Running the model", unit="pass", delay=5, leave=False):
+        is_token = each.rows >= 0
+        activations[each.rows[is_token]] = resources.activations(Tokens(each.token_ids, each.positions))[is_token]
+    return readings_of(resources, texts, activations)
 
 
 def readings_of(
@@ -153,21 +162,3 @@ def readings_of(
         arrays = codes.blocks[rows], codes.coordinates[rows], kept[rows], activations[rows]
         readings.append(Reading(text.strings, text.ids, *arrays, resources))
     return readings
-
-
-def _activations(
-    resources: Resources, token_ids: Int[np.ndarray, " N"], lengths: Int[np.ndarray, " windows"], context_length: int
-) -> Float[np.ndarray, "N d"]:
-    """Runs the model over some windows. Unlike a harvest it does not round, and a short text gets a small pass."""
-    model = resources.model
-    site = resources.site
-    capacity = Capacity.of_this_host()
-    enough = 2 ** (len(token_ids) + len(lengths) * resources.delimiters.positions - 1).bit_length()
-    capacity = capacity._replace(positions=min(capacity.positions, enough))
-    passes = pack(token_ids, lengths, resources.delimiters, context_length, capacity)
-    activations = np.empty((len(token_ids), model.width), np.float32)
-    for each in tqdm(passes, desc="Running the model", unit="pass", delay=5, leave=False):
-        (found,) = model.run(Tokens(each.token_ids, each.positions), [Place(site.layer, site.kind)])
-        is_token = each.rows >= 0
-        activations[each.rows[is_token]] = np.asarray(found)[is_token]
-    return activations

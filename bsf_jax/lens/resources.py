@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Float
 
 from bsf_jax.analysis import Codes, Dictionary, EncodedCorpus, load_codes, load_dictionary
@@ -21,7 +22,7 @@ from bsf_jax.formats.codes import HEADER, CodesFolder
 from bsf_jax.formats.paths import PathLike, to_path
 from bsf_jax.formats.site import UNKNOWN_SITE_ADVICE, Delimiters, Site
 from bsf_jax.lens import checks
-from bsf_jax.lm import LanguageModel
+from bsf_jax.lm import NEXT_LOGITS, LanguageModel, Place, Replacement, Tokens
 
 
 class Resources:
@@ -137,6 +138,15 @@ class Resources:
         block = getattr(block, "id", block)
         return checks.whole_number("block", block, 0, len(self.dictionary.frames) - 1)
 
+    def activations(self, tokens: Tokens) -> Float[np.ndarray, "n T d"]:
+        """Runs the model as far as the dictionary's site."""
+        return np.asarray(self.model.run(tokens, [Place(self.site.layer, self.site.kind)])[0])
+
+    def predict(self, tokens: Tokens, activations: Float[np.ndarray, "n T d"]) -> Float[np.ndarray, "n V"]:
+        """Returns the next token's log probabilities, with these activations at the dictionary's site."""
+        (logits,) = self.model.run(tokens, [NEXT_LOGITS], [Replacement(self.site.layer, activations, self.site.kind)])
+        return scipy.special.log_softmax(logits, axis=1)
+
     def encode(self, activations: Float[np.ndarray, "N d"]) -> tuple[Codes, Bool[np.ndarray, " N"]]:
         """Returns the codes of some activations, and which of them the mask keeps. No block is active on the others."""
         codes = self.dictionary.encode(activations)
@@ -145,8 +155,10 @@ class Resources:
         codes.coordinates[~kept] = 0
         return codes, kept
 
-    def contribution(self, block: int, coordinates: Float[np.ndarray, "*n b"]) -> Float[np.ndarray, "*n d"]:
-        """Returns what these codes of a block add to the model's activation."""
+    def contribution(
+        self, block: int | np.ndarray, coordinates: Float[np.ndarray, "*n b"]
+    ) -> Float[np.ndarray, "*n d"]:
+        """Returns what these codes of a block add to the model's activation. m blocks take codes [m, n, b]."""
         return coordinates @ self.dictionary.frames[block] / self.dictionary.normalization.scale
 
     @functools.cached_property

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
 from jaxtyping import Bool, Float
 
 from bsf_jax import left_out
@@ -19,7 +18,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.lens import checks, display
 from bsf_jax.lens.reading import NO_BLOCKS, code_of
 from bsf_jax.lens.resources import Resources
-from bsf_jax.lens.texts import TextTokens, with_opening
+from bsf_jax.lens.texts import TextTokens, as_batch
 from bsf_jax.lm import Edit
 
 _SHOWN_TOKENS = 5  # of the likeliest next tokens, with and without the change
@@ -120,11 +119,11 @@ def intervene(resources: Resources, prompt: TextTokens, change: Change, sampling
     model = resources.model
     site = resources.site
     is_chosen = _chosen_positions(change.at, len(prompt.ids))
-    token_ids = with_opening(resources, prompt.ids)
+    tokens = as_batch(resources, [prompt.ids])
     text = slice(len(resources.delimiters.opening), None)
-    model.check_site(site.layer, len(token_ids) + sampling.tokens)
+    model.check_site(site.layer, tokens.ids.size + sampling.tokens)
 
-    clean = np.asarray(model.activations(token_ids[None], site.layer, site=site.kind))[0]
+    clean = resources.activations(tokens)[0]
     if change.is_removal or _is_named(change.at, "active"):
         left_out.report(int((is_chosen & ~resources.dictionary.keeps(clean[text])).sum()), "token", NO_BLOCKS)
     moves = np.zeros_like(clean)
@@ -141,7 +140,7 @@ def intervene(resources: Resources, prompt: TextTokens, change: Change, sampling
         if not sampling.tokens:
             return []
         edit = Edit(site.layer, add_moves, site.kind) if strength else None
-        return model.generate([token_ids.tolist()], sampling.tokens, edit, sampling.temperature, sampling.seed)[0]
+        return model.generate(tokens.ids.tolist(), sampling.tokens, edit, sampling.temperature, sampling.seed)[0]
 
     plain = continuation(0)
     strengths = (
@@ -153,7 +152,6 @@ def intervene(resources: Resources, prompt: TextTokens, change: Change, sampling
             break
 
     both = np.stack([clean, clean + strength * moves])
-    logits = model.next_logits(np.stack([token_ids, token_ids]), replace=(site.layer, both), site=site.kind)
     return Steering(
         description=change.description if change.is_removal else f"{change.description} at strength {strength:g}",
         strength=strength,
@@ -161,7 +159,7 @@ def intervene(resources: Resources, prompt: TextTokens, change: Change, sampling
         changed=(both[1] != clean)[text].any(1),
         plain=_text_after(resources, prompt, plain),
         steered=_text_after(resources, prompt, steered),
-        log_probabilities=scipy.special.log_softmax(logits, axis=1),
+        log_probabilities=resources.predict(as_batch(resources, [prompt.ids] * 2), both),
         _resources=resources,
     )
 

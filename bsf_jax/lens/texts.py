@@ -16,6 +16,7 @@ from bsf_jax.formats.documents import Document, StoredDocument
 from bsf_jax.formats.listing import listed
 from bsf_jax.formats.spelling import Spelling
 from bsf_jax.lens.resources import Resources
+from bsf_jax.lm import Tokens
 from bsf_jax.readers.conversations import FIELDS, Messages, render_record
 from bsf_jax.readers.records import key_in
 
@@ -66,7 +67,7 @@ def tokenize_prompt(resources: Resources, prompt: Text) -> TextTokens:
     (tokens,) = tokenize(resources, [prompt], "prompt", is_prompt=True)
     if not resources.model.predicts:
         raise BsfError(f"{resources.model.repository.name} does not predict the next token.")
-    resources.model.check_site(resources.site.layer, len(with_opening(resources, tokens.ids)))
+    resources.model.check_site(resources.site.layer, len(resources.delimiters.opening) + len(tokens.ids))
     window = resources.site.context_length - resources.delimiters.positions
     if 0 < window < len(tokens.ids):
         _log.warning(
@@ -76,9 +77,12 @@ def tokenize_prompt(resources: Resources, prompt: Text) -> TextTokens:
     return tokens
 
 
-def with_opening(resources: Resources, token_ids: Int[np.ndarray, " T"]) -> Int[np.ndarray, " longer"]:
-    """Returns the sequence that the model reads for a prompt: BOS or its like, and then these tokens."""
-    return np.array([*resources.delimiters.opening, *token_ids], np.int32)
+def as_batch(resources: Resources, prompts: Sequence[Int[np.ndarray, " T"]]) -> Tokens:
+    """Returns the rows that the model reads for some prompts: BOS or its like, a prompt's ids, and any padding."""
+    rows = [[*resources.delimiters.opening, *token_ids] for token_ids in prompts]
+    lengths = np.array([len(row) for row in rows])
+    padded = [np.pad(row, (0, lengths.max() - len(row))) for row in rows]
+    return Tokens.from_mask(np.array(padded), np.arange(lengths.max()) < lengths[:, None])
 
 
 def _is_message(value: Any) -> bool:

@@ -44,17 +44,16 @@ def test_the_curve_beats_a_straight_line_and_a_random_subspace(months):
 def test_steering_is_scored_by_the_answers(months, monkeypatch):
     """The later layers give way to a reader that answers with the month whose mean is nearest to the word."""
     lens, manifold = months
-    model = lens.model
-    tokenizer = model.repository.tokenizer
+    tokenizer = lens.model.repository.tokenizer
     month_tokens = [tokenizer(f" {month}")["input_ids"][0] for month in manifold.labels]
 
-    def read_the_month(token_ids, mask, replace, site):
-        words = replace[1][np.isin(token_ids, month_tokens)]
+    def read_the_month(tokens, activations):
+        words = activations[np.isin(tokens.ids, month_tokens)]
         logits = np.zeros((len(words), len(tokenizer)))
         logits[:, month_tokens] = -np.linalg.norm(words[:, None] - manifold.means, axis=-1)
         return logits
 
-    monkeypatch.setattr(model, "next_logits", read_the_month)
+    monkeypatch.setattr(lens, "predict", read_the_month)
     found = measure_steering(*months, strength=1)
     ways = {name: way["as_intended"] for name, way in found["ways"].items()}
     assert found["trials"] == 12 * 6

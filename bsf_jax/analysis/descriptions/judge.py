@@ -1,6 +1,5 @@
 """Asks a language model behind an OpenAI-compatible endpoint. Answers are saved, so no question is paid for twice."""
 
-import concurrent.futures
 import hashlib
 import json
 import re
@@ -8,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.contrib.concurrent import thread_map
 
 from bsf_jax import left_out
 from bsf_jax.analysis.descriptions import earlier_releases
@@ -82,10 +81,7 @@ class Judge:
         unanswered = [question for question, answer in answers.items() if not answer]
         refusals: dict[str, str] = {}
         self._cache.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            self._cache.open("ab", buffering=0) as cache,
-            concurrent.futures.ThreadPoolExecutor(self._concurrency) as pool,
-        ):
+        with self._cache.open("ab", buffering=0) as cache:
 
             def fetch(question: str) -> None:
                 try:
@@ -99,7 +95,7 @@ class Judge:
                     cache.write(f"\n{json.dumps([self._key(question), answers[question]])} ".encode())
 
             try:
-                list(tqdm(pool.map(fetch, unanswered), total=len(unanswered), desc=title, unit="call", delay=1))
+                thread_map(fetch, unanswered, max_workers=self._concurrency, desc=title, unit="call", delay=1)
             except openai.OpenAIError as error:
                 kind = ConnectionError if _may_work_later(error) else BsfError
                 raise kind(f"The judge at {self._endpoint} failed ({cause_of(error)}). {_ADVICE}") from error

@@ -92,14 +92,14 @@ class Tally:
 
     def metrics(self, distortion: float = DISTORTION) -> dict[str, Any]:
         """Returns the metrics of `bsf eval` so far, with description lengths at an FVU of `distortion`."""
-        variance = self._fvu.variance()
+        fvu = self._fvu.value()
         sizes = self.dictionary.sizes
         rates = self._uses / self.tokens
         energies = self._principal_energies(self._code_outer)
         dimensions = energies.sum(1) ** 2 / np.maximum((energies**2).sum(1), _TINY)
-        bits = self._description_bits(rates, distortion * variance)
+        bits = self._description_bits(rates, distortion * self._fvu.variance())
         return {
-            "fvu": self._fvu.value(),
+            "fvu": fvu,
             "active_blocks": float(rates.sum()),
             "active_latents": float(rates @ sizes),
             "dead": float((rates[sizes > 0] == 0).mean()),
@@ -122,12 +122,6 @@ class Tally:
         scatter = self._code_outer - has_mean * outer_of_sums / np.maximum(uses, 1)
         return self._principal_energies(scatter / np.maximum(uses - has_mean, 1))
 
-    def _residual_variances(self) -> Float[np.ndarray, " d"]:
-        """Returns the variance along each principal axis of the reconstruction error."""
-        mean = self._residual_sum / self.tokens
-        covariance = self._residual_outer / self.tokens - np.outer(mean, mean)
-        return np.maximum(np.linalg.eigvalsh(covariance), 0)
-
     def _description_bits(self, rates: Float[np.ndarray, " G"], allowed_error: float) -> dict[str, float]:
         """Returns the bits that a token takes, by part, if its squared error may be `allowed_error`.
 
@@ -135,7 +129,9 @@ class Tally:
         an axis whose variance is below that level is not stored.
         """
         codes = self._code_variances()
-        residual = self._residual_variances()
+        mean_residual = self._residual_sum / self.tokens
+        covariance = self._residual_outer / self.tokens - np.outer(mean_residual, mean_residual)
+        residual = np.maximum(np.linalg.eigvalsh(covariance), 0)
 
         def excess_error(level: float) -> float:
             return rates @ np.minimum(codes, level).sum(1) + np.minimum(residual, level).sum() - allowed_error
