@@ -32,7 +32,10 @@ class Rule(NamedTuple):
 
     def scores(self, z: Float[Any, "... b"]) -> Float[Any, "..."]:
         """Returns the score of each block, given its code."""
-        return lengths(z[..., : self.rows].clip(min=self.floor))
+        z = z[..., : self.rows]
+        if self.floor > -math.inf:
+            z = z.clip(min=self.floor)
+        return lengths(z)
 
     def choose(self, z: Float[Any, "N G b"], k: int | None, threshold: Float[Any, " G"]) -> Int[Any, "N slots"]:
         """Returns each token's active blocks, given the codes of all blocks. An empty slot holds -1."""
@@ -90,9 +93,7 @@ class Kind(NamedTuple):
 
 KINDS = {
     "grassmannian": Kind("orthonormal frames that both encode and decode", Rule(), is_tied=True),
-    "anchored": Kind(
-        "the frames encode, and blocks are chosen by their first row", Rule(rows=1, floor=0), is_tied=True
-    ),
+    "anchored": Kind("a Grassmannian BSF that chooses blocks by their first row", Rule(rows=1, floor=0), is_tied=True),
     "vanilla": Kind("a free encoder", Rule()),
     "group_lasso": Kind("a free encoder, and a learnt threshold for each block", Rule(cut="threshold")),
     "soft_group_lasso": Kind(

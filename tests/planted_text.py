@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from bsf_jax.analysis import FAMILIES, EncodedCorpus
+from bsf_jax.codes import Codes
 from bsf_jax.formats.codes import PackedCodes
 from bsf_jax.formats.documents import Document
 from bsf_jax.formats.normalization import UNCHANGED
-from bsf_jax.formats.token_codes import Codes
 from tests.helpers import random_dictionary
 
 RING, LINE, CLUSTERS, BLOCKS = 0, 1, 2, 60

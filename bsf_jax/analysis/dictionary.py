@@ -48,7 +48,7 @@ class Dictionary(DictionaryRecord):
         """
         x = self._checked(x)
         num_blocks, size, width = self.frames.shape
-        floats_per_token = 2 * max(num_blocks * (self.rule.rows or size), width)  # the codes, and a clipped copy
+        floats_per_token = num_blocks * ((self.rule.rows or size) + 1) + width  # the rows that count, the scores, and x
         return Codes.join([self._encode(x[rows], rows.start) for rows in slices(max(1, len(x)), floats_per_token)])
 
     def decode(self, codes: Codes) -> Float[np.ndarray, "N d"]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bsf_jax.errors import BsfError
-from bsf_jax.exchange.places import not_a_site, site_of_hook
+from bsf_jax.exchange.hooks import not_a_site, site_of_hook
 from bsf_jax.exchange.weights import check_tensors, read_weights, to_record
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord

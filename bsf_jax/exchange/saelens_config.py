@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bsf_jax.errors import BsfError
+from bsf_jax.exchange.hooks import site_of_hook
 from bsf_jax.exchange.model_names import WITH_RMS_NORM, is_among
-from bsf_jax.exchange.places import site_of_hook
 from bsf_jax.exchange.weights import check_options
 from bsf_jax.formats import files
 from bsf_jax.formats.site import Site, delimiters_in

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from bsf_jax.exchange.places import not_a_site, site_of_hook
+from bsf_jax.exchange.hooks import not_a_site, site_of_hook
 from bsf_jax.exchange.weights import check_options, check_tensors, read_weights, to_record
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.dictionary import DictionaryRecord

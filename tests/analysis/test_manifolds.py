@@ -8,9 +8,9 @@ from bsf_jax import left_out
 from bsf_jax.analysis import FAMILIES, Curve, Family, discover_manifolds, find_manifold, load_family
 from bsf_jax.analysis.manifolds.families import find_family
 from bsf_jax.cli import manifolds as command
+from bsf_jax.codes import Codes
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.codes import PackedCodes
-from bsf_jax.formats.token_codes import Codes
 from tests.helpers import random_dictionary
 from tests.planted_text import CLUSTERS, LINE, RING, planted_text
 

@@ -9,7 +9,7 @@ import pickle
 import re
 import threading
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
 import safetensors.numpy
