@@ -63,7 +63,7 @@ class Prepared:
         return map(self._clean, self._raw(size, count))
 
     def held_out(self):
-        return self._clean(read_held_out(self._evaluation, FIELDS["eval.tokens"].default).activations)
+        return self._clean(read_held_out(self._evaluation, FIELDS["eval.tokens"].default))
 
     def _raw(self, size, count):
         buffer_tokens = shuffle_tokens(default_config(), self.source.width, reuse=1)

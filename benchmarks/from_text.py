@@ -75,7 +75,7 @@ def _test_activations(model, layer, text, tokens):
     from bsf_jax.data.stream import TextStream
 
     split = whole(TextStream(model, layer, text, MAX_TOKENS, CONTEXT_LENGTH))
-    x = read_held_out(split, tokens).activations.astype(np.float32)
+    x = read_held_out(split, tokens).astype(np.float32)
     return x[fit_normalization(x, FIELDS["data.max_norm_ratio"].default).keeps(x)]
 
 

@@ -1,23 +1,14 @@
 """The tokens that a run is judged on, from documents that it does not train on."""
 
-import dataclasses
-
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
-from bsf_jax.data.sources import BY_HASH, Source, Split, whole
+from bsf_jax.data.sources import BY_HASH, Rows, Source, Split, whole
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.windows import edges_of
 
 _LARGEST_SHARE = 0.1
 _FEWEST_TOKENS = 128  # a score on fewer would mean little
-
-
-@dataclasses.dataclass(frozen=True)
-class HeldOut:
-    """A sample of held-out activations."""
-
-    activations: Float[np.ndarray, "N d"]
 
 
 def hold_out(source: Source, tokens: int, by_hash: bool = True) -> tuple[Split, Split]:
@@ -88,7 +79,6 @@ def sample_chunks(split: Split, tokens: int) -> Int[np.ndarray, " n"]:
     return split.chunks[order[: np.searchsorted(np.cumsum(lengths[order]), tokens) + 1]]
 
 
-def read_held_out(split: Split, tokens: int) -> HeldOut:
+def read_held_out(split: Split, tokens: int) -> Rows:
     """Reads a sample of up to `tokens` tokens from a split."""
-    chunks = sample_chunks(split, tokens)
-    return HeldOut(split.source.read(chunks)[:tokens])
+    return split.source.read(sample_chunks(split, tokens))[:tokens]

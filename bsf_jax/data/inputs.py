@@ -17,9 +17,9 @@ from bsf_jax.config import MAX_TOKENS, split_paths
 from bsf_jax.corpus.hashes import NOTHING
 from bsf_jax.data.array_sites import at_site, declared_site
 from bsf_jax.data.earlier_releases import unrecorded_training_part
-from bsf_jax.data.held_out import HeldOut, check_separate, hold_out, read_held_out, rest_of
+from bsf_jax.data.held_out import check_separate, hold_out, read_held_out, rest_of
 from bsf_jax.data.models import open_model
-from bsf_jax.data.sources import BY_HASH, Source, Split, open_source, whole
+from bsf_jax.data.sources import BY_HASH, Rows, Source, Split, open_source, whole
 from bsf_jax.data.trained_on import hashes_of, unseen_part
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn
@@ -40,10 +40,15 @@ class Inputs:
     eval_tokens: int
 
     @property
+    def source(self) -> Source:
+        """The source of the training part."""
+        return self.training.source
+
+    @property
     def sources(self) -> dict[str, Source]:
         """The sources, under `data`, and under `eval` if the evaluation has one of its own."""
-        sources = {"data": self.training.source}
-        if self.evaluation and self.evaluation.source is not self.training.source:
+        sources = {"data": self.source}
+        if self.evaluation and self.evaluation.source is not self.source:
             sources["eval"] = self.evaluation.source
         return sources
 
@@ -59,7 +64,7 @@ class Inputs:
 
     def at(self, layer: int, site: str) -> "Inputs":
         """Returns the same parts of the same tokens, at another place."""
-        source = self.training.source.at(layer, site)
+        source = self.source.at(layer, site)
         evaluation = self.evaluation
         if other := self.sources.get("eval"):
             check_separate(source, other)
@@ -68,7 +73,7 @@ class Inputs:
         return Inputs(self.training._replace(source=source), evaluation, self.eval_tokens)
 
     @functools.cached_property
-    def held_out(self) -> HeldOut | None:
+    def held_out(self) -> Rows | None:
         """The sample that the run is evaluated on."""
         return read_held_out(self.evaluation, self.eval_tokens) if self.evaluation else None
 

@@ -117,7 +117,7 @@ def shared_mask(dictionaries: Sequence[Dictionary], split: Split) -> Normalizati
 
 def fit_to(split: Split) -> Normalization:
     """Fits a mean, a scale and a mask to a sample of the split, as training does by default."""
-    sample = read_held_out(split, STATISTICS_TOKENS).activations
+    sample = read_held_out(split, STATISTICS_TOKENS)
     return fit_normalization(sample, float(FIELDS["data.max_norm_ratio"].default))
 
 

@@ -1,11 +1,16 @@
 """The settings that follow from the dictionary, the data and the run's length, unless the config gives them."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
 from bsf_jax.formats.paths import is_remote
+from bsf_jax.training import footprint
+from bsf_jax.training.build import sizes_of
+
+if TYPE_CHECKING:
+    from bsf_jax.lm import LanguageModel
 
 _BUCKET_READ_BYTES = 2**22
 _BUFFER_BYTES = 2**30
@@ -13,6 +18,10 @@ _REUSED_BUFFER_BYTES = 2**31
 _LEAST_WINDOWS = 1024  # in a buffer, as in the smallest one at a context of 128
 _LONG_CONTEXT_BUFFER_BYTES = 2**32
 _WARM_START_SHARE = 0.1  # of the usual learning rate, which would undo what the dictionary has learnt
+# docs/data.md has the measurements behind the limits of reuse.
+_MOST_REUSE = 4
+_MOST_BUFFERS = 2  # reusing each of many buffers in turn is no better than using it once
+_LEAST_FIRINGS = 2  # of an average block in one buffer, for each dimension of the data
 
 
 def derive_settings(
@@ -20,7 +29,7 @@ def derive_settings(
 ) -> dict[str, Any]:
     """Returns a value for each setting that may be left at 0. None depends on the hardware.
 
-    `reuse` stands in for a `data.reuse` of 0. For a stream, it comes from `training.reuse`.
+    `reuse` stands in for a `data.reuse` of 0. For a stream, it comes from `default_reuse`.
     `context_length` is that of saved activations, if they have one.
     """
     reuse = config.data.reuse or reuse
@@ -56,6 +65,26 @@ def shuffle_tokens(config: ConfigDict, width: int, reuse: int, context_length: i
     if reuse > 1:  # the more tokens lie between two uses of one, the less it is overfitted
         tokens = max(tokens, min(_REUSED_BUFFER_BYTES // (2 * width), 2**20))
     return min(tokens, 2**26)
+
+
+def default_reuse(config: ConfigDict, model: "LanguageModel") -> int:
+    """Returns how many times a run should train on each activation, since this model takes long to compute them.
+
+    It follows from sizes alone, never from timing or hardware.
+    """
+    if config.train.start_from:  # it is meant to fit new text, and reuse was measured only from a random start
+        return 1
+    sizes = sizes_of(config, model.width)
+    _, model_operations = model.cost(config.data.layer, 1, config.data.context_length)
+    # Each further use gains less than the one before, so the count grows more slowly than the model's cost.
+    worthwhile = round(math.sqrt(model_operations / footprint.sparse_operations_per_token(sizes)))
+    for reuse in range(min(worthwhile, _MOST_REUSE), 1, -1):
+        tokens = config.train.tokens // reuse
+        buffers = math.ceil(tokens / shuffle_tokens(config, sizes.width, reuse))
+        firings = tokens / max(1, buffers) * sizes.k / sizes.num_blocks
+        if buffers <= _MOST_BUFFERS and firings >= _LEAST_FIRINGS * sizes.width:
+            return reuse
+    return 1
 
 
 def _read_tokens(config: ConfigDict, width: int) -> int:

@@ -101,7 +101,7 @@ def _final_metrics(
     if trainer.sizes.kind.rule.cut == "threshold":  # its k is only a target
         measured = evaluation
         if not measured:
-            measured = evaluate_state(trainer, state, read_held_out(inputs.training, _MEASURED_TOKENS).activations)
+            measured = evaluate_state(trainer, state, read_held_out(inputs.training, _MEASURED_TOKENS))
         active_blocks = measured.metrics["eval_active_blocks"]
     metrics = {
         "step": trainer.steps,

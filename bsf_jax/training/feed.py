@@ -1,67 +1,93 @@
 """The batches that runs share, and the statistics by which they are centred, scaled and masked."""
 
 import contextlib
-import functools
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
-from bsf_jax.data.inputs import Inputs
 from bsf_jax.data.order import Order
 from bsf_jax.data.pipeline import batches
-from bsf_jax.data.sources import Split
+from bsf_jax.data.sources import Source, Split
 from bsf_jax.devices.mesh import batch_sharding
 from bsf_jax.formats.normalization import STATISTICS_TOKENS, Normalization, fit_normalization
 
 _log = logging.getLogger(__name__)
 _MOST_SINKS = 0.05  # the largest share of tokens that may plausibly be attention sinks
 
+Activations = dict[Source, Float[Array, "B d"]]  # of one step's tokens, at each place
+
 
 class Feed:
-    """Reads the data once for all runs. `config` has its derived settings, and `resources` closes the readers."""
+    """Reads the data once for all runs, at every place that one of them reads or writes.
 
-    def __init__(self, config: ConfigDict, inputs: Inputs, mesh: Mesh, resources: contextlib.ExitStack):
-        self.inputs = inputs
+    Args:
+        config: That of any of the runs, with its derived settings.
+        training: The part of the data to train on.
+        sources: The same tokens as `training` has, at each place.
+        mesh: The devices to put the batches on.
+        resources: It closes the readers.
+    """
+
+    def __init__(
+        self,
+        config: ConfigDict,
+        training: Split,
+        sources: Sequence[Source],
+        mesh: Mesh,
+        resources: contextlib.ExitStack,
+    ):
         self.mesh = mesh
         self._config = config
+        self._training = training
+        self._sources = list(dict.fromkeys(sources))
         self._resources = resources
-        self._from_first_step: Iterator[Array] | None = None
+        self._first: list[Activations] = []  # the batches of the samples, which are trained on too, and not read twice
+        self._rest: Iterator[Activations] = iter(())
+        self._normalizations: dict[Source, Normalization] = {}
 
-    @functools.cached_property
-    def sample(self) -> tuple[Normalization, Float[Array, "N d"]]:
-        """The statistics of the first batches, and their tokens. They are also trained on, and not read twice."""
-        source = self._open(first_step=1)
-        first = list(itertools.islice(source, -(-STATISTICS_TOKENS // self._config.train.batch_size)))
-        self._from_first_step = itertools.chain(first, source)
-        sample = np.concatenate([multihost_utils.process_allgather(batch, tiled=True) for batch in first])
-        normalization = fit_normalization(sample, self._config.data.max_norm_ratio)
-        _report_mask(normalization, sample)
-        return normalization, jnp.concatenate(first)
+    def sample(self, source: Source) -> tuple[Normalization, Float[Array, "N d"]]:
+        """Returns the statistics of the first batches at one place, and their activations."""
+        if not self._first:
+            self._rest = self._open(first_step=1)
+            self._first = list(itertools.islice(self._rest, -(-STATISTICS_TOKENS // self._config.train.batch_size)))
+        first = [activations[source] for activations in self._first]
+        if source not in self._normalizations:
+            sample = np.concatenate([multihost_utils.process_allgather(batch, tiled=True) for batch in first])
+            self._normalizations[source] = fit_normalization(sample, self._config.data.max_norm_ratio)
+            _report_mask(self._normalizations[source], sample)
+        return self._normalizations[source], jnp.concatenate(first)
 
-    def batches(self, first_step: int) -> Iterator[tuple[int, Float[Array, "B d"]]]:
-        """Returns each step, counted from 1, with its batch. It is called once."""
-        vars(self).pop("sample", None)  # frees its memory on the devices
-        if first_step == 1 and self._from_first_step:
-            return enumerate(self._from_first_step, start=1)
+    def steps(self, first_step: int) -> Iterator[tuple[int, Activations]]:
+        """Returns each step, counted from 1, with its activations. It is called once."""
+        if first_step == 1 and self._first:
+            return enumerate(itertools.chain(self._first, self._rest), start=1)
         return enumerate(self._open(first_step), start=first_step)
 
-    def _open(self, first_step: int) -> Iterator[Array]:
+    def _open(self, first_step: int) -> Iterator[Activations]:
         config = self._config
-        data = self.inputs.training
         batch_size = config.train.batch_size
-        steps = config.train.tokens // batch_size
-        order = order_of(config, data.chunk_lengths)
-        _report_use(config, data, order)
-        sharding = batch_sharding(self.mesh, batch_size)
-        source = batches([data.source], data.chunks, order, range(first_step - 1, steps), sharding)
-        return (batch for (batch,) in self._resources.enter_context(contextlib.closing(source)))
+        order = Order(
+            self._training.chunk_lengths,
+            seed=config.seed,
+            batch_size=batch_size,
+            buffer_tokens=config.data.shuffle_tokens,
+            run_tokens=config.data.read_tokens,
+            reuse=config.data.reuse,
+            # A run that reuses reads only what it needs, so that its last buffer is served as often as the others.
+            most_tokens=tokens_to_read(config) if config.data.reuse > 1 else None,
+        )
+        steps = range(first_step - 1, config.train.tokens // batch_size)
+        _report_use(config, self._training, steps.stop / order.steps_per_epoch)
+        by_step = batches(self._sources, self._training.chunks, order, steps, batch_sharding(self.mesh, batch_size))
+        self._resources.callback(by_step.close)
+        return (dict(zip(self._sources, arrays, strict=True)) for arrays in by_step)
 
 
 def tokens_to_read(config: ConfigDict) -> int:
@@ -70,28 +96,10 @@ def tokens_to_read(config: ConfigDict) -> int:
     return -(-steps // config.data.reuse) * config.train.batch_size
 
 
-def order_of(config: ConfigDict, chunk_lengths: Int[np.ndarray, " chunks"]) -> Order:
-    """Returns the order of a run's tokens. `config` has its derived settings."""
-    data = config.data
-    # A run that reuses reads only what it needs, so that its last buffer is served as often as the others.
-    most_tokens = tokens_to_read(config) if data.reuse > 1 else None
-    return Order(
-        chunk_lengths,
-        seed=config.seed,
-        batch_size=config.train.batch_size,
-        buffer_tokens=data.shuffle_tokens,
-        run_tokens=data.read_tokens,
-        reuse=data.reuse,
-        most_tokens=most_tokens,
-    )
-
-
-def _report_use(config: ConfigDict, data: Split, order: Order) -> None:
+def _report_use(config: ConfigDict, data: Split, epochs: float) -> None:
     reuse = config.data.reuse
-    steps = config.train.tokens // config.train.batch_size
-    if steps > order.steps_per_epoch:
-        passes = reuse * steps / order.steps_per_epoch
-        _log.info(f"The data has {data.tokens:,} tokens to train on, so the run makes {passes:.2f} passes.")
+    if epochs > 1:
+        _log.info(f"The data has {data.tokens:,} tokens to train on, so the run makes {reuse * epochs:.2f} passes.")
     if reuse > 1 or data.source.model:
         gets = "computes the activations of" if data.source.model else "reads"
         times = f"{reuse} times" if reuse > 1 else "once"
@@ -100,12 +108,12 @@ def _report_use(config: ConfigDict, data: Split, order: Order) -> None:
 
 def _report_mask(normalization: Normalization, sample: Float[np.ndarray, "N d"]) -> None:
     with np.errstate(over="ignore"):
-        kept = normalization.keeps(sample.astype(np.float32))
+        is_masked = ~normalization.keeps(sample.astype(np.float32))
     _log.info(
         f"Masking tokens whose norm is 0 or over {normalization.max_norm:.4g}: "
-        f"{1 - kept.mean():.2%} of the first {len(sample):,}."
+        f"{is_masked.mean():.2%} of the first {len(sample):,}."
     )
-    if (sample.any(1) & ~kept).mean() > _MOST_SINKS:
+    if (sample.any(1) & is_masked).mean() > _MOST_SINKS:
         _log.warning(
             "That is more than attention sinks account for. If the data's files differ in scale, rescale them. "
             "To train on the larger norms as they are, raise data.max_norm_ratio."

@@ -1,15 +1,17 @@
 """The training loop. Each batch is read once, and given to every run that trains on it."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from bsf_jax.config import checked
 from bsf_jax.data.batch import Batch
 from bsf_jax.formats.paths import PathLike
-from bsf_jax.training.cohort import Cohort, Outcome
+from bsf_jax.jobs.lease import Lease
 from bsf_jax.training.export import Result
-from bsf_jax.training.run import Run
+from bsf_jax.training.run import Outcome, Run, going_on
 from bsf_jax.training.start import start_runs
 from bsf_jax.training.stopping import StopRequests
 
@@ -48,27 +50,31 @@ def train_together(configs: Mapping[Any, ConfigDict]) -> list[Outcome]:
 
     Args:
         configs: Each run's config, by its workdir. They must agree on the data, the seed, the batches and the mesh.
+            Runs that stream may differ in their layer and site. One pass of the model then feeds them all.
 
     Returns:
         For each workdir in order, its `Result`, or the error that ended it.
     """
-    with Cohort(configs) as cohort:
-        feed, runs = start_runs(configs, cohort)
-        if feed:
-            first_step = 1 + min(run.step for run in runs.values())
-            with StopRequests(feed.mesh, {workdir: run.lease for workdir, run in runs.items()}) as stop_requests:
-                for step, batch in feed.batches(first_step):
+    with contextlib.ExitStack() as resources:
+        runs = [Run(checked(config), workdir, resources) for workdir, config in configs.items()]
+        if feed := start_runs(runs, resources):
+            first_step = 1 + min(run.step for run in going_on(runs))
+            leases: dict[PathLike, Lease] = {run.folder: run.lease for run in going_on(runs)}
+            with StopRequests(feed.mesh, leases) as stop_requests:
+                for step, activations in feed.steps(first_step):
                     stops = stop_requests.poll()
-                    for workdir, run in cohort.remaining(runs):
-                        with cohort.isolating(workdir):
+                    for run in going_on(runs):
+                        with run.failing_alone():
                             if run.step < step:  # a resumed run may be ahead of the others
-                                _advance(run, Batch(batch))
-                            if (stop := stops[workdir]) and not run.is_at_end:
+                                _advance(run, run.batch_of(activations))
+                            if (stop := stops[run.folder]) and not run.is_at_end:
                                 run.save_and_raise(stop)
-                    if all(run.is_at_end for _, run in cohort.remaining(runs)):
+                    if all(run.is_at_end for run in going_on(runs)):
                         break
-                cohort.map(Run.finish, runs)
-    return cohort.outcomes
+                for run in going_on(runs):
+                    with run.failing_alone():
+                        run.end(run.export())
+    return [run.outcome for run in runs if run.outcome]
 
 
 def _advance(run: Run, batch: Batch) -> None:
@@ -91,4 +97,5 @@ def _advance(run: Run, batch: Batch) -> None:
         run.write_snapshot()
     if run.save_timer.is_due(run.step) or run.is_at_end or run.step % config.checkpoint.every_steps == 0:
         run.save()
-    run.raise_background_errors()
+    run.lease.check_held()  # another job may have taken the workdir
+    run.checkpoints.raise_if_failed()

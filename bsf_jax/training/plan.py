@@ -22,9 +22,8 @@ from bsf_jax.kernels.choice import Hardware, choose
 from bsf_jax.readers.arrays import Arrays
 from bsf_jax.training import footprint, warm_start
 from bsf_jax.training.build import sizes_of
-from bsf_jax.training.defaults import derive_settings
+from bsf_jax.training.defaults import default_reuse, derive_settings
 from bsf_jax.training.feed import tokens_to_read
-from bsf_jax.training.reuse import default_reuse
 
 if TYPE_CHECKING:
     from bsf_jax.lm import LanguageModel

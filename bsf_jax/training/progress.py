@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import sys
 import time
@@ -14,14 +15,15 @@ from tqdm import tqdm
 
 from bsf_jax.devices import hosts
 from bsf_jax.errors import BsfError
+from bsf_jax.formats import files
 from bsf_jax.jobs.lease import Lease
-from bsf_jax.jobs.workdir import Workdir
-from bsf_jax.training.masking import MaskedCount
+from bsf_jax.jobs.workdir import MASKED_COUNTS, Workdir
 from bsf_jax.training.metrics import MetricsLog
 from bsf_jax.training.state import StepSums
 from bsf_jax.training.wandb import open_wandb
 
 STEPS_IN_FLIGHT = 2  # the host reads a step's results this many steps later, so that the devices never wait for it
+_STEPS_REMEMBERED = 1000  # with their counts of masked tokens. No run keeps so many checkpoints.
 
 
 def diverged(step: int, symptom: str) -> BsfError:
@@ -37,7 +39,6 @@ class Progress:
     def __init__(
         self, config: ConfigDict, steps: range, workdir: Workdir, lease: Lease, resources: contextlib.ExitStack
     ):
-        self.masked = MaskedCount(workdir.folder, steps.start)
         self._batch_size = config.train.batch_size
         self._log_every = config.log.every_steps
         self._steps = steps
@@ -48,8 +49,12 @@ class Progress:
         self._unlogged: list[StepSums] = []
         self._logged_at = time.perf_counter()
         self._recent_times: collections.deque[tuple[int, float]] = collections.deque(maxlen=100)
-        self._bar: Any = None
         self._log: MetricsLog | None = None  # only the first host has one
+
+        # The counts of masked tokens and of all tokens are saved with each checkpoint. Version 0.1 saved none.
+        self._counts_path = workdir.folder / MASKED_COUNTS
+        self._saved_counts = files.read_json(self._counts_path) if steps.start and self._counts_path.exists() else {}
+        self._masked, self._tokens = self._saved_counts.get(str(steps.start), (0, 0))
 
         def open_log() -> None:
             send_to_wandb = open_wandb(config, workdir, resources)
@@ -58,10 +63,13 @@ class Progress:
         hosts.on_first(open_log)
         lease.report(step=steps.start, steps=steps.stop)
 
+    @property
+    def masked_share(self) -> float:
+        """The share of the training tokens that the mask left out, over all of the run's starts."""
+        return self._masked / max(1, self._tokens)
+
     def add(self, step: int, sums: StepSums) -> None:
         """Takes a step's results, without waiting for them. `step` is counted from 1."""
-        if self._bar is None:  # an earlier bar would have the messages of start-up written over it
-            self._bar = self._resources.enter_context(self._open_bar())
         self._pending.append((step, sums))
         self.catch_up(STEPS_IN_FLIGHT)
 
@@ -79,10 +87,13 @@ class Progress:
         """Stores what a run that resumes from this step will need."""
         if self._log:
             self._log.publish()
-            self.masked.save(step)
+            self._saved_counts[str(step)] = self._masked, self._tokens
+            files.write_json(self._counts_path, dict(list(self._saved_counts.items())[-_STEPS_REMEMBERED:]))
 
-    def _open_bar(self) -> tqdm:
-        return tqdm(
+    @functools.cached_property
+    def _bar(self) -> tqdm:
+        """It opens after the first step. An earlier bar would have the messages of start-up written over it."""
+        bar = tqdm(
             desc=f"Training {self._name}",
             initial=self._steps.start * self._batch_size,
             total=self._steps.stop * self._batch_size,
@@ -91,12 +102,14 @@ class Progress:
             smoothing=0.01,  # a stream delivers its batches in bursts
             mininterval=0.2 if sys.stderr.isatty() else 10,
         )
+        return self._resources.enter_context(bar)
 
     def _take(self, step: int, sums: StepSums) -> None:
         if not math.isfinite(sums.error):
             raise diverged(step, f"the loss is {sums.error}")
         self._unlogged.append(sums)
-        self.masked.add(int(sums.tokens), self._batch_size)
+        self._masked += self._batch_size - int(sums.tokens)
+        self._tokens += self._batch_size
         if step % self._log_every == 0 or step == self._steps.stop:
             self._log_line(step)
         self._bar.update(self._batch_size)

@@ -71,7 +71,7 @@ def fit_to_data(config: ConfigDict, parent: Dictionary, data: Split) -> None:
     if parent.site and source.site and not parent.site.matches(source.site):
         _log.warning(f"{name} reads {parent.site.describe()}. This run moves it to {source.site.describe()}.")
     if not config.model.k:
-        x = read_held_out(data, _TOKENS_TO_COUNT_ON).activations
+        x = read_held_out(data, _TOKENS_TO_COUNT_ON)
         active = (parent.encode(x[parent.keeps(x)]).blocks >= 0).sum(1)
         config.model.k = max(1, round(float(np.median(active)))) if len(active) else 1
 

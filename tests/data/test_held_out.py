@@ -26,7 +26,7 @@ def test_every_file_gives_its_share(tmp_path, shape):
     for file in range(4):
         save_numbered(tmp_path / f"{file}.npy", shape, first=100_000 * file)
     training, evaluation = hold_out(open_source([tmp_path]), 8192)
-    files = read_held_out(evaluation, 8192).activations[:, 0] // 100_000
+    files = read_held_out(evaluation, 8192)[:, 0] // 100_000
     np.testing.assert_allclose(np.bincount(files.astype(int)) / 8192, 0.25, atol=0.05)
     assert sorted([*numbers_in(training), *numbers_in(evaluation)]) == list(range(400_000))
 

@@ -61,7 +61,7 @@ def test_an_epoch_of_arrays_has_every_row_but_those_held_out(tmp_path):
     order = Order(training.chunk_lengths, 0, 64, 1000)
     sharding = NamedSharding(make_mesh(4, 1, 1), BY_TOKEN)
     epoch = (x for (x,) in batches([training.source], training.chunks, order, range(order.steps_per_epoch), sharding))
-    rows = np.concatenate([*epoch, read_held_out(evaluation, 640).activations])
+    rows = np.concatenate([*epoch, read_held_out(evaluation, 640)])
     assert sorted(rows[:, 0]) == list(range(6400))
 
 
@@ -73,7 +73,7 @@ def test_held_out_documents_are_not_trained_on(store, tokens):
     assert training.tokens + evaluation.tokens == store.contents.tokens
     assert min(tokens, store.contents.tokens / 10) <= evaluation.tokens < store.contents.tokens / 7
     held_out = read_held_out(evaluation, tokens)
-    assert len(held_out.activations) == min(tokens, evaluation.tokens)
+    assert len(held_out) == min(tokens, evaluation.tokens)
 
 
 def test_copies_of_a_document_stay_on_one_side(tiny_gpt2, texts, tmp_path):
