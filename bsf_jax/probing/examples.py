@@ -80,8 +80,7 @@ def encode_examples(
     whole_windows = has_long_prompts(dictionary, answers)
     batches_of_codes = []  # in each dictionary
     residuals = []
-    text_ids: dict[str, int] = {}  # for the control that looks labels up; spans with the same text share an id too
-    example_ids = []
+    texts = []
     token_codes = []
     tokens = []
     for encoded in encode_answers(dictionary, model, answers, whole_windows):
@@ -96,8 +95,7 @@ def encode_examples(
             rows = np.array(spans, int).ravel()
             batches_of_codes.append([rows_of(codes, rows) for codes in in_each])
             residuals.append(encoded.residuals[rows])
-        texts = ("".join(encoded.tokens[row] for row in span).strip() for span in spans)
-        example_ids += [text_ids.setdefault(text, len(text_ids)) for text in texts]
+        texts += ["".join(encoded.tokens[row] for row in span).strip() for span in spans]
         token_codes.append(encoded.codes)
         tokens += encoded.tokens
 
@@ -108,9 +106,11 @@ def encode_examples(
             f"{outlying:,} of the {len(x):,} tokens that are read have an outlying norm, as an attention "
             "sink has. The dictionary was not trained on such tokens, so --pool may score higher."
         )
+    # For the control that looks labels up, examples with the same text share an id, even if they are spans.
+    _, text_ids = np.unique(np.array(texts, object), return_inverse=True)
     data = LabelledTokens(
         dictionary=dictionary,
-        codes=dataclasses.replace(codes, token_ids=np.array(example_ids, int)),
+        codes=dataclasses.replace(codes, token_ids=text_ids),
         labels=labels,
         groups=groups[codes.document_ids],
         positions=codes.positions,

@@ -3,16 +3,16 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from bsf_jax import left_out
 from bsf_jax.analysis import Dictionary, Probe, compare_probes
 from bsf_jax.analysis.probing.features import SparseUnits
 from bsf_jax.analysis.probing.pooling import pool, rows_of
+from bsf_jax.analysis.probing.results import named_blocks
 from bsf_jax.errors import BsfError
 from bsf_jax.lm import LanguageModel
 from bsf_jax.probing.answers import align, encode_answers
@@ -55,16 +55,24 @@ def fit_probes(
     examples = encode_examples(dictionary, model, labelled, reading, [sae] if sae else [])
     data = dataclasses.replace(examples.data, sae=(sae, examples.other_codes[0]) if sae else None)
 
-    result = compare_probes(data, units, seed, _by_file(examples))
+    paths = [each.answer.origin.rpartition(":")[0] for each in examples.answers]
+    files, file_of_answer = np.unique(paths, return_inverse=True)
+    by_file = {str(file): file_of_answer[data.codes.document_ids] == i for i, file in enumerate(files)}
+    result = compare_probes(data, units, seed, by_file if len(files) > 1 else None)
     result |= {
         "label": labelled.field,
         "last_token": reading == "last_token",
         "pooled": reading == "pooled",
         "whole_windows": examples.whole_windows,
-        "labels": _counts(labelled, examples),
+        "labels": {
+            "files": list(by_file),
+            "answers": len(examples.answers),
+            "groups": len(np.unique(data.groups)),
+            "has_spans": labelled.has_spans,
+        },
     }
     probe = Probe(dictionary, result)
-    test_answers = np.unique(examples.data.codes.document_ids[examples.data.in_test(seed)])
+    test_answers = np.unique(data.codes.document_ids[data.in_test(seed)])
     passages = _what_blocks_fire_on(probe, examples, test_answers)
     if concept.kind == "two_classes":
         passages["answers"] = _sample_answers(probe, examples, test_answers, seed)
@@ -103,31 +111,6 @@ def _what_is_probed(concept: Concept) -> str:
     return f"The labels are read as a number, with {len(values):,} values from {values[0]:g} to {values[-1]:g}."
 
 
-def _by_file(examples: Examples) -> dict[str, Bool[np.ndarray, " N"]]:
-    """Returns a mask over the examples for each file, if there are several."""
-    paths = [each.answer.origin.rpartition(":")[0] for each in examples.answers]
-    files, file_of_answer = np.unique(paths, return_inverse=True)
-    if len(files) == 1:
-        return {}
-    file_of_example = file_of_answer[examples.data.codes.document_ids]
-    return {str(name): file_of_example == i for i, name in enumerate(files)}
-
-
-def _counts(labelled: Labelled, examples: Examples) -> dict[str, Any]:
-    answers = examples.answers
-    unplaced = labelled.unplaced + [each.answer.origin for each in answers for span in each.spans if not len(span)]
-    return {
-        "files": sorted({each.answer.origin.rpartition(":")[0] for each in answers}),
-        "answers": len(answers),
-        "groups": len({each.answer.group for each in answers}),
-        "unannotated": labelled.unannotated,
-        "has_spans": labelled.has_spans,
-        "spans": sum(len(each.spans) for each in answers) + len(labelled.unplaced),
-        "unplaced": len(unplaced),
-        "unplaced_in": sorted(set(unplaced)),
-    }
-
-
 def _sample_answers(
     probe: Probe, examples: Examples, test_answers: Int[np.ndarray, " n"], seed: int
 ) -> list[dict[str, Any]]:
@@ -149,11 +132,12 @@ def _sample_answers(
 def _what_blocks_fire_on(probe: Probe, examples: Examples, test_answers: Int[np.ndarray, " n"]) -> dict[str, Any]:
     """Returns each block's `top_tokens` in the test answers, and `examples` of them with the text before."""
     codes = examples.token_codes
+    tokens = examples.tokens
     rows = np.flatnonzero(np.isin(codes.document_ids, test_answers))
     units = SparseUnits.of_codes(codes, len(probe.dictionary.frames), rows)
     top_tokens = {}
     passages = {}
-    for block in probe.named_blocks:
+    for block in named_blocks(probe.comparison):
         places, coordinates = units.block(block)
         norms = np.linalg.norm(coordinates @ probe.dictionary.stretches[block], axis=1)
         strongest_first = np.argsort(-norms)
@@ -161,18 +145,16 @@ def _what_blocks_fire_on(probe: Probe, examples: Examples, test_answers: Int[np.
 
         energies: dict[str, float] = collections.defaultdict(float)
         for row, norm in zip(strongest_rows[:_STRONGEST_FIRINGS], norms[strongest_first], strict=False):
-            energies[examples.tokens[row]] += norm**2
+            energies[tokens[row]] += norm**2
         top_tokens[str(block)] = sorted(energies, key=energies.__getitem__, reverse=True)[:_TOP_TOKENS]
 
         _, first_of_each_answer = np.unique(codes.document_ids[strongest_rows], return_index=True)
         shown_rows = strongest_rows[np.sort(first_of_each_answer)[:_SHOWN_PASSAGES]]
-        passages[str(block)] = [_passage(examples.tokens, row, codes.positions[row]) for row in shown_rows]
+        starts = shown_rows - np.minimum(_TOKENS_BEFORE, codes.positions[shown_rows])
+        passages[str(block)] = [
+            ["".join(tokens[start:row]), tokens[row]] for start, row in zip(starts, shown_rows, strict=True)
+        ]
     return {"top_tokens": top_tokens, "examples": passages}
-
-
-def _passage(tokens: Sequence[str], row: int, position: int) -> list[str]:
-    """Returns the text before a token, and the token."""
-    return ["".join(tokens[row - min(_TOKENS_BEFORE, position) : row]), tokens[row]]
 
 
 def _plain(scores: np.ndarray) -> list[Any]:

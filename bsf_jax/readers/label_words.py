@@ -113,7 +113,7 @@ def as_word(label: Any) -> str:
     if label is None or label != label:  # NaN is not equal to itself
         return ""
     word = _normalised(str(label))
-    if re.fullmatch(r"[-+]?\d\.\d+e[-+]\d\d", word):  # as NumPy saves numbers
+    if re.fullmatch(r"[-+]?\d(\.\d+)?e[-+]\d\d", word):  # as NumPy and spreadsheets save numbers
         word = str(float(word))
     if whole := re.fullmatch(r"\+?(-?\d+)(\.(?!000$)0*)?", word):
         return whole[1]

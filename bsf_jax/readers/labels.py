@@ -1,7 +1,6 @@
 """Reads files of labels into texts with labelled spans. A label for a whole text is a span that covers it."""
 
 import collections
-import dataclasses
 import logging
 import math
 import numbers
@@ -45,16 +44,13 @@ class Answer(NamedTuple):
     origin: str  # file name and line
 
 
-@dataclasses.dataclass
-class Labelled:
+class Labelled(NamedTuple):
     """All that some files of labels hold."""
 
     concept: Concept
     field: str  # the name of the labels' field
     has_spans: bool  # labels mark spans inside texts, and not only whole texts
-    answers: list[Answer] = dataclasses.field(default_factory=list)
-    unplaced: list[str] = dataclasses.field(default_factory=list)  # the origin of each span that is not in its answer
-    unannotated: int = 0
+    answers: list[Answer]
 
 
 class _Row(NamedTuple):
@@ -102,9 +98,7 @@ def read_labels(
         raise BsfError(f"There is no labelled text in {listed([str(pattern) for pattern in patterns])}.")
     has_spans = not all(row.is_whole for row in rows)
     concept = label_words.choose_concept(usages, stated, has_spans)
-    labelled = Labelled(concept, "label" if has_spans else rows[0].field, has_spans)
-    _add_answers(rows, labelled, missing)
-    return labelled
+    return Labelled(concept, "label" if has_spans else rows[0].field, has_spans, _answers(rows, concept, missing))
 
 
 def as_prompt(prompt: str | None) -> Messages:
@@ -146,7 +140,7 @@ def _read_file(path: Path, short_name: str, named: Fields) -> list[_Row]:
             group = str(values[fields.group]).strip().lower()
         answer = Answer(before, text, [], group, f"{short_name}:{line}")
         rows.append(_Row(answer, marks, read is label_records.read_whole_text, fields.label, record.where))
-    if suffix_of(path) in records.DELIMITED:
+    if suffix_of(path) in (*records.DELIMITED, *records.COLUMNAR):
         _refuse_summaries([row for row in rows if row.is_whole and row.answer.text])
     return rows
 
@@ -229,36 +223,34 @@ def _usages(rows: Sequence[_Row]) -> dict[str, Usage]:
     return usages
 
 
-def _add_answers(rows: Sequence[_Row], labelled: Labelled, missing: set[str]) -> None:
+def _answers(rows: Sequence[_Row], concept: Concept, missing: set[str]) -> list[Answer]:
     """Gives each span its label, and counts what is left out."""
+    answers = []
     moved = []
     with left_out.Counts() as omitted:
         for answer, marks, is_whole, *_ in rows:
-            if marks is not None and not answer.text.strip():
-                omitted.add("row", "no text", answer.origin)
+            if marks is None or not answer.text.strip():
+                omitted.add("row", _UNLABELLED if marks is None else "no text", answer.origin)
                 continue
-            if marks is None or (is_whole and as_word(marks[0].written) in missing):
-                labelled.unannotated += 1
-                omitted.add("row", _UNLABELLED, answer.origin)
-                continue
+            unit = "row" if is_whole else "span"
             for mark in marks:
                 word = as_word(mark.written)
-                label = labelled.concept.labels.get(word, LEFT_OUT)
+                label = concept.labels.get(word, LEFT_OUT)
                 if mark.place:
                     answer.spans.append(Span(*mark.place, label))
                 if word in missing:
-                    omitted.add("span", _UNLABELLED, answer.origin)
+                    omitted.add(unit, _UNLABELLED, answer.origin)
                 elif label == LEFT_OUT:
-                    omitted.add("row" if is_whole else "span", RARE_CLASS, f"{answer.origin} ({mark.written!r:.40})")
+                    omitted.add(unit, RARE_CLASS, f"{answer.origin} ({mark.written!r:.40})")
                 elif not mark.place:
-                    labelled.unplaced.append(answer.origin)
                     omitted.add("span", "not in the answer, or there twice with no offset", answer.origin)
                 elif mark.is_moved:
                     moved.append(answer.origin)
             if not is_whole or answer.spans[0].label != LEFT_OUT:
-                labelled.answers.append(answer)
+                answers.append(answer)
     if moved:
         _log.warning(
             f"Spans whose offsets point at other text than they quote: {len(moved):,}, the first in {moved[0]}. "
             "Each is placed at the nearest copy of its quote."
         )
+    return answers

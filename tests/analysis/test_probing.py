@@ -156,7 +156,7 @@ def test_the_command_finds_a_word_and_scores_new_text(run, trained, texts, tmp_p
             print(json.dumps({"answer": f"{text[:30]} qqq {text[30:50]} zzz", "spans": spans}), file=file)
     code, printed, _ = run("probe", trained, "--labels", tmp_path / "a.jsonl", "--out", tmp_path / "probe", "--json")
     result = json.loads(printed)
-    assert code == 0 and result["labels"]["unplaced"] == 60
+    assert code == 0 and [(each["count"], each["unit"]) for each in result["left_out"]] == [(60, "span")]
     assert result["auroc"]["dense"] > 0.95 and result["auroc"]["group_lasso"] > 0.8
     scored = json.loads(run("probe", tmp_path / "probe", "--score", "abc dead zzz", "--json")[1])
     assert "".join(scored["tokens"]) == "abc dead zzz" and len(scored["claims_only"]) == len(scored["tokens"])

@@ -82,10 +82,11 @@ def read(tmp_path, *records, **options):
 )
 def test_each_format(tmp_path, record, spans, unplaced):
     never_annotated = {key: value for key, value in record.items() if isinstance(value, str) or key == "conversation"}
-    labelled = read(tmp_path, record, never_annotated)
-    (answer,) = labelled.answers
+    with left_out.collecting() as omissions:
+        (answer,) = read(tmp_path, record, never_annotated).answers
     assert (answer.before, answer.text, answer.spans) == (ASKED, TEXT, spans)
-    assert (labelled.unplaced, labelled.unannotated) == (["a.jsonl:1"] * unplaced, 1)
+    counted = [(each.count, each.unit, each.first) for each in omissions]
+    assert counted == [(unplaced, "span", "a.jsonl:1")] * bool(unplaced) + [(1, "row", "a.jsonl:2")]
 
 
 def test_statements_as_people_save_them(tmp_path):
@@ -153,15 +154,16 @@ def test_labels_that_are_missing_are_counted(tmp_path):
     ],
 )
 def test_a_quote_is_trusted_above_its_offsets(tmp_path, span, place):
-    labelled = read(tmp_path, {"answer": "A party of art in 1911 and 1911.", "spans": [span | {"label": "NS"}]})
+    with left_out.collecting() as omissions:
+        labelled = read(tmp_path, {"answer": "A party of art in 1911 and 1911.", "spans": [span | {"label": "NS"}]})
     assert labelled.answers[0].spans == ([(*place, 2)] if place else [])
-    assert len(labelled.unplaced) == (place is None)
+    assert len(omissions) == (place is None)
 
 
 @pytest.mark.parametrize(
     ("labels", "positive", "classes", "name"),
     [
-        ([0, 1, "1.0", "0.000e+00"], None, [1, 2, 2, 1], "1"),
+        ([0, 1, "1.0", "0.000e+00", "1E+00"], None, [1, 2, 2, 1, 2], "1"),
         ([False, True], None, [1, 2], "true"),
         (["No", "YES"], None, [1, 2], "yes"),
         (["Supported", "NS", 1, 0], None, [1, 2, 1, 2], "0 or not supported"),
@@ -352,9 +354,10 @@ def test_whole_numbers_under_a_usual_name_are_an_amount(tmp_path):
     ],
 )
 def test_words_that_stand_for_a_missing_label(tmp_path, labels, no_label, classes):
-    labelled = with_labels(tmp_path, labels * 10, no_label=no_label)
+    with left_out.collecting() as omissions:
+        labelled = with_labels(tmp_path, labels * 10, no_label=no_label)
     assert labelled.concept.classes == classes
-    assert labelled.unannotated == 10 * (len(labels) - len(classes))
+    assert sum(each.count for each in omissions if "no label" in each.cause) == 10 * (len(labels) - len(classes))
 
 
 @pytest.mark.parametrize("place", [0, 5, 12])

@@ -78,12 +78,6 @@ class Probe:
         tasks = tasks_of(self.comparison).values()
         return sorted({block for task in tasks for probe in saved_probes(task) for block in probe["units"]})
 
-    @property
-    def named_blocks(self) -> list[int]:
-        """The blocks that the probe reads, and the others that its comparison names."""
-        listed = [row["block"] for row in self.comparison.get("blocks", [])]
-        return sorted({*self.blocks, *listed, *self.comparison.get("shared_blocks", [])})
-
     def keeps(self, x: Float[np.ndarray, "N d"]) -> Bool[np.ndarray, " N"]:
         """Says which rows of raw activations get a score: all but rows of zeros.
 

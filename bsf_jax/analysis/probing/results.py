@@ -88,6 +88,14 @@ def saved_probes(task: Comparison) -> list[dict[str, Any]]:
     return [holder["probe"] for holder in task.get("by_class", [task])]
 
 
+def named_blocks(comparison: Comparison) -> list[int]:
+    """Returns the blocks that the main probe reads, and the others that the tables name."""
+    blocks = {*comparison.get("shared_blocks", []), *(row["block"] for row in comparison.get("blocks", []))}
+    for task in tasks_of(comparison).values():
+        blocks.update(*(probe["units"] for probe in saved_probes(task)))
+    return sorted(blocks)
+
+
 def task_title(comparison: Comparison, task: str) -> str:
     """Returns what a task predicts, such as "'plural' against 'singular'"."""
     label = comparison.get("label", "label")
@@ -116,15 +124,14 @@ def tables_of(comparison: Comparison, name: str) -> list[Table]:
         title = "The blocks that group_lasso reads"
         return [scores, _blocks_table(comparison, title, blocks, _latching_notes(task["latching"]))]
     if "by_class" in task:
-        read = {block for probe in saved_probes(task) for block in probe["units"]} | {*task["shared_blocks"]}
         note = f"best_block reads block {task['block']}, and shared_blocks reads {_listed(task['shared_blocks'])}."
-        blocks = [{"block": block} for block in sorted(read)]
+        blocks = [{"block": block} for block in named_blocks(comparison)]
         return [scores, _classes_table(task), _blocks_table(comparison, "The blocks that are read", blocks, [note])]
     note = f"The best block is {task['block']}, and greedy_blocks reads {_listed(task['probe']['units'])}."
     return [scores, _blocks_table(comparison, "The best blocks in training", task["blocks"], [note])]
 
 
-def probe_meanings(comparison: Comparison, task: Comparison) -> dict[str, str]:
+def _probe_meanings(comparison: Comparison, task: Comparison) -> dict[str, str]:
     """Returns what each of a task's probes reads."""
     units = comparison["units"]
     example = example_noun(comparison)
@@ -164,7 +171,7 @@ def _scores_table(comparison: Comparison, name: str) -> Table:
         with_interval = "{:.3f} ({:.3f} to {:.3f})".format(score, *task["intervals"][probe])
         others = {key: task[key][probe] for key in ("accuracy", "spearman") if key in task}
         rows.append({"Probe": probe, metric.name: with_interval} | others)
-    legend = {metric.name: f"{metric.meaning} In brackets: a 95% interval."} | probe_meanings(comparison, task)
+    legend = {metric.name: f"{metric.meaning} In brackets: a 95% interval."} | _probe_meanings(comparison, task)
     return _table(title, rows, notes, legend)
 
 

@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from bsf_jax.analysis import LabelledTokens, compare_probes, toy_codes
+from bsf_jax.analysis import LabelledTokens, compare_probes, load_probe, toy_codes
 from bsf_jax.analysis.probing.results import tables_of, tasks_of
 
 
@@ -15,3 +17,18 @@ def test_a_legend_counts_the_blocks_that_the_probe_reads(kind, name):
     meaning = tables_of(comparison, *tasks_of(comparison))[0].legend[name]
     assert meaning.startswith("1 block, ")
     assert "It may read 3" in meaning
+
+
+def test_the_probes_of_earlier_releases_have_tables():
+    headers = list((Path(__file__).parents[1] / "released").glob("**/probe.json"))
+    assert len(headers) >= 10
+    for header in headers:
+        probe = load_probe(header.parent)
+        shown = set()
+        for name, task in tasks_of(probe.comparison).items():
+            scores, *_, blocks = tables_of(probe.comparison, name)
+            assert {row[0]: float(row[1].split()[0]) for row in scores.rows} == pytest.approx(
+                task.get("r2") or task["auroc"], abs=1e-3
+            )
+            shown.update(int(row[0]) for row in blocks.rows)
+        assert shown >= set(probe.blocks)
