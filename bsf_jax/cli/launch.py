@@ -25,7 +25,7 @@ from bsf_jax.jobs.preflight import Devices, check_paths, check_training
 from bsf_jax.jobs.schedulers import Commands, JobSet, Scheduler, Slurm, Tpu
 
 _LAUNCHABLE = ("train", "harvest", "encode", "sweep")
-_SCHEDULERS = {
+_SCHEDULERS: dict[str, tuple[type[Scheduler], str]] = {
     "slurm": (Slurm, "submit it to Slurm, with sbatch"),
     "tpu": (Tpu, "start it on all workers of a TPU VM, with gcloud"),
     "jobset": (JobSet, "submit it to Kubernetes as a JobSet, with kubectl"),

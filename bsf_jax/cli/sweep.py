@@ -74,12 +74,12 @@ def prepare(arguments: argparse.Namespace, devices: Devices | None) -> list[list
     over: dict[str, list[str]] = {}
     for key, values in arguments.over:  # a field that is given twice takes both lists
         over.setdefault(key, []).extend(value.strip() for value in values.split(",") if value.strip())
-    members = sweep.expand(arguments.config, arguments.overrides, over, devices)
-    groups = sweep.unfinished_groups(to_path(arguments.workdir), members, arguments.together)
+    runs = sweep.expand(arguments.config, arguments.overrides, over, devices)
+    groups = sweep.unfinished_groups(to_path(arguments.workdir), runs, arguments.together)
     if not arguments.dry_run:
-        sweep.write_sweep(to_path(arguments.workdir), members)
+        sweep.write_sweep(to_path(arguments.workdir), runs)
     left = sum(len(group) for group in groups)
-    _log.info(f"Runs in the sweep: {len(members)}. Left to train: {left}. Jobs that will train them: {len(groups)}.")
+    _log.info(f"Runs in the sweep: {len(runs)}. Left to train: {left}. Jobs that will train them: {len(groups)}.")
     return groups
 
 

@@ -1,6 +1,7 @@
 """Paths on a disk or in a `gs://` bucket. A bucket's are those of etils, which Orbax uses too."""
 
 import contextlib
+import fnmatch
 import glob
 import io
 import os
@@ -90,6 +91,14 @@ def names_in(folder: Path) -> list[str]:
             return sorted(path.name for path in folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def refuse_overwriting(folder: Path, marker: str, outputs: Sequence[str]) -> None:
+    """Raises if a name in the folder matches a pattern in `outputs`, unless the file `marker` shows that it is ours."""
+    names = names_in(folder)
+    in_the_way = [name for pattern in outputs for name in fnmatch.filter(names, pattern)]
+    if in_the_way and marker not in names:
+        raise BsfError(f"{folder} already holds {min(in_the_way)}, which would be overwritten. Choose another folder.")
 
 
 def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:

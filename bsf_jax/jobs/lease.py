@@ -23,7 +23,6 @@ from bsf_jax.devices import hosts
 from bsf_jax.errors import BsfError, Stopped, cause_of
 from bsf_jax.formats import files, paths
 from bsf_jax.jobs import status as statuses
-from bsf_jax.jobs.outputs import refuse_overwriting
 from bsf_jax.jobs.status import CANCEL, FAILURE, HEARTBEAT_SECONDS, STATUS, Status
 
 _log = logging.getLogger(__name__)
@@ -118,7 +117,7 @@ def _take(folder: Path, marker: str, outputs: Sequence[str], stack: contextlib.E
     if folder.is_file():
         raise BsfError(f"{folder} is a file, not a folder.")
     paths.make_folder(folder)
-    refuse_overwriting(folder, marker, outputs)
+    paths.refuse_overwriting(folder, marker, outputs)
     is_locked = _lock(folder, stack)
     before = statuses.last_written(folder)
     # The locks of some cluster file systems hold on one machine only.

@@ -1,13 +1,12 @@
 """Plans a sweep: a folder of runs, each named after the settings in which it differs from the others."""
 
-import dataclasses
 import itertools
 import math
 import re
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -26,7 +25,6 @@ from bsf_jax.config import (
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.jobs.earlier_releases import kept_settings, with_recipe
-from bsf_jax.jobs.outputs import refuse_overwriting
 from bsf_jax.jobs.preflight import Devices, check_training
 from bsf_jax.jobs.status import CANCEL, observe_all
 from bsf_jax.jobs.workdir import Workdir
@@ -39,8 +37,7 @@ MAX_RUNS = 10_000
 _CONFIG = "config.json"
 
 
-@dataclasses.dataclass(frozen=True)
-class Member:
+class PlannedRun(NamedTuple):
     """One run of a sweep."""
 
     settings: dict[str, Any]  # those that are swept
@@ -49,7 +46,7 @@ class Member:
 
 def expand(
     name_or_file: str, overrides: Mapping[str, Any], over: Mapping[str, list[Any]], devices: Devices | None = None
-) -> dict[str, Member]:
+) -> dict[str, PlannedRun]:
     """Returns the runs of a sweep by their names, after checking the config of each.
 
     Args:
@@ -64,7 +61,7 @@ def expand(
         raise BsfError(f"There is nothing to sweep: {name_or_file} has no get_sweep(), and no --over is given.")
     _check_grids(grids, overrides)
     base = load_config(name_or_file, overrides)
-    members = {}
+    runs = {}
     points = [dict(zip(grid, values, strict=True)) for grid in grids for values in itertools.product(*grid.values())]
     for point in points:
         try:
@@ -74,43 +71,43 @@ def expand(
             raise BsfError(f"In the run with {point}: {error}") from None
         settings = {key: value for key, value in flatten(config).items() if key in point}
         name = "-".join(_label(key, value) for key, value in settings.items())
-        members[name or "base"] = Member(settings, config)
-    return members
+        runs[name or "base"] = PlannedRun(settings, config)
+    return runs
 
 
-def unfinished_groups(folder: Path, members: Mapping[str, Member], together: int) -> list[list[str]]:
+def unfinished_groups(folder: Path, runs: Mapping[str, PlannedRun], together: int) -> list[list[str]]:
     """Returns the names of the runs that are neither finished nor running, in groups of at most `together`.
 
     Only runs that stream the same batches share a group.
     """
-    statuses = observe_all([folder / name for name in members])
+    statuses = observe_all([folder / name for name in runs])
     groups: dict[Any, list[str]] = {}
-    for (name, member), status in zip(members.items(), statuses, strict=True):
+    for (name, run), status in zip(runs.items(), statuses, strict=True):
         workdir = Workdir(folder / name)
-        workdir.check_config(member.config)
+        workdir.check_config(run.config)
         if not (workdir.is_finished or status.is_alive):
-            key = name if member.config.data.path else tuple(batch_settings(member.config).items())
+            key = name if run.config.data.path else tuple(batch_settings(run.config).items())
             groups.setdefault(key, []).append(name)
     return [names[first : first + together] for names in groups.values() for first in range(0, len(names), together)]
 
 
-def write_sweep(folder: Path, members: Mapping[str, Member]) -> None:
+def write_sweep(folder: Path, runs: Mapping[str, PlannedRun]) -> None:
     """Adds runs to a sweep, and keeps its earlier ones. A task then needs only the folder and the runs' names."""
-    refuse_overwriting(folder, MANIFEST, (TABLE, PLOT))
+    paths.refuse_overwriting(folder, MANIFEST, (TABLE, PLOT))
     names = paths.names_in(folder)
     earlier = read_sweep(folder) if MANIFEST in names else {}
-    for name, member in members.items():
+    for name, run in runs.items():
         # A finished run keeps the config that it was trained with.
         if not (name in earlier and Workdir(folder / name).is_finished):
             paths.make_folder(folder / name)
-            left_to_parent = inherited_recipe(member.config)
-            settings = {key: value for key, value in flatten(member.config).items() if key not in left_to_parent}
+            left_to_parent = inherited_recipe(run.config)
+            settings = {key: value for key, value in flatten(run.config).items() if key not in left_to_parent}
             if name in earlier and (folder / name / _CONFIG).exists():  # a default may have changed since
-                settings |= kept_settings(member.config, flatten(config_of(folder / name)))
+                settings |= kept_settings(run.config, flatten(config_of(folder / name)))
             files.write_json(folder / name / _CONFIG, settings)
-    runs = {name: settings for name, settings in earlier.items() if name in names}  # less those that the user deleted
-    runs |= {name: member.settings for name, member in members.items()}
-    files.write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "runs": runs, "latest": list(members)})
+    swept = {name: settings for name, settings in earlier.items() if name in names}  # less those that the user deleted
+    swept |= {name: run.settings for name, run in runs.items()}
+    files.write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "runs": swept, "latest": list(runs)})
     if CANCEL in names:
         (folder / CANCEL).unlink()
 

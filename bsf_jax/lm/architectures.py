@@ -159,20 +159,32 @@ def _llama(config: Any) -> DecoderSpec:
 
 
 def _llama_layer(tensor: Tensors, config: Any, index: int) -> Layer:
+    """Also the layers of Mistral, Qwen, Qwen3.5 and Gemma."""
+
     def part(name: str, has_bias: bool = False) -> Affine:
         return affine(tensor, f"layers.{index}.{name}", has_bias)
 
     model_type = config.model_type
-    attention_bias = model_type not in ("mistral", "qwen2") and config.attention_bias
     is_gemma = model_type.startswith("gemma")
-    norms_heads = model_type in ("qwen3", "gemma3_text")
     mlp_bias = model_type == "llama" and config.mlp_bias
-    query, key, value = (part(f"self_attn.{name}_proj", attention_bias or model_type == "qwen2") for name in "qkv")
-    head_norms = [part("self_attn.q_norm"), part("self_attn.k_norm")] if norms_heads else []
+    attention: AttentionWeights | LinearAttentionWeights
+    if model_type == "qwen3_5_text" and config.layer_types[index] == "linear_attention":
+        attention = _linear_attention(lambda name: tensor(f"layers.{index}.linear_attn.{name}"))
+        attention_out = part("linear_attn.out_proj")
+    else:
+        has_bias = model_type not in ("mistral", "qwen2") and config.attention_bias
+        query, key, value = (part(f"self_attn.{name}_proj", has_bias or model_type == "qwen2") for name in "qkv")
+        attention = AttentionWeights(query, key, value)
+        if model_type in ("qwen3", "qwen3_5_text", "gemma3_text"):
+            attention = attention._replace(query_norm=part("self_attn.q_norm"), key_norm=part("self_attn.k_norm"))
+        if model_type == "qwen3_5_text":
+            query, gate = _unfused(query, groups=config.num_attention_heads, parts=2)
+            attention = attention._replace(query=query, gate=gate)
+        attention_out = part("self_attn.o_proj", has_bias)
     return Layer(
         attention_norm=part("input_layernorm"),
-        attention=AttentionWeights(query, key, value, *head_norms),
-        attention_out=part("self_attn.o_proj", attention_bias),
+        attention=attention,
+        attention_out=attention_out,
         mlp_norm=part("pre_feedforward_layernorm" if is_gemma else "post_attention_layernorm"),
         mlp_in=part("mlp.up_proj", mlp_bias),
         mlp_out=part("mlp.down_proj", mlp_bias),
@@ -223,39 +235,20 @@ def _qwen3_5(config: Any) -> DecoderSpec:
     )
 
 
-def _qwen3_5_layer(tensor: Tensors, config: Any, index: int) -> Layer:
-    def part(name: str, has_bias: bool = False) -> Affine:
-        return affine(tensor, f"layers.{index}.{name}", has_bias)
-
-    attention: AttentionWeights | LinearAttentionWeights
-    if config.layer_types[index] == "linear_attention":
-        attention = LinearAttentionWeights(
-            inputs=part("linear_attn.in_proj_qkv"),
-            convolution=part("linear_attn.conv1d").weight,
-            rate=part("linear_attn.in_proj_b"),
-            time_step=Affine(part("linear_attn.in_proj_a").weight, tensor(f"layers.{index}.linear_attn.dt_bias")),
-            log_decay_rate=tensor(f"layers.{index}.linear_attn.A_log"),
-            gate=part("linear_attn.in_proj_z"),
-            head_norm=part("linear_attn.norm"),
-        )
-        attention_out = part("linear_attn.out_proj")
-    else:
-        fused, key, value, attention_out = (part(f"self_attn.{name}_proj", config.attention_bias) for name in "qkvo")
-        query, gate = _unfused(fused, groups=config.num_attention_heads, parts=2)
-        attention = AttentionWeights(query, key, value, part("self_attn.q_norm"), part("self_attn.k_norm"), gate)
-    return Layer(
-        attention_norm=part("input_layernorm"),
-        attention=attention,
-        attention_out=attention_out,
-        mlp_norm=part("post_attention_layernorm"),
-        mlp_in=part("mlp.up_proj"),
-        mlp_out=part("mlp.down_proj"),
-        mlp_gate=part("mlp.gate_proj"),
+def _linear_attention(tensor: Tensors) -> LinearAttentionWeights:
+    return LinearAttentionWeights(
+        inputs=affine(tensor, "in_proj_qkv"),
+        convolution=tensor("conv1d.weight"),
+        rate=affine(tensor, "in_proj_b"),
+        time_step=Affine(tensor("in_proj_a.weight"), tensor("dt_bias")),
+        log_decay_rate=tensor("A_log"),
+        gate=affine(tensor, "in_proj_z"),
+        head_norm=affine(tensor, "norm"),
     )
 
 
 ARCHITECTURES = {
-    "qwen3_5_text": Architecture(_qwen3_5, _qwen3_5_layer),
+    "qwen3_5_text": Architecture(_qwen3_5, _llama_layer),
     "gpt2": Architecture(_gpt2, _gpt2_layer, "wte.weight", "wpe.weight", "ln_f"),
     "gpt_neox": Architecture(_neox, _neox_layer, "embed_in.weight", None, "final_layer_norm", "embed_out.weight"),
     "llama": Architecture(_llama, _llama_layer),

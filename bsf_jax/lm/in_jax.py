@@ -149,17 +149,13 @@ class JaxModel(LanguageModel):
         every_pause = {*places, *(edit.place for edit in edits), *map(Place, range(last.layer))}
         pauses = sorted((place for place in every_pause if depth(place) <= depth(last)), key=depth)
 
-        # If the residual stream is replaced before anything is read, the layers up to there need not run.
-        first_read = min(depth(place) for place in places)
-        replaced = [edit for edit in edits if isinstance(edit, Replacement) and edit.site == "residual"]
-        skipping = [edit for edit in replaced if depth(edit.place) <= first_read]
-        start = max(skipping, key=lambda edit: edit.layer, default=None)
-        if start:
+        if start := _replaced_before(min(places, key=depth), edits):  # the layers up to there need not run
+            previous = start.place
             state = decoder.State(rows.send(start.activations))
-            pauses = pauses[pauses.index(start.place) :]
+            pauses = pauses[pauses.index(previous) :]
         else:
+            previous = Place(-1)
             state = decoder.State(decoder.embed(self._embedding, rows.ids, rows.positions, self.spec, self._by_row))
-        previous = start.place if start else Place(-1)
         self._load(range(previous.layer + 1, last.layer + 1))
 
         caches = caches or {}
@@ -167,7 +163,8 @@ class JaxModel(LanguageModel):
         for place in pauses:
             if place != previous:
                 layer = self._layers[place.layer]
-                sites = SITES[(depth(previous) + 1) % len(SITES) : SITES.index(place.site) + 1]
+                first = SITES.index(previous.site) + 1 if previous.layer == place.layer else 0
+                sites = SITES[first : SITES.index(place.site) + 1]
                 stage = decoder.Stage(self.spec, self.spec.attention[place.layer], self._by_row, sites)
                 if found and steps_back is not None:
                     steps_back[place] = functools.partial(decoder.advance_gradient, stage, layer, state, rows.positions)
@@ -304,6 +301,13 @@ def placement(shape: tuple[int, ...], dtype: str, mesh: Any, axis: int) -> tuple
     if shape[axis] % mesh.size == 0:
         axes[axis] = mesh.axis_names[0]
     return dtype, NamedSharding(mesh, PartitionSpec(*axes))
+
+
+def _replaced_before(place: Place, edits: Sequence[AnyEdit]) -> Replacement | None:
+    """Returns the last replacement of the whole residual stream up to this place, if there is one."""
+    replacements = [edit for edit in edits if isinstance(edit, Replacement) and edit.site == "residual"]
+    earlier = [edit for edit in replacements if depth(edit.place) <= depth(place)]
+    return max(earlier, key=lambda edit: edit.layer, default=None)
 
 
 def _padded_length(length: int) -> int:

@@ -137,7 +137,7 @@ class TorchModel(LanguageModel):
             max_new_tokens=count, eos_token_id=self.end_tokens or None, pad_token_id=0, **sampling
         )
         inputs = self._inputs(prompts)
-        ids = []  # of each pass so far
+        ids: list[torch.Tensor] = []  # of each pass so far
 
         def edit(place: Place, activations: torch.Tensor) -> torch.Tensor:
             return _edited(activations, place, edits, ids[-1])
