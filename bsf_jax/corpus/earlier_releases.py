@@ -74,8 +74,8 @@ class EarlierTokenizer(Tokenizer):
 
     def _from_ids(self, document: Document) -> Tokenized:
         token_ids = np.asarray(document.token_ids)
-        places = np.concatenate(self.special.documents_in(token_ids, document.has_mask))
-        return super()._from_ids(dataclasses.replace(document, token_ids=token_ids[places]))
+        positions = np.concatenate(self.special.documents_in(token_ids, document.has_mask))
+        return super()._from_ids(dataclasses.replace(document, token_ids=token_ids[positions]))
 
 
 class _EarlierSpecialTokens(SpecialTokens):
@@ -116,16 +116,16 @@ class _FirstSampler(Sampler):
         budget = 8 * max_tokens * factor
 
         def read(_: int, listing: Listing) -> None:
-            for place, document in self._in_turn(listing.counts):
+            for address, document in self._in_turn(listing.counts):
                 if listing.bytes >= budget:
                     listing.is_whole = False
                     break
-                listing.add(place, document)
+                listing.add(address, document)
 
         return cached_survey(self._text, self._cache, budget, groups=1, read_group=read)
 
-    def _numbering(self, places: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
-        return np.arange(len(places))
+    def _numbering(self, addresses: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        return np.arange(len(addresses))
 
     def _in_turn(self, counts: left_out.Counts) -> Iterator[tuple[int, Document]]:
         names = list(map(Path, self._text.files))

@@ -27,7 +27,7 @@ from bsf_jax.formats.paths import read_range
 from bsf_jax.formats.tensor_header import map_tensors, read_header, serialize
 from bsf_jax.formats.windows import Layout, edges_of
 
-_CACHE_VERSION = 5  # raise it when the same files would give other documents, or the cache's files change
+_CACHE_VERSION = 6  # raise it when the same files would give other documents, or the cache's files change
 # A sample is drawn from at least this much text, and from 16 times its own size at about 4 bytes a token.
 _LEAST_SURVEYED_BYTES = 2**29
 _SURVEYED_BYTES_PER_TOKEN = 64
@@ -128,8 +128,8 @@ class Sampler:
         new = survey.select(np.flatnonzero(~is_among(survey.hashes, trained_on)))
         for round_number in itertools.count():
             catalogue = read_catalogue(self._cache, trained_on)
-            is_done = is_among(new.places, catalogue.places)
-            entries = np.searchsorted(catalogue.places, new.places)
+            is_done = is_among(new.addresses, catalogue.addresses)
+            entries = np.searchsorted(catalogue.addresses, new.addresses)
             is_wanted = ~is_done
             is_wanted[is_done] = ~catalogue.is_trained_on[entries[is_done]]
             # Each round reads the files again, so it takes some more than the estimates call for.
@@ -142,9 +142,9 @@ class Sampler:
             tokenize_shards(self._text, self._cache, new.select(missing))
         chosen = np.flatnonzero(is_wanted[:count])
         counts = {
-            TRAINED_ON: len(survey.places) - len(new.places) + count - len(chosen),
+            TRAINED_ON: len(survey.addresses) - len(new.addresses) + count - len(chosen),
             "no tokens": int(np.sum(lengths[chosen] == 0)),
-            f"not drawn for the sample of {max_tokens:,} tokens": len(new.places) - count,
+            f"not drawn for the sample of {max_tokens:,} tokens": len(new.addresses) - count,
         }
         omissions = [left_out.Omission(number, "document", cause) for cause, number in counts.items() if number]
         return _Choice(catalogue.select(entries[chosen]), new.hashes[chosen], survey.omissions + omissions)
@@ -154,15 +154,15 @@ class Sampler:
         budget = max(_LEAST_SURVEYED_BYTES, _SURVEYED_BYTES_PER_TOKEN * max_tokens)
         return survey_at_random(self._text, self._cache, factor * budget)
 
-    def _numbering(self, places: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
-        """Returns the order in which the documents at these places get their ids: as they lie in the files."""
-        return np.argsort(places)
+    def _numbering(self, addresses: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+        """Returns the order in which the documents at these addresses get their ids: as they lie in the files."""
+        return np.argsort(addresses)
 
     def _write(self, name: str, choice: _Choice, max_tokens: int) -> Path:
         """Writes the sample's token ids in the order of its rows, and then its index, whose path it returns."""
         lengths = choice.documents.lengths.copy()
         lengths[-1] -= max(0, lengths.sum() - max_tokens)
-        by_id = self._numbering(choice.documents.places)
+        by_id = self._numbering(choice.documents.addresses)
         ids = np.argsort(by_id)
         is_cut = lengths < choice.documents.lengths
         by_row = np.lexsort((ids, is_cut, choice.hashes))

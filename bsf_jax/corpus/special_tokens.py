@@ -39,7 +39,7 @@ def delimiters_of(repository: Repository, recorded: KnownDelimiters = None) -> D
 
 
 class SpecialTokens:
-    """The roles of a model's special tokens. In a row of ids, a token's role follows from the mask and its place."""
+    """The roles of a model's special tokens. In a row of ids, a token's role follows from the mask and its position."""
 
     def __init__(self, repository: Repository):
         self.delimiters = delimiters_of(repository)
@@ -68,7 +68,7 @@ class SpecialTokens:
         return is_padding
 
     def between_delimiters(self, token_ids: Int[np.ndarray, " T"]) -> slice:
-        """Returns the place of the text in some ids, without the delimiters that every window gets anyway."""
+        """Returns where the text lies in some ids, without the delimiters that every window gets anyway."""
         opening, closing = self.delimiters
         start = 0
         while start < len(token_ids) and token_ids[start] in opening:
@@ -87,7 +87,7 @@ class SpecialTokens:
         return Delimiters(_if_in_most(opening, starts), _if_in_most(closing, rows))
 
     def documents_in(self, token_ids: Int[np.ndarray, " T"], has_mask: bool) -> list[Int[np.ndarray, " n"]]:
-        """Returns the places of each document's tokens in a row of ids.
+        """Returns the positions of each document's tokens in a row of ids.
 
         With `has_mask`, an attention mask has already taken out the padding, so no id that is left counts as such.
         """

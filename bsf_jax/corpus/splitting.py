@@ -53,8 +53,8 @@ def _id_parts(record: Document, special: SpecialTokens, counts: left_out.Counts)
     documents = special.documents_in(row, record.has_mask)
     cause = "padding, a separator of documents, or a delimiter that every window gets anyway"
     counts.add("token id", cause, record.origin, len(row) - sum(map(len, documents)))
-    for places in documents:
-        is_long = len(places) * _CHARACTERS_PER_TOKEN > _LONGEST_CHARACTERS
-        size = PLAIN_DOCUMENT_CHARACTERS // _CHARACTERS_PER_TOKEN if is_long else len(places)
-        for start in range(0, len(places), size):
-            yield dataclasses.replace(record, token_ids=row[places[start : start + size]])
+    for positions in documents:
+        is_long = len(positions) * _CHARACTERS_PER_TOKEN > _LONGEST_CHARACTERS
+        size = PLAIN_DOCUMENT_CHARACTERS // _CHARACTERS_PER_TOKEN if is_long else len(positions)
+        for start in range(0, len(positions), size):
+            yield dataclasses.replace(record, token_ids=row[positions[start : start + size]])

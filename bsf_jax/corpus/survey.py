@@ -29,9 +29,9 @@ _TOO_LARGE = "the corpus is far larger than the sample, which is drawn from a pa
 
 
 class Survey(NamedTuple):
-    """The documents that were found in a corpus. A place is as in `text_files`."""
+    """The documents that were found in a corpus. An address says where one lies: see `text_files`."""
 
-    places: Int[np.ndarray, " documents"]
+    addresses: Int[np.ndarray, " documents"]
     hashes: UInt64[np.ndarray, " documents"]
     tokens: Float[np.ndarray, " documents"]  # estimated
     is_whole: bool  # whether every document was found
@@ -40,7 +40,7 @@ class Survey(NamedTuple):
     def select(self, documents: Int[np.ndarray, " n"]) -> Self:
         """Returns the survey of some of its documents, in the order given."""
         return self._replace(
-            places=self.places[documents], hashes=self.hashes[documents], tokens=self.tokens[documents]
+            addresses=self.addresses[documents], hashes=self.hashes[documents], tokens=self.tokens[documents]
         )
 
 
@@ -53,33 +53,33 @@ class Listing:
         self.is_whole = True
         self._tokenizer = tokenizer
         self._progress = progress
-        self._places = array.array("q")
+        self._addresses = array.array("q")
         self._hashes = array.array("Q")
         self._sizes = array.array("f")
         self._trial_bytes = 0
         self._trial_tokens = 0
 
-    def add(self, place: int, document: Document) -> None:
+    def add(self, address: int, document: Document) -> None:
         content = content_of(document)
-        if len(self._places) % _TRIAL_EVERY == 0:
+        if len(self._addresses) % _TRIAL_EVERY == 0:
             start = document.text[:_TRIAL_CHARACTERS]
             self._trial_bytes += len(start.encode())
             self._trial_tokens += self._tokenizer.count_tokens(start)
-        self._places.append(place)
+        self._addresses.append(address)
         self._hashes.append(hash_of(content))
         self._sizes.append(len(content))
         self.bytes += len(content)
         self._progress.update(len(content))
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._addresses)
 
     def thin(self, first: int, share: float) -> None:
         """Keeps only an evenly spaced share of the documents, from the one with the number `first` on."""
         count = len(self) - first
         kept = first + np.unique(np.linspace(0, count - 1, math.ceil(share * count)).astype(int))
         self.bytes -= int(sum(self._sizes[first:]) - sum(self._sizes[i] for i in kept))
-        for column in (self._places, self._hashes, self._sizes):
+        for column in (self._addresses, self._hashes, self._sizes):
             column[first:] = array.array(column.typecode, [column[i] for i in kept])
         self.counts.add("document", _TOO_LARGE, count=count - len(kept))
         self.is_whole = False
@@ -88,7 +88,7 @@ class Listing:
         tokens_per_byte = (self._trial_tokens + 1) / (self._trial_bytes + 4)
         about = {"is_whole": self.is_whole, "omissions": list(map(dataclasses.astuple, self.counts.omissions()))}
         return {
-            "places": np.array(self._places, np.int64),
+            "addresses": np.array(self._addresses, np.int64),
             "hashes": np.array(self._hashes, np.uint64),
             "tokens": np.array(self._sizes, np.float32) * tokens_per_byte,
             "about": as_array(about),
@@ -150,12 +150,12 @@ def _read_stretch(text: TextFiles, number: int, most_bytes: float, listing: List
         listing.counts.add("file" if unit == "file" else "stretch ending", _TOO_LARGE, str(stretch))
         return
     reach = text.reach(stretch)
-    for place, document in text.read(number, listing.counts):
+    for address, document in text.read(number, listing.counts):
         if listing.bytes - bytes_before >= max(room, reach):
             listing.is_whole = False
             listing.counts.add(f"{unit} ending", _TOO_LARGE, f"from {document.origin} on")
             break
-        listing.add(place, document)
+        listing.add(address, document)
     if room < min(reach, listing.bytes - bytes_before):
         listing.thin(first, room / (listing.bytes - bytes_before))
 
@@ -167,8 +167,10 @@ def _joined(parts: list[dict[str, np.ndarray]]) -> Survey:
     for about in abouts:
         for count, unit, cause, first in about["omissions"]:
             counts.add(unit, cause, first, count)
-    places, hashes, tokens = (np.concatenate([part[key] for part in parts]) for key in ("places", "hashes", "tokens"))
+    addresses, hashes, tokens = (
+        np.concatenate([part[key] for part in parts]) for key in ("addresses", "hashes", "tokens")
+    )
     for omission in counts.omissions():
         if omission.cause == REFUSED:
-            check_few_refused(omission.count, omission.count + len(places), omission.first)
-    return Survey(places, hashes, tokens, all(about["is_whole"] for about in abouts), counts.omissions())
+            check_few_refused(omission.count, omission.count + len(addresses), omission.first)
+    return Survey(addresses, hashes, tokens, all(about["is_whole"] for about in abouts), counts.omissions())

@@ -1,4 +1,4 @@
-"""The files of a corpus, and the documents at given places in them."""
+"""The files of a corpus, and the documents at given addresses in them."""
 
 import concurrent.futures
 import functools
@@ -23,8 +23,8 @@ from bsf_jax.readers.hub_datasets import DATASET
 from bsf_jax.readers.stretches import Stretch, stretches_of
 from bsf_jax.readers.text import read_file
 
-# A document's place is the number of its stretch times this, plus its number in that stretch.
-PLACES_PER_STRETCH = 2**40
+# A document's address is the number of its stretch times this, plus its number in that stretch.
+_ADDRESSES_PER_STRETCH = 2**40
 _REQUESTS_AT_ONCE = 16
 _STAMPED_BYTES = 2**14  # at each end of a file
 # A corpus above this size may be read only in part, so it is cut into about so many stretches.
@@ -73,16 +73,16 @@ class TextFiles:
         return _FAR_BYTES * stretch.share if stretch.share > _LARGE_SHARE else 0
 
     def read(self, stretch: int, counts: left_out.Counts) -> Iterator[tuple[int, Document]]:
-        """Yields the documents of a stretch, each with its place."""
-        return enumerate(self._documents(self.stretches[stretch], counts), start=stretch * PLACES_PER_STRETCH)
+        """Yields the documents of a stretch, each with its address."""
+        return enumerate(self._documents(self.stretches[stretch], counts), start=stretch * _ADDRESSES_PER_STRETCH)
 
-    def read_again(self, places: Int[np.ndarray, " n"], hashes: UInt64[np.ndarray, " n"]) -> Iterator[Document]:
-        """Yields the documents at some rising places, which had these hashes when they were first read."""
-        wanted = zip(map(int, places), map(int, hashes), strict=True)
-        for stretch, in_stretch in itertools.groupby(wanted, lambda item: item[0] // PLACES_PER_STRETCH):
+    def read_again(self, addresses: Int[np.ndarray, " n"], hashes: UInt64[np.ndarray, " n"]) -> Iterator[Document]:
+        """Yields the documents at some rising addresses, which had these hashes when they were first read."""
+        wanted = zip(map(int, addresses), map(int, hashes), strict=True)
+        for stretch, in_stretch in itertools.groupby(wanted, lambda item: item[0] // _ADDRESSES_PER_STRETCH):
             documents = self.read(stretch, left_out.Counts())  # the first reading reported what it left out
-            for place, expected in in_stretch:
-                document = next((each for at, each in documents if at == place), None)
+            for address, expected in in_stretch:
+                document = next((each for at, each in documents if at == address), None)
                 if document is None or hash_of(content_of(document)) != expected:
                     raise BsfError(f"{self.stretches[stretch].file} changed while it was being read. Run this again.")
                 yield document

@@ -30,7 +30,7 @@ class Catalogue(NamedTuple):
     """Some documents that have been tokenized, and where each lies."""
 
     paths: list[Path]  # of the shards
-    places: Int[np.ndarray, " documents"]
+    addresses: Int[np.ndarray, " documents"]
     lengths: Int[np.ndarray, " documents"]
     mark_counts: Int[np.ndarray, " documents"]
     special_counts: Int[np.ndarray, " documents"]  # of the special tokens that plain text spells
@@ -56,14 +56,14 @@ class Catalogue(NamedTuple):
 
 
 def read_catalogue(cache: Cache, trained_on: UInt64[np.ndarray, " n"]) -> Catalogue:
-    """Gives every host the shards that any has, and lists their documents by rising place."""
+    """Gives every host the shards that any has, and lists their documents by rising address."""
     paths = cache.fetch("shard")
     parts = [[np.empty(0, dtype) for dtype in (np.int64, np.int64, np.int32, np.int32, bool, np.int32, np.int32)]]
     for number, shard in enumerate(map(map_tensors, paths)):
-        slots = np.arange(len(shard["places"]), dtype=np.int32)
+        slots = np.arange(len(shard["addresses"]), dtype=np.int32)
         part = Catalogue(
             paths,
-            places=shard["places"].copy(),  # so that the file is closed
+            addresses=shard["addresses"].copy(),  # so that the file is closed
             lengths=np.diff(shard["token_ids_edges"]),
             mark_counts=np.diff(shard["marks_edges"]).astype(np.int32),
             special_counts=shard["special_counts"].copy(),
@@ -73,13 +73,13 @@ def read_catalogue(cache: Cache, trained_on: UInt64[np.ndarray, " n"]) -> Catalo
         )
         parts.append(list(part[1:]))
     catalogue = Catalogue(paths, *map(np.concatenate, zip(*parts, strict=True)))
-    _, firsts = np.unique(catalogue.places, return_index=True)  # two jobs may have tokenized the same document
+    _, firsts = np.unique(catalogue.addresses, return_index=True)  # two jobs may have tokenized the same document
     return catalogue.select(firsts)
 
 
 def tokenize_shards(text: TextFiles, cache: Cache, wanted: Survey) -> None:
     """Tokenizes some documents. Each host takes those that lie side by side, so that it reads few of the files."""
-    places, hashes, tokens, *_ = wanted.select(np.argsort(wanted.places))
+    addresses, hashes, tokens, *_ = wanted.select(np.argsort(wanted.addresses))
     starts = tokens.cumsum(dtype=np.float64) - tokens
     total = float(tokens.sum(dtype=np.float64))
     host_count = len(hosts.gather(lambda: cache.check_space(round(_BYTES_PER_TOKEN * total))))
@@ -88,18 +88,18 @@ def tokenize_shards(text: TextFiles, cache: Cache, wanted: Survey) -> None:
         _log.info(f"Tokenizing about {total:,.0f} tokens into {cache.folder}. Later commands will reuse them.")
 
     def work() -> None:
-        tokenized = text.tokenizer.tokenize(text.read_again(places[mine], hashes[mine]))
+        tokenized = text.tokenizer.tokenize(text.read_again(addresses[mine], hashes[mine]))
         shards = np.split(mine, np.flatnonzero(np.diff(starts[mine] // _SHARD_TOKENS)) + 1)
         with tqdm(tokenized, total=len(mine), desc="Tokenizing", unit="doc", delay=2, leave=False) as progress:
             counted = iter(progress)
             for members in filter(len, shards):
-                _write_shard(cache, text.tokenizer, places[members], itertools.islice(counted, len(members)))
+                _write_shard(cache, text.tokenizer, addresses[members], itertools.islice(counted, len(members)))
 
     hosts.gather(work)
 
 
 def _write_shard(
-    cache: Cache, tokenizer: Tokenizer, places: Int[np.ndarray, " n"], tokenized: Iterable[Tokenized]
+    cache: Cache, tokenizer: Tokenizer, addresses: Int[np.ndarray, " n"], tokenized: Iterable[Tokenized]
 ) -> None:
     lists: dict[str, list[np.ndarray]] = {"token_ids": [], "marks": [], "texts": []}
     special_counts = []
@@ -109,7 +109,7 @@ def _write_shard(
         lists["texts"].append(np.frombuffer(documents.pack(each.document, each.token_lengths), np.uint8))
         is_plain_text = not (each.document.is_chat or each.came_as_ids)
         special_counts.append(tokenizer.count_special(each.token_ids) if is_plain_text else 0)
-    arrays = {"places": places, "special_counts": np.array(special_counts, np.int32)}
+    arrays = {"addresses": addresses, "special_counts": np.array(special_counts, np.int32)}
     for name, pieces in lists.items():
         arrays[name] = np.concatenate(pieces)
         arrays[f"{name}_edges"] = edges_of(np.array(list(map(len, pieces))))

@@ -160,17 +160,17 @@ class Store:
         """
         edges = self.layout.window_edges
         windows = np.asarray(windows)
-        places = edges_of(edges[windows + 1] - edges[windows])
+        output_edges = edges_of(edges[windows + 1] - edges[windows])
         if out is not None:
             rows = out
         elif name == "activations":
-            rows = np.empty((places[-1], self.contents.width), DTYPE)
+            rows = np.empty((output_edges[-1], self.contents.width), DTYPE)
         else:
-            rows = np.empty(places[-1], np.int32)
+            rows = np.empty(output_edges[-1], np.int32)
 
         def fill(members: Int[np.ndarray, " run"]) -> None:
             shard, first = divmod(int(windows[members[0]]), self.windows_per_shard)
-            parts = [rows[places[i] : places[i + 1]] for i in members]
+            parts = [rows[output_edges[i] : output_edges[i + 1]] for i in members]
             first_row = edges[windows[members[0]]] - self.shard_edges(shard)[0]
             self._read_into(parts, shard, name, offset=int(first_row) * rows[0].nbytes)
             if (
@@ -196,7 +196,7 @@ class Store:
         if found < wanted or start + offset + wanted > stop:
             raise self._damaged(shard, "it is truncated")
 
-    def _read_header(self, shard: int) -> dict[str, tensor_header.TensorPlace]:
+    def _read_header(self, shard: int) -> dict[str, tensor_header.TensorEntry]:
         try:
             return tensor_header.read_header(self.shard_path(shard))
         except (Damaged, FileNotFoundError):

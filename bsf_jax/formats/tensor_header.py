@@ -23,7 +23,7 @@ _DTYPES: dict[str, np.dtype] = {
 _DTYPE_NAMES = {dtype.name: name for name, dtype in _DTYPES.items()}
 
 
-class TensorPlace(NamedTuple):
+class TensorEntry(NamedTuple):
     """A tensor's type and shape, and where its bytes lie in the file."""
 
     dtype: str  # as safetensors names it, such as "I32"
@@ -49,33 +49,33 @@ def serialize(tensors: Mapping[str, np.ndarray]) -> Iterator[bytes | memoryview]
     yield from (arrays[name].reshape(-1).view(np.uint8).data for name in names)
 
 
-def read_header(path: Path) -> dict[str, TensorPlace]:
+def read_header(path: Path) -> dict[str, TensorEntry]:
     """Returns where each tensor lies. Raises `Damaged` unless the file ends just where its last tensor does."""
     head = read_range(path, 0, _USUAL_HEADER_BYTES)
     base = 8 + int.from_bytes(head[:8], "little")
     if len(head) < base < _LONGEST_HEADER_BYTES:
         head = read_range(path, 0, base)
     try:
-        places = {
-            name: TensorPlace(entry["dtype"], tuple(entry["shape"]), *(base + at for at in entry["data_offsets"]))
+        entries = {
+            name: TensorEntry(entry["dtype"], tuple(entry["shape"]), *(base + at for at in entry["data_offsets"]))
             for name, entry in json.loads(head[8:base]).items()
             if name != "__metadata__"
         }
-        end = max(place.stop for place in places.values())
+        end = max(entry.stop for entry in entries.values())
     except (ValueError, KeyError, TypeError, AttributeError):
         raise Damaged(f"{path} is truncated or damaged: its header cannot be read.") from None
     if len(read_range(path, end - 1, end + 1)) != 1:
         raise Damaged(f"{path} is truncated.")
-    return places
+    return entries
 
 
 def map_tensors(path: Path) -> dict[str, np.ndarray]:
     """Returns the tensors of a local file, memory-mapped. It leaves out any of a type that NumPy lacks."""
-    places = read_header(path)
+    entries = read_header(path)
     content = np.asarray(np.memmap(path, np.uint8, "r"))
     return {
         name: content[start:stop].view(_DTYPES[dtype]).reshape(shape)
-        for name, (dtype, shape, start, stop) in places.items()
+        for name, (dtype, shape, start, stop) in entries.items()
         if dtype in _DTYPES
     }
 

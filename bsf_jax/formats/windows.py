@@ -74,10 +74,10 @@ def ranges(starts: Int[np.ndarray, " n"], stops: Int[np.ndarray, " n"]) -> Int[n
     return np.arange(edges[-1]) + np.repeat(starts - edges[:-1], stops - starts)
 
 
-def runs_of(places: Int[np.ndarray, " n"]) -> list[Int[np.ndarray, " run"]]:
-    """Cuts rising places wherever one is skipped.
+def runs_of(positions: Int[np.ndarray, " n"]) -> list[Int[np.ndarray, " run"]]:
+    """Cuts rising positions wherever one is skipped.
 
     >>> runs_of(np.array([0, 1, 7]))
     [array([0, 1]), array([7])]
     """
-    return np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
+    return np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)

@@ -29,7 +29,7 @@ Tensors = dict[str, Any]  # by name; each has a `shape` and a `dtype`, and its s
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class ArrayFile:
     """A file's activations as [N, d]. Sequences are laid end to end, and their padding comes as rows of zeros."""
 
     name: str
@@ -57,7 +57,7 @@ class Rows:
 
 
 def is_array_file(path: Path) -> bool:
-    """Whether the file's suffix is one that `open_rows` reads."""
+    """Whether the file's suffix is one that `open_array_file` reads."""
     return path.suffix.lower() in _OPENERS
 
 
@@ -66,7 +66,7 @@ def is_ids_file(path: Path) -> bool:
     return path.name.endswith(_IDS_SUFFIX)
 
 
-def open_rows(path: Path, scratch: Scratch) -> Rows:
+def open_array_file(path: Path, scratch: Scratch) -> ArrayFile:
     """Maps a file's activations. If they are compressed, the first call unpacks them into `scratch`."""
     if not is_array_file(path):
         raise BsfError(f"{path} is neither the folder of a store, nor a file that ends in {', '.join(_OPENERS)}.")
@@ -92,7 +92,7 @@ def open_rows(path: Path, scratch: Scratch) -> Rows:
     if mask is not None and tuple(mask.shape) != shape[:-1]:
         raise BsfError(f"{path} has activations of shape {shape}, and an attention_mask of shape {mask.shape}.")
     token_ids = next((tensors[key] for key in _TOKEN_NAMES if key in tensors and tensors[key].dtype.kind in "iu"), None)
-    return Rows(name, tensors[name], mask, token_ids, [other for other in floats if other != name])
+    return ArrayFile(name, tensors[name], mask, token_ids, [other for other in floats if other != name])
 
 
 def _open_npy(path: Path, scratch: Scratch) -> Tensors:

@@ -14,7 +14,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats.paths import PathLike, is_remote
 from bsf_jax.formats.windows import edges_of
 from bsf_jax.place import place_of_hook
-from bsf_jax.readers.array_files import is_array_file, is_ids_file, open_rows
+from bsf_jax.readers.array_files import is_array_file, is_ids_file, open_array_file
 from bsf_jax.readers.finding import find_files
 from bsf_jax.readers.scratch import Scratch
 
@@ -52,7 +52,7 @@ class Arrays:
         names = set()
         with left_out.Counts() as counts:
             for path in tqdm(self.paths, desc="Opening the arrays", unit="file", delay=2, leave=False):
-                rows = open_rows(path, self._scratch)
+                rows = open_array_file(path, self._scratch)
                 shapes.append(rows.tensor.shape)
                 dtypes.add(rows.tensor.dtype)
                 names.add(rows.name)
@@ -78,20 +78,20 @@ class Arrays:
 
     def read_ranges(self, starts: Int[np.ndarray, " n"], stops: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
         """Returns the rows from each start up to its stop, joined. No range may span two files."""
-        places = edges_of(stops - starts)
+        output_edges = edges_of(stops - starts)
         owners = np.searchsorted(self.file_edges, starts, side="right") - 1
-        rows = np.empty((places[-1], self.width), self.dtype)
+        rows = np.empty((output_edges[-1], self.width), self.dtype)
         for owner in np.unique(owners):
-            array = open_rows(self.paths[owner], self._scratch)
+            array = open_array_file(self.paths[owner], self._scratch)
             first = self.file_edges[owner]
             for i in np.flatnonzero(owners == owner):
-                rows[places[i] : places[i + 1]] = array[starts[i] - first : stops[i] - first]
+                rows[output_edges[i] : output_edges[i + 1]] = array[starts[i] - first : stops[i] - first]
         return rows
 
     def token_ids(self, file: int) -> tuple[Int[np.ndarray, "*sequences T"], Bool[np.ndarray, "*sequences T"]]:
         """Returns a file's token ids, and which of them its attention mask keeps."""
         path = self.paths[file]
-        rows = open_rows(path, self._scratch)
+        rows = open_array_file(path, self._scratch)
         shape = tuple(rows.tensor.shape)
         if rows.token_ids is None:
             raise BsfError(f"{path} has no token ids, and other files do. Give them in all of the files, or in none.")
@@ -108,7 +108,7 @@ class Arrays:
         for start in range(0, self.file_edges[file + 1] - self.file_edges[file], step):
             # Mapped afresh, so that the pages already read do not pile up in this process.
             with np.errstate(over="ignore"):
-                rows = np.ascontiguousarray(open_rows(path, self._scratch)[start : start + step], self.dtype)
+                rows = np.ascontiguousarray(open_array_file(path, self._scratch)[start : start + step], self.dtype)
             finite = np.isfinite(rows).all(axis=1)
             if not finite.all():
                 raise BsfError(f"{path} has NaN or inf in row {start + finite.argmin()}.")
@@ -130,7 +130,7 @@ def _common_type(dtypes: set[np.dtype]) -> np.dtype:
 
 
 def _common_place(names: set[str]) -> tuple[int, str] | None:
-    places = {place for name in names if (place := place_of_hook(name))}
-    if len(places) > 1:
+    output_edges = {place for name in names if (place := place_of_hook(name))}
+    if len(output_edges) > 1:
         raise BsfError(f"The files hold activations of different sites: {', '.join(sorted(names))}.")
-    return places.pop() if places else None
+    return output_edges.pop() if output_edges else None

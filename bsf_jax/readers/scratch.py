@@ -17,7 +17,7 @@ class Scratch:
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
-        self._places: dict[tuple[Path, str], tuple[int, int]] = {}
+        self._ranges: dict[tuple[Path, str], tuple[int, int]] = {}
 
     def __del__(self) -> None:
         if self._file:
@@ -27,11 +27,11 @@ class Scratch:
         """Maps the bytes that `write` gives for one array of a file. It calls `write` only the first time."""
         if self._file is None:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        if (path, name) not in self._places:
+        if (path, name) not in self._ranges:
             self._file.write(bytes(-self._file.seek(0, io.SEEK_END) % _ALIGNMENT))
             start = self._file.tell()
             write(self._file)
             self._file.flush()
-            self._places[path, name] = start, self._file.tell() - start
-        start, size = self._places[path, name]
+            self._ranges[path, name] = start, self._file.tell() - start
+        start, size = self._ranges[path, name]
         return np.memmap(self._file, np.uint8, "r", start, (size,))
