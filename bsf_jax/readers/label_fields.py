@@ -35,6 +35,7 @@ def find_fields(named: Fields, names: Sequence[str], path: Path) -> Fields:
     """Completes the fields that the user has named, from the `names` that a file has, and spells them as it does."""
 
     def choose(what: str, flag: str, given: str, candidates: Sequence[str]) -> str:
+        """Returns the field that the flag gives, or else the only candidate."""
         if given and (key := key_in(names, given)):
             return key
         if given:
@@ -56,10 +57,8 @@ def find_fields(named: Fields, names: Sequence[str], path: Path) -> Fields:
         raise BsfError(f"--text-field and --label-field both name {text!r}.")
 
     others.remove(label)
-    prompts = usual(others, _PROMPT_FIELDS)
-    if named.prompt is not None or not prompts:
-        prompt = [choose("prompt", "--prompt-field", name, []) for name in named.prompt or () if name]
-    else:
+    prompt = [choose("prompt", "--prompt-field", name, []) for name in named.prompt or () if name]
+    if named.prompt is None and (prompts := usual(others, _PROMPT_FIELDS)):
         prompt = [choose("prompt", "--prompt-field", "", prompts)]
     groups = usual(others, _GROUP_FIELDS)
     group = choose("group", "--group-by", named.group, groups) if named.group or groups else ""

@@ -150,7 +150,8 @@ def _form_of(all_values: Sequence[dict[str, Any]], named: Fields, path: Path) ->
     names = list(dict.fromkeys(name for values in all_values for name in values))
 
     def nested_under(name: str) -> list[Any]:
-        cells = [decoded(values.get(records.key_in(names, name) or "")) for values in all_values]
+        key = records.key_in(names, name)
+        cells = [decoded(values[key]) for values in all_values if key in values]
         return [cell for cell in cells if isinstance(cell, list | dict)]
 
     data_set = None
@@ -161,8 +162,9 @@ def _form_of(all_values: Sequence[dict[str, Any]], named: Fields, path: Path) ->
                 data_set = read
     fields = find_fields(named, names, path)
 
-    used = {fields.text, fields.label, fields.group, *(fields.prompt or ())}
-    unread = [name for name in names if name not in used and any(_is_text(values.get(name)) for values in all_values)]
+    with_text = {name for values in all_values for name, value in values.items() if _is_text(value)}
+    with_text -= {fields.text, fields.label, fields.group, *(fields.prompt or ())}
+    unread = [name for name in names if name in with_text]
     cause = f"the model does not read {listed(unread)} of {path.name}. If one is a prompt, add --prompt-field"
     left_out.report(len(unread), "field", cause)
 
