@@ -8,7 +8,6 @@ A buffer may be served several times over. Each time its rows are shuffled anew,
 """
 
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -91,20 +90,16 @@ class Order:
 
         shifts = edges_of(edges[needed + 1] - edges[needed])[:-1] - edges[needed]
         picks = picked + shifts[which]
-        return Buffer(chunks[needed], np.hstack(list(self._each_use(picks, buffer, rows))).T)
+
+        # Each use of the buffer shuffles every row anew. All rows are drawn, so that hosts agree.
+        rng = np.random.default_rng([self._seed, 2, buffer])
+        steps = np.tile(np.arange(picks.shape[1]), (self.batch_size, 1))
+        uses = [np.take_along_axis(picks, rng.permuted(steps, axis=1)[rows], axis=1) for _ in range(self._reuse)]
+        return Buffer(chunks[needed], np.hstack(uses).T)
 
     def _batches_before(self, buffer: int) -> int:
         """Returns how many batches of tokens the earlier buffers hold."""
         return -(-buffer * self._batches_per_epoch // self._buffers_per_epoch)
-
-    def _each_use(
-        self, picks: Int[np.ndarray, "rows steps"], buffer: int, rows: Int[np.ndarray, " rows"] | slice
-    ) -> Iterator[Int[np.ndarray, "rows steps"]]:
-        """Yields the picks for each use of a buffer, each row shuffled. All rows are drawn, so that hosts agree."""
-        rng = np.random.default_rng([self._seed, 2, buffer])
-        steps = np.tile(np.arange(picks.shape[1]), (self.batch_size, 1))
-        for _ in range(self._reuse):
-            yield np.take_along_axis(picks, rng.permuted(steps, axis=1)[rows], axis=1)
 
     def _shuffle(self, epoch: int) -> tuple[Int[np.ndarray, " chunks"], Int[np.ndarray, " chunks+1"]]:
         runs = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._run_edges) - 1)

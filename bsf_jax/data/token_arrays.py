@@ -132,7 +132,7 @@ class TokenArrays(TextSource):
                         if len(rows):
                             yield _Span(file, int(rows[0]), token_ids[rows])
 
-    def _decode(self, document: int) -> Tokenized:
+    def _decode(self, document: int | np.integer) -> Tokenized:
         file = self._files[document]
         origin = f"{self.arrays.paths[file].name}, row {self._starts[document] - self.arrays.file_edges[file]}"
         token_ids = self._token_ids[self._edges[document] : self._edges[document + 1]]

@@ -1,7 +1,7 @@
 """The training loop. Each batch is read once, and given to every run that trains on it."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 from bsf_jax.config import checked
 from bsf_jax.data.batch import Batch
 from bsf_jax.formats.paths import PathLike
-from bsf_jax.jobs.lease import Lease
 from bsf_jax.training.export import Result
+from bsf_jax.training.feed import Feed
 from bsf_jax.training.run import Outcome, Run, going_on
 from bsf_jax.training.start import start_runs
 from bsf_jax.training.stopping import StopRequests
@@ -58,23 +58,26 @@ def train_together(configs: Mapping[Any, ConfigDict]) -> list[Outcome]:
     with contextlib.ExitStack() as resources:
         runs = [Run(checked(config), workdir, resources) for workdir, config in configs.items()]
         if feed := start_runs(runs, resources):
-            first_step = 1 + min(run.step for run in going_on(runs))
-            leases: dict[PathLike, Lease] = {run.folder: run.lease for run in going_on(runs)}
-            with StopRequests(feed.mesh, leases) as stop_requests:
-                for step, activations in feed.steps(first_step):
-                    stops = stop_requests.poll()
-                    for run in going_on(runs):
-                        with run.failing_alone():
-                            if run.step < step:  # a resumed run may be ahead of the others
-                                _advance(run, run.batch_of(activations))
-                            if (stop := stops[run.folder]) and not run.is_at_end:
-                                run.save_and_raise(stop)
-                    if all(run.is_at_end for run in going_on(runs)):
-                        break
-                for run in going_on(runs):
-                    with run.failing_alone():
-                        run.end(run.export())
+            _train(going_on(runs), feed)
     return [run.outcome for run in runs if run.outcome]
+
+
+def _train(runs: Sequence[Run], feed: Feed) -> None:
+    """Takes every run to its end, and exports it."""
+    with StopRequests(feed.mesh, {run.folder: run.lease for run in runs}) as stop_requests:
+        for step, activations in feed.steps(first_step=1 + min(run.step for run in runs)):
+            stops = stop_requests.poll()
+            for run in going_on(runs):
+                with run.failing_alone():
+                    if run.step < step:  # a resumed run may be ahead of the others
+                        _advance(run, run.batch_of(activations))
+                    if (stop := stops[run.folder]) and not run.is_at_end:
+                        run.save_and_raise(stop)
+            if all(run.is_at_end for run in going_on(runs)):
+                break
+        for run in going_on(runs):
+            with run.failing_alone():
+                run.end(run.export())
 
 
 def _advance(run: Run, batch: Batch) -> None:
