@@ -70,26 +70,6 @@ class Kind(NamedTuple):
     is_tied: bool = False  # the frames encode as well as decode, so there is no encoder and no bias
     is_trainable: bool = True  # the others can only be imported
 
-    @property
-    def is_anchored(self) -> bool:
-        """Use `rule.rows`."""
-        return self.rule.rows == 1
-
-    @property
-    def is_rectified(self) -> bool:
-        """Use `rule.is_sae`."""
-        return self.rule.is_sae
-
-    @property
-    def is_thresholded(self) -> bool:
-        """Use `rule.cut`."""
-        return self.rule.cut == "threshold"
-
-    @property
-    def is_shrunk(self) -> bool:
-        """Use `rule.shrinkage`."""
-        return self.rule.shrinkage > 0
-
 
 KINDS = {
     "grassmannian": Kind("orthonormal frames that both encode and decode", Rule(), is_tied=True),

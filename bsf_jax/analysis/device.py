@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from bsf_jax import libraries
+
 
 class Device(NamedTuple):
     """The operations that NumPy and JAX spell differently."""
@@ -17,10 +19,7 @@ class Device(NamedTuple):
 
 def top_k(values: Float[np.ndarray, "n m"], k: int) -> tuple[Float[np.ndarray, "n k"], Int[np.ndarray, "n k"]]:
     """Returns each row's k largest values and their columns, largest first. A tie goes to the lower column."""
-    bounds = np.partition(values, -k, axis=1)[:, -k, None]  # far quicker than `argpartition`
-    rows, columns = np.divmod(np.flatnonzero(values >= bounds), values.shape[1])
-    in_order = columns[np.lexsort((-values[rows, columns], rows))]
-    best = in_order[np.searchsorted(rows, np.arange(len(values)))[:, None] + np.arange(k)]
+    best = libraries.top_k(values, k)
     return np.take_along_axis(values, best, 1), best
 
 

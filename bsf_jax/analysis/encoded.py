@@ -18,11 +18,12 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats import documents, files, store
 from bsf_jax.formats.codes import DICTIONARY, EFFECTS, NEIGHBOURS, PICTURES, CodesFolder, Effects, PackedCodes
 from bsf_jax.formats.dictionary import HEADER
-from bsf_jax.formats.documents import Document, StoredDocument
+from bsf_jax.formats.documents import Document
 from bsf_jax.formats.paths import PathLike, to_path
 from bsf_jax.formats.pictures import Pictures, open_pictures
 from bsf_jax.formats.spelling import Spelling
 from bsf_jax.formats.windows import edges_of
+from bsf_jax.libraries import lengths
 
 Residuals = Callable[[Int[np.ndarray, " n"]], Float[np.ndarray, "n d"]]  # from rows to their raw activations
 _Arrays = TypeVar("_Arrays", Neighbours, Effects)
@@ -42,7 +43,7 @@ class Firing(NamedTuple):
     @property
     def norms(self) -> Float[np.ndarray, " n"]:
         """The block's strength on each row."""
-        return np.sqrt(np.einsum("nb,nb->n", self.coordinates, self.coordinates))
+        return lengths(self.coordinates)
 
     def at(self, rows: Int[np.ndarray, " m"]) -> Float[np.ndarray, "m b"]:
         """Returns the coordinates on any rows, with zeros where the block is not active."""
@@ -178,8 +179,7 @@ class EncodedCorpus:
         pieces = self.tokens(slice(None))
         for row in _first_rows(self.codes):
             pieces[row] = "\n" + pieces[row]
-        lengths = np.fromiter(map(len, pieces), int, len(pieces))
-        return "".join(pieces), edges_of(lengths)
+        return "".join(pieces), edges_of(np.fromiter(map(len, pieces), int, len(pieces)))
 
     @functools.cached_property
     def _spelling(self) -> Spelling:
@@ -210,6 +210,8 @@ def load_codes(path: PathLike) -> EncodedCorpus:
     codes = _load_what_fits(folder, block_size=dictionary.frames.shape[1])
     stored = list(documents.read_all(folder.folder))
     vocabulary = folder.vocabulary()
+    first_rows = _first_rows(codes)
+    in_order = (stored[document] for document in codes.document_ids[first_rows])
     return EncodedCorpus(
         dictionary,
         codes,
@@ -217,22 +219,38 @@ def load_codes(path: PathLike) -> EncodedCorpus:
         vocabulary,
         residuals=_stored_residuals(folder),
         run=_workdir(folder),
-        spelling=_spell(codes, stored, vocabulary),
+        spelling=Spelling.of(zip(in_order, np.split(codes.token_ids, first_rows[1:]), strict=True), vocabulary),
         saved_neighbours=_read_if_saved(folder.folder / NEIGHBOURS, Neighbours),
         effects=_read_if_saved(folder.folder / EFFECTS, Effects),
         pictures=open_pictures(folder.folder / PICTURES) if (folder.folder / PICTURES).exists() else None,
     )
 
 
+def read_by_window(
+    read_windows: Callable[[Int[np.ndarray, " n"]], Float[np.ndarray, "N d"]],
+    window_edges: Int[np.ndarray, " windows+1"],
+    width: int,
+) -> Residuals:
+    """Returns a reader of any rows' activations, given a reader of whole windows. It reads a few windows at a time."""
+
+    def read_rows(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
+        window_of_row = np.searchsorted(window_edges, rows, side="right") - 1
+        offsets = rows - window_edges[window_of_row]
+        windows = np.unique(window_of_row)
+        x = np.empty((len(rows), width), np.float32)
+        for part in slices(len(windows), int(np.diff(window_edges).max()) * width):
+            some = windows[part]
+            starts = edges_of(window_edges[some + 1] - window_edges[some])
+            is_read = np.isin(window_of_row, some)
+            x[is_read] = read_windows(some)[starts[np.searchsorted(some, window_of_row[is_read])] + offsets[is_read]]
+        return x
+
+    return read_rows
+
+
 def _first_rows(codes: PackedCodes) -> Int[np.ndarray, " documents"]:
     """Returns the row at which each document begins."""
     return np.flatnonzero(np.diff(codes.document_ids, prepend=-1))
-
-
-def _spell(codes: PackedCodes, stored: Sequence[StoredDocument], vocabulary: Sequence[str]) -> Spelling:
-    firsts = _first_rows(codes)
-    in_order = (stored[document] for document in codes.document_ids[firsts])
-    return Spelling.of(zip(in_order, np.split(codes.token_ids, firsts[1:]), strict=True), vocabulary)
 
 
 def _load_what_fits(folder: CodesFolder, block_size: int) -> PackedCodes:
@@ -256,10 +274,8 @@ def _read_if_saved(path: Path, arrays: type[_Arrays]) -> _Arrays | None:
 
 def _workdir(folder: CodesFolder) -> Path | None:
     """Returns the workdir that trained the dictionary, unless that is gone or now holds another run."""
-    if not folder.header["run"]:
-        return None
-    run = to_path(folder.header["run"])
-    if not (run / "export" / HEADER).exists():
+    run = to_path(folder.header["run"]) if folder.header["run"] else None
+    if not run or not (run / "export" / HEADER).exists():
         return None
     ours = files.read_json(folder.folder / DICTIONARY / HEADER)
     theirs = files.read_json(run / "export" / HEADER)
@@ -275,18 +291,4 @@ def _stored_residuals(folder: CodesFolder) -> Residuals | None:
     stored = store.Store(path)
     if stored.contents.flat() != folder.header["data"]:
         return None
-
-    def read_rows(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
-        edges = stored.layout.window_edges
-        window_of_row = np.searchsorted(edges, rows, side="right") - 1
-        offsets = rows - edges[window_of_row]
-        windows = np.unique(window_of_row)
-        x = np.empty((len(rows), stored.contents.width), np.float32)
-        for part in slices(len(windows), int(np.diff(edges).max()) * x.shape[1]):
-            some = windows[part]
-            starts = edges_of(edges[some + 1] - edges[some])
-            is_read = np.isin(window_of_row, some)
-            x[is_read] = stored.read(some)[starts[np.searchsorted(some, window_of_row[is_read])] + offsets[is_read]]
-        return x
-
-    return read_rows
+    return read_by_window(stored.read, stored.layout.window_edges, stored.contents.width)

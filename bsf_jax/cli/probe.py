@@ -80,7 +80,7 @@ def _fit(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _is_sae_of_same_activations(sae: Any, dictionary: Any) -> bool:
-    if not sae.traits.is_rectified or sae.frames.shape[2] != dictionary.frames.shape[2]:
+    if not sae.rule.is_sae or sae.frames.shape[2] != dictionary.frames.shape[2]:
         return False
     return not dictionary.site or bool(sae.site and sae.site.matches(dictionary.site))
 

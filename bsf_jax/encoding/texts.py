@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bsf_jax.analysis import Dictionary, EncodedCorpus, Family
+from bsf_jax.analysis.encoded import read_by_window
 from bsf_jax.corpus.special_tokens import delimiters_of
 from bsf_jax.corpus.tokenizer import tokenizer_of
 from bsf_jax.data.capture import capture
@@ -34,19 +35,17 @@ def encode_documents(
     ids = np.arange(len(tokenized))
     token_ids = np.concatenate([each.token_ids for each in tokenized])
     edges = edges_of(np.array([len(each.token_ids) for each in tokenized]))
+    context_length = (dictionary.site and dictionary.site.context_length) or USUAL_CONTEXT
     added = added_positions(dictionary, model)
-    layout = Layout(ids, ids.astype(np.uint64), edges, _context(dictionary), added_positions=added)
+    layout = Layout(ids, ids.astype(np.uint64), edges, context_length, added_positions=added)
     x = _activations(dictionary, model, token_ids, np.diff(layout.window_edges))
     rows = np.arange(len(token_ids))
     codes = encode_rows(dictionary, x, token_ids, layout.documents_at(rows), layout.positions_at(rows))
     vocabulary = tokenizer.vocabulary()
     texts = ((StoredDocument(each.document, each.token_lengths), each.token_ids) for each in tokenized)
     spelling = Spelling.of(texts, vocabulary)
-
-    def activations_at(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
-        return x[rows].astype(np.float32)
-
-    return EncodedCorpus(dictionary, codes, documents, vocabulary, activations_at, spelling=spelling), x
+    encoded = EncodedCorpus(dictionary, codes, documents, vocabulary, spelling=spelling)
+    return dataclasses.replace(encoded, residuals=lambda rows: x[rows].astype(np.float32)), x
 
 
 def added_positions(dictionary: Dictionary, model: LanguageModel) -> int:
@@ -82,15 +81,14 @@ def with_residuals(encoded: EncodedCorpus, load_model: Callable[[], LanguageMode
     positions = encoded.codes.positions
     window_edges = np.append(np.flatnonzero(positions == 1), len(positions))
 
-    def activations_at(rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
-        # Whole windows are run, since an encoder also reads the tokens after a row.
-        windows, window_of_row = np.unique(np.searchsorted(window_edges, rows, side="right") - 1, return_inverse=True)
+    def run_windows(windows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "N d"]:
         starts, stops = window_edges[windows], window_edges[windows + 1]
         token_ids = encoded.codes.token_ids[ranges(starts, stops)]
-        x = _activations(encoded.dictionary, load_model(), token_ids, stops - starts)
-        return x[edges_of(stops - starts)[window_of_row] + positions[rows] - 1].astype(np.float32)
+        return _activations(encoded.dictionary, load_model(), token_ids, stops - starts)
 
-    return dataclasses.replace(encoded, residuals=activations_at, samples=16)
+    # Whole windows are run, since an encoder also reads the tokens after a row.
+    residuals = read_by_window(run_windows, window_edges, encoded.dictionary.frames.shape[2])
+    return dataclasses.replace(encoded, residuals=residuals, samples=16)
 
 
 def _activations(
@@ -99,9 +97,3 @@ def _activations(
     if not dictionary.site or model.width != dictionary.frames.shape[2]:
         raise BsfError(f"{dictionary} does not read {model.repository.name}, whose width is {model.width}.")
     return capture(model, dictionary.site, token_ids, lengths)
-
-
-def _context(dictionary: Dictionary) -> int:
-    if dictionary.site and dictionary.site.context_length:
-        return dictionary.site.context_length
-    return USUAL_CONTEXT

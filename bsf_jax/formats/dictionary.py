@@ -115,11 +115,6 @@ class DictionaryRecord:
         return self.normalization
 
     @property
-    def traits(self) -> Kind:
-        """How its kind encodes."""
-        return KINDS[self.kind]
-
-    @property
     def encoder_rows(self) -> Float[np.ndarray, "G b d"]:
         """The rows that encode: the encoder if there is one, and otherwise the frames."""
         return self.frames if self.encoder is None else self.encoder

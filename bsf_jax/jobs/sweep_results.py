@@ -91,7 +91,7 @@ def _sparsity(workdir: Workdir, config: ConfigDict, metrics: dict[str, Any]) -> 
     """Returns how many blocks and latents are active for a token. Where k is only a target, they are measured."""
     model = from_settings(workdir.settings(config)).model
     is_known = model.kind in KINDS and model.k and model.block_size  # a warm start knows these once it has begun
-    if is_known and not KINDS[model.kind].is_thresholded:
+    if is_known and KINDS[model.kind].rule.cut == "top_k":
         return {"active_blocks": model.k, "active_latents": metrics.get("active_latents", model.k * model.block_size)}
     if not metrics:
         return {"active_blocks": None, "active_latents": None}
