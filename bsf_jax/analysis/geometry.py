@@ -13,7 +13,7 @@ from tqdm import tqdm
 from bsf_jax.analysis.device import NUMPY, Device, top_k
 from bsf_jax.analysis.dictionary import Dictionary, slices
 
-_TILE_ROWS = 4096
+_TILE_ROWS = 4000  # with a power of two, reading a tile by column is slow on a CPU
 _SPARE_CANDIDATES = 4  # the shortlist is made in float32, which may misorder blocks that nearly tie
 
 
