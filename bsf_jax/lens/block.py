@@ -226,10 +226,8 @@ class Block:
             inside = np.flatnonzero(sector_hues == hue)
             code = np.average(self.codes[inside], axis=0, weights=weights[inside])
             code -= mean * (code @ mean) / max(mean @ mean, 1e-30)  # what all sectors share would fill every row
-            tokens = self._resources.main_tokens(
-                Firing(firing.rows[inside], firing.coordinates[inside]), _LISTED_TOKENS
-            )
-            directions.append(_Direction(f"{hue:.0f}°", hue, tokens, code))
+            sector = Firing(firing.rows[inside], firing.coordinates[inside])
+            directions.append(_Direction(f"{hue:.0f}°", hue, self._resources.main_tokens(sector, _LISTED_TOKENS), code))
             examples.append(self.example(inside[weights[inside].argmax()]))
         return directions, examples
 

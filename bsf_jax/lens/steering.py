@@ -143,10 +143,7 @@ def intervene(resources: Resources, prompt: TextTokens, change: Change, sampling
         return model.generate(tokens.ids.tolist(), sampling.tokens, edit, sampling.temperature, sampling.seed)[0]
 
     plain = continuation(0)
-    strengths = (
-        [change.strength] if change.strength is not None else _defaults(resources, change, clean[text], moves[text])
-    )
-    for strength in strengths:
+    for strength in _strengths_to_try(resources, change, clean[text], moves[text]):
         steered = continuation(strength)
         if _repetition(steered) <= _repetition(plain) + _MOST_REPETITION:
             break
@@ -164,13 +161,15 @@ def intervene(resources: Resources, prompt: TextTokens, change: Change, sampling
     )
 
 
-def _defaults(
+def _strengths_to_try(
     resources: Resources, change: Change, activations: Float[np.ndarray, "T d"], moves: Float[np.ndarray, "T d"]
 ) -> list[float]:
-    """Returns the default strengths, in the order in which they are tried.
+    """Returns the strength that was given, or the default and then weaker ones.
 
     A few tokens can be moved far. A move of every token is sized by the prompt's activations, and may make text loop.
     """
+    if change.strength is not None:
+        return [change.strength]
     if not _is_named(change.at, "all"):
         return [_DEFAULT_STRENGTH]
     distances = np.linalg.norm(activations - resources.dictionary.normalization.mean, axis=1)

@@ -82,7 +82,7 @@ def as_batch(resources: Resources, prompts: Sequence[Int[np.ndarray, " T"]]) -> 
     rows = [[*resources.delimiters.opening, *token_ids] for token_ids in prompts]
     lengths = np.array([len(row) for row in rows])
     padded = [np.pad(row, (0, lengths.max() - len(row))) for row in rows]
-    return Tokens.from_mask(np.array(padded), np.arange(lengths.max()) < lengths[:, None])
+    return Tokens.from_mask(np.array(padded, np.int32), np.arange(lengths.max()) < lengths[:, None])
 
 
 def _is_message(value: Any) -> bool:
