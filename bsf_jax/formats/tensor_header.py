@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from bsf_jax.errors import Damaged
@@ -13,14 +12,15 @@ from bsf_jax.formats.paths import read_range
 
 _USUAL_HEADER_BYTES = 4096  # our own files have a few tensors each
 _LONGEST_HEADER_BYTES = 10**8  # the format's limit
-_DTYPES: dict[str, np.dtype] = {
-    "BOOL": np.dtype(bool),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+# NumPy's name for each of the format's types.
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_DTYPE_NAMES = {dtype.name: name for name, dtype in _DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class TensorEntry(NamedTuple):
@@ -71,6 +71,8 @@ def read_header(path: Path) -> dict[str, TensorEntry]:
 
 def map_tensors(path: Path) -> dict[str, np.ndarray]:
     """Returns the tensors of a local file, memory-mapped. It leaves out any of a type that NumPy lacks."""
+    import ml_dtypes  # noqa: F401  (gives NumPy bfloat16, which a dictionary can be opened without)
+
     entries = read_header(path)
     content = np.asarray(np.memmap(path, np.uint8, "r"))
     return {
