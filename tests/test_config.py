@@ -1,16 +1,15 @@
 import copy
-import re
 from pathlib import Path
 
 import pytest
 
 from bsf_jax.cli.arguments import overrides_in
 from bsf_jax.cli.launch import train_command
-from bsf_jax.config import FIELDS, checked, flatten, load_config, split_paths
+from bsf_jax.config import FIELDS, RECIPE, checked, flatten, load_config, split_paths
 from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.errors import BsfError
 from bsf_jax.jobs import sweep
-from bsf_jax.jobs.earlier_releases import resumed_settings
+from bsf_jax.jobs.earlier_releases import resumed_settings, with_recipe
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,14 +22,16 @@ def test_shipped_configs_are_complete_and_locked(name):
         config.model.blocks = 3
 
 
-def test_the_manual_gives_every_field():
-    rows = re.findall(
-        r"^\| `([\w.]+)` \| (.*?) \| (.*) \|$", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE
-    )
-    manual = {key: (default.strip("`"), doc) for key, default, doc in rows}
+def test_the_manual_gives_every_field_with_its_default_and_the_recommended_recipe():
+    lines = (ROOT / "docs/configuration.md").read_text().splitlines()
+    rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines if line.startswith("| `")]
+    manual = {key: cells for key, *cells in rows}
+    recommended = load_config("recommended")
     for key, field in FIELDS.items():
         assert manual[key][0] == str(field.default)
-        assert manual[key][1].startswith(field.doc)
+        assert manual[key][-1].endswith("†") == field.may_change
+    for key in RECIPE:
+        assert (manual[key][1] or manual[key][0]) == str(recommended[key])
 
 
 def test_overrides_are_read_as_people_write_them():
@@ -125,6 +126,24 @@ def test_base_does_not_grow_and_a_run_that_did_goes_on_unless_told_otherwise(fla
     assert config.train.growth_share == 0
     recorded = flatten(config) | {"train.growth_share": 0.4}
     assert resumed_settings(config, recorded, version=1)["train.growth_share"] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "kind"),
+    [("recommended", {}, "anchored"), ("base", {}, "anchored"), ("recommended", {"train.growth_share": 0.4}, "sae")],
+)
+def test_a_run_from_before_recipes_resumes_with_the_recipe_of_its_kind(name, flags, kind):
+    config = load_config(name, {"model.kind": kind} | flags)
+    old = {key: value for key, value in flatten(config).items() if key not in RECIPE} | {"train.growth_share": 0.4}
+    expected = flatten(load_config("recommended" if kind == "anchored" else "base", {"model.kind": kind}))
+    assert resumed_settings(config, with_recipe(old), version=1) == with_recipe(old) == expected
+    config.averaging.samples = 5  # a change, which the workdir will refuse
+    assert resumed_settings(config, with_recipe(old), version=1)["averaging.samples"] == 5
+
+
+def test_a_warm_start_whitens_only_if_it_is_asked_to():
+    assert load_config("recommended", WARM).loss.whitening_share == 0
+    assert load_config("recommended", WARM | {"loss.whitening_share": 0.25}).loss.whitening_share == 0.25
 
 
 @pytest.mark.parametrize(("arguments", "shape"), [((64,), (1, 4)), ((6,), (2, 2)), ((7,), (4, 1)), ((64, 2), (2, 2))])

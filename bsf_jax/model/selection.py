@@ -38,7 +38,7 @@ class Ranking(NamedTuple):
         """Whether the kernels know the rule. They take the norm of a code's first rows, perhaps after a ReLU."""
         rule = self.rule
         known = Rule(rows=rule.rows, floor=rule.floor, cut=rule.cut, shrinkage=rule.shrinkage)
-        return rule == known and rule.floor in (0, -math.inf)
+        return type(rule) is Rule and rule == known and rule.floor in (0, -math.inf)
 
     @property
     def kernel_weights(self) -> Float[Array, "G r"]:

@@ -72,7 +72,7 @@ class SumOfMagnitudes(Rule):
 
 @pytest.mark.parametrize("kind", ["grassmannian", "vanilla"])
 def test_a_rule_with_no_kernel_is_followed_in_training_and_in_encoding(kind, monkeypatch):
-    rule = SumOfMagnitudes(floor=-1)
+    rule = SumOfMagnitudes()
     monkeypatch.setitem(KINDS, kind, KINDS[kind]._replace(rule=rule))
     dictionary = new_dictionary(kind, Sizes(40, 3, 10, 4), (2, 2), Kernels(decode="sparse"))
     x = np.random.default_rng(0).standard_normal((8, 10), np.float32)

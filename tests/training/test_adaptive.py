@@ -73,6 +73,14 @@ def test_it_resumes_exactly_in_the_middle_of_gathering_evidence(short, tmp_path)
     assert reviews[0] == reviews[1] and len(set(reviews[0])) > 2
 
 
+def test_the_rest_of_the_recommended_recipe_works_with_adaptive_blocks(tmp_path):
+    settings = ADAPTIVE | QUIET | {"model__kind": "grassmannian", "resample__duplicates_until": 0}
+    metrics = train(small_config(DATA, "recommended", train__tokens=256 * 200, **settings), tmp_path).metrics
+    reviews = [line for line in logged(tmp_path) if "split" in line]
+    assert load_dictionary(tmp_path).sizes.sum() == reviews[-1]["dimensions"]  # the average brings back no old row
+    assert metrics["eval_fvu"] < 0.3
+
+
 def train_on_a_mesh(workdir, **settings):
     train(small_config(DATA, **settings, mesh__data=2, mesh__model=2), workdir)
 
@@ -199,7 +207,13 @@ def test_a_review_keeps_to_its_budget_and_to_orthonormal_rows(seed, budget):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"model__kind": "vanilla"}, {"model__block_size": 9}, {"model__total_dimensions": 1}]
+    "settings",
+    [
+        {"model__kind": "vanilla"},
+        {"model__block_size": 9},
+        {"model__total_dimensions": 1},
+        {"resample__duplicates_until": 0.5},
+    ],
 )
 def test_what_cannot_adapt_is_refused(settings, tmp_path):
     with pytest.raises(BsfError, match="adaptive"):

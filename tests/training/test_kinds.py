@@ -81,8 +81,8 @@ def test_each_learns_and_exports_what_it_reports(kind, planted_file, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["anchored", "group_lasso", "batch_topk", "sae"])
-def test_meshes_and_resuming_give_the_same_training(kind, planted_file, tmp_path):
-    settings = shape_of(kind) | {"train__noise": 0.1, "train__tokens": 128 * 20}
+def test_meshes_and_resuming_give_the_same_training_with_the_whole_recipe(kind, planted_file, tmp_path):
+    settings = shape_of(kind) | {"config": "recommended", "train__noise": 0.1, "train__tokens": 128 * 20}
     train(small_config(planted_file, **settings), tmp_path / "one")
     shutil.copytree(tmp_path / "one", tmp_path / "four", ignore=shutil.ignore_patterns("20", "export"))
     train(small_config(planted_file, mesh__data=2, mesh__model=2, **settings), tmp_path / "four")

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -10,7 +11,7 @@ from bsf_jax.training import train
 from bsf_jax.training.build import make_trainer
 from bsf_jax.training.defaults import derive_settings
 from bsf_jax.training.evaluate import evaluate_state
-from tests.helpers import planted_data, small_config
+from tests.helpers import planted_data, relative_error, small_config
 
 X = np.pad(planted_data(4096)[0], ((0, 0), (0, 2)))  # nothing lies in the last two dimensions
 
@@ -56,6 +57,48 @@ def test_dead_blocks_are_revived_alike_on_any_mesh():
     (dead, frames), (_, sharded_frames) = with_dead_blocks((1, 1), True), with_dead_blocks((2, 2), True)
     assert not dead.any()
     np.testing.assert_allclose(sharded_frames, frames, atol=1e-3)
+
+
+def test_a_step_towards_another_target_has_the_gradient_of_plain_autodiff():
+    trainer, _ = begin(mesh=(2, 2), model__kind="vanilla")
+    y = 5 * np.abs(X[:, ::-1]) + 3
+    of_x, of_y = fit_normalization(X, 2.5), fit_normalization(y, 2.5)
+    state = trainer.initial_state(of_x, y, of_y)
+    x, y = X[:128].copy(), y[:128].copy()
+    x[0] = y[1] = 0  # a token is masked for its input or for its target
+    mask = of_x.keeps(x) & of_y.keeps(y)
+
+    def plain(params):
+        codes = jnp.einsum("gbd,nd->ngb", params["encoder"], of_x.apply(x)) + params["bias"]
+        energies = (codes**2).sum(-1)
+        is_active = energies >= jnp.sort(energies)[:, -2:-1]
+        prediction = jnp.einsum("ng,ngb,gbd->nd", is_active, codes, params["frames"]) + params["offset"]
+        return ((of_y.apply(y) - prediction)[mask] ** 2).sum()
+
+    params = jax.device_get(state.params)
+    error, expected = jax.device_get(jax.jit(jax.value_and_grad(plain))(params))
+    fvu = error / ((y[mask] - y[mask].mean(0)) ** 2).sum() / of_y.scale**2
+    assert evaluate_state(trainer, state, x, y).metrics["eval_fvu"] == pytest.approx(fvu, rel=1e-4)
+
+    state, sums = trainer.step(state, jax.device_put(Batch(x, y), trainer.batch_sharding))
+    assert int(sums.tokens) == mask.sum() <= 126
+    assert float(sums.error) == pytest.approx(error, rel=1e-5)
+    expected["frames"] = expected["frames"] - expected["frames"] @ params["frames"].mT @ params["frames"]
+    for name, moments in state.moments.items():  # the first momentum is a fifth of the gradient
+        assert relative_error(5 * moments.momentum, expected[name]) < 1e-4, name
+
+
+def test_dead_blocks_restart_along_the_errors_of_the_target():
+    trainer, state = begin(model__kind="vanilla")
+    y = np.zeros((128, 50), np.float32)
+    y[:, -2:] = np.random.default_rng(0).standard_normal((128, 2))
+    of_y = fit_normalization(y, 9)
+    params = state.params | {"encoder": 0 * state.params["encoder"]}
+    state = state._replace(
+        step=state.step + 20, idle_steps=state.idle_steps + 20, params=params, target_normalization=of_y
+    )
+    state, _ = trainer.callbacks[0].apply(state, Batch(X[:128], y), 20)
+    assert (state.params["frames"][:, 0, -2:] ** 2).sum(-1).min() > 0.98
 
 
 def test_a_dictionary_too_large_for_memory_is_refused(planted_file, tmp_path):

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 from bsf_jax.analysis import load_dictionary
-from bsf_jax.config import load_config
+from bsf_jax.config import RECIPE, flatten, load_config
 from bsf_jax.encoding.request import Request, open_unseen
 from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import TrainedOn, write_dictionary
-from bsf_jax.training import train
+from bsf_jax.jobs import sweep
+from bsf_jax.training import train, warm_start
 from tests.helpers import planted_data, random_dictionary, relative_error, small_config, small_settings
 
 
@@ -74,6 +75,24 @@ def test_an_imported_dictionary_starts_as_the_function_that_it_was(kind, tmp_pat
         child = dataclasses.replace(child, threshold=child.threshold / moved[0])
     found, expected = (each.decode(each.encode(x[:100])) for each in (child, parent))
     assert child.kind == kind and relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("recorded", "samples"), [({}, 128), (load_config("recommended", {"averaging.samples": 7}).to_dict(), 7)]
+)
+def test_the_recipe_comes_with_the_kind_but_for_what_is_given_and_what_would_undo_the_parent(
+    recorded, samples, planted_file, tmp_path
+):
+    """A parent that records no recipe is from an earlier release."""
+    parent = dataclasses.replace(random_dictionary("anchored", width=48), config=recorded)
+    write_dictionary(tmp_path / "parent", parent)
+    given = {"optimizer.ordered_rows": False, "train.start_from": str(tmp_path / "parent")}
+    sweep.write_sweep(tmp_path / "sweep", sweep.expand("base", given | {"data.path": planted_file}, {"seed": [0]}))
+    expected = flatten(load_config("recommended", given | {"averaging.samples": samples}))
+    assert expected["loss.whitening_share"] == expected["resample.duplicates_until"] == 0
+    for config in (load_config("base", given), sweep.config_of(tmp_path / "sweep/seed=0")):
+        warm_start.inherit(config, parent)
+        assert {key: config[key] for key in RECIPE} == {key: expected[key] for key in RECIPE}
 
 
 @pytest.mark.parametrize(
