@@ -370,9 +370,15 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def batch_settings(config: ConfigDict) -> dict[str, Any]:
-    """Returns the settings that decide a run's batches, and their place on the devices."""
+    """Returns the settings that decide the tokens of a run's batches, and which devices hold them.
+
+    The layer and the site are not among them, since one pass of the model gives the same tokens at every place.
+    """
     deciding = ("seed", "mesh.", "train.batch_size")
-    return data_settings(config) | {key: value for key, value in flatten(config).items() if key.startswith(deciding)}
+    settings = data_settings(config) | {
+        key: value for key, value in flatten(config).items() if key.startswith(deciding)
+    }
+    return {key: value for key, value in settings.items() if key not in ("data.layer", "data.site")}
 
 
 def data_settings(config: ConfigDict) -> dict[str, Any]:

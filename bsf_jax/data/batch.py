@@ -13,8 +13,3 @@ class Batch(NamedTuple):
 
     input: Float[Array, "B d"]
     target: Float[Array, "B d"] | None = None
-
-    @property
-    def target_or_input(self) -> Float[Array, "B d"]:
-        """The activations to predict."""
-        return self.input if self.target is None else self.target

@@ -86,7 +86,9 @@ def unfinished_groups(folder: Path, runs: Mapping[str, PlannedRun], together: in
         workdir = Workdir(folder / name)
         workdir.check_config(run.config)
         if not (workdir.is_finished or status.is_alive):
-            key = name if run.config.data.path else tuple(batch_settings(run.config).items())
+            data = run.config.data
+            # Each place needs a shuffle buffer of its own, and a job's memory is planned for one.
+            key = name if data.path else (data.layer, data.site, *batch_settings(run.config).items())
             groups.setdefault(key, []).append(name)
     return [names[first : first + together] for names in groups.values() for first in range(0, len(names), together)]
 

@@ -71,8 +71,7 @@ def _place_of(run: Run) -> tuple[int, str]:
 
 
 def _check_same_batches(runs: Sequence[Run]) -> None:
-    """Runs may differ in their place, since one pass of the model gives the same tokens at every place."""
-    first, *others = (batch_settings(run.config) | {"data.layer": None, "data.site": None} for run in runs)
+    first, *others = (batch_settings(run.config) for run in runs)
     for other in others:
         files.refuse_changes(first, other, "Runs that train together must read the same batches.")
 

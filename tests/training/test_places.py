@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 
 from bsf_jax.analysis import load_dictionary
+from bsf_jax.errors import BsfError
 from bsf_jax.training import train, train_together
 from tests.helpers import small_config
 
@@ -23,3 +24,9 @@ def test_runs_at_different_places_equal_those_trained_alone(tiny_gpt2, text_file
         found, expected = load_dictionary(found.export), load_dictionary(expected.export)
         np.testing.assert_array_equal(found.frames, expected.frames)
         assert (found.site, found.data) == (expected.site, expected.data)
+
+
+def test_a_store_feeds_only_the_runs_at_its_own_place(store, tmp_path):
+    refused, trained = train_together({tmp_path / str(i): small_config(store.folder, data__layer=i) for i in (0, 1)})
+    assert isinstance(refused, BsfError) and "only one data.layer" in str(refused)
+    assert load_dictionary(trained.export).site.layer == 1

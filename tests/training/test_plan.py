@@ -68,7 +68,11 @@ def test_what_is_missing_is_named(name, hardware, message):
 @pytest.mark.parametrize(
     ("settings", "devices", "message"),
     [
-        ({"data.text": "corpus", "data.model": "some/model", "data.layer": 1, "train.tokens": 5e9}, 8, "4,294,967,296"),
+        (
+            {"data.text": "corpus", "data.model": "some/model", "data.layer": 1, "train.tokens": 5e9},
+            8,
+            "not 5,000,000,000",
+        ),
         ({"data.width": 64, "train.batch_size": 4096}, 24, "does not divide among mesh.data=3"),
         ({"data.path": "synthetic:subspaces:width=32", "model.block_size": 33}, 8, "more than the data's width"),
     ],
