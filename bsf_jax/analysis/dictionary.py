@@ -48,7 +48,8 @@ class Dictionary(DictionaryRecord):
         """
         x = self._checked(x)
         num_blocks, size, width = self.frames.shape
-        floats_per_token = num_blocks * ((self.rule.rows or size) + 1) + width  # the rows that count, the scores, and x
+        # A token needs every block's scored rows and its score, and then one chosen frame at a time.
+        floats_per_token = num_blocks * ((self.rule.rows or size) + 1) + size * width
         return Codes.join([self._encode(x[rows], rows.start) for rows in slices(max(1, len(x)), floats_per_token)])
 
     def decode(self, codes: Codes) -> Float[np.ndarray, "N d"]:

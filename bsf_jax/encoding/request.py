@@ -22,7 +22,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.exchange.model_names import check_owner
 from bsf_jax.formats.dictionary import TrainedOn
 from bsf_jax.formats.normalization import STATISTICS_TOKENS, Normalization, fit_normalization
-from bsf_jax.formats.site import UNKNOWN_SITE_ADVICE, Delimiters, Site
+from bsf_jax.formats.site import Delimiters, Site, unknown_site
 from bsf_jax.jobs.workdir import folders_of_run
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def _check_fits(name: str, dictionary: Dictionary, source: Source) -> None:
     if (width := dictionary.frames.shape[2]) != source.width:
         raise BsfError(f"{name} has width {width}, and the activations have width {source.width}.")
     if source.site and not dictionary.site:
-        raise BsfError(f"{name} does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
+        raise unknown_site(name)
     if dictionary.site and source.site and not dictionary.site.matches(source.site):
         message = f"{name} reads {dictionary.site.describe()}, and the activations are of {source.site.describe()}."
         if dictionary.site.place == source.site.place:
@@ -124,12 +124,18 @@ def fit_to(split: Split) -> Normalization:
 def model_of(site: Site | None, request: Request) -> "LanguageModel":
     """Opens the model that a dictionary reads, and refuses any other."""
     model = open_model(_data_config(site, request), site)
-    assert site is not None  # `_data_config` refuses an unknown site
+    check_model(site, model)
+    return model
+
+
+def check_model(site: Site | None, model: "LanguageModel") -> None:
+    """Raises a `BsfError` unless this is the model that a dictionary reads."""
+    if site is None:
+        raise unknown_site()
     model.check_site(site.layer, 1)
     found = site_of(model, site.layer, 0, site.kind)
     if not site.matches(found):
         raise BsfError(f"The model must be {site.describe()}, and this is {found.describe()}. {_DIFFERENT}")
-    return model
 
 
 def _open(
@@ -206,7 +212,7 @@ def _own_data(dictionary: Dictionary, request: Request, moved_text: Sequence[str
 def _data_config(site: Site | None, request: Request) -> "ConfigDict":
     """Returns the `data` section of a config that streams from the site."""
     if site is None:
-        raise BsfError(f"The dictionary does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
+        raise unknown_site()
     if not (request.model or site.model):
         raise BsfError("The dictionary does not say which model it reads. Give --model.")
     if not request.model:

@@ -57,8 +57,9 @@ def write_codes(
     copied = _documents_to_copy(source, shard_edges[-1], is_first_release)
 
     with claim_outputs([folder], HEADER, OUTPUTS, lambda: _check_same(folder, identity)) as (lease,):
-        about = {"run": run, "renumbered": not is_first_release}
-        unwritten = hosts.on_first(lambda: _prepare(folder, identity, about, dictionary, source, copied))
+        hosts.on_first(lambda: _check_same(folder, identity))  # again, since another job may have begun meanwhile
+        header = identity | {"run": run, "renumbered": not is_first_release}
+        unwritten = hosts.on_first(lambda: _prepare(folder, header, dictionary, source, copied))
         codes = CodesFolder(folder)
         encoder = MeshEncoder(dictionary)
         mask = shared_mask([dictionary], split)
@@ -107,20 +108,14 @@ def _check_same(folder: Path, identity: dict[str, Any]) -> None:
 
 
 def _prepare(
-    folder: Path,
-    identity: dict[str, Any],
-    about: dict[str, Any],
-    dictionary: Dictionary,
-    source: Source,
-    copied: Int[np.ndarray, " documents"],
+    folder: Path, header: dict[str, Any], dictionary: Dictionary, source: Source, copied: Int[np.ndarray, " documents"]
 ) -> list[int]:
     """Writes everything but the shards, and returns the shards that are still to be written."""
-    _check_same(folder, identity)
     text = source.text
     store_path = paths.absolute(source.store.folder) if source.store else None
-    codes = CodesFolder.create(folder, identity | about | {"has_text": text is not None, "store": store_path})
+    codes = CodesFolder.create(folder, header | {"has_text": text is not None, "store": store_path})
     unwritten = codes.unwritten_shards()
-    entries = identity["tokens"] * (dictionary.k or 0) * len(unwritten) // identity["shards"]
+    entries = header["tokens"] * (dictionary.k or 0) * len(unwritten) // header["shards"]
     bytes_per_entry = 4 * (1 + dictionary.frames.shape[1])
     paths.check_space(folder, entries * bytes_per_entry, "Encoding")
     # These are written every time, since they may be damaged, and the documents' fields may have been corrected.

@@ -11,7 +11,7 @@ from bsf_jax.exchange.model_names import hub_name
 from bsf_jax.formats import dictionary, paths
 from bsf_jax.formats.dictionary import DictionaryRecord, find_export, read_dictionary, write_dictionary
 from bsf_jax.formats.normalization import Normalization
-from bsf_jax.formats.site import UNKNOWN_SITE_ADVICE, Site
+from bsf_jax.formats.site import Site, unknown_site
 
 # The name of each tool's file of weights, and the function that reads the dictionary from that file's path.
 _READERS: dict[str, Callable[[Path], DictionaryRecord]] = {
@@ -71,7 +71,7 @@ def placed(record: DictionaryRecord, model: str | None, layer: int | None, kind:
             return record
         # A layer has several arrays of the same width, so its number alone does not say which one is read.
         if layer is None or not kind:
-            raise BsfError(f"The dictionary does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
+            raise unknown_site()
         site = Site("", "", layer, 0, kind=kind)
     if kind not in (None, site.kind):
         raise BsfError(f"--site is {kind}, but the dictionary says that it reads {site.describe()}.")

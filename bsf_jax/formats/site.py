@@ -7,10 +7,6 @@ from typing import Any, Final, Literal, NamedTuple
 from bsf_jax.errors import BsfError
 from bsf_jax.place import SITE_KINDS, Place
 
-UNKNOWN_SITE_ADVICE = (
-    "`bsf import` it with --model, --layer and --site: --site=residual for the stream that leaves the layer, or mlp or "
-    "attention for what that sublayer adds to the stream. If it reads anything else, apply it to arrays, with --data."
-)
 _PLACES = {"residual": "layer", "mlp": "the MLP output of layer", "attention": "the attention output of layer"}
 
 
@@ -30,6 +26,15 @@ class Delimiters(NamedTuple):
 UNRECORDED: Final = "unrecorded"
 # None means that they are not known, as for an imported dictionary. The model's own are then used.
 KnownDelimiters = Delimiters | Literal["unrecorded"] | None
+
+
+def unknown_site(name: str = "The dictionary") -> BsfError:
+    """Returns the error for a dictionary that is used with a model, and has no site."""
+    return BsfError(
+        f"{name} does not say where in a model it reads. `bsf import` it with --model, --layer and --site: "
+        "--site=residual for the stream that leaves the layer, or mlp or attention for what that sublayer adds to the "
+        "stream. If it reads anything else, apply it to arrays, with --data."
+    )
 
 
 def delimiters_in(header: Mapping[str, Any]) -> KnownDelimiters:

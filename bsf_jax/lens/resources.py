@@ -14,13 +14,12 @@ from bsf_jax.analysis.blocks.tokens import main_tokens
 from bsf_jax.analysis.encoded import Firing
 from bsf_jax.corpus.special_tokens import delimiters_of
 from bsf_jax.corpus.tokenizer import Tokenizer
-from bsf_jax.data.models import site_of
-from bsf_jax.encoding.request import Request, model_of
+from bsf_jax.encoding.request import Request, check_model, model_of
 from bsf_jax.errors import BsfError
 from bsf_jax.exchange.hub import locate
 from bsf_jax.formats.codes import HEADER, CodesFolder
 from bsf_jax.formats.paths import PathLike, to_path
-from bsf_jax.formats.site import UNKNOWN_SITE_ADVICE, Delimiters, Site
+from bsf_jax.formats.site import Delimiters, Site
 from bsf_jax.lens import checks
 from bsf_jax.lm import NEXT_LOGITS, LanguageModel, Place, Replacement, Tokens
 
@@ -50,7 +49,7 @@ class Resources:
         if codes is not None and not isinstance(codes, EncodedCorpus):
             CodesFolder(to_path(codes))  # a wrong path is refused now, and not at some later use
         if isinstance(model, LanguageModel):
-            _check_model(dictionary, model)
+            check_model(dictionary.site, model)
         self.dictionary: Dictionary = dictionary
         self._codes = codes
         self._model = model
@@ -173,13 +172,3 @@ def _find_codes(path: str) -> PathLike | None:
         if (folder / HEADER).exists() and CodesFolder(folder).header["has_text"]:
             return folder
     return None
-
-
-def _check_model(dictionary: Dictionary, model: LanguageModel) -> None:
-    site = dictionary.site
-    if site is None:
-        raise BsfError(f"The dictionary does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
-    model.check_site(site.layer, 1)
-    found = site_of(model, site.layer, 0, site.kind)
-    if not site.matches(found):
-        raise BsfError(f"The dictionary reads {site.describe()}, and model is {found.describe()}.")

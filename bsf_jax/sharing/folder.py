@@ -11,7 +11,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.exchange.tools import WRITERS
 from bsf_jax.formats import codes, files, paths, staging
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.site import UNKNOWN_SITE_ADVICE
+from bsf_jax.formats.site import unknown_site
 from bsf_jax.sharing.blocks import summarize_blocks
 from bsf_jax.sharing.card import model_card
 from bsf_jax.sharing.privacy import is_hub_name, public_copy
@@ -56,7 +56,7 @@ def share(
     from what `bsf describe` saved.
     """
     if options.model and not dictionary.site:
-        raise BsfError(f"--model is not enough: the dictionary does not say where it reads. {UNKNOWN_SITE_ADVICE}")
+        raise unknown_site("--model is not enough: the dictionary")
     public = public_copy(dictionary, options.model, options.keep_training_hashes)
     if public.site and not public.site.model:
         _log.warning("The files will not name the language model, whose name on the Hub is unknown. --model gives it.")

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats.site import UNKNOWN_SITE_ADVICE, Delimiters, Site
+from bsf_jax.formats.site import Delimiters, Site, unknown_site
 from bsf_jax.place import Place
 from bsf_jax.torch.module import CodeEdit, DictionaryModule, type_and_shape
 from bsf_jax.torch.passes import Passes
@@ -87,7 +87,7 @@ def _checked_sites(model: Any, module: DictionaryModule) -> tuple[Site, Site]:
         )
     site = module.reads
     if site is None or module.writes is None:
-        raise BsfError(f"The dictionary does not say where in a model it reads. {UNKNOWN_SITE_ADVICE}")
+        raise unknown_site()
     config = model.config.get_text_config()
     width = module.frames.shape[2]
     if config.hidden_size != width or max(site.layer, module.writes.layer) >= config.num_hidden_layers:

@@ -154,7 +154,7 @@ def test_a_copy_of_an_array_is_not_evaluated_on(tmp_path):
     unseen = np.setdiff1d(held_out % 60, inputs.training.chunks % 60)
     assert 0 < len(unseen) < len(held_out)
     inputs.leave_out_copies(inputs.trained_on)
-    np.testing.assert_array_equal(np.unique(inputs.held_out.activations), np.unique(x[unseen]))
+    np.testing.assert_array_equal(np.unique(inputs.held_out), np.unique(x[unseen]))
 
 
 def test_a_streamed_run_from_another_folder(run, tiny_gpt2, texts, tmp_path, monkeypatch):
