@@ -25,7 +25,7 @@ from benchmarks import (
     whole_job,
 )
 from benchmarks.common import Shape
-from bsf_jax.kernels.allocator import keep_freed_memory
+from bsf_jax.cli.allocator import keep_freed_memory
 
 SUITES = {
     "step": step.run,

@@ -43,11 +43,11 @@ from bsf_jax.cli import (
     sweep,
     train,
 )
+from bsf_jax.cli.allocator import keep_freed_memory
 from bsf_jax.cli.arguments import overrides_in
 from bsf_jax.config import load_config
 from bsf_jax.errors import BAD_INPUT, CRASHED, BsfError, Stopped, cause_of, exit_code_of
 from bsf_jax.jobs.local import end_with_launcher
-from bsf_jax.kernels.allocator import keep_freed_memory
 
 _DESCRIPTION = """\
 Train and study Block-Sparse Featurizers (BSFs). A BSF is a dictionary that writes each of a

@@ -1,7 +1,5 @@
 """Applies an exported dictionary on this host's devices, sharded by block."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +12,7 @@ from bsf_jax.config import default_config
 from bsf_jax.devices.mesh import BY_TOKEN, DATA, MODEL, local_mesh
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.kernels.choice import Hardware, Kernels, Sizes, choose
-from bsf_jax.kernels.trials import failure_of, verified
+from bsf_jax.kernels.trials import verified
 from bsf_jax.kinds import KINDS
 from bsf_jax.model import class_of
 from bsf_jax.model.dictionary import ShardedDictionary, shortlist_length
@@ -35,7 +33,7 @@ class MeshEncoder:
         self._sizes = Sizes(num_blocks, size, width, record.k or _FIRST_GUESS_AT_K, KINDS[record.kind])
         self._operations = Operations(self._mesh, self._checked_kernels())
         shapes = self._without_weights(self._sizes)
-        # A parameter that only training uses is not in the file.
+        # A file holds no offset, since its mean includes that.
         params = {name: np.zeros(shape.shape, np.float32) for name, shape in shapes.parameters.items()}
         params |= class_of(record.kind).parameters_from(record.tensors)
         specs = shapes.partition_specs
@@ -54,8 +52,7 @@ class MeshEncoder:
         kernels = choose(_REQUESTS, hardware, sizes)
         if kernels.decode in ("dense", "pallas"):  # those serve only training
             kernels = choose(_REQUESTS | {"decode": "sparse"}, hardware, sizes)
-        tokens = self._batch_size // self._mesh.shape[DATA]
-        return verified(kernels, _REQUESTS, functools.partial(failure_of, sizes=sizes, tokens=tokens))
+        return verified(kernels, _REQUESTS, sizes, tokens=self._batch_size // self._mesh.shape[DATA])
 
     def _encode_batch(self, x: Float[np.ndarray, "N d"]) -> Codes:
         padded = np.pad(x, ((0, self._batch_size - len(x)), (0, 0)))

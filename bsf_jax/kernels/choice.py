@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from bsf_jax.errors import BsfError
-from bsf_jax.kernels.energy import cpu as energy_cpu
-from bsf_jax.kernels.energy import reference as energy_reference
+from bsf_jax.kernels.energy import xla as energy_xla
 from bsf_jax.kernels.reconstruct import dense, sparse
 from bsf_jax.kernels.tiling import LANES, pad_to_multiple
 from bsf_jax.kernels.top_k import reference as top_k_reference
@@ -139,24 +138,28 @@ class Kernels:
         if self.energy == "pallas":
             packed = _back_end("energy", self.platform).pack(rows, gains, self.dtype)
             return functools.partial(self._pallas("energy", "energies"), packed, is_rectified=is_rectified)
-        options: dict[str, Any] = {"bias": bias, "is_rectified": is_rectified}
+        gains = gains.T
         if self.energy == "bfloat16":
-            return functools.partial(energy_cpu.energies, energy_cpu.pack(rows, gains), **options)
-        # Dense decoding takes the reference, because the two then share one matmul.
-        if self.platform == "cpu" and self.decode != "dense":
-            return functools.partial(energy_cpu.unpacked_energies, rows.astype(self.dtype), gains, **options)
-        return functools.partial(energy_reference.energies, energy_reference.pack(rows, gains, self.dtype), **options)
+            codes_of = energy_xla.in_bfloat16(rows)
+            gains = jax.lax.optimization_barrier(gains)  # transposed once, and not again for every token
+        elif self.platform == "cpu" and self.decode != "dense":
+            codes_of = energy_xla.in_place(rows, self.dtype)
+        else:
+            codes_of = energy_xla.reference(rows, self.dtype)
+        return lambda x: energy_xla.sum_of_squares(codes_of(x), gains, bias, is_rectified)
 
     def reconstruct(
         self, frames: Array, gain: Array, blocks: Array, x: Array, emphasis: Array | None = None
     ) -> Float[Array, "B d"]:
         """Returns the sum of gain_g D_g^T D_g x over each token's blocks."""
+        blocks, emphasis = self._empty_slots_last(blocks, emphasis)
         return self._decoder("reconstruct")(frames, gain, blocks, x, emphasis)
 
     def reconstruct_untied(
         self, encoder: Array, bias: Array, frames: Array, blocks: Array, gates: Array, x: Array
     ) -> Float[Array, "B d"]:
         """Returns the sum of gate * D_g^T (E_g x + bias_g) over each token's blocks."""
+        blocks, gates = self._empty_slots_last(blocks, gates)
         return self._decoder("reconstruct_untied")(encoder, bias, frames, blocks, gates, x)
 
     def selection_tokens(self, tokens: int, latents: int) -> int:
@@ -177,6 +180,13 @@ class Kernels:
         """The sparse operations that take any slot being empty, unlike the Pallas ones."""
         back_end = _back_end("reconstruct", "numba" if self.decode == "numba" else "xla")
         return sparse.SparseOps(back_end.project, back_end.combine, back_end.accumulate)
+
+    def _empty_slots_last(self, blocks: Int[Array, "B k"], by_slot: Any) -> tuple[Int[Array, "B k"], Any]:
+        """Sorts the slots for the Pallas kernels, which stop at a token's first empty one."""
+        if self.decode != "pallas":
+            return blocks, by_slot
+        order = jnp.argsort(blocks)
+        return jax.tree.map(lambda values: jnp.take_along_axis(values, order, axis=1), (blocks, by_slot))
 
     def _decoder(self, function: str) -> Callable[..., Array]:
         if self.decode == "dense":

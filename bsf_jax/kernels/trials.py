@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from bsf_jax.errors import BsfError, cause_of
-from bsf_jax.kernels.choice import OPERATIONS, Kernels, Sizes
+from bsf_jax.kernels.choice import Kernels, Sizes
 
 _log = logging.getLogger(__name__)
 _SAMPLED_ROWS = 64
@@ -25,37 +25,48 @@ _TOLERANCE = {"select": 0, "energy": 2e-2, "decode": 2e-2, "update": 1e-4}  # th
 Trial = Callable[[Kernels, Kernels, Sizes, int], tuple[Any, Any]]
 
 
-def verified(kernels: Kernels, requests: Mapping[str, str], try_out: Callable[[str, Kernels], str | None]) -> Kernels:
-    """Returns the kernels to use. `try_out(operation, kernels)` says how a Pallas kernel fails, if it does.
+def verified(
+    kernels: Kernels,
+    requests: Mapping[str, str],
+    sizes: Sizes,
+    tokens: int,
+    update_trial: Trial | None = None,
+    on_each_host: Callable[[Callable[[], str | None]], list[str | None]] = lambda trial: [trial()],
+) -> Kernels:
+    """Returns the kernels to use. One that fails gives way to its reference, or stops the command if it was named.
 
-    A kernel that fails gives way to its reference if it was "auto", and stops the command if it was named.
+    Args:
+        kernels: Those that `choose` returned.
+        requests: The config's `kernels` section.
+        sizes: One device's share of the dictionary.
+        tokens: One device's share of a batch.
+        update_trial: The trial of the optimiser's step, for training.
+        on_each_host: Returns a trial's result on every host. All must run one program, so one failure counts for all.
     """
-    for operation in OPERATIONS:
-        if getattr(kernels, operation) == "pallas" and (failure := try_out(operation, kernels)):
-            message = f"The Pallas kernel for kernels.{operation} failed its check on this device: {failure}"
+    trials = {"select": _select, "energy": _energy, "decode": _decode, "update": update_trial}
+    for operation, trial in trials.items():
+        if not trial or getattr(kernels, operation) != "pallas":
+            continue
+        reference = dataclasses.replace(kernels, **{operation: getattr(Kernels(), operation)})
+        run = jax.jit(functools.partial(trial, kernels, reference, sizes, tokens))
+        if failures := list(filter(None, on_each_host(functools.partial(_failure_of, run, _TOLERANCE[operation])))):
+            message = f"The Pallas kernel for kernels.{operation} failed its check on this device: {failures[0]}"
             if requests[operation] != "auto":
                 raise BsfError(message)
             _log.warning(f"{message} Using the reference instead.")
-            kernels = _with_reference(kernels, operation)
+            kernels = reference
     return kernels
 
 
-def _with_reference(kernels: Kernels, operation: str) -> Kernels:
-    """Returns the same kernels, but for this operation."""
-    return dataclasses.replace(kernels, **{operation: getattr(Kernels(), operation)})
-
-
-def failure_of(operation: str, kernels: Kernels, sizes: Sizes, tokens: int, trial: Trial | None = None) -> str | None:
-    """Says how the operation's kernel failed its trial, or returns None. `sizes` and `tokens` are a device's share."""
-    trial = trial or _TRIALS[operation]
-    run = jax.jit(functools.partial(trial, kernels, _with_reference(kernels, operation), sizes, tokens))
+def _failure_of(run: Callable[[], tuple[Any, Any]], tolerance: float) -> str | None:
+    """Says how a trial failed, or returns None."""
     try:
         found, expected = jax.device_get(run())
     except Exception as error:  # lowering, compiling and launching each fail in their own way
         return cause_of(error)
     for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         difference = np.abs(ours - theirs).max()
-        if not difference <= _TOLERANCE[operation] * np.abs(theirs).max():
+        if not difference <= tolerance * np.abs(theirs).max():
             return f"it differs from the reference by {difference:.3g}."
     return None
 
@@ -114,6 +125,3 @@ def _decode(kernels: Kernels, reference: Kernels, sizes: Sizes, tokens: int) -> 
     _, *expected_gradients = with_gradients(reference, frames[some], gain[some], among_some)
     expected_output = reference.reconstruct(frames, gain, jnp.array(blocks[rows]), x[rows])
     return (output[rows], of_frames[some], of_gain[some]), (expected_output, *expected_gradients)
-
-
-_TRIALS: dict[str, Trial] = {"select": _select, "energy": _energy, "decode": _decode}

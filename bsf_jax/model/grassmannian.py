@@ -47,7 +47,10 @@ class Grassmannian(ShardedDictionary):
     def add_up(
         self, x: Float[Array, "B d"], selection: Selection, emphasis: Float[Array, "B slots"] | None
     ) -> Float[Array, "B d"]:
-        return self.operations.reconstruct_tied(self.frames[...], self.gain, selection.active_blocks, x, emphasis)
+        kernel = self.operations.kernels.reconstruct
+        return self.operations.sum_over_shards(
+            kernel, (self.frames[...], self.gain), selection.active_blocks, x, emphasis
+        )
 
     def restarted_values(self, frames: Float[Array, "G b d"]) -> Arrays:
         return {"frames": frames, "log_gain": self.log_gain[...].max()}

@@ -56,7 +56,7 @@ class Operations:
     ) -> Float[Array, "B k b"]:
         """Returns rows_g x for each of a token's blocks, in float32."""
         on_shard = functools.partial(sparse.project, self.kernels.plain_sparse_ops, jnp.float32)
-        return self._sum_over_shards(on_shard, (rows,), blocks, x)
+        return self.sum_over_shards(on_shard, (rows,), blocks, x)
 
     def combine(self, frames: Float[Array, "G b d"], codes: Codes) -> Float[Array, "B d"]:
         """Returns the sum of D_g^T z_g over each token's blocks, in float32."""
@@ -65,43 +65,7 @@ class Operations:
             own_coordinates = coordinates * (blocks < len(frames))[..., None]
             return sparse.combine(self.kernels.plain_sparse_ops, jnp.float32, frames, blocks, own_coordinates)
 
-        return self._sum_over_shards(on_shard, (frames,), codes.blocks, codes.coordinates)
-
-    def reconstruct_tied(
-        self,
-        frames: Float[Array, "G b d"],
-        gain: Float[Array, " G"],
-        blocks: Int[Array, "B k"],
-        x: Float[Array, "B d"],
-        emphasis: Float[Array, "B k"] | None = None,
-    ) -> Float[Array, "B d"]:
-        """Returns the sum of gain_g D_g^T D_g x over each token's blocks, with a fused gradient, for training.
-
-        `emphasis` multiplies the gradient that each slot gives to its block's rows after the first.
-        """
-
-        def on_shard(frames: Array, gain: Array, blocks: Array, x: Array, emphasis: Array | None) -> Array:
-            blocks, emphasis = self._empty_slots_last(blocks, emphasis)
-            return self.kernels.reconstruct(frames, gain, blocks, x, emphasis)
-
-        return self._sum_over_shards(on_shard, (frames, gain), blocks, x, emphasis)
-
-    def reconstruct_untied(
-        self,
-        encoder: Float[Array, "G b d"],
-        bias: Float[Array, "G b"],
-        frames: Float[Array, "G b d"],
-        blocks: Int[Array, "B k"],
-        gates: Float[Array, "B k"],
-        x: Float[Array, "B d"],
-    ) -> Float[Array, "B d"]:
-        """Returns the sum of gate * D_g^T (E_g x + bias_g) over each token's blocks, for training."""
-
-        def on_shard(encoder: Array, bias: Array, frames: Array, blocks: Array, gates: Array, x: Array) -> Array:
-            blocks, gates = self._empty_slots_last(blocks, gates)
-            return self.kernels.reconstruct_untied(encoder, bias, frames, blocks, gates, x)
-
-        return self._sum_over_shards(on_shard, (encoder, bias, frames), blocks, gates, x)
+        return self.sum_over_shards(on_shard, (frames,), codes.blocks, codes.coordinates)
 
     def _first_block(self, blocks_per_shard: int) -> Int[Array, ""] | int:
         """Inside a shard, returns the id of its first block."""
@@ -112,17 +76,10 @@ class Operations:
         places = blocks - self._first_block(blocks_per_shard)
         return jnp.where((places >= 0) & (places < blocks_per_shard), places, blocks_per_shard)
 
-    def _empty_slots_last(self, blocks: Int[Array, "B k"], by_slot: Any) -> tuple[Int[Array, "B k"], Any]:
-        """Sorts the slots for the Pallas kernels, which stop at a token's first empty one."""
-        if self.kernels.decode != "pallas":
-            return blocks, by_slot
-        order = jnp.argsort(blocks)
-        return jax.tree.map(lambda values: jnp.take_along_axis(values, order, axis=1), (blocks, by_slot))
-
-    def _sum_over_shards(
+    def sum_over_shards(
         self, function: Callable[..., Array], by_block: tuple[Array, ...], blocks: Int[Array, "B k"], *by_token: Any
     ) -> Array:
-        """Calls `function(*by_block, own_blocks, *by_token)` on each shard, and adds up the results."""
+        """Calls a kernel as `function(*by_block, own_blocks, *by_token)` on each shard, and adds up the results."""
 
         def on_shard(by_block: tuple[Array, ...], blocks: Array, by_token: tuple[Array, ...]) -> Array:
             return function(*by_block, self.own_blocks(blocks, len(by_block[0])), *by_token)[None]

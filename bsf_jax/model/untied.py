@@ -39,7 +39,8 @@ class Untied(ShardedDictionary):
     ) -> Float[Array, "B d"]:
         def sum_of(rows: slice, gates: Float[Array, "B slots"]) -> Float[Array, "B d"]:
             terms = self.encoder[:, rows], self.bias[:, rows], self.frames[:, rows]
-            return self.operations.reconstruct_untied(*terms, selection.blocks, gates, x)
+            kernel = self.operations.kernels.reconstruct_untied
+            return self.operations.sum_over_shards(kernel, terms, selection.blocks, gates, x)
 
         gates = self.gates(selection)
         total = sum_of(slice(None), gates)

@@ -17,18 +17,9 @@ _DISTINCT_FRAMES = 61  # making all of them orthonormal would take more memory t
 
 
 def verified_on_all_hosts(kernels: Kernels, config: ConfigDict, sizes: Sizes, tokens: int) -> Kernels:
-    """Returns the kernels to train with: those that pass on every host.
-
-    `sizes` and `tokens` are one device's share.
-    """
-
-    def try_out(operation: str, kernels: Kernels) -> str | None:
-        trial = functools.partial(_update_trial, config.optimizer) if operation == "update" else None
-        failures = hosts.gather(lambda: trials.failure_of(operation, kernels, sizes, tokens, trial))
-        # All hosts must run the same program, so a failure on one counts for all.
-        return next(filter(None, failures), None)
-
-    return trials.verified(kernels, config.kernels, try_out)
+    """Returns the kernels that pass on every host. `sizes` and `tokens` are one device's share."""
+    update_trial = functools.partial(_update_trial, config.optimizer)
+    return trials.verified(kernels, config.kernels, sizes, tokens, update_trial, hosts.gather)
 
 
 def _update_trial(

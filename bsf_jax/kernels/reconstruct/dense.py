@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from bsf_jax.kernels.energy.reference import by_row
+from bsf_jax.kernels.energy.xla import by_row
 from bsf_jax.kernels.matmul import matmul
 
 
