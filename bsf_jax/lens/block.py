@@ -198,7 +198,7 @@ class Block:
         except BsfError as error:
             problem = str(error)
         picture = ""
-        examples = []
+        examples: list[Example] = []
         if not self._resources.has_examples(self.id):
             axes = self._axes[: 0 if problem else self.size]
             directions = [_Direction(f"Axis {index}", None, [], axis) for index, axis in enumerate(axes)]
