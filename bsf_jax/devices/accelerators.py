@@ -36,9 +36,7 @@ def start() -> None:
         jax_log.removeFilter(plugin_errors)
     if platform == "cpu" and _expects_accelerator():
         raise _not_started(plugin_errors.first)
-    if platform == "gpu" and jax.process_count() > 1:
-        # The hosts divide XLA's autotuning among them, and each waits up to 24 hours for the others' results. A host
-        # that finds a program in its cache sends none. Only process 0 writes the cache, so the others may well miss.
+    if jax.process_count() > 1 and _can_cached_programs_hang(platform):
         jax.config.update("jax_enable_compilation_cache", False)
 
 
@@ -65,6 +63,15 @@ class _PluginErrors(logging.Filter):
             self.first = self.first or cause_of(record.exc_info[1])
         # After such a failure, JAX also warns that the plugin is not installed, which is false.
         return not self.first
+
+
+def _can_cached_programs_hang(platform: str) -> bool:
+    """Returns whether several hosts may wait for each other for ever, if one loads a program from the cache.
+
+    GPU hosts divide XLA's autotuning among them, and a host that loads the program sends no results. On CPUs, hosts
+    under jax 0.12 enter a loaded program's collectives and never leave them. Under jax 0.10 they do not hang.
+    """
+    return platform == "gpu" or (platform == "cpu" and jax.__version_info__ >= (0, 11))
 
 
 def _platforms_asked_for() -> str:
