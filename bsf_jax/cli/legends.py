@@ -2,17 +2,8 @@
 
 import textwrap
 from collections.abc import Mapping
-from typing import NamedTuple
 
 _WIDTH = 110
-
-
-class Metric(NamedTuple):
-    """How a table shows one number of a result."""
-
-    label: str
-    style: str  # for `format`
-    meaning: str
 
 
 def legend(meanings: Mapping[str, str]) -> str:

@@ -1,84 +1,51 @@
-"""The catalogue of all blocks, from which the page makes its list and its map. It has a column for each fact."""
+"""The catalogue of all blocks: what their list and their map show, and what the list is sorted and filtered by."""
 
-from collections.abc import Mapping, Sequence
+import collections
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
-from bsf_jax.analysis import EncodedCorpus, map_blocks
-from bsf_jax.analysis.geometry import Neighbours
+from bsf_jax.analysis import EncodedCorpus
 from bsf_jax.analysis.measures.agreement import CLEAR_MARGIN, Agreement
 from bsf_jax.analysis.measures.domains import Labels
+from bsf_jax.formats.pictures import patch_grid
 from bsf_jax.report.blocks import Summary
-from bsf_jax.report.drawing import PALETTE
+from bsf_jax.report.domains import Descriptions
 from bsf_jax.report.packing import rounded
-from bsf_jax.report.regions import find_regions, traits_of
+from bsf_jax.report.regions import block_map
 
-_MAP_SIDE = 10_000  # places are whole numbers up to this
-_REGIONS = len(PALETTE) - 1
-_MOST_DISTRICTS = 400  # smaller regions, whose names appear as the map is enlarged
+_LISTED_TOKENS = 6
 
 
-def block_columns(encoded: EncodedCorpus, summaries: Sequence[Summary]) -> dict[str, Any]:
-    """Returns what the codes say of each block."""
+def catalogue(
+    encoded: EncodedCorpus,
+    summaries: Sequence[Summary],
+    places: Float[np.ndarray, "G 2"],
+    domains: Labels,
+    descriptions: Descriptions | None,
+    agreement: Agreement | None,
+) -> dict[str, Any]:
+    """Returns a column for each fact about the blocks. A block that has no domain has -1."""
+    tokens = [[token for token, *_ in summary.main_tokens[:_LISTED_TOKENS]] for summary in summaries]
+    commonest_first = collections.Counter(sorted(filter(None, domains))).most_common()
+    number_of = {domain: number for number, (domain, _) in enumerate(commonest_first)}
+    rows = descriptions["blocks"] if descriptions else []
+    has_words = not patch_grid(encoded.vocabulary) and any(summary.word_strength for summary in summaries)
     return {
         "uses": encoded.uses.tolist(),
         "sizes": encoded.dictionary.sizes.tolist(),
-        "tokens": [summary.tokens for summary in summaries],
+        "tokens": tokens,
         "dimensions": rounded([summary.dimensions for summary in summaries], 2),
-        "strengths": rounded([summary.strength for summary in summaries], 2),
-        "wordStrengths": rounded([summary.word_strength for summary in summaries], 2),
         "peaks": rounded([summary.peak for summary in summaries], 2),
-    }
-
-
-def map_columns(
-    encoded: EncodedCorpus, summaries: Sequence[Summary], neighbours: Neighbours, domains: Labels
-) -> dict[str, Any]:
-    """Returns each block's place and region, and the regions' names. An empty block's region is -1."""
-    blocks = np.flatnonzero(encoded.dictionary.sizes)
-    places = map_blocks(encoded.dictionary, neighbours)
-    places -= places[blocks].min(0)
-    places *= _MAP_SIDE / max(places[blocks].max(), 1e-9)
-    traits = [traits_of(summaries[block].tokens) for block in blocks.tolist()]
-    with_domains = [
-        {*its_traits, *filter(None, [domains[block]])}
-        for block, its_traits in zip(blocks.tolist(), traits, strict=True)
-    ]
-    region_of_block = np.full(encoded.num_blocks, -1)
-    region_of_block[blocks], regions = find_regions(places[blocks], with_domains, _REGIONS)
-    _, districts = find_regions(places[blocks], traits, _MOST_DISTRICTS)  # a domain would name too many of them
-    districts = [district for district in districts if district["trait"]]
-    x, y = rounded(np.nan_to_num(places).T)
-    return {"x": x, "y": y, "regionOf": region_of_block.tolist(), "regions": regions, "districts": districts}
-
-
-def label_columns(domains: Labels, descriptions: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Returns each block's domain, or -1, and the descriptions by block. The commonest domain comes first."""
-    names, counts = np.unique([domain for domain in domains if domain], return_counts=True)
-    number_of = {name: number for number, name in enumerate(names[np.argsort(-counts, kind="stable")].tolist())}
-    rows = descriptions["blocks"] if descriptions else []
-    return {
+        "strengths": rounded([summary.strength for summary in summaries], 2),
+        "wordStrengths": rounded([summary.word_strength for summary in summaries], 2) if has_words else None,
         "domains": list(number_of),
-        "domainOf": [number_of.get(domain, -1) for domain in domains],
+        "domainOf": [number_of.get(domain or "", -1) for domain in domains],
         "descriptions": {row["block"]: {"text": row["description"], "score": row.get("score")} for row in rows},
         "areWordLists": bool(descriptions and descriptions.get("are_word_lists")),
-    }
-
-
-def agreement_columns(agreement: Agreement | None) -> dict[str, Any]:
-    """Returns each block's margin in a second dictionary, and 1 for each block that comes back there."""
-    if not agreement:
-        return {"margins": None, "comesBack": None}
-    return {"margins": rounded(agreement.margins, 2), "comesBack": rounded(agreement.margins >= CLEAR_MARGIN)}
-
-
-def match_of(agreement: Agreement, block: int) -> dict[str, Any]:
-    """Returns what a block's page says of its match in a second dictionary."""
-    size = agreement.sizes[block]
-    return {
-        "block": int(agreement.matches[block]),
-        "overlap": rounded(agreement.overlaps[block], 2),
-        "secondOverlap": rounded(agreement.second_overlaps[block], 2),
-        "squaredCosines": rounded(agreement.squared_cosines[block, :size], 2),
+        "margins": agreement and rounded(agreement.margins, 2),
+        "comesBack": agreement and rounded(agreement.margins >= CLEAR_MARGIN),
+        **block_map(places, tokens, domains),
     }

@@ -1,4 +1,4 @@
-"""The quoted text or images, as the page holds them, and what the page says of the corpus. No folder is named."""
+"""What the page holds of the corpus: its quoted text or images, its words, and some facts. No folder is named."""
 
 import collections
 import dataclasses
@@ -10,14 +10,18 @@ from typing import Any
 import numpy as np
 
 from bsf_jax.analysis import EncodedCorpus
+from bsf_jax.analysis.blocks.word_index import Hits, WordIndex
 from bsf_jax.analysis.measures.domains import domain_of
 from bsf_jax.formats.pictures import patch_grid
 from bsf_jax.formats.spelling import Spelling
-from bsf_jax.report.packing import data_url
+from bsf_jax.report.packing import data_url, rounded
 from bsf_jax.report.quotes import TOKENS_AFTER, TOKENS_BEFORE, Quotes
 
 PLACES_PER_PART = 4096
-_LISTED = 12
+WORDS_PER_PART = 256
+_MOST_HITS = 50
+_HITS_PER_USE = 8  # a rare word keeps fewer, since most words are rare
+_LISTED_DOMAINS = 12
 _NAME_ON_THE_HUB = re.compile(r"\w[\w.-]*/[\w.:-]+")
 
 
@@ -67,6 +71,13 @@ def image_parts(encoded: EncodedCorpus, quotes: Quotes) -> Iterator[dict[str, An
         yield {"origin": origin, "url": data_url(jpeg, "image/jpeg") if jpeg else None}
 
 
+def hit_parts(index: WordIndex) -> Iterator[list[dict[str, Any]]]:
+    """Yields the best blocks for each word, in the order of `index.words`, a few hundred words at a time."""
+    for start in range(0, len(index.words), WORDS_PER_PART):
+        stop = start + WORDS_PER_PART
+        yield list(map(_best_hits, index.hits(start, stop), index.counts[start:stop]))
+
+
 def corpus_facts(encoded: EncodedCorpus, quotes: Quotes) -> dict[str, Any]:
     """Returns what the first page says of the corpus: its size, and its largest domains and files by tokens."""
     tokens = np.bincount(encoded.codes.document_ids)
@@ -81,10 +92,20 @@ def corpus_facts(encoded: EncodedCorpus, quotes: Quotes) -> dict[str, Any]:
         "documents": np.count_nonzero(tokens),
         "masked": int((~encoded.codes.kept).sum()),
         "quoted_share": len(quotes.rows) / encoded.num_tokens,
-        "domains": domains.most_common(_LISTED),
+        "domains": domains.most_common(_LISTED_DOMAINS),
         "domain_count": len(domains),
         "sources": [source for source, _ in sources.most_common(3)],
         "source_count": len(sources),
+    }
+
+
+def _best_hits(hits: Hits, uses: int) -> dict[str, Any]:
+    kept = slice(min(_MOST_HITS, _HITS_PER_USE * uses))
+    return {
+        "total": len(hits.blocks),
+        "blocks": hits.blocks[kept].tolist(),
+        "scores": rounded(hits.shares[kept] * hits.precisions[kept], 5),
+        "firings": rounded(uses * hits.shares[kept]),
     }
 
 

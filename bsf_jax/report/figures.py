@@ -126,10 +126,11 @@ def block_figure(encoded: EncodedCorpus, block: int, points: int = 2000) -> Figu
         frame_points(panel, plane[drawn], margin=0.06)
     panel.scatter(plane[drawn, 0], plane[drawn, 1], c=colours, s=2 + 20 * strengths[drawn] ** 2, lw=0)
 
-    token_ids = encoded.labels.ids[firing.rows]
-    named = main_tokens(token_ids, firing.norms, _NAMED_TOKENS).ids
-    strongest_uses = [np.argmax(strengths * (token_ids == token)) for token in named]
-    name_points(panel, plane[strongest_uses], [encoded.labels.pieces[token] for token in named], side=255)
+    tokens = [token.strip() or token for token in encoded.labels.at(firing.rows)]  # " May" and "May" share a name
+    words, word_of_use = np.unique(tokens, return_inverse=True)
+    named = main_tokens(word_of_use, firing.norms, _NAMED_TOKENS).ids
+    strongest_uses = [np.argmax(strengths * (word_of_use == word)) for word in named]
+    name_points(panel, plane[strongest_uses], words[named].tolist(), side=255)
     return figure
 
 

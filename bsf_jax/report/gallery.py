@@ -10,7 +10,7 @@ from bsf_jax.analysis import FAMILIES, EncodedCorpus
 from bsf_jax.analysis.manifolds.discovery import Candidate, search_for_shapes
 from bsf_jax.analysis.manifolds.search import Manifold, find_manifolds
 from bsf_jax.formats.pictures import patch_grid
-from bsf_jax.report.figures import manifold_views
+from bsf_jax.report.figures import manifold_views, units_name
 from bsf_jax.report.packing import rounded
 
 
@@ -67,9 +67,8 @@ def plots(manifold: Manifold, owner: str = "") -> list[dict[str, Any]]:
 
 
 def _new_shape(candidate: Candidate) -> dict[str, Any]:
-    holder = ("Block " if len(candidate.blocks) == 1 else "Latents ") + ", ".join(map(str, candidate.blocks))
     return {
-        "title": f"{holder}. A new shape: {candidate.shape}",
+        "title": f"{units_name(candidate.blocks)}. A new shape: {candidate.shape}",
         "caption": "Each point is a word's mean direction",
         "shape": candidate.shape,
         "labels": candidate.labels,

@@ -24,10 +24,3 @@ def rounded(values: ArrayLike, decimals: int = 0) -> Any:
     """Returns numbers as plain lists, with few digits, which pack well. With no decimals, they are integers."""
     values = np.round(np.asarray(values, np.float64), decimals)
     return (values if decimals else values.astype(int)).tolist()
-
-
-def percents(shares: ArrayLike) -> Any:
-    """Returns shares as whole percents. Only a share that is none or all becomes 0 or 100."""
-    shares = np.asarray(shares, np.float64)
-    is_between = (shares > 0) & (shares < 1)
-    return rounded(np.where(is_between, (100 * shares).clip(1, 99), 100 * shares))

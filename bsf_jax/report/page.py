@@ -7,34 +7,42 @@ modules there, from packed parts. `assets/data.js` lists the parts.
 import importlib.resources
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
-from tqdm import tqdm
 
-from bsf_jax import left_out
-from bsf_jax.analysis import Dictionary, EncodedCorpus, Probe, compare_dictionaries
+from bsf_jax.analysis import Dictionary, EncodedCorpus, Probe, compare_dictionaries, map_blocks
 from bsf_jax.analysis.blocks.word_index import WordIndex
-from bsf_jax.analysis.geometry import Neighbours
 from bsf_jax.analysis.manifolds.search import LEVEL
-from bsf_jax.analysis.measures.agreement import CLEAR_MARGIN, Agreement
+from bsf_jax.analysis.measures.agreement import CLEAR_MARGIN
 from bsf_jax.analysis.measures.domains import NEIGHBOURS
 from bsf_jax.analysis.probing import results as probe_results
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.pictures import patch_grid
-from bsf_jax.report import catalogue, charts, corpus, drawing, gallery, quotes, search
-from bsf_jax.report.blocks import BlockPages, Summary
+from bsf_jax.report import blocks, charts, columns, corpus, drawing, gallery, quotes
+from bsf_jax.report.catalogue import catalogue
 from bsf_jax.report.domains import Descriptions, labellings
 from bsf_jax.report.packing import data_url, pack, rounded
 from bsf_jax.report.probe_figure import probe_figure
 
 SIGNATURE = '<meta name="generator" content="bsf_jax">'
-_BLOCKS_PER_PART = 32
 _PLACES = {"residual": "layer", "mlp": "MLP output of layer", "attention": "attention output of layer"}
+_ANGLES = np.linspace(0, 2 * np.pi, 36, endpoint=False)
+_WHEEL = np.linspace(0, 1, 5)[:, None, None] * np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)])
+# The constants that the JavaScript shares with Python.
+_SETTINGS = {
+    "blocksPerPart": blocks.BLOCKS_PER_PART,
+    "wordsPerPart": corpus.WORDS_PER_PART,
+    "placesPerPart": corpus.PLACES_PER_PART,
+    "tokensBefore": quotes.TOKENS_BEFORE,
+    "tokensAfter": quotes.TOKENS_AFTER,
+    "palette": drawing.PALETTE,
+    "wheel": rounded(255 * drawing.direction_colours(_WHEEL)),  # by distance from the centre, and then by angle
+}
 
 
 def write_report(
@@ -77,34 +85,31 @@ def write_report(
         encoded = corpus.with_folder_names(encoded)
 
     all_domains = labellings(encoded, descriptions, baseline, baseline_descriptions)
-    shown_domains = all_domains[0]
     neighbours = encoded.neighbours(NEIGHBOURS, np.flatnonzero(encoded.dictionary.sizes))
+    places = map_blocks(encoded.dictionary, neighbours)
     manifolds = gallery.Gallery.of(encoded, baseline)
-    pages = BlockPages(encoded, quoted_share)
-    summaries, block_parts = _block_pages(encoded, pages, neighbours, agreement)
+    pages = blocks.BlockPages(encoded, quoted_share)
     words = WordIndex(encoded, with_phrases=quoted_share > 0 and not grid)
     index = {
-        **_settings(encoded),
-        **catalogue.block_columns(encoded, summaries),
-        **catalogue.map_columns(encoded, summaries, neighbours, shown_domains.labels),
-        **catalogue.label_columns(shown_domains.labels, descriptions),
-        **catalogue.agreement_columns(agreement),
-        "domainsAreModelLabelled": shown_domains.model is not None,
+        **_SETTINGS,
+        **catalogue(encoded, pages.summaries, places, all_domains[0].labels, descriptions, agreement),
+        "tokenCount": encoded.num_tokens,
+        "patchGrid": grid,
+        "domainsAreModelLabelled": all_domains[0].model is not None,
         "hasPassages": quoted_share > 0,
         "shapes": manifolds.shapes(),
     }
-    quoted_parts = corpus.image_parts if grid else corpus.text_parts
-    parts = {
-        "words": pack({"words": words.words, "counts": words.counts.tolist()}),
-        **_numbered("hits", map(pack, search.hit_parts(words))),
-        **_numbered("quotes", map(pack, quoted_parts(encoded, pages.quotes))),
-        **_numbered("blocks", block_parts),
+    parts = {  # each is made and packed only as the file is written
+        "words": [{"words": words.words, "counts": words.counts.tolist()}],
+        "hits": corpus.hit_parts(words),
+        "quotes": (corpus.image_parts if grid else corpus.text_parts)(encoded, pages.quotes),
+        "blocks": pages.parts(neighbours, agreement),
     }
     page = _template().stream(
         title=_title(encoded.dictionary),
         encoded=encoded,
         dictionary=encoded.dictionary,
-        baseline_name=baseline and _baseline_name(baseline.dictionary),
+        baseline=baseline and baseline.dictionary,
         is_images=bool(grid),
         has_passages=quoted_share > 0,
         corpus=corpus.corpus_facts(encoded, pages.quotes),
@@ -114,7 +119,7 @@ def write_report(
         descriptions=descriptions,
         agreement=agreement and agreement.summary(),
         probe=probe,
-        index=pack(index),
+        index=index,
         parts=parts,
     )
     with files.replacing(target) as partial:
@@ -137,61 +142,6 @@ def _title(dictionary: Dictionary) -> str:
     return f"{corpus.model_name(site.model, site.is_local) or 'A model'}, {_PLACES[site.kind]} {site.layer}"
 
 
-def _baseline_name(baseline: Dictionary) -> str:
-    if baseline.rule.is_sae:
-        return "the baseline SAE"
-    return f"the baseline dictionary ({baseline.kind})"
-
-
-def _block_pages(
-    encoded: EncodedCorpus, pages: BlockPages, neighbours: Neighbours, agreement: Agreement | None
-) -> tuple[list[Summary], list[str]]:
-    """Returns each block's summary, and the packed parts that hold the blocks' pages."""
-    without_examples = 0
-    sizes = encoded.dictionary.sizes
-    place_in_neighbours = np.cumsum(sizes > 0) - 1  # empty blocks have none
-    summaries = []
-    parts = []
-    part = []
-    for block in tqdm(range(encoded.num_blocks), desc="Writing blocks", unit="block", delay=5, leave=False):
-        summary, page = pages.page(block)
-        if sizes[block]:
-            page["neighbours"] = neighbours.blocks[place_in_neighbours[block]].tolist()
-            page["overlaps"] = rounded(neighbours.overlaps[place_in_neighbours[block]], 2)
-            page["match"] = agreement and catalogue.match_of(agreement, block)
-        without_examples += page.get("bands") == {}
-        summaries.append(summary)
-        part.append(page)
-        if len(part) == _BLOCKS_PER_PART or block == encoded.num_blocks - 1:
-            parts.append(pack(part))
-            part = []
-    if len(pages.quotes.rows):
-        cause = "a block's passages lie outside the quoted share of the corpus, which --quoted-share raises"
-        left_out.report(without_examples, "example list", cause)
-    return summaries, parts
-
-
-def _settings(encoded: EncodedCorpus) -> dict[str, Any]:
-    """Returns the constants that the JavaScript shares with Python."""
-    turns = np.linspace(0, 2 * np.pi, 36, endpoint=False)
-    wheel = np.linspace(0, 1, 5)[:, None, None] * np.column_stack([np.cos(turns), np.sin(turns)])
-    return {
-        "tokenCount": encoded.num_tokens,
-        "patchGrid": patch_grid(encoded.vocabulary),
-        "blocksPerPart": _BLOCKS_PER_PART,
-        "wordsPerPart": search.WORDS_PER_PART,
-        "placesPerPart": corpus.PLACES_PER_PART,
-        "tokensBefore": quotes.TOKENS_BEFORE,
-        "tokensAfter": quotes.TOKENS_AFTER,
-        "palette": drawing.PALETTE,
-        "wheel": rounded(255 * drawing.direction_colours(wheel)),  # by distance from the centre, and then by angle
-    }
-
-
-def _numbered(name: str, parts: Iterable[str]) -> dict[str, str]:
-    return {f"{name}-{number}": part for number, part in enumerate(parts)}
-
-
 def _training_log(encoded: EncodedCorpus) -> charts.Log:
     if not encoded.run or not (encoded.run / "metrics.jsonl").exists():
         return []
@@ -206,12 +156,13 @@ def _template() -> jinja2.Template:
     environment.filters |= {
         "shown": _shown,
         "percent": _percent,
-        "upper_first": lambda text: text[:1].upper() + text[1:],
+        "pack": pack,
         "file_name": corpus.file_name,
         "model_name": corpus.model_name,
     }
     environment.globals |= {
         "charts": charts,
+        "columns": columns,
         "chart_url": _chart_url,
         "figure_url": drawing.as_url,
         "probe_figure": probe_figure,

@@ -17,7 +17,7 @@ def search(index, word):
 
 
 @pytest.mark.parametrize("kind", ["grassmannian", "vanilla"])
-def test_tokens_and_whole_words_get_their_blocks_mean_norms(kind):
+def test_tokens_and_whole_words_rank_their_blocks_by_recall_times_precision(kind):
     dictionary = random_dictionary(kind, num_blocks=20)
     ids = np.arange(240) % len(TOKENS)
     codes = dictionary.encode(np.random.default_rng(0).standard_normal((len(ids), 12)))
@@ -26,7 +26,6 @@ def test_tokens_and_whole_words_get_their_blocks_mean_norms(kind):
     norms = np.linalg.norm(np.einsum("ngb,gbd->ngd", as_dense(codes, 20), dictionary.frames), axis=-1)
     for word, tokens in {" WAR": [0, 1], "1928": [4], "19": [3, 11], "enterprise": [7], "café": [10]}.items():
         hits, on_word = search(index, word), norms[np.isin(ids, tokens)]
-        np.testing.assert_allclose(hits.strengths, on_word.mean(0)[hits.blocks], rtol=1e-4)
         np.testing.assert_allclose(hits.shares, (on_word > 0).mean(0)[hits.blocks])
         precisions = (on_word**2).sum(0) / (norms**2).sum(0).clip(1e-30)
         np.testing.assert_allclose(hits.precisions, precisions[hits.blocks], rtol=1e-4)

@@ -13,11 +13,12 @@ from tests.helpers import random_dictionary
 from tests.planted_text import HOSTILE, planted_text
 
 DEAD, EMPTY, SMALL = 57, 58, 59
+WAR = [4 * 24, 7 * 24, 7 * 24 + 1]  # the tokens that spell it
 HOME = "/home/ada/private"
 
 
 def planted_corpus(run):
-    """Block 4 also fires on "war", less than block 7 does, block 10 on "toward", and block 13 on "17".
+    """Block 4 also fires on "war", half as often as block 7 does, block 10 on "toward", and block 13 on "17".
 
     Block 16, which is the strongest, fires on punctuation.
     """
@@ -32,7 +33,8 @@ def planted_corpus(run):
     vocabulary = list(encoded.vocabulary)
     vocabulary[7 * 24 : 8 * 24] = [f" army{letter}" for letter in "abcdefghijklmnopqrstuvwx"]
     vocabulary[16 * 24 : 17 * 24] = [" " + "!" * (1 + i) for i in range(24)]
-    vocabulary[4 * 24], vocabulary[7 * 24], vocabulary[10 * 24], vocabulary[13 * 24] = " war", " War", " toward", " 17"
+    for token, text in zip([*WAR, 10 * 24, 13 * 24], [" war", " War", " WAR", " toward", " 17"], strict=True):
+        vocabulary[token] = text
     tokens = np.broadcast_to(np.array([[1, 5 * 24], [2, 3]]), (60, 2, 2))
     review = dict.fromkeys(("tokens", "merged", "split", "grown", "shrunk", "born", "freed", "blocks", "dimensions"), 3)
     (run / "metrics.jsonl").write_text(f"{json.dumps(review)}\n{json.dumps({'tokens': 9, 'fvu': 0.5})}\n")

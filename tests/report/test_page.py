@@ -16,7 +16,7 @@ from bsf_jax.report import figures
 from bsf_jax.report.page import write_report
 from tests.planted_concepts import BLOCK, planted_classes, planted_number
 from tests.planted_text import CLUSTERS, HOSTILE, LINE, RING
-from tests.report.planted import DEAD, EMPTY, SMALL, drawn_codes, results, unpacked, visit
+from tests.report.planted import DEAD, EMPTY, SMALL, WAR, drawn_codes, results, unpacked, visit
 
 TABS = ("overview", "blocks", "manifolds", "metrics", "probe")
 
@@ -70,15 +70,16 @@ def test_a_point_leads_to_its_passage_and_the_address_holds_the_view(browse, rep
             expect(copy.locator("#picked")).to_have_text(page.locator("#picked").text_content())
 
 
-def test_search_puts_the_strongest_first_and_keeps_other_words_apart(browse, report, planted):
+def test_search_puts_the_best_match_first_and_keeps_other_words_apart(browse, report, planted):
     with browse(report, "search=war") as page:
         assert results(page) == [7, 4]
         expect(page.locator(".also")).to_contain_text("toward")
         firing = planted.firing(7)
-        is_word = np.array(planted.tokens(firing.rows)) == " War"
-        uses = np.isin(planted.codes.token_ids, (4 * 24, 7 * 24)).sum()
-        shown = float(page.locator("#results .value b").first.text_content())
-        assert shown == pytest.approx(firing.norms[is_word].sum() / uses, abs=0.01)
+        is_word = np.isin(planted.codes.token_ids, WAR)
+        recall = is_word[firing.rows].sum() / is_word.sum()
+        precision = np.average(is_word[firing.rows], weights=firing.norms**2)
+        shown = page.locator("#results .value").first.text_content()
+        assert shown == f"{recall * precision:.2g} · {recall:.0%}"
         for query, block in ((" MARCH", 0), ("heron", 9), ("19", 19), *((f"w33x{i}", 33) for i in (0, 11, 23))):
             page.fill("#search", query)
             expect(page.locator("#block h2")).to_have_text(f"Block {block}")

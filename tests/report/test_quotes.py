@@ -82,8 +82,8 @@ def test_with_no_passages_it_holds_single_words_only(probe, tmp_path):
     its_probe = dataclasses.replace(probe, dictionary=toy.dictionary)
     write_report(tmp_path / "report.html", toy, descriptions=descriptions, probe=its_probe, quoted_share=0)
     parts, everything = unpacked(tmp_path / "report.html")
-    assert set(parts) == {"index", "words", "hits-0", "blocks-0"}
-    assert parts["words"]["words"] == sorted(word.strip().lower() for word in toy.vocabulary)
+    assert set(parts) == {"index", "words-0", "hits-0", "blocks-0"}
+    assert parts["words-0"]["words"] == sorted(word.strip().lower() for word in toy.vocabulary)
     assert "a private question" not in everything and "unanswerable" not in everything and HOME not in everything
     assert "3 of the 4 were scored" in everything and "neither yes nor no" not in everything
 

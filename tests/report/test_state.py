@@ -84,9 +84,10 @@ def test_the_map_zooms_about_its_middle_and_follows_a_region(page):
     page.get_by_label("Zoom in").click()
     np.testing.assert_array_equal(camera(page), [4, 4000, 6000])
 
-    visit(page, "block=0&map=large&use=active&camera=9,0,0")
-    page.select_option("#filters [aria-label=Region]", "1")
-    expect(page.locator("#found")).to_contain_text("Filters hide 5")
+    visit(page, "block=0&map=large&camera=9,0,0")
+    page.select_option("#filters [aria-label=Region]", "1", force=True)  # whether or not the filters are open
+    size = int(re.search(r"(\d+) blocks", page.locator("[aria-label=Region] [value='1']").text_content())[1])
+    expect(page.locator("[data-result-block]")).to_have_count(size)
     members = results(page)
     expect(page.locator("#map circle[stroke-width='0.8']")).to_have_count(len(members) + 1)  # and one in the key
     page.press("#map", "+")

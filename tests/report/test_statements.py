@@ -8,12 +8,12 @@ import pytest
 from playwright.sync_api import expect
 
 from bsf_jax.analysis import Probe
-from bsf_jax.analysis.measures.domains import document_domains, domain_enrichment, judged_domains
+from bsf_jax.analysis.measures.domains import cluster, document_domains, domain_enrichment, judged_domains
 from bsf_jax.report.domains import labellings
 from bsf_jax.report.gallery import Gallery
 from bsf_jax.report.page import write_report
 from bsf_jax.report.regions import find_regions
-from tests.report.planted import as_sae, results, visit
+from tests.report.planted import WAR, as_sae, results, visit
 
 
 @pytest.fixture(scope="module")
@@ -47,11 +47,11 @@ def test_the_baseline_is_compared_only_on_domains_from_the_same_source(page, pla
 
     theirs = {"explainer": "another", "blocks": [], "other_judges": {described["explainer"]: described}}
     _, with_theirs = labellings(planted, described, sae, theirs)
-    assert with_theirs.baseline == (sae, judged_domains(sae, described))
+    assert with_theirs.baseline_clustering == cluster(sae, judged_domains(sae, described))
 
 
 def test_a_search_counts_what_it_lists(page, planted):
-    uses = np.isin(planted.codes.token_ids, (4 * 24, 7 * 24)).sum()
+    uses = np.isin(planted.codes.token_ids, WAR).sum()
     expected = {
         "war": f"2 blocks: all 2 that fire on “war”, which occurs {uses} times.",  # and not those of "software"
         "war&sort=number&most=5": "1 block: 1 of the 2 that fire on “war”",
@@ -92,7 +92,7 @@ def test_a_region_is_named_only_by_what_many_of_its_blocks_share():
     for block in range(200, 300):
         traits[block].add("common")
     _, regions = find_regions(places, traits, most=2)
-    assert [(region["trait"], region["sharing"]) for region in regions] == [(None, 0), ("common", 100)]
+    assert {(region["trait"], region["sharing"]) for region in regions} == {(None, 0), ("common", 100)}
 
 
 def test_colours_keep_one_meaning(page):

@@ -24,7 +24,6 @@ class Hits(NamedTuple):
     """The blocks that fire on one word, best first."""
 
     blocks: Int[np.ndarray, " n"]
-    strengths: Float[np.ndarray, " n"]  # the mean norm on the word, counting 0 where the block is not active
     shares: Float[np.ndarray, " n"]  # the recall: the share of the word's uses on which the block is active
     precisions: Float[np.ndarray, " n"]  # the share of the block's energy that lies on the word
 
@@ -42,12 +41,11 @@ def rank_blocks(
     pairs, pair_of_entry = np.unique(word_of_entry * encoded.num_blocks + codes.blocks[entries], return_inverse=True)
     words, blocks = np.divmod(pairs, encoded.num_blocks)
     norms = encoded.norms_of(entries)
-    strengths = np.bincount(pair_of_entry, norms) / counts[words]
     recalls = np.bincount(pair_of_entry) / counts[words]
     precisions = np.bincount(pair_of_entry, norms**2) / np.maximum(encoded.energies[blocks], 1e-30)
     best_first = np.lexsort((-recalls * precisions, words))
     for hits in np.split(best_first, np.searchsorted(words, np.arange(1, len(counts)))):
-        yield Hits(blocks[hits], strengths[hits], recalls[hits], precisions[hits])
+        yield Hits(blocks[hits], recalls[hits], precisions[hits])
 
 
 class WordIndex:

@@ -1,59 +1,60 @@
 // One block's page.
 
-import { searchLink, tabLink } from "address.js";
+import { searchLink } from "address.js";
 import { codePlot } from "code_plot.js";
-import { index, isImages, shapesOf, tokensNoun } from "data.js";
-import { chip, count, counted, fill, html, note, percent, significant } from "dom.js";
-import { effects } from "effects.js";
+import { wheelColour } from "colours.js";
+import { blockCount, index, isImages, shapesOf, tokensNoun } from "data.js";
+import { byId, chip, count, counted, fill, html, note, percent, section, shownAlone, significant, sum, swatch } from "dom.js";
 import { entry } from "entries.js";
-import { blockLinks, scoreOf } from "gallery.js";
-import { histogram } from "histogram.js";
-import { passage } from "passages.js";
-import { heatMap, patch } from "pictures.js";
-import { figuresAreDrawn } from "scrolling.js";
+import { examples, topPatches } from "examples.js";
+import { blockLinks, scoreOf, shapePlot } from "gallery.js";
 import { queryFor } from "search.js";
-import { shapePlot } from "shape_plot.js";
+import { ABOUT_STRENGTH, histogram } from "strength_plots.js";
 
-const TOP_PATCHES = 24;
-const example = isImages ? heatMap : passage;
-const exampleNoun = isImages ? "picture" : "passage";
-const section = (title, ...children) => html("section", {}, html("h3", {}, title), children);
+const article = byId("block");
+let shown = {};
 
-/** Returns the elements of a block's page. `page` is what `blockPage` returned. */
-export async function blockView(block, page) {
-  if (!index.sizes[block]) return [heading(block), note("This block is empty: it has no dimensions, and is never active.")];
-  if (!page.points) return [heading(block), note(`This block is dead: it is active on none of these ${tokensNoun}.`), neighbours(page), match(page)];
-
-  const picked = html("div", { id: "picked", "aria-live": "polite" });
-  async function showUse(use) {
-    fill(picked, await pickedUse(block, page, use));
-    await figuresAreDrawn();
-    picked.scrollIntoView({ block: "nearest" });
+/** Shows a block, or says why there is none. `asked` is what the reader asked for, if the list did not choose it. */
+export async function showBlock(block, page, asked, isOvertaken) {
+  if (block === null || block !== shown.block) {
+    const plot = page.points && codePlot(block, page);
+    const elements = block === null ? noBlock(asked) : [heading(block), await body(block, page, plot)];
+    if (isOvertaken()) return;
+    const hadFocus = article.contains(document.activeElement);
+    fill(article, elements);
+    article.scrollTop = 0;
+    if (asked) article.scrollIntoView({ block: "start" }); // on a narrow screen, the block lies below the list
+    if (hadFocus) article.focus({ preventScroll: true });
+    shown = { block, plot };
   }
+  await shown.plot?.update();
+}
+
+function noBlock(asked) {
+  if (asked) return note(`There is no block “${asked}”. The blocks are numbered from 0 to ${count(blockCount - 1)}.`);
+  return note("No block is open, since the list is empty.");
+}
+
+async function body(block, page, plot) {
+  if (!index.sizes[block]) return note("This block is empty: it has no dimensions, and is never active.");
+  if (!plot) return [note(`This block is dead: it is active on none of these ${tokensNoun}.`), neighbours(page), match(page)];
   const [strongest, ...bands] = await examples(block, page);
-  const plot = section(page.centre.length > 1 ? "Inside the block" : "Its codes", codePlot(block, page, showUse));
-  plot.querySelector("figure > svg").after(picked);
-  const strength = section(
-    "Strength",
-    histogram(block, page.histogram, index.peaks[block] || 1),
-    note("Strength is the length of what the block adds to the reconstruction."),
-  );
+  const strength = section("Strength", histogram(block, page.histogram), note(ABOUT_STRENGTH));
   return [
-    heading(block, page),
-    mainTokens(page),
+    html("p", { class: "tokens" }, html("small", {}, `Main ${isImages ? "folders" : "tokens"}, with their mean strength:`), page.mainTokens.map(mainToken)),
     isImages && page.marks.length > 0 && (await topPatches(page)),
-    html("div", { class: "columns" }, plot, strongest),
-    html("div", { class: "flow" }, shapes(block), page.effects && section("In the output", effects(page)), strength, match(page), neighbours(page)),
+    html("div", { class: "columns" }, section(page.centre.length > 1 ? "Inside the block" : "Its codes", plot.elements), strongest),
+    html("div", { class: "flow" }, shapes(block), page.effects && effects(page), strength, match(page), neighbours(page)),
     bands,
   ];
 }
 
-function heading(block, page) {
+function heading(block) {
   const fact = (name, value) => html("span", {}, html("b", {}, value), ` ${name}`);
   const domain = index.domains[index.domainOf[block]];
   const facts = [
     fact(`of ${tokensNoun} activate it`, percent(index.uses[block] / index.tokenCount)),
-    page?.centre.length > 1 && fact(`of ${index.sizes[block]} dimensions used`, index.dimensions[block].toFixed(1)),
+    index.uses[block] > 0 && index.sizes[block] > 1 && fact(`of ${index.sizes[block]} dimensions used`, index.dimensions[block].toFixed(1)),
     domain && html("span", {}, index.domainsAreModelLabelled ? "model-labelled domain: " : "strongest in ", html("b", {}, domain)),
   ];
   return html("header", {}, html("h2", {}, `Block ${block}`), description(block), html("p", { class: "facts" }, facts));
@@ -73,53 +74,39 @@ function shapes(block) {
     const plot = shapePlot(shape, true);
     if (!shape.family) return section(`New shape: ${shape.shape}`, plot, note(together, scoreOf(shape)));
     const about = `Their order is ${shape.order.toFixed(2)}, where an even ${shape.shape} has 1. `;
-    return section(`Known manifold: ${shape.family}`, plot, note(together, about, tabLink("manifolds", "More")));
+    return section(`Known manifold: ${shape.family}`, plot, note(together, about, html("a", { href: "#manifolds" }, "More")));
   });
 }
 
-function mainTokens({ main }) {
-  const items = main.tokens.map((token, i) => {
-    const content = [chip(token), html("small", {}, significant(main.strengths[i]))];
-    const uses = counted(main.uses[i], "use");
-    if (!token.trim()) return html("span", { title: uses }, content);
-    return searchLink(queryFor(token), { title: `${uses}. Click to find its other blocks.` }, content);
-  });
-  const label = html("small", {}, `Main ${isImages ? "folders" : "tokens"}, with their mean strength:`);
-  return html("p", { class: "tokens" }, label, items);
+function mainToken([token, uses, strength]) {
+  const content = [chip(token), html("small", {}, significant(strength))];
+  if (!token.trim()) return html("span", { title: counted(uses, "use") }, content);
+  return searchLink(queryFor(token), { title: `${counted(uses, "use")}. Click to find its other blocks.` }, content);
 }
 
-async function topPatches(page) {
-  const peaks = new Set(Object.values(page.bands).flatMap((band) => band.places));
-  const uses = page.marks.filter((use) => peaks.has(use.place)).sort((a, b) => b.strength - a.strength);
-  const patches = await Promise.all(uses.slice(0, TOP_PATCHES).map((use) => patch(page, use)));
-  return section("The strongest patch of each example", html("div", { class: "patches" }, patches));
+/** Shows the tokens that the block's mean direction promotes and suppresses, and those at each end of its first axes. */
+function effects(page) {
+  const [mean, ...axes] = page.effects;
+  const row = (heading, tokens) => [html("dt", {}, heading), html("dd", {}, tokens.map(chip))];
+  const ends = axes.map(({ direction, promoted, suppressed }) => [
+    row(towards(page, direction), promoted),
+    row(towards(page, direction.map((value) => -value)), suppressed),
+  ]);
+  const more = axes.length > 0 && " The coloured rows say what is promoted more as a code moves towards that hue.";
+  return section(
+    "In the output",
+    html("dl", { class: "effects" }, row("Promotes", mean.promoted), row("Suppresses", mean.suppressed), ends),
+    note("By the logit lens: the next tokens that its mean code would favour if all later layers were skipped.", more),
+  );
 }
 
-function pickedUse(block, page, use) {
-  const label = html("b", {}, significant(use.strength * index.peaks[block], 2));
-  if (use.place >= 0) return example(block, page, use.place, new Map([[use.place, use]]), label);
-  return html("p", { class: "passage" }, label, html("span", {}, chip(use.token), html("small", {}, `This report does not hold its ${exampleNoun}.`)));
-}
-
-/** Returns a section for each band of strength. */
-function examples(block, page) {
-  if (!Object.keys(page.bands).length) {
-    return index.hasPassages ? [section("Examples", note(`This report quotes only part of the corpus, and none of this block's ${exampleNoun}s.`))] : [];
-  }
-  const uses = new Map(page.marks.map((use) => [use.place, use]));
-  const sections = Object.entries(page.bands).map(async ([band, { places, strengths, ranks }], number) => {
-    const label = (i) => html("b", { title: `Rank ${count(ranks[i])} of ${count(page.passages)}` }, significant(strengths[i]));
-    const items = await Promise.all(places.map((place, i) => example(block, page, place, uses, label(i))));
-    const meaning = number === 0 && note(`The number is the peak strength. ${page.centre.length > 1 ? "Hue is as in the plot, and deeper" : "Deeper"} is stronger. `, aboutRanks(ranks, page));
-    return section(`Examples: ${band.toLowerCase()}`, meaning, html("div", { class: isImages && "heat-maps" }, items));
-  });
-  return Promise.all(sections);
-}
-
-/** Says which of the strongest examples these are, unless they are the very strongest. */
-function aboutRanks(ranks, page) {
-  if (ranks.at(-1) === ranks.length) return null;
-  return `The report quotes only part of the corpus, so these rank ${ranks.map(count).join(", ")} of its ${count(page.passages)} ${exampleNoun}s.`;
+/** Names a direction by its hue, and by the three tokens whose codes lie furthest that way. */
+function towards(page, direction) {
+  const along = (use) => use.strength ** 2 * sum(use.offsets.map((offset, axis) => offset * direction[axis]));
+  const byToken = [...Map.groupBy(page.points, (use) => shownAlone(use.token))];
+  const scored = byToken.map(([token, uses]) => ({ token, score: sum(uses.map(along)) / Math.sqrt(uses.length) }));
+  const furthest = scored.filter(({ score }) => score > 0).sort((a, b) => b.score - a.score);
+  return [swatch(wheelColour(Math.atan2(direction[1], direction[0]))), furthest.slice(0, 3).map(({ token }) => token).join(", ")];
 }
 
 function neighbours(page) {

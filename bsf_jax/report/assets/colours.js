@@ -1,4 +1,4 @@
-// The colours of codes, regions and shapes. All of them read on a light page and on a dark one.
+// The colours of codes, regions and domains. All of them read on a light page and on a dark one.
 
 import { index } from "data.js";
 
@@ -23,6 +23,3 @@ export function useColour(page, { offsets }) {
   const [x, y] = offsets;
   return wheelColour(Math.atan2(y, x), Math.hypot(x, y) / Math.max(page.spread, 1e-6));
 }
-
-/** Returns the colour of a place in a family, from 0 to 1. A line's two ends differ, and a ring's meet. */
-export const orderColour = (place, shape) => wheelColour(2 * Math.PI * place * (shape === "ring" ? 1 : 0.7));

@@ -1,8 +1,8 @@
 // Unpacks the parts that report/page.py packed into this file, each when it is first needed.
 //
 //   index      The settings, and a column for each fact about all blocks (catalogue.py)
-//   words      Every word that can be searched for, and how often it occurs
-//   hits-N     The blocks that fire on those words (search.py)
+//   words-0    Every word that can be searched for, and how often it occurs
+//   hits-N     The blocks that fire on those words (corpus.py)
 //   quotes-N   The quoted text, or one image (quotes.py, corpus.py)
 //   blocks-N   The blocks' own pages (blocks.py)
 
@@ -43,13 +43,17 @@ export const isImages = index.patchGrid !== null;
 /** What a row of the codes is called. */
 export const tokenNoun = isImages ? "patch" : "token";
 export const tokensNoun = isImages ? "patches" : "tokens";
+export const exampleNoun = isImages ? "picture" : "passage";
 
-/** Returns a region's letter, and the trait that names it, if it has one. */
-export const regionName = (region) => [String.fromCharCode(65 + region), index.regions[region].trait].filter(Boolean).join(": ");
+/** Returns the block that a query such as "12" or "#12" names, or null. */
+export function blockNamed(query) {
+  const digits = query.trim().match(/^#?(\d+)$/)?.[1];
+  return digits !== undefined && Number(digits) < blockCount ? Number(digits) : null;
+}
 
 /**
- * Returns a block's page. Its `points`, and the `marks` in its examples, are lists of { place, strength, offsets, token }.
- * A point that has no passage has a place of -1.
+ * Returns a block's page. Its `points`, and the `marks` in its examples, are lists of { place, strength, offsets, token },
+ * weakest first. A point that has no passage has a place of -1.
  */
 export async function blockPage(block) {
   const page = await item("blocks", block, index.blocksPerPart);
@@ -57,11 +61,11 @@ export async function blockPage(block) {
   return { ...page, points: uses(page.points, page.step), marks: uses(page.marks, page.step) };
 }
 
-function uses(columns, step) {
+function uses({ placeSteps, percents, offsets, tokens }, step) {
   let place = 0;
-  return columns.placeSteps.map((placeStep, i) => {
+  const byPlace = placeSteps.map((placeStep, i) => {
     place += placeStep;
-    const offsets = columns.offsets.map((axis) => axis[i] * step);
-    return { place, strength: columns.percents[i] / 100, offsets, token: columns.tokens?.[i] };
+    return { place, strength: percents[i] / 100, offsets: offsets.map((axis) => axis[i] * step), token: tokens[i] };
   });
+  return byPlace.sort((a, b) => a.strength - b.strength);
 }

@@ -28,29 +28,8 @@ export function fill(element, ...children) {
 
 const isGiven = (value) => value !== null && value !== undefined && value !== false;
 
-/** Returns a labelled menu. `options` are pairs of a value and its text. */
-export function menu(label, options, chosen, choose) {
-  const items = options.map(([value, text]) => html("option", { value, selected: `${value}` === `${chosen}` }, text));
-  return html("label", {}, label, html("select", { onchange: (event) => choose(event.target.value) }, items));
-}
-
-/** Runs `change`, which rebuilds `container`, and gives the keyboard's focus back to the same control. */
-export function keepingFocus(container, change) {
-  const controls = () => [...container.querySelectorAll("a, button, input, select")];
-  const place = controls().indexOf(document.activeElement);
-  change();
-  controls()[place]?.focus({ preventScroll: true });
-}
-
-/** Returns buttons that step through pages, which are counted from 1. Returns null if there is only one. */
-export function pager(page, pages, turnTo) {
-  if (pages < 2) return null;
-  const button = (text, to) => html("button", { disabled: to < 1 || to > pages, onclick: () => turnTo(to) }, text);
-  const status = `Page ${count(page)} of ${count(pages)}`;
-  return html("div", { class: "pager" }, button("Previous", page - 1), status, button("Next", page + 1));
-}
-
 export const note = (...children) => html("p", { class: "note" }, children);
+export const section = (title, ...children) => html("section", {}, html("h3", {}, title), children);
 export const swatch = (colour) => html("span", { class: "swatch", style: `background: ${colour}` });
 export const chip = (token) => html("code", {}, shownAlone(token));
 

@@ -2,7 +2,7 @@
 
 import { blockLink } from "address.js";
 import { domainColour, regionColour } from "colours.js";
-import { index, regionName, shapesOf } from "data.js";
+import { index, shapesOf } from "data.js";
 import { chip, html } from "dom.js";
 
 /** Returns a block's line: its number, its main tokens, any description, and `value` at the right. */
@@ -25,6 +25,6 @@ function mapDot(block) {
   const region = index.regionOf[block];
   if (region < 0) return html("span", { class: "swatch" });
   const domain = index.domainOf[block];
-  const title = `On the map: ${regionName(region)}${domain < 0 ? "" : `. Domain: ${index.domains[domain]}`}`;
+  const title = `On the map: ${index.regions[region].name}${domain < 0 ? "" : `. Domain: ${index.domains[domain]}`}`;
   return html("span", { class: "swatch on-map", title, style: `--region: ${regionColour(region)}; --domain: ${domainColour(domain)}` });
 }

@@ -4,13 +4,18 @@
 // style sheet, so it is always fit for paper.
 
 import { fill, html, svg } from "dom.js";
+import { FONT, paragraph, smallText, stacked, widthOf } from "marks.js";
 import { saveButtons } from "saving.js";
-import { FONT } from "text.js";
+
+const LINE_OF_LEGEND = 18;
 
 /**
  * Returns a figure's `element`, its `drawing`, which is an SVG element, and a function that redraws it.
- * `draw(width)` returns the drawing's `height` and its `children`. For a saved copy it returns the `key`, which says in
- * words what the marks mean, and it may return a `title` that says more than `name`.
+ * `draw(width)` returns the drawing's `height` and its `children`. It may also return:
+ *   legend    Pairs of a name and a function that draws its symbol at a place.
+ *   caption   A sentence to put below it.
+ *   key       For a saved copy, what the marks mean in words.
+ *   title     For a saved copy, a title that says more than `name`.
  */
 export function figure(name, draw, ...tools) {
   const drawing = svg("svg", { role: "img", "aria-label": name, "font-family": FONT, "font-size": 12 });
@@ -18,33 +23,35 @@ export function figure(name, draw, ...tools) {
   const buttons = saveButtons(name, () => ({ drawing, title: drawn.title ?? name, key: drawn.key }));
   const gauge = html("div", {}); // it has the figure's width and no height, so drawing does not resize it
   const element = html("figure", {}, gauge, drawing, html("div", { class: "tools" }, tools, buttons));
-  let width = 0;
 
   function redraw() {
+    const width = gauge.clientWidth;
     if (!width) return;
     drawn = draw(width);
-    drawing.setAttribute("width", width);
-    drawing.setAttribute("height", drawn.height);
-    drawing.setAttribute("viewBox", `0 0 ${width} ${drawn.height}`);
-    fill(drawing, drawn.children);
+    const { height, children } = stacked(drawn, legend(drawn.legend ?? [], width), paragraph(drawn.caption ?? "", width));
+    for (const [name, value] of Object.entries({ width, height, viewBox: `0 0 ${width} ${height}` })) drawing.setAttribute(name, value);
+    fill(drawing, children);
   }
-
-  new ResizeObserver(() => {
-    width = gauge.clientWidth;
-    redraw();
-  }).observe(gauge);
+  new ResizeObserver(redraw).observe(gauge);
   return { element, drawing, redraw };
 }
 
-/** Returns a thin grey line through some points. */
-export function rule(points) {
-  return svg("polyline", { points: points.join(" "), fill: "none", stroke: "#98a0ae", "stroke-opacity": 0.6 });
-}
+/** Resolves once new figures have their height. A figure is drawn in the frame after it is added. */
+export const figuresAreDrawn = () => new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
 
-/** Returns round values from `low` to `high`, for the ticks of an axis. */
-export function ticks(low, high, most = 6) {
-  const magnitude = 10 ** Math.floor(Math.log10((high - low) / most));
-  const step = magnitude * [1, 2, 5, 10].find((factor) => (high - low) / (factor * magnitude) <= most);
-  const first = Math.ceil(low / step);
-  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, i) => (first + i) * step + 0);
+/** Lays out symbols with their names, in as many lines as they need. */
+function legend(items, width) {
+  let right = Infinity;
+  let height = 0;
+  const children = items.map(([name, symbol]) => {
+    const length = 30 + widthOf(name, 11);
+    if (right + length > width) {
+      right = 0;
+      height += LINE_OF_LEGEND;
+    }
+    const left = right;
+    right += length;
+    return [symbol([left + 10, height - 8]), smallText(left + 23, height - 4, name)];
+  });
+  return { height, children };
 }

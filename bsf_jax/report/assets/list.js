@@ -1,73 +1,57 @@
-// The list of blocks, with its controls. It shows one `page` of the selection at a time.
-//
-// The controls are built once, and then only told what to show, so they keep the focus and whatever is being typed.
+// The list of blocks, with its controls. Its settings: `search`, `sort`, `order`, `page`, `least`, `most` and the filters.
 
-import { go, searchLink } from "address.js";
+import { dropping, go, searchLink, view } from "address.js";
+import { menu, pager, setter, showSettings } from "controls.js";
 import { index, isImages } from "data.js";
-import { byId, count, counted, fill, html, keepingFocus, pager, shownAlone } from "dom.js";
+import { byId, count, counted, fill, html, shownAlone } from "dom.js";
 import { entry } from "entries.js";
-import { queryFor } from "search.js";
-import { FILTERS, NARROWING, PER_PAGE, formatted } from "selection.js";
+import { queryFor, search } from "search.js";
+import { FILTERS, MEASURES, formatted, select } from "selection.js";
 
-const REASONS = ["number", "description", "main words", "domain"];
-let sortInForce = null;
-
-/** Narrows the list. The map's camera is dropped, so that the map can follow. */
-const narrow = (changes) => go({ ...changes, page: null, camera: null });
-
-const sortMenu = html("select", { "aria-label": "Sort by", onchange: () => go({ sort: sortMenu.value, least: null, most: null, page: null }) });
-const orderMenu = html("select", { "aria-label": "Order", onchange: () => go({ order: orderMenu.value, page: null }) });
-const toggle = html("button", { "aria-controls": "filters", onclick: () => showFilters(byId("filters").hidden) });
-const fields = {};
-for (const [key, { name, options }] of Object.entries(FILTERS)) {
-  fields[key] = html("select", { "aria-label": name, onchange: (event) => narrow({ [key]: event.target.value }) });
-  fill(fields[key], optionsOf([["", "any"], ...options].map(([value, text]) => [value, `${name}: ${text}`])));
-}
-const limitNames = { least: html("span", {}), most: html("span", {}) };
-for (const key of ["least", "most"]) {
-  fields[key] = html("input", { type: "number", step: "any", onchange: (event) => narrow({ [key]: event.target.value, sort: sortInForce }) });
-}
-fill(orderMenu, optionsOf([["", "highest first"], ["rising", "lowest first"]]));
+const narrow = setter(["page", "camera"]); // the map's camera is dropped, so that the map can follow
+const byMatch = new Option("By match with the query", "match");
+const sortMenu = menu("sort", "Sort by", Object.entries(MEASURES).map(([key, { name }]) => [key, `By ${name}`]), setter(["least", "most", "page"]));
+const orderMenu = menu("order", "Order", [["", "highest first"], ["rising", "lowest first"]], setter(["page"]));
+const filters = Object.entries(FILTERS).map(([key, { name, options }]) => {
+  return menu(key, name, [["", "any"], ...options].map(([value, text]) => [value, `${name}: ${text}`]), narrow);
+});
+const limits = ["least", "most"].map((name) => html("input", { name, type: "number", step: "any", onchange: narrow }));
+const narrowing = [...filters, ...limits];
+const toggle = html("button", { "aria-controls": "filters", "aria-expanded": "false", onclick: () => showFilters(byId("filters").hidden) });
+const pages = pager("page", 100);
 fill(byId("sorting"), sortMenu, orderMenu, toggle);
-fill(byId("filters"), Object.entries(fields).map(([key, field]) => (key in limitNames ? html("label", {}, limitNames[key], field) : field)));
-showFilters(false);
-
-function optionsOf(pairs) {
-  return pairs.map(([value, text]) => html("option", { value }, text));
-}
+fill(byId("filters"), filters, limits.map((limit) => html("label", {}, html("span", {}), limit)));
+byId("listed").append(pages.element);
+let shown = {};
 
 function showFilters(isOpen) {
   byId("filters").hidden = !isOpen;
   toggle.ariaExpanded = isOpen;
 }
 
-/** Shows a selection, from the top. */
-export function showList(selection) {
-  const { page, pages } = selection;
-  const blocks = selection.blocks.slice((page - 1) * PER_PAGE, page * PER_PAGE);
-  showControls(selection);
-  keepingFocus(byId("pages"), () => fill(byId("pages"), pager(page, pages, (to) => go({ page: to }))));
-  fill(byId("found"), summary(selection));
-  fill(byId("results"), blocks.map((block) => entry(block, valueOf(block, selection), { "data-result-block": block })));
-  byId("listed").scrollTop = 0;
-}
+const listSettings = () => JSON.stringify(["search", "sort", "order", "page", ...narrowing.map((each) => each.name)].map((name) => view()[name]));
 
-function showControls({ settings, measures, sort }) {
-  sortInForce = sort;
-  fill(sortMenu, optionsOf(Object.entries(measures).map(([key, { name }]) => [key, `By ${name}`])));
-  sortMenu.value = sort;
-  orderMenu.value = settings.order ?? "";
-  for (const [key, field] of Object.entries(fields)) {
-    const setting = settings[key] ?? "";
-    const isBeingTyped = field === document.activeElement && field.dataset.setting === setting;
-    if (!isBeingTyped) field.value = setting;
-    field.dataset.setting = setting;
-  }
-  limitNames.least.textContent = `Least ${measures[sort].name}`;
-  limitNames.most.textContent = `Most ${measures[sort].name}`;
-  const inForce = NARROWING.filter((key) => settings[key] !== null).length;
+/** Shows the list from its top, unless its settings are as they were. Returns its selection, for the map. */
+export async function showList(isOvertaken) {
+  if (listSettings() === shown.settings) return shown.selection;
+  const found = await search(view().search ?? "");
+  if (isOvertaken()) return null;
+  if (found) sortMenu.prepend(byMatch);
+  else byMatch.remove();
+  showSettings(sortMenu, orderMenu, ...narrowing);
+  const selection = select(found, sortMenu.value);
+  const inForce = narrowing.filter((control) => control.name in view()).length;
   toggle.textContent = inForce ? `Filters (${inForce})` : "Filters";
   if (inForce) showFilters(true);
+  limits[0].previousSibling.textContent = `Least ${selection.measure.name}`;
+  limits[1].previousSibling.textContent = `Most ${selection.measure.name}`;
+
+  fill(byId("found"), summary(selection, found));
+  const line = (block) => entry(block, formatted(selection.measure, block), { "data-result-block": block });
+  fill(byId("results"), pages.pageOf(selection.blocks).map(line));
+  byId("listed").scrollTop = 0;
+  shown = { settings: listSettings(), selection };
+  return selection;
 }
 
 /** Marks the open block. Tab reaches only its line, and the arrow keys reach the others. */
@@ -87,42 +71,32 @@ byId("results").onkeydown = (event) => {
   next.focus();
 };
 
-function valueOf(block, { measures, sort, found }) {
-  const text = formatted(measures[sort], block);
-  if (sort !== "strength") return text;
-  const hit = found.hits.get(block);
-  return hit.reason ? `by ${hit.reason}` : [html("b", {}, text), ` · ${hit.percent}%`];
-}
-
 /** Says what the list holds. Every count is taken from the selection itself. */
-function summary(selection) {
-  const { blocks, hidden, measures, sort, found } = selection;
+function summary({ blocks, hidden, measure }, found) {
   const empty = blocks.filter((block) => !index.sizes[block]).length;
   const size = [html("b", {}, counted(blocks.length, "block")), empty > 0 && ` (${count(empty)} empty)`];
-  const clear = () => narrow(Object.fromEntries(NARROWING.map((key) => [key, null])));
+  const clear = () => go(dropping([...narrowing.map((control) => control.name), "page", "camera"]));
   const filtered = hidden > 0 && [` Filters hide ${count(hidden)}. `, html("button", { class: "plain", onclick: clear }, "Clear them")];
   const links = found?.similar.map((other) => searchLink(queryFor(other), {}, shownAlone(other))) ?? [];
   return [
-    html("p", {}, size, found ? aboutSearch(selection) : ".", filtered),
+    html("p", {}, size, found ? aboutSearch(blocks, found) : ".", filtered),
     links.length > 0 && html("p", { class: "also" }, "See also: ", links),
-    blocks.length > 0 && html("p", { class: "meaning" }, measures[sort].meaning),
+    blocks.length > 0 && html("p", { class: "meaning" }, measure.meaning),
   ];
 }
 
-function aboutSearch({ blocks, found: { hits, named, word }, settings }) {
-  const byReason = Map.groupBy(blocks, (block) => hits.get(block).reason ?? "firing");
-  const parts = REASONS.filter((reason) => byReason.has(reason)).map((reason) => `${count(byReason.get(reason).length)} by ${reason}`);
-  const firing = byReason.get("firing")?.length ?? 0;
+function aboutSearch(blocks, { hits, named, word }) {
+  const { firing = [], ...others } = Object.groupBy(blocks, (block) => hits.get(block).reason ?? "firing");
+  const parts = Object.entries(others).map(([reason, found]) => `${count(found.length)} by ${reason}`);
   if (word) {
-    const which = firing === word.kept ? "the strongest " : "";
-    const ofTotal = firing < word.total ? `${which}${count(firing)} of the ${count(word.total)}` : `all ${count(firing)}`;
+    const best = firing.length === word.kept ? "the best " : "";
+    const which = firing.length < word.total ? `${best}${count(firing.length)} of the ${count(word.total)}` : `all ${count(firing.length)}`;
     const occurs = isImages ? `has ${counted(word.uses, "patch", "patches")}` : `occurs ${counted(word.uses, "time")}`;
-    parts.unshift(`${ofTotal} that fire on “${word.text}”, which ${occurs}`);
+    parts.unshift(`${which} that fire on “${word.text}”, which ${occurs}`);
   }
   const sentence = parts.length ? `: ${parts.join("; ")}.` : ".";
   if (word?.isWhole || named !== null) return sentence;
-  const query = `“${settings.search.trim()}”`;
+  const query = `“${view().search.trim()}”`;
   if (isImages) return `${sentence} No folder is called ${query}.`;
-  const phrases = index.hasPassages ? `, and common phrases of two words` : "";
-  return `${sentence} ${query} is not in the index, which holds tokens and words${phrases}.`;
+  return `${sentence} ${query} is not in the index, which holds tokens and words${index.hasPassages ? ", and common phrases of two words" : ""}.`;
 }

@@ -1,51 +1,74 @@
-// Starts the page, and shows the tab that the address names.
+// Starts the page, and shows the view that the address names.
 
-import { adjust, leadTo, onChange, searching, view } from "address.js";
-import { allBlocks, index } from "data.js";
+import { record, searching, view } from "address.js";
+import { showBlock } from "block.js";
+import { allBlocks, blockNamed, blockPage, index } from "data.js";
 import { byId, fill } from "dom.js";
 import { entry } from "entries.js";
-import { showExplorer } from "explorer.js";
-import { showGallery } from "gallery.js";
+import { figuresAreDrawn } from "figure.js";
+import { shapePlot, showGallery } from "gallery.js";
+import { markInList, showList } from "list.js";
+import { showMap } from "map.js";
 import { addSaving } from "saving.js";
-import { changeStep, restore } from "scrolling.js";
-import { MEASURES, USUAL_SORT, formatted } from "selection.js";
-import { shapePlot } from "shape_plot.js";
+import { MEASURES, formatted } from "selection.js";
 
 const box = byId("search");
-let shownTab = null;
+const panes = [document.scrollingElement, byId("side"), byId("listed"), byId("block")];
+const scrolled = new Map(); // how far the panes were scrolled at each step of the history, for Back and Forward
+let shown = {};
 let showing = null; // resolves when the latest view is shown
 
 async function show() {
-  const now = view();
-  const positions = changeStep();
-  for (const main of document.querySelectorAll("main")) main.hidden = main.id !== `${now.tab}-tab`;
-  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.dataset.tab === now.tab ? "page" : null;
-  if (now.tab !== shownTab) scrollTo(0, 0);
-  shownTab = now.tab;
-  box.value = now.search ?? "";
+  const { tab, search = "" } = view();
+  if (!history.state) history.replaceState({ step: Math.random() }, "");
+  const now = { tab, step: history.state.step };
+  scrolled.set(shown.step, panes.map((pane) => pane.scrollTop));
+  const tops = now.step !== shown.step && scrolled.get(now.step);
+  if (tab !== shown.tab) scrollTo(0, 0);
+  shown = now;
+
+  for (const main of document.querySelectorAll("main")) main.hidden = main.id !== `${tab}-tab`;
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${tab}` ? "page" : null;
+  box.value = search;
   byId("tip").hidden = true;
-  document.body.dataset.colour = now.colour === "domain" && index.domains.length ? "domain" : "region";
-  if (now.tab === "manifolds") showGallery(now);
-  if (now.tab === "blocks" && !(await showExplorer(now))) return;
-  if (positions) await restore(positions);
+  if (tab === "manifolds") showGallery();
+  if (tab === "blocks") await showBlocksTab(() => shown !== now);
+  await figuresAreDrawn();
+  if (shown !== now) return;
+  if (tops) panes.forEach((pane, i) => (pane.scrollTop = tops[i]));
   document.body.dataset.ready = location.hash;
+}
+
+/** Shows the list, the map and the open block. While their parts are unpacked, a later view may overtake this one. */
+async function showBlocksTab(isOvertaken) {
+  const selection = await showList(isOvertaken);
+  if (isOvertaken()) return;
+  const asked = view().block;
+  const block = asked ? blockNamed(asked) : (selection.blocks[0] ?? null);
+  record({ block: block ?? asked ?? null });
+  markInList(block);
+  const page = block === null ? {} : await blockPage(block);
+  if (isOvertaken()) return;
+  showMap(block, page.neighbours ?? [], selection);
+  await showBlock(block, page, asked, isOvertaken);
 }
 
 /** Lists the block of each region that the list would put first. */
 function showSample() {
-  const { value } = MEASURES[USUAL_SORT];
+  const [{ value }] = Object.values(MEASURES);
   const bestFirst = allBlocks.filter((block) => index.uses[block]).sort((a, b) => value(b) - value(a));
   const regions = Map.groupBy(bestFirst, (block) => index.regionOf[block]);
   fill(byId("sample"), [...regions.values()].map(([block]) => entry(block, formatted(MEASURES.use, block))));
 }
 
-// A tab keeps the view's other settings, so that each tab is as the reader left it.
-for (const link of document.querySelectorAll("nav a")) leadTo(link, () => ({ tab: link.dataset.tab }));
+function adjust(changes) {
+  record(changes);
+  showing = show();
+}
 
 // One search is one step in the history, however many letters it has.
 let isTyping = false;
 box.onblur = () => (isTyping = false);
-addEventListener("hashchange", () => (isTyping = false));
 box.oninput = () => {
   if (!isTyping) history.pushState(null, "");
   isTyping = true;
@@ -63,9 +86,13 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
   box.select();
 });
+addEventListener("hashchange", () => {
+  isTyping = false;
+  showing = show();
+});
 
+history.scrollRestoration = "manual";
 for (const holder of document.querySelectorAll("[data-plot]")) holder.replaceWith(shapePlot(JSON.parse(holder.dataset.plot)));
 document.querySelectorAll("figure.chart").forEach(addSaving);
 showSample();
-onChange(() => (showing = show()));
 showing = show();

@@ -1,27 +1,17 @@
-// What plots of points are made of: a scale, dots and labels. All places are in pixels.
+// What drawings are made of: a scale, dots, lines, text and labels. All places are in pixels.
 
 import { clamp, svg } from "dom.js";
-import { rule } from "figure.js";
-import { text, widthOf } from "text.js";
 
+export const FONT = "Helvetica, Arial, sans-serif";
+export const INK = "currentColor"; // which is black in a saved file
 const LONGEST_LABEL = 26;
-
-/** Returns the `low` and `high` corners of the box around some [x, y] pairs. */
-export function bounds(places) {
-  const low = [Infinity, Infinity];
-  const high = [-Infinity, -Infinity];
-  for (const place of places) {
-    for (const axis of [0, 1]) {
-      low[axis] = Math.min(low[axis], place[axis]);
-      high[axis] = Math.max(high[axis], place[axis]);
-    }
-  }
-  return { low, high };
-}
+const QUIET = { class: "quiet", fill: "#5b6577", "font-size": 11 };
+const ruler = document.createElement("canvas").getContext("2d");
 
 /** Returns a function from [x, y] to pixels, which fits all the places in the box at one scale for both axes. */
 export function fit(places, width, height, margin) {
-  const { low, high } = bounds(places);
+  const low = [0, 1].map((axis) => places.reduce((least, place) => Math.min(least, place[axis]), Infinity));
+  const high = [0, 1].map((axis) => places.reduce((most, place) => Math.max(most, place[axis]), -Infinity));
   const spans = [0, 1].map((axis) => Math.max(high[axis] - low[axis], 1e-6));
   const scale = Math.min((width - 2 * margin) / spans[0], (height - 2 * margin) / spans[1]);
   const middle = [0, 1].map((axis) => (low[axis] + high[axis]) / 2);
@@ -29,21 +19,39 @@ export function fit(places, width, height, margin) {
   return Object.assign(toPixels, { scale, middle });
 }
 
-/** Returns a dot. */
-export function dot([x, y], radius, colour, opacity = 1) {
-  return svg("circle", { cx: x.toFixed(1), cy: y.toFixed(1), r: radius.toFixed(1), fill: colour, opacity });
+export const dot = ([x, y], radius, fill, opacity = 1) => svg("circle", { cx: x.toFixed(1), cy: y.toFixed(1), r: radius.toFixed(1), fill, opacity });
+export const ring = ([cx, cy], r, thickness = 2) => svg("circle", { cx, cy, r, fill: "none", stroke: INK, "stroke-width": thickness });
+/** Returns a thin grey line through some points. */
+export const rule = (points) => svg("polyline", { points: points.join(" "), fill: "none", stroke: "#98a0ae", "stroke-opacity": 0.6 });
+const text = (x, y, content, style) => svg("text", { x: x.toFixed(1), y: y.toFixed(1), fill: INK, ...style }, content);
+export const smallText = (x, y, content, anchor = "start") => text(x, y, content, { ...QUIET, "text-anchor": anchor });
+
+/** Returns the width of some text. */
+export function widthOf(content, size, weight = 400) {
+  ruler.font = `${weight} ${size}px ${FONT}`;
+  return ruler.measureText(content).width;
 }
 
-/** Returns a ring that picks out a point. */
-export function ring([cx, cy], r, thickness = 2) {
-  return svg("circle", { cx, cy, r, fill: "none", class: "outline", stroke: "#1d2433", "stroke-width": thickness });
+/** Breaks text at its spaces into lines that fit a width. Returns their `height`, and the lines as `children`. */
+export function paragraph(content, width, style = QUIET) {
+  const lines = [];
+  for (const word of content.split(" ").filter(Boolean)) {
+    const longer = `${lines.at(-1)} ${word}`;
+    if (lines.length && widthOf(longer, style["font-size"], style["font-weight"]) <= width) lines[lines.length - 1] = longer;
+    else lines.push(word);
+  }
+  const lineHeight = style["font-size"] + 4;
+  return { height: lineHeight * lines.length, children: lines.map((line, i) => text(0, lineHeight * (i + 1) - 4, line, style)) };
 }
 
-/** Returns many equal dots as one element, which draws far faster than an element for each. */
-export function dots(places, radius, colour, opacity) {
-  const d = places.map(([x, y]) => `M${x.toFixed(1)} ${y.toFixed(1)}h.01`).join("");
-  const cap = radius < 1 ? "square" : "round"; // squares draw faster, and look the same at that size
-  return svg("path", { d, stroke: colour, "stroke-width": 2 * radius, "stroke-linecap": cap, "stroke-opacity": opacity });
+/** Puts pieces below each other. Each piece, and the result, has a `height` and `children`. */
+export function stacked(...pieces) {
+  const stack = { height: 0, children: [] };
+  for (const { height, children } of pieces) {
+    stack.children.push(svg("g", { transform: `translate(0 ${stack.height})` }, children));
+    stack.height += height;
+  }
+  return stack;
 }
 
 /** Offsets to try for a label that may stand apart from its point, nearest first. */

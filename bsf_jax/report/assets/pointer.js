@@ -1,16 +1,18 @@
 // Lets the pointer and the arrow keys work a plot of points.
 
+import { record } from "address.js";
 import { byId } from "dom.js";
 
 const REACH = 14; // pixels from the pointer to a point that it picks
-export const ARROWS = { ArrowLeft: [-30, 0], ArrowRight: [30, 0], ArrowUp: [0, -30], ArrowDown: [0, 30] };
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 /**
  * Hovering shows `describe(i)` for the nearest of `places()`, and a click calls `pick(i)`.
  * `favoured()` has the places, at the same indices, that win over others when they are close.
- * Dragging, or an arrow key, calls `move(right, down)` in pixels, and then `settle()`. `keys` gives other keys a function.
+ * Dragging calls `move(right, down)` in pixels, which previews a view. An arrow key drags by `arrowStep` pixels.
+ * `keys` gives other keys a function.
  */
-export function interact(drawing, { places, favoured = () => [], describe, pick, move, settle, keys }) {
+export function interact(drawing, { places, favoured = () => [], describe, pick, move, arrowStep = 30, keys }) {
   const tip = byId("tip");
   let last = null; // where the pointer was, while its button is down
   let dragged = 0;
@@ -32,7 +34,10 @@ export function interact(drawing, { places, favoured = () => [], describe, pick,
   drawing.setAttribute("tabindex", 0);
   drawing.setAttribute("role", "application");
   drawing.onpointerleave = () => (tip.hidden = true);
-  drawing.onpointercancel = () => (last = null);
+  drawing.onlostpointercapture = () => {
+    last = null;
+    record();
+  };
   drawing.onpointerdown = (event) => {
     drawing.setPointerCapture(event.pointerId);
     last = event;
@@ -47,17 +52,15 @@ export function interact(drawing, { places, favoured = () => [], describe, pick,
     if (dragged > 4) move(...shift);
   };
   drawing.onpointerup = (event) => {
-    last = null;
-    if (dragged > 4) return settle();
-    const i = nearest(event);
+    const i = dragged > 4 ? null : nearest(event);
     if (i !== null) pick(i);
   };
   drawing.onkeydown = (event) => {
     if (event.altKey || event.ctrlKey || event.metaKey || !(event.key in ARROWS || event.key in keys)) return;
     event.preventDefault();
     if (event.key in keys) return keys[event.key]();
-    move(...ARROWS[event.key]);
-    settle();
+    move(...ARROWS[event.key].map((unit) => arrowStep * unit));
+    record();
   };
 }
 

@@ -2,7 +2,7 @@
 // and its file is named after them.
 
 import { byId, html, svg, visible } from "dom.js";
-import { FONT, smallText, text, wrapped } from "text.js";
+import { FONT, paragraph, stacked } from "marks.js";
 
 const PNG_SCALE = 4;
 const MARGIN = 12;
@@ -33,19 +33,18 @@ export function addSaving(element) {
 }
 
 function titled(drawing, title, key = "") {
-  const inner = drawing.width.baseVal.value;
-  const width = Math.max(inner, LEAST_WIDTH);
-  const about = `From the report on ${document.title} · ${byId("top").querySelector("p").innerText}`;
-  let y = MARGIN;
-  const line = (make, height) => (content) => make(MARGIN, (y += height) - 4, content);
-  const bold = (x, top, content) => text(x, top, content, { "font-size": 14, "font-weight": 700 });
-  const heading = [wrapped(title, width, 14, 700).map(line(bold, 18)), wrapped(visible(about), width, 11).map(line(smallText, 15))];
-  const body = svg("g", { transform: `translate(${MARGIN + (width - inner) / 2} ${y + 6})` }, drawing.cloneNode(true));
-  y += 6 + drawing.height.baseVal.value;
-  const footing = wrapped(visible(key), width, 11).map(line(smallText, 15));
-  const size = { width: Math.ceil(width + 2 * MARGIN), height: Math.ceil(y + MARGIN) };
+  const width = Math.max(drawing.width.baseVal.value, LEAST_WIDTH);
+  const { height, children } = stacked(
+    paragraph(title, width, { "font-size": 14, "font-weight": 700 }),
+    paragraph(visible(`From the report on ${document.title} · ${byId("top").querySelector("p").innerText}`), width),
+    { height: MARGIN / 2 },
+    { height: drawing.height.baseVal.value, children: drawing.cloneNode(true) },
+    paragraph(visible(key), width),
+  );
+  const size = { width: Math.ceil(width + 2 * MARGIN), height: Math.ceil(height + 2 * MARGIN) };
+  const content = svg("g", { transform: `translate(${MARGIN} ${MARGIN})` }, children);
   const frame = { ...size, viewBox: `0 0 ${size.width} ${size.height}`, "font-family": FONT };
-  return svg("svg", frame, svg("title", {}, title), svg("rect", { ...size, fill: "white" }), heading, body, footing);
+  return svg("svg", frame, svg("title", {}, title), svg("rect", { ...size, fill: "white" }), content);
 }
 
 /** Names a file after the model, the layer and the title. A long name keeps both of its ends, where titles differ. */

@@ -1,6 +1,6 @@
 // Finds the blocks that answer a query.
 
-import { allBlocks, blockCount, index, item, part } from "data.js";
+import { allBlocks, blockNamed, index, item, part } from "data.js";
 
 const SUGGESTIONS = 10;
 // A letter of a script that has spaces between its words. Words in other scripts may begin and end anywhere.
@@ -8,8 +8,8 @@ const LETTER = "(?![\\p{sc=Han}\\p{sc=Hiragana}\\p{sc=Katakana}\\p{sc=Thai}\\p{s
 const EDGE_OF_WORD = `(?:(?<!${LETTER})|(?!${LETTER}))`;
 
 /**
- * Returns what a query finds:
- *   hits      The blocks, as a Map. Those that fire on the word have a `strength` and a `percent` of its uses.
+ * Returns what a query finds, or null if it is blank:
+ *   hits      The blocks, as a Map. Those that fire on the word have a `score` and a `recall`, in Python's order.
  *             The others have a `reason`: they match by number, description or domain.
  *   named     The block whose number the query is, or null.
  *   word      The indexed `text` that was found, its `uses`, the `total` of blocks that fire on it, and how many of
@@ -18,14 +18,15 @@ const EDGE_OF_WORD = `(?:(?<!${LETTER})|(?!${LETTER}))`;
  */
 export async function search(query) {
   const wanted = soughtText(query);
+  if (!wanted) return null;
   const named = blockNamed(query);
-  const { words, counts } = await part("words");
+  const { words, counts } = await part("words-0");
   const number = [wanted, ...endings(wanted)].map((text) => words.indexOf(text)).find((place) => counts[place] > 0);
   const hits = new Map();
   let word = null;
   if (number !== undefined && !(named !== null && wanted.startsWith("#"))) {
-    const { total, blocks, strengths, percents } = await item("hits", number, index.wordsPerPart);
-    blocks.forEach((block, i) => hits.set(block, { strength: strengths[i], percent: percents[i] }));
+    const { total, blocks, scores, firings } = await item("hits", number, index.wordsPerPart);
+    blocks.forEach((block, i) => hits.set(block, { score: scores[i], recall: firings[i] / counts[number] }));
     word = { text: words[number], isWhole: words[number] === wanted, uses: counts[number], total, kept: blocks.length };
   }
   if (named !== null && !hits.has(named)) hits.set(named, { reason: "number" });
@@ -38,12 +39,6 @@ export async function search(query) {
     else if (index.domains[index.domainOf[block]]?.toLowerCase() === wanted) hits.set(block, { reason: "domain" });
   }
   return { hits, named, word, similar: similarWords(wanted, words, counts, !word?.isWhole) };
-}
-
-/** Returns the block that a query such as "12" or "#12" names, or null. */
-export function blockNamed(query) {
-  const digits = query.trim().match(/^#?(\d+)$/)?.[1];
-  return digits !== undefined && Number(digits) < blockCount ? Number(digits) : null;
 }
 
 /** Returns the query that finds a word. A number is quoted, so that it is not taken for a block's. */

@@ -1,62 +1,57 @@
-// Chooses and orders the blocks of the list, from the view's settings:
-// `search`, `sort`, `order`, `page`, `least`, `most`, and one for each of the filters.
+// What the list can be sorted and filtered by, and the blocks that a view selects.
 
-import { allBlocks, index, isImages, regionName, shapesOf, tokensNoun } from "data.js";
-import { clamp, count, significant } from "dom.js";
-import { search } from "search.js";
+import { view } from "address.js";
+import { allBlocks, index, shapesOf, tokensNoun } from "data.js";
+import { count, percent, significant } from "dom.js";
 
-export const PER_PAGE = 100;
 const DENSE_FROM = 10; // percent of the tokens
 
 const use = (block) => (100 * index.uses[block]) / index.tokenCount;
-const hasAny = (value) => allBlocks.some((block) => value(block) !== undefined);
-const hasWords = !isImages && index.wordStrengths.some(Boolean);
-export const USUAL_SORT = hasWords ? "words" : "mean"; // the strongest blocks of all fire on punctuation
 const hasOneSize = new Set(index.sizes).size === 1;
 const largestSize = index.sizes.reduce((a, b) => Math.max(a, b));
 
-/** What the list can be sorted by. A block may have no `value`, and then comes last. */
-export const MEASURES = Object.fromEntries(
-  Object.entries({
-    words: {
-      name: "strength on words",
-      meaning: "Mean strength, counting 0 on marks, numbers and short tokens.",
-      value: (block) => (hasWords ? index.wordStrengths[block] : undefined),
-    },
-    use: { name: "use", meaning: `The share of ${tokensNoun} on which it is active.`, value: use, unit: "%" },
-    mean: { name: "mean strength", meaning: "Its mean strength, where it is active.", value: (block) => index.strengths[block] },
-    peak: { name: "peak strength", meaning: "Its largest strength.", value: (block) => index.peaks[block] },
-    dimensions: {
-      name: "dimensions used",
-      meaning: "How many dimensions its codes fill. It is 1 if they all lie on one axis.",
-      value: (block) => (largestSize > 1 ? index.dimensions[block] : undefined),
-    },
-    size: { name: "size", meaning: "How many dimensions it has.", value: (block) => (hasOneSize ? undefined : index.sizes[block]) },
-    shape: {
-      name: "shape score",
-      meaning: "The evidence that its words form a new shape. The Manifolds tab explains it.",
-      value: (block) => shapesOf.get(block)?.find((shape) => "score" in shape)?.score,
-    },
-    description: {
-      name: "description score",
-      meaning: `How well its ${index.areWordLists ? "tokens' embedding" : "model-labelled description"} predicts where it fires. Chance is 0.5.`,
-      value: (block) => index.descriptions[block]?.score ?? undefined,
-    },
-    margin: {
-      name: "reproducibility",
-      meaning: "Its overlap with its best match in the second dictionary, less that with the next best.",
-      value: (block) => index.margins?.[block],
-    },
-    number: { name: "number", meaning: "Its number.", value: (block) => block, format: String },
-  }).filter(([, measure]) => hasAny(measure.value)),
-);
+/** Each measure's name, meaning and value. The first is the usual one, since the strongest blocks of all fire on marks. */
+const ALL_MEASURES = {
+  words: ["strength on words", "Mean strength, counting 0 on marks, numbers and short tokens.", (block) => index.wordStrengths?.[block]],
+  mean: ["mean strength", "Its mean strength, where it is active.", (block) => index.strengths[block]],
+  peak: ["peak strength", "Its largest strength.", (block) => index.peaks[block]],
+  use: ["use", `The share of ${tokensNoun} on which it is active.`, use, (block) => `${significant(use(block))}%`],
+  dimensions: [
+    "dimensions used",
+    "How many dimensions its codes fill. It is 1 if they all lie on one axis.",
+    (block) => (largestSize > 1 ? index.dimensions[block] : undefined),
+  ],
+  size: ["size", "How many dimensions it has.", (block) => (hasOneSize ? undefined : index.sizes[block])],
+  shape: [
+    "shape score",
+    "The evidence that its words form a new shape. The Manifolds tab explains it.",
+    (block) => shapesOf.get(block)?.find((shape) => "score" in shape)?.score,
+  ],
+  description: [
+    "description score",
+    `How well its ${index.areWordLists ? "tokens' embedding" : "model-labelled description"} predicts where it fires. Chance is 0.5.`,
+    (block) => index.descriptions[block]?.score ?? undefined,
+  ],
+  margin: ["reproducibility", "Its overlap with its best match in the second dictionary, less that with the next best.", (block) => index.margins?.[block]],
+  number: ["number", "Its number.", (block) => block, String],
+};
 
-const numbered = (names) => names.map((name, number) => [`${number}`, name]);
-const aboutRegion = ({ trait, sharing, blocks }, region) => `${regionName(region)} (${trait ? `${count(sharing)} of its ` : ""}${count(blocks)} blocks)`;
-const inOrder = new Intl.Collator("en", { numeric: true }).compare;
-const distinct = (values) => [...new Set(values)].sort(inOrder).map((value) => [`${value}`, `${value}`]);
+/** The measures that this report has. A block may have no `value`, and then comes last. */
+export const MEASURES = {};
+for (const [key, [name, meaning, value, format]] of Object.entries(ALL_MEASURES)) {
+  if (allBlocks.some((block) => value(block) !== undefined)) MEASURES[key] = { name, meaning, value, format };
+}
 
-/** What the list can be filtered by. `has(block, choice)` says whether a block passes. */
+/** Returns a block's value of a measure, as text. */
+export const formatted = ({ value, format }, block) => format?.(block) ?? (value(block) === undefined ? "" : significant(value(block)));
+
+/** Returns a filter that has an option for each of `texts`, and passes the blocks whose `column` has that option's number. */
+const byNumber = (name, column, texts) => ({ name, options: texts.map((text, i) => [i, text]), has: (block, choice) => `${column[block]}` === choice });
+const aboutRegion = ({ name, trait, sharing, blocks }) => `${name} (${trait ? `${count(sharing)} of its ` : ""}${count(blocks)} blocks)`;
+const shapesIn = (block) => shapesOf.get(block)?.flatMap((shape) => (shape.family ? ["known", shape.shape] : [shape.shape])) ?? [];
+const distinct = (values) => [...new Set(values)].sort(new Intl.Collator("en", { numeric: true }).compare).map((value) => [value, value]);
+
+/** The filters that this report has. `has(block, choice)` says whether a block passes. */
 export const FILTERS = Object.fromEntries(
   Object.entries({
     use: {
@@ -66,21 +61,13 @@ export const FILTERS = Object.fromEntries(
     },
     dimensions: {
       name: "Dimensions",
-      options: largestSize > 1 ? Array.from({ length: largestSize }, (_, i) => [`${i + 1}`, `about ${i + 1}`]) : [],
+      options: largestSize > 1 ? Array.from({ length: largestSize }, (_, i) => [i + 1, `about ${i + 1}`]) : [],
       has: (block, choice) => `${Math.round(index.dimensions[block])}` === choice,
     },
     size: { name: "Size", options: hasOneSize ? [] : distinct(index.sizes), has: (block, choice) => `${index.sizes[block]}` === choice },
-    shape: {
-      name: "Shape",
-      options: distinct(index.shapes.flatMap((shape) => (shape.family ? ["known", shape.shape] : [shape.shape]))),
-      has: (block, choice) => shapesOf.get(block)?.some((shape) => shape.shape === choice || (choice === "known" && shape.family)),
-    },
-    region: {
-      name: "Region",
-      options: numbered(index.regions.map(aboutRegion)),
-      has: (block, choice) => `${index.regionOf[block]}` === choice,
-    },
-    domain: { name: "Domain", options: numbered(index.domains), has: (block, choice) => `${index.domainOf[block]}` === choice },
+    shape: { name: "Shape", options: distinct([...shapesOf.keys()].flatMap(shapesIn)), has: (block, choice) => shapesIn(block).includes(choice) },
+    region: byNumber("Region", index.regionOf, index.regions.map(aboutRegion)),
+    domain: byNumber("Domain", index.domainOf, index.domains),
     back: {
       name: "Comes back",
       options: index.comesBack ? [["yes", "yes"], ["no", "no"]] : [],
@@ -89,65 +76,37 @@ export const FILTERS = Object.fromEntries(
   }).filter(([, filter]) => filter.options.length),
 );
 
-/** The settings that hide some blocks. */
-export const NARROWING = ["least", "most", ...Object.keys(FILTERS)];
-
-/** The settings on which a selection depends. */
-export const SELECTING = ["search", "sort", "order", "page", ...NARROWING];
-
 /**
- * Returns the selection that a view asks for. The list, its controls, the map and the address all follow it.
- *   settings     Each of `SELECTING` that is in force. One that is absent, or that means nothing, is null.
- *   blocks       The blocks to list, in order, and how many more are `hidden` by filters.
- *   page, pages  The page to show, from 1, and their number.
- *   measures     What the list can be sorted by, and the key of the `sort` in force.
- *   found        What a search found, or null.
+ * Returns the `blocks` that the view lists, in order, how many more are `hidden` by filters, and the `measure` that orders
+ * them. `inWords` says how they were chosen, and is empty if they are all the blocks. `found` is what a search found, or null.
  */
-export async function select(view) {
-  const found = view.search?.trim() ? await search(view.search) : null;
-  const measures = found ? { strength: strengthOn(found), ...MEASURES } : MEASURES;
-  const kept = (name, isValid) => (name in view && isValid(view[name]) ? view[name] : null);
-  const settings = {
-    search: view.search ?? null,
-    sort: kept("sort", (key) => Object.hasOwn(measures, key)),
-    order: kept("order", (order) => order === "rising"),
-    least: kept("least", isFinite),
-    most: kept("most", isFinite),
-  };
-  const sort = settings.sort ?? (found ? "strength" : USUAL_SORT);
-  const { value } = measures[sort];
-
-  const candidates = found ? [...found.hits.keys()] : allBlocks;
-  let blocks = candidates;
-  for (const [key, { options, has }] of Object.entries(FILTERS)) {
-    settings[key] = kept(key, (choice) => options.some(([option]) => option === choice));
-    if (settings[key] !== null) blocks = blocks.filter((block) => has(block, settings[key]));
+export function select(found, sort) {
+  const settings = view();
+  const measure = MEASURES[sort] ?? matchWith(found);
+  const { value } = measure;
+  const tests = []; // each with its words
+  for (const [key, { name, options, has }] of Object.entries(FILTERS)) {
+    const option = options.find(([choice]) => `${choice}` === settings[key]);
+    if (option) tests.push([`${name.toLowerCase()} ${option[1]}`, (block) => has(block, settings[key])]);
   }
-  if (settings.least !== null) blocks = blocks.filter((block) => value(block) >= Number(settings.least));
-  if (settings.most !== null) blocks = blocks.filter((block) => value(block) <= Number(settings.most));
+  if (settings.least) tests.push([`at least ${settings.least}`, (block) => value(block) >= Number(settings.least)]);
+  if (settings.most) tests.push([`at most ${settings.most}`, (block) => value(block) <= Number(settings.most)]);
+  const candidates = found ? [...found.hits.keys()] : allBlocks;
+  const passing = candidates.filter((block) => tests.every(([, passes]) => passes(block)));
 
   const sign = settings.order ? 1 : -1;
   const keyOf = (block) => (block === found?.named ? -Number.MAX_VALUE : value(block) === undefined ? Number.MAX_VALUE : sign * value(block));
-  const keyed = blocks.map((block) => ({ block, key: keyOf(block) })).sort((a, b) => a.key - b.key);
-  const pages = Math.max(1, Math.ceil(blocks.length / PER_PAGE));
-  const page = clamp(Math.floor(Number(view.page)) || 1, 1, pages);
-  settings.page = page > 1 ? `${page}` : null;
-  return { settings, blocks: keyed.map(({ block }) => block), hidden: candidates.length - blocks.length, page, pages, measures, sort, found };
+  const keyed = passing.map((block) => ({ block, key: keyOf(block) })).sort((a, b) => a.key - b.key);
+  const inWords = [found && `search “${settings.search.trim()}”`, ...tests.map(([words]) => words)].filter(Boolean).join(", ");
+  return { blocks: keyed.map(({ block }) => block), hidden: candidates.length - passing.length, measure, inWords };
 }
 
-/** Returns one of `NARROWING`, with its choice, as a reader would say it. */
-export function filterInWords(key, choice) {
-  if (!(key in FILTERS)) return `at ${key} ${choice}`;
-  return `${FILTERS[key].name.toLowerCase()} ${FILTERS[key].options.find(([option]) => option === choice)[1]}`;
-}
-
-/** Returns a measure's value for a block, as text. */
-export function formatted(measure, block) {
-  const value = measure.value(block);
-  return value === undefined ? "" : `${(measure.format ?? significant)(value)}${measure.unit ?? ""}`;
-}
-
-function strengthOn(found) {
-  const meaning = "Mean strength on the query · how often it fires there.";
-  return { name: "strength on the query", meaning, value: (block) => found.hits.get(block).strength };
+function matchWith({ hits }) {
+  const format = ({ reason, score, recall }) => (reason ? `by ${reason}` : `${significant(score, 2)} · ${percent(recall)}`);
+  return {
+    name: "match with the query",
+    meaning: "How often it fires there, times the share of its energy that is there · how often it fires there.",
+    value: (block) => hits.get(block).score,
+    format: (block) => format(hits.get(block)),
+  };
 }
