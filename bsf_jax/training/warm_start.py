@@ -36,7 +36,11 @@ def load_parent(config: ConfigDict) -> Dictionary:
 def settings_of(parent: Dictionary) -> dict[str, Any]:
     """Returns the settings that a warm start inherits. k is 0 where thresholds decide, and no target is known."""
     kind = _TRAINED_AS.get(parent.kind, parent.kind)
-    recipe = {key: value for key, value in flatten(ConfigDict(parent.config)).items() if key in RECIPE}
+    recipe = {}
+    for key in RECIPE:
+        section, name = key.split(".")
+        if name in parent.config.get(section, {}):
+            recipe[key] = parent.config[section][name]
     return flatten(from_settings(with_recipe(recipe | {"model.kind": kind}))) | {
         "model.num_blocks": parent.frames.shape[0],
         "model.block_size": parent.frames.shape[1],

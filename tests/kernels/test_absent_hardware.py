@@ -65,7 +65,7 @@ def test_starting_takes_less_memory_than_a_step():
 @pytest.mark.parametrize("kind", ["group_lasso", "batch_topk", "sae"])
 def test_the_other_kinds_compile_for_h100(kind):
     shape = Shape(1024, 1024, 16384, 1 if kind == "sae" else 4, 16)
-    assert absent.compile_for_h100(shape, 1, 2, config=config).as_text().count('"mosaic_gpu_v2"') >= 7
+    assert absent.compile_for_h100(shape, 1, 2, **{"model.kind": kind}).as_text().count('"mosaic_gpu_v2"') >= 7
 
 
 @needs_cuda_compiler
