@@ -1,6 +1,8 @@
-"""Runs the commands and the Python of the manual's first pages, and checks the links of every page."""
+"""Runs the commands and the Python of the manual's first pages, and checks the links and names of every page."""
 
+import argparse
 import json
+import pkgutil
 import re
 import shlex
 import subprocess
@@ -12,6 +14,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from bsf_jax.analysis import FAMILIES
+from bsf_jax.cli.main import make_parser
+from bsf_jax.config import FIELDS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,6 +28,8 @@ SUBSTITUTIONS = {
     r"train\.tokens=\de\d": "train.tokens=4000",
     r"--text speeches": "--text corpus/",  # so small a sample of the speeches would hold no months
 }
+
+NOT_OUR_FLAGS = {"--build-arg", "--config.a.b", "--nv", "--second-data", "--toy"}  # of other programs, or a pattern
 
 
 def parse(page):
@@ -67,6 +73,35 @@ def test_the_code_map_names_real_paths_and_every_folder():
     paths = {span for span in spans if "/" in span}
     assert not {path for path in paths if not (ROOT / path).exists()}
     assert not {f"bsf_jax/{init.parent.name}/" for init in ROOT.glob("bsf_jax/*/__init__.py")} - paths
+
+
+def flags_of(parser):
+    flags = set()
+    for action in parser._actions:
+        flags.update(action.option_strings)
+        if isinstance(action, argparse._SubParsersAction):
+            flags = flags.union(*map(flags_of, action.choices.values()))
+    return flags
+
+
+def test_every_flag_setting_and_python_name_in_the_manual_exists():
+    pages = [page for page in PAGES if page.name != "CHANGELOG.md"]
+    code = [span.content for page in pages for span in inline_parts(page, "code_inline")]
+    code += [block.content for page in pages for block in parse(page) if block.type == "fence"]
+    lines = "\n".join(code).replace("\\\n", " ").splitlines()
+    ours = "\n".join(line for line in lines if line.startswith(("bsf ", "--")))
+    flags = set(re.findall(r"(?<![\w=-])--[a-z][\w.-]*", ours))
+    assert flags - flags_of(make_parser()) - {f"--config.{key}" for key in FIELDS} <= NOT_OUR_FLAGS
+
+    sections = "|".join({key.split(".")[0] for key in FIELDS if "." in key})
+    settings = {found[0] for line in lines if (found := re.match(rf"({sections})\.\w+(?==|$)", line))}
+    assert not settings - FIELDS.keys()
+
+    text = "\n".join(lines)
+    for module, names in re.findall(r"from (bsf_jax[\w.]*) import (.*)", text):
+        exec(f"from {module} import {names}")
+    for name in re.findall(r"\bbsf_jax(?:\.\w+)+", text):
+        pkgutil.resolve_name(name)
 
 
 @pytest.fixture
