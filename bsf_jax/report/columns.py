@@ -13,7 +13,7 @@ class Column(NamedTuple):
 
 MANIFOLDS = {
     "tokens": Column("Tokens", "{:,}", "How often the members occur."),
-    "firing": Column("Fires on", "{:.0%}", "The share of those tokens on which the block is active."),
+    "firing": Column("Fires on", "{:.1%}", "The share of those tokens on which the block is active."),
     "order": Column("Order", "{:.2f}", "How like an even ring or line the members lie in the block. The best is 1."),
     "chance_order": Column(
         "Shuffled", "{:.2f}", "The order that the same search finds for shuffled members. Compare by order minus this."

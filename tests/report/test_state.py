@@ -96,6 +96,20 @@ def test_the_map_zooms_about_its_middle_and_follows_a_region(page):
     expect(page.locator("#block h2")).to_have_text(re.compile(f"^Block ({'|'.join(map(str, members))})$"))
 
 
+def test_dragging_and_the_menus_of_a_plot_change_the_address(page):
+    visit(page, "block=8")
+    page.locator("#codes").hover(position={"x": 100, "y": 100})
+    page.mouse.down()
+    page.locator("#codes").hover(position={"x": 160, "y": 80})
+    page.mouse.up()
+    expect(page).to_have_url(re.compile("block=8&turn=30,-10$"))
+    page.get_by_label("Axis across").select_option("2")
+    expect(page.get_by_label("up", exact=True)).to_have_value("1")
+    assert page.url.endswith("block=8&axes=2,1,3")
+    page.click("text=Reset")
+    assert page.url.endswith("block=8")
+
+
 def test_back_returns_to_the_same_scroll_position(page):
     visit(page, "block=6")
     page.locator("#near a").last.scroll_into_view_if_needed()

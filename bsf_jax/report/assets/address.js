@@ -17,7 +17,8 @@ function parsed(hash) {
 /** Returns the address of a view. A setting that is null or empty is left out. */
 function address({ tab, ...settings }) {
   const given = Object.entries(settings).filter(([, value]) => value !== null && value !== "");
-  return [`#${tab}`, ...given.map(([name, value]) => `${encodeURIComponent(name)}=${encodeURIComponent(value)}`)].join("&").replaceAll("%2C", ",");
+  const pairs = given.map(([name, value]) => `&${encodeURIComponent(name)}=${encodeURIComponent(value)}`);
+  return `#${tab}${pairs.join("").replaceAll("%2C", ",")}`;
 }
 
 /** Returns the view: its `tab`, and each of its settings. */

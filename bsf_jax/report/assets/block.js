@@ -39,9 +39,10 @@ async function body(block, page, plot) {
   if (!index.sizes[block]) return note("This block is empty: it has no dimensions, and is never active.");
   if (!plot) return [note(`This block is dead: it is active on none of these ${tokensNoun}.`), neighbours(page), match(page)];
   const [strongest, ...bands] = await examples(block, page);
+  const label = html("small", {}, `Main ${isImages ? "folders" : "tokens"}, with their mean strength:`);
   const strength = section("Strength", histogram(block, page.histogram), note(ABOUT_STRENGTH));
   return [
-    html("p", { class: "tokens" }, html("small", {}, `Main ${isImages ? "folders" : "tokens"}, with their mean strength:`), page.mainTokens.map(mainToken)),
+    html("p", { class: "tokens" }, label, page.mainTokens.map(mainToken)),
     isImages && page.marks.length > 0 && (await topPatches(page)),
     html("div", { class: "columns" }, section(page.centre.length > 1 ? "Inside the block" : "Its codes", plot.elements), strongest),
     html("div", { class: "flow" }, shapes(block), page.effects && effects(page), strength, match(page), neighbours(page)),

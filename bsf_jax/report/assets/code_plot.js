@@ -21,7 +21,8 @@ const hasPassage = (use) => use.place >= 0;
 const radiusOf = (strength) => 1.3 + 3.7 * strength;
 const turnInView = () => numbers("turn", [0, 0]);
 
-const hues = ([x, y]) => [0, 1, 2, 3, 4, 5].map((sixth) => (sixth * Math.PI) / 3).map((angle) => dot([x + 6 * Math.cos(angle), y - 6 * Math.sin(angle)], 3, wheelColour(angle)));
+const ANGLES = [0, 1, 2, 3, 4, 5].map((sixth) => (sixth * Math.PI) / 3);
+const hues = ([x, y]) => ANGLES.map((angle) => dot([x + 6 * Math.cos(angle), y - 6 * Math.sin(angle)], 3, wheelColour(angle)));
 const sizes = ([x, y]) => [dot([x - 6, y], radiusOf(0.1), GREY), dot([x + 3, y], radiusOf(1), GREY)];
 const LEGEND = [["Hue: direction on axes 1 and 2", hues], ["Size: strength", sizes]];
 
@@ -31,6 +32,7 @@ export function codePlot(block, page) {
   const axisCount = page.centre.length;
   const readable = uses.filter(hasPassage);
   const hasFaintPoints = readable.length > 0 && readable.length < uses.length;
+  const opacityOf = (use) => (hasFaintPoints && !hasPassage(use) ? 0.35 : 0.8);
   const sample = [
     `Each point is one ${tokenNoun}. `,
     uses.length < index.uses[block] && `These are ${uses.length} of ${count(index.uses[block])}, with strong and quoted ones favoured. `,
@@ -42,7 +44,7 @@ export function codePlot(block, page) {
   const { element, drawing, redraw } = figure(`Codes of block ${block}`, (width) => {
     const plot = axisCount > 1 ? directions(page, width) : strengthsByToken(block, page, width);
     places = plot.places;
-    const points = uses.map((use, i) => dot(places[i], radiusOf(use.strength), useColour(page, use), hasFaintPoints && !hasPassage(use) ? 0.35 : 0.8));
+    const points = uses.map((use, i) => dot(places[i], radiusOf(use.strength), useColour(page, use), opacityOf(use)));
     const picked = pickedUse();
     const children = [svg("g", { class: "points" }, points), plot.children, picked && ring(places[uses.indexOf(picked)], 8)];
     const key = picked ? `${sample}The ring marks “${shownAlone(picked.token)}”.` : sample;
@@ -133,7 +135,8 @@ function directions(page, width) {
   }
 
   const height = Math.min(0.9 * width, 460, Math.max(0.45 * innerHeight + 20, 240));
-  const projected = page.points.map((use) => project(use.offsets.map((offset, axis) => (hasLengths ? use.strength : 1) * (offset + page.centre[axis]))));
+  const codeOf = (use) => use.offsets.map((offset, axis) => (hasLengths ? use.strength : 1) * (offset + page.centre[axis]));
+  const projected = page.points.map(codeOf).map(project);
   const toPixels = fit(hasLengths ? [[0, 0], ...projected] : projected, width, height - 12, 18);
   const places = projected.map(toPixels);
   const origin = hasLengths ? [{ text: "0", place: toPixels([0, 0]) }] : [];

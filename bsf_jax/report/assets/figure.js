@@ -4,7 +4,7 @@
 // style sheet, so it is always fit for paper.
 
 import { fill, html, svg } from "dom.js";
-import { FONT, paragraph, smallText, stacked, widthOf } from "marks.js";
+import { FONT, QUIET, paragraph, smallText, stacked, widthOf } from "marks.js";
 import { saveButtons } from "saving.js";
 
 const LINE_OF_LEGEND = 18;
@@ -28,7 +28,8 @@ export function figure(name, draw, ...tools) {
     const width = gauge.clientWidth;
     if (!width) return;
     drawn = draw(width);
-    const { height, children } = stacked(drawn, legend(drawn.legend ?? [], width), paragraph(drawn.caption ?? "", width));
+    const caption = paragraph(drawn.caption ?? "", width, { ...QUIET, "text-anchor": "middle" });
+    const { height, children } = stacked(drawn, legend(drawn.legend ?? [], width), caption);
     for (const [name, value] of Object.entries({ width, height, viewBox: `0 0 ${width} ${height}` })) drawing.setAttribute(name, value);
     fill(drawing, children);
   }

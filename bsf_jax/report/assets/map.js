@@ -13,12 +13,12 @@ const MOST_ZOOM = 60;
 const DISTRICTS_FROM = 550; // small regions are named once the whole map is this many pixels high
 const NAMED_BLOCKS = 60; // blocks are named when no more than these are in sight
 const RINGED_HITS = 300; // more would hide the map, so they only keep their colour
-const DOMAIN = index.domainsAreModelLabelled ? "model-labelled domain" : "documents' domain";
+const DOMAIN = index.domainsAreModelLabelled ? "model-labelled domain" : "domain of the documents";
 const NAMES = `A region has a letter, and is named by any token, kind of token or ${DOMAIN} that a fifth of its blocks share.`;
 
 const mapped = allBlocks.filter((block) => index.regionOf[block] >= 0);
-const fitted = (blocks, margin) => fit(blocks.map((block) => index.places[block]), 1, 1, margin);
-const whole = fitted(mapped, 0);
+const placesOf = (blocks) => blocks.map((block) => index.places[block]);
+const whole = fit(placesOf(mapped), 1, 1, 0);
 const home = [1, ...whole.middle];
 let marked = { open: null, neighbours: [], selection: {} };
 let pixels = []; // of each block that is in sight
@@ -45,7 +45,7 @@ export function showMap(open, neighbours, selection) {
 /** Returns the zoom and the middle of the map. Until the reader moves it, it frames the list's region, or else all. */
 function camera() {
   const chosen = view().region;
-  const region = chosen && fitted(mapped.filter((block) => `${index.regionOf[block]}` === chosen), 0.1);
+  const region = chosen && fit(placesOf(mapped.filter((block) => `${index.regionOf[block]}` === chosen)), 1, 1, 0.1);
   const [magnified, x, y] = numbers("camera", region ? [region.scale / whole.scale, ...region.middle] : home);
   return [clamp(magnified, 1, MOST_ZOOM), x, y];
 }
@@ -53,7 +53,7 @@ function camera() {
 function draw(width) {
   const height = Math.round("map" in view() ? Math.min(width, innerHeight - 220) : clamp(0.28 * innerHeight, 170, 0.9 * width));
   const [magnified, x, y] = camera();
-  const scale = magnified * whole.scale * (Math.min(width, height) - 16);
+  const scale = magnified * fit(placesOf(mapped), width, height, 8).scale;
   frame = { middle: [width / 2, height / 2], scale };
   const toPixels = (place) => [width / 2 + scale * (place[0] - x), height / 2 - scale * (place[1] - y)];
   const isInSight = ([left, top]) => left >= 0 && left <= width && top >= 0 && top <= height;
@@ -98,9 +98,10 @@ function draw(width) {
 function dots(blocks, radius, opacity) {
   const [categories, colourOf] = colourMenu.value ? [index.domainOf, domainColour] : [index.regionOf, regionColour];
   const cap = radius < 1 ? "square" : "round"; // squares draw faster, and look the same at that size
+  const pen = { "stroke-width": 2 * radius, "stroke-linecap": cap };
   return [...Map.groupBy(blocks, (block) => categories[block])].sort(([a], [b]) => a - b).map(([category, members]) => {
     const d = members.map((block) => `M${pixels[block][0].toFixed(1)} ${pixels[block][1].toFixed(1)}h.01`).join("");
-    return svg("path", { d, stroke: colourOf(category), "stroke-width": 2 * radius, "stroke-linecap": cap, "stroke-opacity": category < 0 ? opacity / 2 : opacity });
+    return svg("path", { d, ...pen, stroke: colourOf(category), "stroke-opacity": category < 0 ? opacity / 2 : opacity });
   });
 }
 
@@ -138,7 +139,7 @@ function blockNames(blocks) {
 /** Multiplies the zoom, and moves the map by some pixels. */
 function moveCamera(factor, right, down) {
   const [magnified, x, y] = camera();
-  preview({ camera: [+(magnified * factor).toFixed(2), Math.round(x - right / frame.scale), Math.round(y + down / frame.scale)] });
+  preview({ camera: [magnified * factor, x - right / frame.scale, y + down / frame.scale].map((value) => +value.toFixed(2)) });
   redraw();
 }
 

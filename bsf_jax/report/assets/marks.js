@@ -5,7 +5,7 @@ import { clamp, svg } from "dom.js";
 export const FONT = "Helvetica, Arial, sans-serif";
 export const INK = "currentColor"; // which is black in a saved file
 const LONGEST_LABEL = 26;
-const QUIET = { class: "quiet", fill: "#5b6577", "font-size": 11 };
+export const QUIET = { class: "quiet", fill: "#5b6577", "font-size": 11 };
 const ruler = document.createElement("canvas").getContext("2d");
 
 /** Returns a function from [x, y] to pixels, which fits all the places in the box at one scale for both axes. */
@@ -40,8 +40,9 @@ export function paragraph(content, width, style = QUIET) {
     if (lines.length && widthOf(longer, style["font-size"], style["font-weight"]) <= width) lines[lines.length - 1] = longer;
     else lines.push(word);
   }
+  const x = style["text-anchor"] === "middle" ? width / 2 : 0;
   const lineHeight = style["font-size"] + 4;
-  return { height: lineHeight * lines.length, children: lines.map((line, i) => text(0, lineHeight * (i + 1) - 4, line, style)) };
+  return { height: lineHeight * lines.length, children: lines.map((line, i) => text(x, lineHeight * (i + 1) - 4, line, style)) };
 }
 
 /** Puts pieces below each other. Each piece, and the result, has a `height` and `children`. */

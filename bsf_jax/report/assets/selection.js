@@ -105,7 +105,7 @@ function matchWith({ hits }) {
   const format = ({ reason, score, recall }) => (reason ? `by ${reason}` : `${significant(score, 2)} · ${percent(recall)}`);
   return {
     name: "match with the query",
-    meaning: "How often it fires there, times the share of its energy that is there · how often it fires there.",
+    meaning: "Recall times precision on the query · how often it fires there.",
     value: (block) => hits.get(block).score,
     format: (block) => format(hits.get(block)),
   };
