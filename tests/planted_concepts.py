@@ -8,7 +8,7 @@ from bsf_jax.analysis import LabelledTokens
 from tests.helpers import random_dictionary
 
 BLOCK = 5
-_TOKENS = 1200
+_TOKENS = 12_000  # so many that the standard deviation of a control is under 0.01
 
 
 def planted_number():

@@ -11,7 +11,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score, roc_auc_score
 
 from bsf_jax import left_out
-from bsf_jax.analysis import Codes, LabelledTokens, Probe, compare_probes, load_dictionary, load_probe
+from bsf_jax.analysis import Codes, LabelledTokens, Probe, compare_probes, load_dictionary, load_probe, toy_codes
 from bsf_jax.analysis.probing.comparison import sparse_probe_scores
 from bsf_jax.analysis.probing.features import SparseUnits
 from bsf_jax.analysis.probing.pooling import pool
@@ -43,9 +43,7 @@ def test_a_number_is_found_in_its_block_and_not_by_the_controls(number):
     r2 = result["r2"]
     assert result["block"] == result["blocks"][0]["block"] == BLOCK and result["blocks"][0]["active_share"] == 1
     assert 0.85 < r2["best_block"] < r2["best_block_nonlinear"] and r2["best_block_nonlinear"] > 0.98  # it is an arc
-    assert max(r2["greedy_norms"], r2["position"], result["blocks"][1]["r2"]) < 0.03
-    # Shuffled labels may choose the planted block. A chance slope of 1 / sqrt(600) on it moves R^2 by 0.08.
-    assert abs(r2["shuffled_labels"]) < 0.4
+    assert max(r2["greedy_norms"], r2["position"], r2["shuffled_labels"], result["blocks"][1]["r2"]) < 0.03
     assert result["intervals"]["best_block"][0] < r2["best_block"] < result["intervals"]["best_block"][1]
     points, labels = np.array(result["picture"]["points"]), result["picture"]["labels"]
     assert abs(np.corrcoef(points[:, 0], labels)[0, 1]) > 0.9
@@ -58,7 +56,7 @@ def test_classes_on_a_ring_share_one_block(classes):
     assert [row["probe"]["units"] for row in result["by_class"]] == [[BLOCK]] * 4
     assert min(result["accuracy"][name] for name in ("group_lasso", "best_block", "dense")) > 0.97
     assert np.trace(result["confusion"]) / np.sum(result["confusion"]) == result["accuracy"]["group_lasso"]
-    assert all(abs(result["auroc"][name] - 0.5) < 0.05 for name in ("lasso_on_norms", "position"))
+    assert all(abs(result["auroc"][name] - 0.5) < 0.05 for name in ("lasso_on_norms", "position", "shuffled_labels"))
 
 
 def test_saved_probes_give_the_reported_scores_from_raw_activations(number, classes, tmp_path):
@@ -116,12 +114,12 @@ def test_a_class_in_one_split_only_is_counted(classes):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"labels": np.zeros(3)}, r"labels must be a NumPy array of shape \(1200,\)"),
-        ({"groups": [0] * 1200}, "groups must be a NumPy array"),
+        ({"labels": np.zeros(3)}, r"labels must be a NumPy array of shape \(12000,\)"),
+        ({"groups": [0] * 12000}, "groups must be a NumPy array"),
         ({"kind": "many_classes"}, "labels must be integers"),
         ({"kind": "regression"}, "kind must be one of"),
-        ({"labels": np.full(1200, np.inf)}, "finite"),
-        ({"labels": np.ones(1200)}, "do not vary"),
+        ({"labels": np.full(12000, np.inf)}, "finite"),
+        ({"labels": np.ones(12000)}, "do not vary"),
     ],
 )
 def test_bad_arguments_are_named(number, change, message):
@@ -164,6 +162,25 @@ def test_a_direction_that_hardly_varies_gets_no_large_weight():
     units = SparseUnits.of_codes(PackedCodes.pack(codes, rows >= 0, rows, rows, rows), 1, rows)
     ((on_signal, on_faint),) = fit(units, y, np.array([0])).weights
     assert on_signal > 0.85 and abs(on_faint) < 0.1  # plain least squares gives it 10
+
+
+def test_the_best_block_is_not_chosen_for_a_direction_that_its_fit_does_not_read():
+    """Block 0 holds the number exactly, but as a faint change in a large code. Block 1 holds it plainly, with noise."""
+    y, noise = np.random.default_rng(0).standard_normal((2, 2000))
+    x = np.zeros((2000, 12))
+    x[:, :2] = np.column_stack([10 + 0 * y, 0.02 * y])
+    x[:, 3] = y + 0.3 * noise
+    dictionary = dataclasses.replace(toy_codes().dictionary, k=2)
+    result = compare_probes(LabelledTokens.from_activations(dictionary, x, y, np.arange(2000) // 10, "number"), units=1)
+    assert result["block"] == 1 and result["r2"]["best_block"] > 0.85
+    assert [row["block"] for row in result["blocks"]] == [1, 0]
+
+
+def test_the_shuffled_control_is_at_chance_even_if_it_reads_the_planted_block(number, classes):
+    for data, chance in ((number[0], 0), (classes[0], 0.5)):
+        coordinates = data.codes.coordinates * (data.codes.blocks == BLOCK)[:, None]  # no other can be chosen
+        alone = dataclasses.replace(data, codes=dataclasses.replace(data.codes, coordinates=coordinates))
+        assert max(abs(sparse_probe_scores(alone, [1], seed)["shuffled"] - chance) for seed in range(5)) < 0.03
 
 
 def test_looking_up_a_token_falls_back_on_the_mean():

@@ -21,11 +21,13 @@ def fit(inputs: Units, y: Float[np.ndarray, " N"], chosen: Int[np.ndarray, " n"]
 
 
 def explained_variance(inputs: Units, targets: Float[np.ndarray, "N c"]) -> Float[np.ndarray, " G"]:
-    """Returns the variance of the targets, summed over their columns, that each unit explains alone."""
-    explained = np.zeros(inputs.shape[1])
-    for column in (targets - targets.mean(0)).T:
-        explained += np.square(inputs.whitened_sums(column / len(column))).sum(1)
-    return explained
+    """Returns the variance of the targets that each unit explains alone, less the penalty on its weights.
+
+    Without the penalty, a unit could be chosen for a faint direction that its fit then does not read.
+    """
+    columns = (targets - targets.mean(0)).T / len(targets)
+    squared_covariances = sum(np.square(inputs.whitened_sums(column)) for column in columns)
+    return (squared_covariances / (1 + _penalties(inputs))).sum(1)
 
 
 def choose_greedily(inputs: Units, y: Float[np.ndarray, "N ..."], budgets: Sequence[int]) -> Choices:
@@ -80,19 +82,25 @@ def _least_squares(
     inputs: Units, chosen: Int[np.ndarray, " n"], targets: Float[np.ndarray, "N c"]
 ) -> tuple[Float[np.ndarray, "nb c"], Float[np.ndarray, " c"], Float[np.ndarray, "N c"]]:
     """Returns the weights on the chosen units' whitened coordinates, the intercepts, and the errors that remain."""
-    whitening = inputs.whitening[chosen]
-    x = inputs.columns(chosen, whitening)
+    x = inputs.columns(chosen, inputs.whitening[chosen])
     centre = x.mean(0)
     gram = x.T @ x
     if scipy.sparse.issparse(gram):
         gram = gram.toarray()
     gram -= len(targets) * np.outer(centre, centre)  # centring `x` itself would make it dense
-
-    # In texts made from templates, a code may hardly vary along some direction. Plain least squares gives that
-    # direction a huge weight, and then predicts wildly on new text. This penalty acts like a little noise in the codes.
-    energies = np.einsum("nbb->n", inputs.second_moments[chosen])
-    noise = _ASSUMED_NOISE * energies[:, None] * np.square(whitening).sum(1)
-    gram += np.diag(1 + len(targets) * noise.ravel())
+    gram += np.diag(len(targets) * _penalties(inputs)[chosen].ravel())
     weights = scipy.linalg.cho_solve(scipy.linalg.cho_factor(gram), x.T @ (targets - targets.mean(0)))
     intercepts = targets.mean(0) - centre @ weights
     return weights, intercepts, targets - x @ weights - intercepts
+
+
+def _penalties(inputs: Units) -> Float[np.ndarray, "G b"]:
+    """Returns the L2 penalty on each whitened weight, on the mean loss. It acts like a little noise in the codes.
+
+    In texts made from templates, a code may hardly vary along some direction. Plain least squares gives that
+    direction a huge weight, and then predicts wildly on new text.
+    """
+    energies = np.einsum("gbb->g", inputs.second_moments)
+    return 1 / inputs.shape[0] + _ASSUMED_NOISE * np.einsum(
+        "g,gbc,gbc->gc", energies, inputs.whitening, inputs.whitening
+    )

@@ -121,9 +121,14 @@ class Task(abc.ABC):
         return predict([self.method.fit(train, self.y_train[:, 0], chosen)], test)
 
     def predict_shuffled(self, units: int) -> tuple[Predictions, Shaped[np.ndarray, "n c"]]:
-        """Fits the main probe on shuffled labels. Returns its predictions, and the targets to score them against."""
-        shuffled = np.random.default_rng(self.seed).permutation(self.y_train)
-        return predict(self.fit_main(shuffled, [units])[units], self.test.blocks), self.y_test
+        """Fits the main probe on shuffled labels. Returns its predictions, and the targets to score them against.
+
+        Those are shuffled too. A block that is chosen by chance may hold the real labels, and any weight on it would
+        then predict them, for better or for worse.
+        """
+        rng = np.random.default_rng(self.seed)
+        probes = self.fit_main(rng.permutation(self.y_train), [units])[units]
+        return predict(probes, self.test.blocks), rng.permutation(self.y_test)
 
     def _fit_sparse(
         self, inputs: Units, y: Shaped[np.ndarray, "N c"], budgets: Sequence[int], choose: Choose

@@ -84,12 +84,6 @@ class TwoClasses(Task):
         model = logistic.fit_dense(x_train, self.y_train[:, 0].astype(int), self.train.in_validation)
         return model.decision_function(x_test)[:, None]
 
-    def predict_shuffled(self, units: int) -> tuple[Predictions, Bool[np.ndarray, "n 1"]]:
-        """Shuffles the test labels too. A block that is chosen by chance may still hold the class, with either sign."""
-        rng = np.random.default_rng(self.seed)
-        probes = self.fit_main(rng.permutation(self.y_train), [units])[units]
-        return predict(probes, self.test.blocks), rng.permutation(self.y_test)
-
     def details(self, main: list[LinearProbe], predictions: Mapping[str, Predictions]) -> dict[str, Any]:
         (probe,) = main
         y = self.y_test[:, 0]
