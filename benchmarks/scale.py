@@ -16,7 +16,8 @@ from bsf_jax.formats.codes import DICTIONARY, CodesFolder, PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.documents import Document
 from bsf_jax.formats.normalization import UNCHANGED
-from bsf_jax.formats.store import DTYPE, VOCABULARY
+from bsf_jax.formats.shards import VOCABULARY
+from bsf_jax.formats.store import DTYPE
 
 WORDS = 30000
 REPORT_SIZES = (300_000, 2048), (3_000_000, 2048), (1_000_000, 32768), (10_000_000, 32768)  # tokens and blocks

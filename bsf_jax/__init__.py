@@ -11,18 +11,12 @@ The shapes in type annotations use these letters:
                                                V   the size of the vocabulary
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import lazy_loader
 
 if TYPE_CHECKING:
-    from bsf_jax.lens import Lens
+    from bsf_jax.lens import Lens as Lens
 
-__all__ = ["Lens"]
-
-
-def __getattr__(name: str) -> Any:
-    """Imports `Lens` on first use. It needs JAX and transformers, which take seconds to import."""
-    if name != "Lens":
-        raise AttributeError(f"module 'bsf_jax' has no attribute {name!r}")
-    from bsf_jax.lens import Lens
-
-    return Lens
+# `Lens` is imported on first use. It needs JAX and transformers, which take seconds to import.
+__getattr__, _, __all__ = lazy_loader.attach(__name__, submod_attrs={"lens": ["Lens"]})

@@ -30,6 +30,7 @@ def add_parsers(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Writes the codes, and returns where they are."""
     from bsf_jax.analysis import load_dictionary
+    from bsf_jax.devices import hosts
     from bsf_jax.encoding.extras import save_extras
     from bsf_jax.encoding.request import open_requested
     from bsf_jax.encoding.write import write_codes
@@ -40,7 +41,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     split = open_requested({arguments.dictionary: dictionary}, request, arguments.tokens)
     codes = write_codes(dictionary, split, arguments.out, arguments.tokens, workdir_around(arguments.dictionary))
     if not arguments.codes_only:
-        save_extras(codes, dictionary, split.source, request.for_run_of(arguments.dictionary))
+        hosts.on_first(lambda: save_extras(codes, dictionary, split.source, request.for_run_of(arguments.dictionary)))
     return {"path": str(codes.folder), "tokens": codes.header["tokens"], "shards": codes.header["shards"]}
 
 

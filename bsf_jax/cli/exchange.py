@@ -1,6 +1,7 @@
 """`bsf export` and `bsf import`."""
 
 import argparse
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -91,28 +92,29 @@ def format_result(result: dict[str, Any]) -> str:
 def _export(arguments: argparse.Namespace, out: Path) -> dict[str, Any]:
     from bsf_jax.cli.studies import DESCRIPTIONS, saved
     from bsf_jax.exchange import hub, saelens_export, tools
-    from bsf_jax.formats import paths, staging
-    from bsf_jax.sharing.folder import Options, share
+    from bsf_jax.formats import files, paths
+    from bsf_jax.sharing.folder import share
+    from bsf_jax.sharing.privacy import public_copy
 
-    writer = tools.WRITERS[arguments.format]
-    options = Options(arguments.format, arguments.model, arguments.license, arguments.keep_training_hashes)
-    if arguments.share:
-        options.check(out)
-    elif options != Options(arguments.format):
+    license = arguments.license
+    if not arguments.share and (arguments.model or license or arguments.keep_training_hashes):
         raise BsfError("--model, --license and --keep-training-hashes are only for --share.")
+    if license and not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", license):
+        raise BsfError(f"--license must be one of the Hub's ids, such as mit or apache-2.0, not {license}.")
+    if arguments.keep_training_hashes and arguments.format != "bsf":
+        raise BsfError("--keep-training-hashes needs --format=bsf. SAELens's format has no place for them.")
     source = hub.locate(arguments.source)
-    with staging.staged(out, options.names if arguments.share else writer.names) as stage:
-        dictionary = _read_state(source, arguments.step)
-        if arguments.share:
-            dictionary = share(dictionary, stage, options, source, saved(str(source), DESCRIPTIONS))
-        else:
-            writer.write(stage, dictionary)
-    result: dict[str, Any] = {"dictionary": repr(dictionary)}
+    dictionary = _read_state(source, arguments.step)
+    result: dict[str, Any] = {}
+    if arguments.share:
+        dictionary = public_copy(dictionary, arguments.model, arguments.keep_training_hashes)
+        share(dictionary, out, arguments.format, license, source, saved(str(source), DESCRIPTIONS))
+        result["files"] = paths.names_in(out)
+    else:
+        files.add_files(out, tools.FORMATS[arguments.format](dictionary))
     if arguments.format == "saelens":
         result["program"] = saelens_export.program(dictionary, repr(str(out)))
-    if arguments.share:
-        result["files"] = paths.names_in(out)
-    return result
+    return {"dictionary": repr(dictionary)} | result
 
 
 def _read_state(folder: Path, step: int | None) -> Any:
@@ -134,27 +136,26 @@ def _read_state(folder: Path, step: int | None) -> Any:
 
 def _import(arguments: argparse.Namespace, out: Path) -> dict[str, Any]:
     from bsf_jax.exchange import hub, model_names, tools, weights
-    from bsf_jax.formats import staging
+    from bsf_jax.formats import files
     from bsf_jax.formats.normalization import UNCHANGED
 
     path = hub.locate(arguments.source)
-    with staging.staged(out, tools.WRITERS["bsf"].names) as stage:
-        normalization = UNCHANGED if arguments.raw else None
-        site = None
-        if arguments.data:
-            from bsf_jax.data.sources import open_source, whole
-            from bsf_jax.encoding.request import fit_to
+    normalization = UNCHANGED if arguments.raw else None
+    site = None
+    if arguments.data:
+        from bsf_jax.data.sources import open_source, whole
+        from bsf_jax.encoding.request import fit_to
 
-            source = open_source(arguments.data)
-            normalization = fit_to(whole(source))
-            site = source.site
-        dictionary = tools.read_any(path, arguments.k, arguments.block_size, normalization)
-        if site:  # a store of its training data says where it reads
-            dictionary = tools.placed(dictionary, site.model, site.layer, arguments.site or site.kind)
-        dictionary = tools.placed(dictionary, arguments.model, arguments.layer, arguments.site)
-        if arguments.centred:
-            dictionary = weights.with_centred_input(dictionary)
-        if dictionary.site and not arguments.model:
-            model_names.check_owner(dictionary.site)
-        tools.WRITERS["bsf"].write(stage, dictionary)
+        source = open_source(arguments.data)
+        normalization = fit_to(whole(source))
+        site = source.site
+    dictionary = tools.read_any(path, arguments.k, arguments.block_size, normalization)
+    if site:  # a store of its training data says where it reads
+        dictionary = tools.placed(dictionary, site.model, site.layer, arguments.site or site.kind)
+    dictionary = tools.placed(dictionary, arguments.model, arguments.layer, arguments.site)
+    if arguments.centred:
+        dictionary = weights.with_centred_input(dictionary)
+    if dictionary.site and not arguments.model:
+        model_names.check_owner(dictionary.site)
+    files.add_files(out, tools.FORMATS["bsf"](dictionary))
     return {"dictionary": repr(dictionary)}

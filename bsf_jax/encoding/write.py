@@ -14,10 +14,11 @@ from bsf_jax.devices import hosts
 from bsf_jax.encoding import device
 from bsf_jax.encoding.encoder import MeshEncoder
 from bsf_jax.encoding.request import shared_mask
-from bsf_jax.formats import documents, files, paths, store
+from bsf_jax.formats import documents, files, paths
 from bsf_jax.formats.codes import DICTIONARY, HEADER, NEIGHBOURS, OUTPUTS, CodesFolder, PackedCodes
 from bsf_jax.formats.dictionary import write_dictionary
 from bsf_jax.formats.normalization import MASKED, Normalization
+from bsf_jax.formats.shards import VOCABULARY
 from bsf_jax.jobs.shares import claim_outputs, finish_on_all_hosts, work_through
 
 _SHARD_TOKENS = 2**15
@@ -122,7 +123,7 @@ def _prepare(
     write_dictionary(folder / DICTIONARY, dictionary)
     if text is not None:
         documents.write_documents(folder, text.packed_documents(copied))
-        files.write_json(folder / store.VOCABULARY, text.vocabulary())
+        files.write_json(folder / VOCABULARY, text.vocabulary())
     return unwritten
 
 
@@ -139,8 +140,7 @@ def _encode_chunks(
         kept = mask.keeps(x.astype(np.float32))
     codes = encoder(x[kept])
     if not source.text:
-        unknown = np.full(len(x), -1)
-        return PackedCodes.pack(codes, kept, unknown, unknown, unknown)
+        return PackedCodes.pack(codes, kept)
     layout = source.text.layout
     rows = source.chunk_edges[chunks[0]] + np.arange(len(x))
     token_ids = source.text.read(chunks, "token_ids")

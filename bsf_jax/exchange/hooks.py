@@ -8,18 +8,18 @@ import re
 from bsf_jax.errors import BsfError
 from bsf_jax.exchange.model_names import WITH_NORMS_AFTER_SUBLAYERS, WITH_PLAIN_SUBLAYERS, hub_name, is_among
 from bsf_jax.formats.site import Site
-from bsf_jax.place import HOOKS
+from bsf_jax.place import place_of_hook
 
 _INSIDE_A_LAYER = re.compile(
     r"((model|language_model|transformer|gpt_neox|decoder|backbone)\.)*(blocks|layers|h)\.(?P<layer>\d+)(\.(?P<part>.+))?"
 )
-# The parts of a layer, by their names in TransformerLens or transformers, that give the same site in every model.
-_KIND_OF_PART = {hook: kind for kind, hook in HOOKS.items()} | {
-    "": "residual",
-    "hook_out": "residual",
-    "post_feedforward_layernorm": "mlp",
+# Other names for the hooks of TransformerLens, which hold in every model.
+_HOOK_OF_PART = {
+    "": "hook_resid_post",
+    "hook_out": "hook_resid_post",
+    "hook_in": "hook_resid_pre",
+    "post_feedforward_layernorm": "hook_mlp_out",
 }
-_LAYER_INPUTS = ("hook_resid_pre", "hook_in")
 # The sublayers themselves. Some models put their outputs through a norm, or scale them, before adding them.
 _KIND_OF_SUBLAYER = {"mlp": "mlp", "attn": "attention", "self_attn": "attention", "attention": "attention"}
 
@@ -36,12 +36,10 @@ def site_of_hook(hook: str, model: str | None, revision: str | None, context_len
     found = _INSIDE_A_LAYER.fullmatch(hook)
     if not found:
         raise not_a_site(hook)
-    layer = int(found["layer"])
     part = found["part"] or ""
-    if part in _LAYER_INPUTS and layer > 0:  # what enters a layer is what left the one before
-        layer -= 1
-        part = ""
-    if not (kind := _kind_of(hook, part, model)):
+    place = place_of_hook(f"blocks.{found['layer']}.{_HOOK_OF_PART.get(part, part)}")
+    layer, kind = place or (int(found["layer"]), _kind_of_sublayer(hook, part, model))
+    if not kind:
         return None
     revision = "" if revision in (None, "main") else str(revision)  # an empty one means the main branch
     return Site(model, revision, layer, context_length or 0, kind=kind)
@@ -55,9 +53,7 @@ def not_a_site(place: str) -> BsfError:
     )
 
 
-def _kind_of(hook: str, part: str, model: str) -> str | None:
-    if part in _KIND_OF_PART:
-        return _KIND_OF_PART[part]
+def _kind_of_sublayer(hook: str, part: str, model: str) -> str | None:
     if part == "post_attention_layernorm" and is_among(WITH_NORMS_AFTER_SUBLAYERS, model):
         return "attention"  # in other models, the norm of this name comes before the MLP
     sublayer = part.removesuffix(".hook_out")

@@ -13,32 +13,19 @@ from bsf_jax.formats import paths
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.normalization import Normalization
 
-# Each architecture of SAELens, and our kind of dictionary that encodes in the same way.
-_KINDS = {
-    "standard": "jumprelu_sae",  # with thresholds of 0
-    "gated": "jumprelu_sae",
-    "jumprelu": "jumprelu_sae",
-    "batchtopk": "jumprelu_sae",
-    "matryoshka_batchtopk": "jumprelu_sae",
-    "topk": "sae",
-    "abstopk": "vanilla",
-    "topk_bsf": "vanilla",
-    "jumprelu_bsf": "group_lasso",
-    "batchtopk_bsf": "batch_topk",
-}
 _DECODER_FACTORS = {"scaling_factor", "finetuning_scaling_factor"}  # early versions multiply each latent by these
 
 
 def read(path: Path) -> DictionaryRecord:
     """Reads an SAE or a BSF from its file of weights, and the config beside it."""
-    written = saelens_config.read(path.with_name(CONFIG), _KINDS)
+    written = saelens_config.read(path.with_name(CONFIG))
     options = written | (written.get("metadata") or {})  # before version 6, it all lay at the top
     architecture, k = saelens_config.architecture(path.with_name(CONFIG), written)
     folder = paths.absolute(path.parent)
     scale = np.float32(saelens_config.input_scale(folder, options))
     site = saelens_config.site(options)
     record = to_record(
-        _KINDS[architecture],
+        saelens_config.KIND_OF[architecture],
         _tensors(path, architecture),
         block_size=written["block_size"] if architecture.endswith("_bsf") else 1,
         k=k,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,19 @@ from bsf_jax.exchange.weights import check_options
 from bsf_jax.formats import files
 from bsf_jax.formats.site import Site, delimiters_in
 
+# Each architecture of SAELens, and our kind of dictionary that encodes in the same way.
+KIND_OF = {
+    "standard": "jumprelu_sae",  # with thresholds of 0
+    "gated": "jumprelu_sae",
+    "jumprelu": "jumprelu_sae",
+    "batchtopk": "jumprelu_sae",
+    "matryoshka_batchtopk": "jumprelu_sae",
+    "topk": "sae",
+    "abstopk": "vanilla",
+    "topk_bsf": "vanilla",
+    "jumprelu_bsf": "group_lasso",
+    "batchtopk_bsf": "batch_topk",
+}
 # Options that this file reads, or that only repeat the tensors' shapes.
 _READ = """
     activation_fn activation_fn_kwargs activation_fn_str apply_b_dec_to_input architecture block_size context_size d_in
@@ -63,11 +75,11 @@ _RESCALED_CONFIG = {
 }
 
 
-def read(path: Path, architectures: Collection[str]) -> dict[str, Any]:
+def read(path: Path) -> dict[str, Any]:
     """Reads a `cfg.json`. Refuses one with an option that is unknown, or that our dictionaries cannot express."""
     written = files.read_json(path)
-    if isinstance(written, dict) and written.get("architecture", "standard") not in architectures:
-        raise BsfError(f"{path} has the architecture {written['architecture']!r}. We read {', '.join(architectures)}.")
+    if isinstance(written, dict) and written.get("architecture", "standard") not in KIND_OF:
+        raise BsfError(f"{path} has the architecture {written['architecture']!r}. We read {', '.join(KIND_OF)}.")
     check_options(path, written, (_READ + _OF_TRAINING).split(), {"reshape_activations": "none"})
     check_options(path, _loading(written | (written.get("metadata") or {})), _OF_THE_MODEL.split())
     return written

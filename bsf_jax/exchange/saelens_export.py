@@ -1,18 +1,18 @@
-"""Writes a dictionary as a folder that SAELens loads, with a program that runs it there as `bsf eval` runs it here.
+"""Turns a dictionary into a folder that SAELens loads, with a program that runs it there as `bsf eval` runs it here.
 
 By default SAELens rebuilds every token. The dictionary was trained on neither the delimiters nor the masked tokens,
 and rebuilding those ruins the model's predictions.
 """
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import files, paths
+from bsf_jax.formats import files
 from bsf_jax.formats.dictionary import DictionaryRecord
 from bsf_jax.formats.site import Delimiters, Site
+from bsf_jax.formats.tensor_header import serialize
 from bsf_jax.kinds import KINDS, Rule
 from bsf_jax.place import HOOKS
 
@@ -37,11 +37,8 @@ def pass_outliers(module, inputs, reconstruction):
 sae.register_forward_hook(pass_outliers)"""
 
 
-def write(folder: Path, record: DictionaryRecord) -> None:
-    """Writes the weights, a program that runs them, and the config.
-
-    The mean and scale go into the weights, so SAELens takes raw activations.
-    """
+def saelens_files(record: DictionaryRecord) -> files.Files:
+    """Returns the weights, a program that runs them, and the config. The weights take in the mean and the scale."""
     num_blocks, size, width = record.frames.shape
     rule = record.rule._replace(rows=None) if size == 1 else record.rule  # a block's only row is all of its rows
     if not (architecture := _ARCHITECTURES.get(rule)):
@@ -72,21 +69,15 @@ def write(folder: Path, record: DictionaryRecord) -> None:
         tensors["threshold"] = record.threshold
     if architecture.endswith("_bsf"):
         config["block_size"] = size
-    paths.make_folder(folder)
-    files.write_tensors(folder / WEIGHTS, {name: np.asarray(value, np.float32) for name, value in tensors.items()})
-    with files.replacing(folder / PROGRAM) as partial:
-        partial.write_text(program(record, "Path(__file__).parent", "from pathlib import Path"), encoding="utf-8")
-    files.write_json(folder / CONFIG, config | {"metadata": _metadata(record)})
+    return {
+        WEIGHTS: serialize({name: np.asarray(value, np.float32) for name, value in tensors.items()}),
+        PROGRAM: [program(record, "Path(__file__).parent", "from pathlib import Path").encode()],
+        CONFIG: files.as_json(config | {"metadata": _metadata(record)}),
+    }
 
 
 def program(record: DictionaryRecord, folder: str, imports: str = "") -> str:
-    """Returns the program's source.
-
-    Args:
-        record: The dictionary that was exported.
-        folder: A Python expression that gives the export's folder.
-        imports: A statement that imports what that expression needs.
-    """
+    """Returns the program's source. `folder` is a Python expression for the export's folder, which needs `imports`."""
     header = ["import torch", imports, "from sae_lens import SAE"]
     if record.site:
         header.append("from sae_lens.analysis.sae_transformer_bridge import SAETransformerBridge")

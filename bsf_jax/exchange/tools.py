@@ -3,13 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 from bsf_jax.errors import BsfError
 from bsf_jax.exchange import dictionary_learning, gemma_scope, paper, saelens, saelens_export, sparsify
 from bsf_jax.exchange.model_names import hub_name
-from bsf_jax.formats import dictionary, paths
-from bsf_jax.formats.dictionary import DictionaryRecord, find_export, read_dictionary, write_dictionary
+from bsf_jax.formats import paths
+from bsf_jax.formats.dictionary import DictionaryRecord, dictionary_files, find_export, read_dictionary
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Site, unknown_site
 
@@ -21,19 +20,8 @@ _READERS: dict[str, Callable[[Path], DictionaryRecord]] = {
     "params.npz": gemma_scope.read,
     "params.safetensors": gemma_scope.read,
 }
-
-
-class Writer(NamedTuple):
-    """A choice of `bsf export --format`."""
-
-    write: Callable[[Path, DictionaryRecord], None]
-    names: tuple[str, ...]  # of the files that it may write, in its order
-
-
-WRITERS = {
-    "bsf": Writer(write_dictionary, (dictionary.TENSORS, dictionary.TRAINED_ON, dictionary.HEADER)),
-    "saelens": Writer(saelens_export.write, (saelens_export.WEIGHTS, saelens_export.PROGRAM, saelens_export.CONFIG)),
-}
+# Each choice of `bsf export --format`, and the function that gives a dictionary's files in that format.
+FORMATS = {"bsf": dictionary_files, "saelens": saelens_export.saelens_files}
 
 
 def read_any(

@@ -1,6 +1,5 @@
 """The sparse codes that `bsf encode` writes. `docs/formats.md` describes the files."""
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -12,8 +11,8 @@ from jaxtyping import Bool, Float, Int
 
 from bsf_jax.codes import Codes
 from bsf_jax.errors import BsfError
-from bsf_jax.formats import documents, files, paths, store, tensor_header
-from bsf_jax.formats.documents import Document
+from bsf_jax.formats import documents, files
+from bsf_jax.formats.shards import VOCABULARY, ShardedFolder
 from bsf_jax.formats.windows import edges_of
 
 FORMAT_VERSION = 1
@@ -23,8 +22,14 @@ NEIGHBOURS = "neighbours.safetensors"
 EFFECTS = "effects.safetensors"
 PICTURES = "pictures.safetensors"
 OUTPUTS = (
-    *(DICTIONARY, NEIGHBOURS, EFFECTS, PICTURES),
-    *(documents.DOCUMENTS, documents.INDEX, store.VOCABULARY, "codes-*.safetensors"),
+    DICTIONARY,
+    NEIGHBOURS,
+    EFFECTS,
+    PICTURES,
+    documents.DOCUMENTS,
+    documents.INDEX,
+    VOCABULARY,
+    "codes-*.safetensors",
 )
 
 
@@ -54,7 +59,8 @@ class PackedCodes:
 
     @classmethod
     def pack(cls, codes: Codes, kept: Bool[np.ndarray, " N"], *ids: Int[np.ndarray, " N"]) -> "PackedCodes":
-        """Packs the `codes` of the rows that are `kept`. `ids` are all rows' token ids, document ids and positions."""
+        """Packs the `codes` of the rows that are `kept`. Any `ids` are all rows' token ids, documents and positions."""
+        ids = ids or (np.full(len(kept), -1),) * 3
         is_active = codes.blocks >= 0
         counts = np.zeros(len(kept), np.int32)
         counts[kept] = is_active.sum(1)
@@ -75,14 +81,18 @@ class PackedCodes:
 _ARRAYS = [field.name for field in dataclasses.fields(PackedCodes)]
 
 
-class CodesFolder:
+class CodesFolder(ShardedFolder):
     """Reads and writes a folder of codes, a shard at a time."""
+
+    command = "bsf encode"
+    shard_prefix = "codes"
 
     def __init__(self, folder: Path):
         if not (folder / HEADER).exists():
             raise BsfError(f"{folder} has no {HEADER}. `bsf encode` writes one.")
         self.folder = folder
         self.header = files.read_versioned(folder / HEADER, FORMAT_VERSION)
+        self.num_shards = self.header["shards"]
 
     @classmethod
     def create(cls, folder: Path, header: dict[str, Any]) -> "CodesFolder":
@@ -92,56 +102,20 @@ class CodesFolder:
 
     def write(self, shard: int, codes: PackedCodes) -> None:
         """Writes one shard."""
-        files.write_tensors(self._path(shard), {name: getattr(codes, name) for name in _ARRAYS})
-
-    def unwritten_shards(self) -> list[int]:
-        """Returns the shards that are missing or truncated."""
-        present = set(paths.names_in(self.folder))
-
-        def is_written(shard: int) -> bool:
-            return self._path(shard).name in present and tensor_header.is_whole(self._path(shard))
-
-        return [shard for shard in range(self.header["shards"]) if not is_written(shard)]
+        files.write_tensors(self.shard_path(shard), {name: getattr(codes, name) for name in _ARRAYS})
 
     def load(self, fits: Callable[[int, int], bool]) -> PackedCodes:
-        """Reads the first shard, and further ones for as long as `fits(rows, entries)` is true of the total.
-
-        The arrays are allocated once and filled in, because joining the shards would hold them twice.
-        """
-        if unwritten := self.unwritten_shards():
-            raise BsfError(
-                f"{self.folder} lacks {len(unwritten)} of its shards, which are missing or truncated. "
-                "Run the same `bsf encode` command again."
-            )
-        shards, lengths = self._measure(fits)
-        arrays: dict[str, np.ndarray] = {}
-        filled = collections.Counter[str]()
-        for shard in range(shards):
-            for name, part in files.read_tensors(self._path(shard), *_ARRAYS).items():
-                if name not in arrays:
-                    arrays[name] = np.empty((lengths[name], *part.shape[1:]), part.dtype)
-                arrays[name][filled[name] : filled[name] + len(part)] = part
-                filled[name] += len(part)
-        return PackedCodes(**arrays)
-
-    def documents(self) -> list[Document]:
-        """Returns the documents in the order of their ids."""
-        return [stored.document for stored in documents.read_all(self.folder)]
-
-    def vocabulary(self) -> list[str]:
-        """Returns the text of each token id."""
-        return files.read_json(self.folder / store.VOCABULARY)
-
-    def _measure(self, fits: Callable[[int, int], bool]) -> tuple[int, collections.Counter[str]]:
-        """Returns how many shards fit, and the length of each array in them all. It reads only their headers."""
-        lengths = collections.Counter[str]()
-        for shard in range(self.header["shards"]):
-            header = tensor_header.read_header(self._path(shard))
-            with_shard = lengths + collections.Counter({name: header[name].shape[0] for name in _ARRAYS})
-            if shard > 0 and not fits(with_shard["counts"], with_shard["blocks"]):
-                return shard, lengths
-            lengths = with_shard
-        return self.header["shards"], lengths
-
-    def _path(self, shard: int) -> Path:
-        return self.folder / f"codes-{shard:06d}.safetensors"
+        """Reads the first shard, and further ones for as long as `fits(rows, entries)` is true of the total."""
+        self.check_complete()
+        buffers = {name: bytearray() for name in _ARRAYS}  # they grow in place; joining arrays would hold them twice
+        rows = entries = 0
+        for shard in range(self.num_shards):
+            arrays = files.read_tensors(self.shard_path(shard), *_ARRAYS)
+            rows += len(arrays["counts"])
+            entries += len(arrays["blocks"])
+            if shard > 0 and not fits(rows, entries):
+                break
+            for name, array in arrays.items():
+                buffers[name] += array.tobytes()
+        flat = {name: np.frombuffer(buffers[name], array.dtype) for name, array in arrays.items()}
+        return PackedCodes(**{name: flat[name].reshape(-1, *array.shape[1:]) for name, array in arrays.items()})

@@ -15,6 +15,7 @@ from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Site
+from bsf_jax.formats.tensor_header import serialize
 from bsf_jax.kinds import KINDS, Kind, Rule
 
 if TYPE_CHECKING:
@@ -41,8 +42,12 @@ class TrainedOn(NamedTuple):
 
     def write(self, folder: Path) -> None:
         """Writes the hashes to their file in a folder."""
+        files.write(folder / TRAINED_ON, self.content())
+
+    def content(self) -> files.Content:
+        """Returns the content of their file."""
         mark = {_INCLUDES_PARENTS: np.ones(1, bool)} if self.includes_parents else {}
-        files.write_tensors(folder / TRAINED_ON, {self.unit: self.hashes} | mark)
+        return serialize({self.unit: self.hashes} | mark)
 
     @classmethod
     def read(cls, folder: Path) -> TrainedOn | None:
@@ -152,14 +157,18 @@ class DictionaryRecord:
 
 
 def write_dictionary(folder: Path, record: DictionaryRecord) -> None:
-    """Writes a dictionary's files. The header goes last, so a folder that has one is complete."""
-    record.check(f"The dictionary for {folder}")
+    """Writes a dictionary's files, in place of any that the folder has."""
     paths.make_folder(folder)
-    files.write_tensors(folder / TENSORS, record.tensors)
-    if record.trained_on:
-        record.trained_on.write(folder)
-    else:
-        (folder / TRAINED_ON).unlink(missing_ok=True)
+    for name, content in dictionary_files(record).items():
+        if content is None:
+            (folder / name).unlink(missing_ok=True)
+        else:
+            files.write(folder / name, content)
+
+
+def dictionary_files(record: DictionaryRecord) -> files.Files:
+    """Returns a dictionary's files. The header is the last, so a folder that has one is complete."""
+    record.check("The dictionary to be written")
     max_norm = float(record.normalization.max_norm)
     unknown_site = dict.fromkeys(Site("", "", 0, 0).to_header())
     header = {
@@ -173,7 +182,8 @@ def write_dictionary(folder: Path, record: DictionaryRecord) -> None:
         "data": record.data,
         "config": record.config,
     }
-    files.write_json(folder / HEADER, header)
+    hashes = record.trained_on.content() if record.trained_on else None
+    return {TENSORS: serialize(record.tensors), TRAINED_ON: hashes, HEADER: files.as_json(header)}
 
 
 def find_export(path: Path) -> Path | None:

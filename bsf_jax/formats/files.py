@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,14 @@ import safetensors
 import safetensors.numpy
 
 from bsf_jax.errors import UNSUPPORTED, BsfError, Damaged, reworded
-from bsf_jax.formats.paths import bucket, is_remote, upload
+from bsf_jax.formats.paths import bucket, is_remote, make_folder, upload
 from bsf_jax.formats.tensor_header import serialize
+
+PARTIAL = ".{}.partial"  # the name of a file while it is being written
+Content = Sequence[bytes | memoryview]  # a file's bytes, in pieces, so that no array is copied
+Files = dict[
+    str, Content | None
+]  # by name, in the order in which to write them. None means that there is no such file.
 
 
 @contextlib.contextmanager
@@ -25,7 +31,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             yield Path(folder, path.name)
             upload(Path(folder, path.name), path)
         return
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(PARTIAL.format(path.name))
     try:
         yield partial
         if durable:
@@ -42,10 +48,38 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             partial.unlink()
 
 
-def write_json(path: Path, content: Any, durable: bool = True) -> None:
+def write(path: Path, content: Iterable[bytes | memoryview], durable: bool = True) -> None:
+    """Writes a file, which appears only once it is whole."""
+    with replacing(path, durable) as partial, partial.open("wb") as file:
+        file.writelines(content)
+
+
+def add_files(folder: Path, files: Files) -> None:
+    """Writes files into a folder, and overwrites none. The last file marks a finished folder.
+
+    A file that is already there with exactly the new content is accepted. So a command that failed can be run again.
+    """
+    if folder.is_file():
+        raise BsfError(f"{folder} would be overwritten. Choose another folder.")
+    present = [name for name in reversed(files) if (folder / name).exists()]
+    for name in present:
+        content = files[name]
+        if content is None or name == list(files)[-1] or read_bytes(folder / name) != b"".join(content):
+            raise BsfError(f"{folder / name} would be overwritten. Choose another folder.")
+    make_folder(folder)
+    for name, content in files.items():
+        if content is not None and name not in present:
+            write(folder / name, content)
+
+
+def as_json(value: Any) -> Content:
+    """Returns the content of a JSON file."""
+    return [json.dumps(value, indent=2, allow_nan=False).encode(), b"\n"]
+
+
+def write_json(path: Path, value: Any, durable: bool = True) -> None:
     """Writes a JSON file, which appears only once it is whole."""
-    with replacing(path, durable) as partial:
-        partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+    write(path, as_json(value), durable)
 
 
 def read_json(path: Path) -> Any:
@@ -76,8 +110,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     """Writes a safetensors file, which appears only once it is whole."""
-    with replacing(path) as partial, partial.open("wb") as file:
-        file.writelines(serialize(tensors))
+    write(path, serialize(tensors))
 
 
 def read_tensors(path: Path, *names: str) -> dict[str, np.ndarray]:

@@ -15,14 +15,13 @@ from zlib_ng import zlib_ng
 
 from bsf_jax.errors import BsfError, Damaged
 from bsf_jax.formats import documents, files, paths, tensor_header
-from bsf_jax.formats.documents import Document
+from bsf_jax.formats.shards import VOCABULARY, ShardedFolder
 from bsf_jax.formats.site import Site
 from bsf_jax.formats.windows import Layout, edges_of
 
 FORMAT_VERSION = 1
 HEADER = "store.json"
 _INDEX = "index.safetensors"
-VOCABULARY = "vocabulary.json"
 OUTPUTS = (_INDEX, documents.DOCUMENTS, documents.INDEX, VOCABULARY, "shard-*.safetensors")
 # bfloat16 has float32's range. Some models' residuals pass float16's limit of 65,504.
 DTYPE = np.dtype(ml_dtypes.bfloat16)
@@ -51,17 +50,16 @@ def bytes_per_token(width: int) -> int:
     return width * DTYPE.itemsize + 4 * len(_ID_ARRAYS)
 
 
-class Store:
+class Store(ShardedFolder):
     """A folder of activation shards, each a whole number of windows."""
+
+    command = "bsf harvest"
+    shard_prefix = "shard"
 
     def __init__(self, folder: paths.PathLike):
         self.folder = paths.to_path(folder)
-        self.is_remote = paths.is_remote(folder)
-        # Each shard's header and checksums are read only once.
-        self._headers = functools.lru_cache(_REMEMBERED_SHARDS)(self._read_header)
-        self._stored_checksums = functools.lru_cache(_REMEMBERED_SHARDS)(self._read_checksums)
-        header = files.read_versioned(self.folder / HEADER, FORMAT_VERSION)
-        self.header = header
+        self.header = header = files.read_versioned(self.folder / HEADER, FORMAT_VERSION)
+        self._tables = functools.lru_cache(_REMEMBERED_SHARDS)(self._read_tables)
         try:
             self.contents = Contents(
                 Site.from_header(header), header["width"], header["tokens"], header["token_digest"]
@@ -91,30 +89,20 @@ class Store:
     @functools.cached_property
     def layout(self) -> Layout:
         """Where its documents and windows begin."""
+        if not self.has_index:
+            raise BsfError(f"The store {self.folder} is unfinished. Run the same `bsf harvest` command again.")
         arrays: dict[str, Any] = files.read_tensors(self.folder / _INDEX)
         site = self.contents.site
         return Layout(**arrays, context_length=site.context_length, added_positions=site.added_positions)
-
-    def documents(self) -> Iterator[Document]:
-        """Yields the documents in the order of their ids."""
-        return (stored.document for stored in documents.read_all(self.folder))
 
     def packed_documents(self, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
         """Yields the documents with some rising ids, as `formats.documents.pack` gives them."""
         return documents.read_packed(self.folder, ids)
 
-    def vocabulary(self) -> list[str]:
-        """Returns the text of each token id."""
-        return files.read_json(self.folder / VOCABULARY)
-
-    @property
-    def num_shards(self) -> int:
+    @functools.cached_property
+    def num_shards(self) -> int:  # type: ignore[override]
         """How many shards the finished store has."""
         return -(-(len(self.layout.window_edges) - 1) // self.windows_per_shard)
-
-    def shard_path(self, shard: int) -> Path:
-        """Returns the file of a shard."""
-        return self.folder / f"shard-{shard:06d}.safetensors"
 
     def shard_edges(self, shard: int) -> Int[np.ndarray, " windows+1"]:
         """Returns the rows of the store at which a shard's windows begin and end."""
@@ -131,26 +119,6 @@ class Store:
         checksums = _checksums(np.split(activations, edges[1:-1] - edges[0]))
         files.write_tensors(self.shard_path(shard), tensors | {"activations": activations, "checksums": checksums})
 
-    def unwritten_shards(self) -> list[int]:
-        """Returns the shards that are missing or truncated. In a bucket, an object that is listed is whole."""
-        present = set(paths.names_in(self.folder))
-
-        def is_written(path: Path) -> bool:
-            return path.name in present and (self.is_remote or tensor_header.is_whole(path))
-
-        return [shard for shard in range(self.num_shards) if not is_written(self.shard_path(shard))]
-
-    def check_complete(self) -> None:
-        """Raises a `BsfError` if the harvest did not finish."""
-        advice = "Run the same `bsf harvest` command again to finish it."
-        if not self.has_index:
-            raise BsfError(f"The store {self.folder} is unfinished. {advice}")
-        if unwritten := self.unwritten_shards():
-            raise BsfError(
-                f"The store {self.folder} has {len(unwritten)} of {self.num_shards} shards missing or truncated, "
-                f"the first being {self.shard_path(unwritten[0]).name}. {advice}"
-            )
-
     def read(
         self, windows: Int[np.ndarray, " n"], name: str = "activations", out: np.ndarray | None = None
     ) -> np.ndarray:
@@ -158,54 +126,49 @@ class Store:
 
         `name` is `activations`, `token_ids`, `document_ids` or `positions`.
         """
-        edges = self.layout.window_edges
         windows = np.asarray(windows)
-        output_edges = edges_of(edges[windows + 1] - edges[windows])
+        edges = edges_of(self.layout.lengths_of(windows))
         if out is not None:
             rows = out
         elif name == "activations":
-            rows = np.empty((output_edges[-1], self.contents.width), DTYPE)
+            rows = np.empty((edges[-1], self.contents.width), DTYPE)
         else:
-            rows = np.empty(output_edges[-1], np.int32)
+            rows = np.empty(edges[-1], np.int32)
 
-        def fill(members: Int[np.ndarray, " run"]) -> None:
-            shard, first = divmod(int(windows[members[0]]), self.windows_per_shard)
-            parts = [rows[output_edges[i] : output_edges[i + 1]] for i in members]
-            first_row = edges[windows[members[0]]] - self.shard_edges(shard)[0]
-            self._read_into(parts, shard, name, offset=int(first_row) * rows[0].nbytes)
-            if (
-                name == "activations"
-                and (_checksums(parts) != self._stored_checksums(shard)[first:][: len(parts)]).any()
-            ):
-                raise self._damaged(shard, "it fails its checksum")
+        def fill(run: Int[np.ndarray, " run"]) -> None:
+            self._read_run(int(windows[run[0]]), name, [rows[edges[i] : edges[i + 1]] for i in run])
 
         # Windows that lie side by side in a shard are read together.
         order = np.argsort(windows)
         is_first = (np.diff(windows[order]) != 1) | (windows[order][1:] % self.windows_per_shard == 0)
-        with concurrent.futures.ThreadPoolExecutor(_REQUESTS_AT_ONCE if self.is_remote else os.cpu_count()) as readers:
+        threads = _REQUESTS_AT_ONCE if paths.is_remote(self.folder) else os.cpu_count()
+        with concurrent.futures.ThreadPoolExecutor(threads) as readers:
             list(readers.map(fill, filter(len, np.split(order, 1 + np.flatnonzero(is_first)))))
         return rows
 
-    def _read_into(self, arrays: Sequence[np.ndarray], shard: int, name: str, offset: int = 0) -> None:
-        """Fills the arrays in turn from a shard's tensor. safetensors itself cannot read part of a file in a bucket."""
-        if name not in self._headers(shard):
+    def _read_run(self, first_window: int, name: str, windows: Sequence[np.ndarray]) -> None:
+        """Fills an array for each of some consecutive windows. safetensors cannot read part of a file in a bucket."""
+        shard, first = divmod(first_window, self.windows_per_shard)
+        header, checksums = self._tables(shard)
+        if name not in header:
             raise self._damaged(shard, f"it has no {name}")
-        _, _, start, stop = self._headers(shard)[name]
-        wanted = sum(array.nbytes for array in arrays)
-        found = paths.read_into(self.shard_path(shard), start + offset, list(map(_bytes_of, arrays)))
-        if found < wanted or start + offset + wanted > stop:
+        edges = self.shard_edges(shard)
+        start = header[name].start + int(edges[first] - edges[0]) * windows[0][0].nbytes
+        wanted = sum(window.nbytes for window in windows)
+        found = paths.read_into(self.shard_path(shard), start, list(map(_bytes_of, windows)))
+        if found < wanted or start + wanted > header[name].stop:
             raise self._damaged(shard, "it is truncated")
+        if name == "activations" and not np.array_equal(_checksums(windows), checksums[first : first + len(windows)]):
+            raise self._damaged(shard, "it fails its checksum")
 
-    def _read_header(self, shard: int) -> dict[str, tensor_header.TensorEntry]:
+    def _read_tables(self, shard: int) -> tuple[dict[str, tensor_header.TensorEntry], UInt32[np.ndarray, " windows"]]:
+        """Returns a shard's header, and the checksums of its windows."""
         try:
-            return tensor_header.read_header(self.shard_path(shard))
-        except (Damaged, FileNotFoundError):
+            header = tensor_header.read_header(self.shard_path(shard))
+            _, _, start, stop = header["checksums"]
+        except (Damaged, FileNotFoundError, KeyError):
             raise self._damaged(shard, "it is missing or truncated, or its header cannot be read") from None
-
-    def _read_checksums(self, shard: int) -> UInt32[np.ndarray, " windows"]:
-        checksums = np.empty(len(self.shard_edges(shard)) - 1, np.uint32)
-        self._read_into([checksums], shard, "checksums")
-        return checksums
+        return header, np.frombuffer(paths.read_range(self.shard_path(shard), start, stop), np.uint32)
 
     def _damaged(self, shard: int, symptom: str) -> Damaged:
         advice = "Delete it, and run the same `bsf harvest` command again."

@@ -1,7 +1,7 @@
 """The layout of a safetensors file. The library does not say where a tensor lies, and copies all that it handles."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,8 +32,8 @@ class TensorEntry(NamedTuple):
     stop: int
 
 
-def serialize(tensors: Mapping[str, np.ndarray]) -> Iterator[bytes | memoryview]:
-    """Yields the pieces of a file: its header, and then each array's own memory."""
+def serialize(tensors: Mapping[str, np.ndarray]) -> list[bytes | memoryview]:
+    """Returns the pieces of a file: its header, and then each array's own memory."""
     arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # widest first keeps each one aligned
     header = {}
@@ -45,8 +45,7 @@ def serialize(tensors: Mapping[str, np.ndarray]) -> Iterator[bytes | memoryview]
         start += array.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
-    yield from (arrays[name].reshape(-1).view(np.uint8).data for name in names)
+    return [len(text).to_bytes(8, "little") + text, *(arrays[name].reshape(-1).view(np.uint8).data for name in names)]
 
 
 def read_header(path: Path) -> dict[str, TensorEntry]:

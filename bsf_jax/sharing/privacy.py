@@ -1,15 +1,18 @@
 """Decides what of a dictionary's record may be published. Only what is known to be harmless is kept."""
 
 import dataclasses
+import logging
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from bsf_jax.config import FIELDS, RECIPE_SECTIONS
+from bsf_jax.errors import BsfError
 from bsf_jax.formats.dictionary import DictionaryRecord
-from bsf_jax.formats.site import Site
+from bsf_jax.formats.site import Site, unknown_site
 
+_log = logging.getLogger(__name__)
 # The other sections of a config are about files, machines and accounts.
 _METHOD_SECTIONS = ("model", "train", *RECIPE_SECTIONS)
 
@@ -22,6 +25,10 @@ def public_copy(dictionary: DictionaryRecord, model: str | None, keep_training_h
         model: The Hub's name for its language model, in place of the one that it records.
         keep_training_hashes: Keep the hashes of its training documents.
     """
+    if model and not dictionary.site:
+        raise unknown_site("--model is not enough: the dictionary")
+    if model and not is_hub_name(model):
+        raise BsfError(f"--model must be a name on the Hub, such as openai-community/gpt2, not {model}.")
     return dataclasses.replace(
         dictionary,
         site=_public_site(dictionary.site, model) if dictionary.site else None,
@@ -42,6 +49,7 @@ def _public_site(site: Site, model: str | None) -> Site:
     if model and (site.is_local or model != site.model):
         return dataclasses.replace(site, model=model, revision="")
     if site.is_local or not is_hub_name(site.model):
+        _log.warning("The files will not name the language model, whose name on the Hub is unknown. --model gives it.")
         return dataclasses.replace(site, model="")  # its revision is a digest of the weights, by which a copy is known
     return site
 

@@ -5,7 +5,7 @@ import pytest
 
 from bsf_jax.analysis import load_codes
 from bsf_jax.encoding import device
-from bsf_jax.encoding.effects import save_effects
+from bsf_jax.encoding.extras import save_effects
 from bsf_jax.formats.codes import EFFECTS, CodesFolder
 
 

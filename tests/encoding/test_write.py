@@ -43,7 +43,7 @@ def test_codes_keep_their_tokens_and_resume(trained, store, tmp_path, monkeypatc
     dictionary = dataclasses.replace(dictionary, normalization=strict)
     folder = encoding.write_codes(dictionary, split, tmp_path)
     (tmp_path / "codes-000002.safetensors").unlink()
-    with pytest.raises(BsfError, match="lacks 1 of its shards"):
+    with pytest.raises(BsfError, match=r"has 1 of \d+ shards missing"):
         load_all(folder)
     codes = load_all(encoding.write_codes(dictionary, split, tmp_path))
     kept = dictionary.keeps(x)
@@ -51,7 +51,7 @@ def test_codes_keep_their_tokens_and_resume(trained, store, tmp_path, monkeypatc
     np.testing.assert_allclose(codes.coordinates, dictionary.encode(x[kept]).coordinates.reshape(-1, 2), atol=1e-4)
     for name in ("token_ids", "document_ids", "positions"):
         np.testing.assert_array_equal(getattr(codes, name), store.read(windows, name))
-    assert folder.documents() == list(store.documents())
+    assert list(folder.documents()) == list(store.documents())
     with pytest.raises(BsfError, match="holds other codes"):
         encoding.write_codes(dataclasses.replace(dictionary, k=1), split, tmp_path)
 

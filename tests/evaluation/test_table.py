@@ -13,7 +13,8 @@ from bsf_jax.encoding.request import Request
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.splice import spliced_losses
 from bsf_jax.evaluation.table import evaluate
-from bsf_jax.exchange import saelens_export
+from bsf_jax.exchange.saelens_export import saelens_files
+from bsf_jax.formats.files import add_files
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Site
 from tests.helpers import random_dictionary
@@ -57,7 +58,7 @@ def test_it_agrees_with_saelens(kind, tiny_gpt2, windows, trained, tmp_path):
     (store, tokens), dictionary = windows, load_dictionary(trained)
     if kind != "grassmannian":
         dictionary = dataclasses.replace(random_dictionary(kind, width=32), site=dictionary.site)
-    saelens_export.write(tmp_path, dictionary)
+    add_files(tmp_path, saelens_files(dictionary))
     sae, model = sae_lens.SAE.load_from_disk(tmp_path), load_model("AutoModelForCausalLM", str(tiny_gpt2[0]), "cpu")
     sae.cfg.metadata.hook_name = "transformer.h.1"
     source = sae_lens.ActivationsStore.from_sae(model, sae, tokens, store_batch_size_prompts=64, streaming=False)

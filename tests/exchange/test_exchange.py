@@ -99,8 +99,7 @@ def test_a_folder_that_lacks_its_card_is_finished_only_by_the_same_dictionary(ru
 
 
 def test_what_a_killed_export_left_is_not_shared(run, trained, tmp_path):
-    (tmp_path / ".bsf-partial").mkdir()
-    (tmp_path / ".bsf-partial/blocks.json").write_text("{")
+    (tmp_path / ".dictionary.json.partial").write_text("{")
     result = json.loads(run("export", trained, "--share", "--out", tmp_path, "--json")[1])
     assert result["files"] == ["README.md", "dictionary.json", "dictionary.safetensors"]
 

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from bsf_jax import left_out
 from bsf_jax.analysis import Codes, toy_codes
-from bsf_jax.encoding.pictures import save_pictures
+from bsf_jax.encoding.extras import save_pictures
 from bsf_jax.formats.codes import PICTURES, CodesFolder, PackedCodes
 from bsf_jax.formats.documents import Document
 from bsf_jax.formats.pictures import open_pictures
@@ -28,7 +28,7 @@ def test_top_patches_and_heat_maps_line_up_with_the_cropped_images(browse, tmp_p
     processor = transformers.BitImageProcessorPil(size={"shortest_edge": 64}, crop_size=64)
     monkeypatch.setattr(CodesFolder, "documents", lambda _: images)
     with left_out.collecting() as omissions:
-        save_pictures(CodesFolder.create(tmp_path, {}), processor)
+        save_pictures(CodesFolder.create(tmp_path, {"shards": 0}), processor)
     assert [(each.count, each.first) for each in omissions] == [(1, images[-1].origin)]
 
     image_ids, patches = np.divmod(np.arange(256), 16)
