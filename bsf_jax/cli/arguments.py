@@ -1,8 +1,8 @@
-"""What several commands share: a config with its overrides, counts, and plain tables."""
+"""What several commands share: a config with its overrides, and the types of flags."""
 
 import argparse
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from bsf_jax.config import FIELDS, parse_count, shipped_configs
@@ -121,16 +121,3 @@ def pair(text: str) -> tuple[str, str]:
     if not has_value:
         raise argparse.ArgumentTypeError(f"{text} is not of the form NAME=VALUE")
     return key, value
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Returns the rows under the header, as plain text in aligned columns."""
-    one_line_rows = [[" ".join(text.split()) for text in row] for row in rows]
-    lines = [header, *one_line_rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-
-def cell(value: object, style: str) -> str:
-    """Formats a value for a table. None gives an empty cell."""
-    return "" if value is None else format(value, style)

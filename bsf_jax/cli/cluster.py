@@ -4,10 +4,8 @@ import argparse
 from typing import Any
 
 from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import table
-from bsf_jax.cli.legends import legend
 from bsf_jax.errors import BsfError
-from bsf_jax.report.columns import CLUSTERING, cells, meanings
+from bsf_jax.report.columns import CLUSTERING, Column, explained_table
 
 _OVER_TRAINING = "The enrichment of each of the run's snapshots, earliest first, and then of the final dictionary."
 
@@ -25,14 +23,13 @@ def add_parsers(commands: Any) -> None:
     )
     parser.add_argument("--field", default="domain", help="the field that holds a document's domain (default: domain)")
     studies.add_embedder(parser)
-    parser.add_argument(
-        "--figure", type=studies.png_path, metavar="FILE.png", help="also draw a map of the blocks in this file"
-    )
+    parser.add_argument("--figure", type=studies.png_path, metavar="FILE.png", help="also draw a map of the blocks")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Runs the command, and returns its result."""
-    from bsf_jax.analysis import cluster, load_codes, map_blocks
+    from bsf_jax.analysis import cluster, document_domains, label_domains, load_codes, map_blocks
+    from bsf_jax.analysis.measures.domains import judged_domains
     from bsf_jax.encoding.device import fastest_device
 
     if arguments.embedder and arguments.labels != "embedding":
@@ -42,7 +39,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     maps = {}
     for path in arguments.codes:
         encoded = load_codes(path)
-        domains = _domains(arguments, path, encoded, embed)
+        if arguments.labels == "documents":
+            domains = document_domains(encoded, arguments.field)
+        elif embed:
+            domains = judged_domains(encoded, {"blocks": label_domains(encoded, embed)})
+        elif descriptions := studies.saved(path, studies.DESCRIPTIONS):
+            domains = judged_domains(encoded, descriptions)
+        else:
+            raise BsfError(f"{path} has no descriptions. Run `bsf describe` first.")
         found[path] = cluster(encoded, domains, fastest_device())
         if arguments.figure:
             maps[path] = (map_blocks(encoded.dictionary), domains)
@@ -55,25 +59,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def format_result(result: dict[str, Any]) -> str:
     """Returns the result as a table with a legend."""
-    columns = meanings(CLUSTERING) | {"Over training": _OVER_TRAINING}
+    columns = {"codes": Column("Codes"), **CLUSTERING, "history": Column("Over training", "{}", _OVER_TRAINING)}
     rows = [
-        [path, *cells(row, CLUSTERING), " ".join(f"{enrichment:.2f}" for _, enrichment in row["over_training"])]
+        row | {"codes": path, "history": " ".join(f"{enrichment:.2f}" for _, enrichment in row["over_training"])}
         for path, row in result["codes"].items()
     ]
     source = "those of the documents" if result["labels"] == "documents" else result["labels"]
-    return "\n".join([table(["Codes", *columns], rows), legend(columns), "", f"The domains are {source}."])
-
-
-def _domains(arguments: argparse.Namespace, path: str, encoded: Any, embed: Any) -> list[str | None]:
-    """Returns each block's domain, from where --labels says."""
-    from bsf_jax.analysis.descriptions.word_domains import label_domains
-    from bsf_jax.analysis.measures.domains import document_domains, judged_domains
-
-    if arguments.labels == "documents":
-        return document_domains(encoded, arguments.field)
-    if embed:
-        return judged_domains(encoded, {"blocks": label_domains(encoded, embed)})
-    descriptions = studies.saved(path, studies.DESCRIPTIONS)
-    if not descriptions:
-        raise BsfError(f"{path} has no descriptions. Run `bsf describe` first.")
-    return judged_domains(encoded, descriptions)
+    return f"{explained_table(rows, columns)}\n\nThe domains are {source}."

@@ -3,15 +3,17 @@
 import argparse
 from typing import Any
 
-from bsf_jax.cli.arguments import add_count, add_request, cell, request_in, table
-from bsf_jax.cli.legends import legend
+from bsf_jax.cli.arguments import add_count, add_request, request_in
 from bsf_jax.errors import BsfError
+from bsf_jax.report.columns import legend, table
 
 _MEANINGS = {
     "Best match": "For each block of the first dictionary, the block of the second that overlaps it most.",
     "Second best": "The control: how near a block comes to one that is not its counterpart.",
+}
+_FIGURES = {
     "Overlap": "The mean squared cosine of two blocks' principal angles. It is 1 for the same subspace.",
-    "Direction n": "The squared cosine of the n-th principal angle: how well a block's n-th direction is matched.",
+    "Direction 1": "Direction n is the n-th principal angle's squared cosine: how well that direction is matched.",
     "Shared firing": "Of the tokens on which either block fires, the share on which both do.",
 }
 
@@ -45,24 +47,16 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def format_result(result: dict[str, Any]) -> str:
     """Returns the means over blocks, as a table with a legend."""
-    pairs = {"Overlap": (result["overlap"], result["second_overlap"])}
-    angles = list(zip(result["squared_cosines"], result["second_squared_cosines"], strict=True))
-    meanings = dict(_MEANINGS)
-    if len(angles) > 1:
-        pairs |= {f"Direction {number}": pair for number, pair in enumerate(angles, start=1)}
-    else:
-        del meanings["Direction n"]
-    if result["shared_firing"] is not None:
-        pairs["Shared firing"] = (result["shared_firing"], result["second_shared_firing"])
-    else:
-        del meanings["Shared firing"]
-    rows = [
-        [label, cell(best, ".3f"), cell(second, ".3f"), "" if second is None else f"{best - second:.3f}"]
-        for label, (best, second) in pairs.items()
-    ]
+    figures = [("Overlap", result["overlap"], result["second_overlap"])]
+    if len(result["squared_cosines"]) > 1:
+        angles = zip(result["squared_cosines"], result["second_squared_cosines"], strict=True)
+        figures += [(f"Direction {number}", *pair) for number, pair in enumerate(angles, start=1)]
+    if result["second_shared_firing"] is not None:
+        figures.append(("Shared firing", result["shared_firing"], result["second_shared_firing"]))
+    rows = [[label, f"{best:.3f}", f"{second:.3f}", f"{best - second:.3f}"] for label, best, second in figures]
     lines = [
         table([f"Mean of {result['blocks']:,} blocks", "Best match", "Second best", "Difference"], rows),
-        legend(meanings),
+        legend(_MEANINGS | {label: _FIGURES[label] for label, *_ in figures if label in _FIGURES}),
         "",
         f"{result['come_back']:.1%} of the blocks of {result['first']} come back in {result['second']}: their best "
         f"overlap is at least {result['clear_margin']} above their second best.",

@@ -4,9 +4,9 @@ import argparse
 from typing import Any
 
 from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import cell, count_from, table
-from bsf_jax.cli.legends import legend
+from bsf_jax.cli.arguments import add_count, count_from
 from bsf_jax.errors import BsfError
+from bsf_jax.report.columns import Column, explained_table
 
 _ROWS_SHOWN = 20
 _SCORE_MEANING = (
@@ -24,16 +24,10 @@ def add_parsers(commands: Any) -> None:
     )
     parser.add_argument("codes", help="a folder from `bsf encode`; the descriptions are saved in it")
     which = parser.add_mutually_exclusive_group()
-    which.add_argument(
-        "--count", type=count_from(1, 2**24), default=100, help="how many blocks to draw at random (default: 100)"
-    )
+    add_count(which, "--count", 100, "how many blocks to draw at random", most=2**24)
     which.add_argument("--blocks", type=count_from(0, 2**24), nargs="+", help="describe the blocks with these ids")
-    parser.add_argument(
-        "--per-decile",
-        type=count_from(0, 100),
-        default=2,
-        help="test passages from each tenth of a block's activations; 0 skips the scoring (default: 2)",
-    )
+    tests = "test passages from each tenth of a block's activations; 0 skips the scoring"
+    add_count(parser, "--per-decile", 2, tests, least=0, most=100)
     parser.add_argument("--domains", nargs="+", help="the domains that the judge sorts blocks into, such as law sport")
     parser.add_argument(
         "--scorer", metavar="MODEL", help="the model that tests each description on new passages (default: the judge)"
@@ -69,28 +63,25 @@ def format_result(result: dict[str, Any]) -> str:
     if "labels" not in result:
         return f"At most {result['calls']:,} calls."
     labelled = f"model-labelled by {result['explainer']}"
-    if result.get("are_word_lists"):
-        header = ["Block", "Score", f"Domain, {labelled}", "Top words"]
-    else:
-        header = ["Block", "Score", "Domain", f"Description, {labelled}"]
-    rows = [
-        [str(row["block"]), cell(row.get("score"), ".2f"), row["domain"] or "", _printable(row["description"])]
-        for row in result["blocks"][:_ROWS_SHOWN]
-    ]
-    lines = [table(header, rows)]
+    columns = {
+        "block": Column("Block"),
+        "score": Column("Score", "{:.2f}", _SCORE_MEANING),
+        "domain": Column("Domain", "{}", f"It is {labelled}."),
+        # `!r` escapes control characters, so that a model's text cannot act on the terminal.
+        "description": Column("Top words" if result.get("are_word_lists") else f"Description, {labelled}", "{!r:.100}"),
+    }
+    lines = [explained_table(result["blocks"][:_ROWS_SHOWN], columns), ""]
     if len(result["blocks"]) > _ROWS_SHOWN:
-        total = len(result["blocks"])
-        lines.append(
-            f"These are {_ROWS_SHOWN} of {total:,} blocks, scored ones first. {studies.DESCRIPTIONS} has them all."
-        )
+        shown = f"{_ROWS_SHOWN} of {len(result['blocks']):,} blocks"
+        lines.append(f"These are {shown}, scored ones first. {studies.DESCRIPTIONS} has them all.")
     if "score" in result:
         scored = result["scored_blocks"] or "those of an earlier command"
-        lines += [legend({"Score": _SCORE_MEANING}), "", f"Blocks scored so far by {result['scorer']}: {scored}."]
+        lines.append(f"Blocks scored so far by {result['scorer']}: {scored}.")
     for label, key in (("Balanced accuracy", "score"), ("Control, with other blocks' descriptions", "shuffled")):
         score = result.get(key)
         if score and score["accuracy"] is not None:
             low, high = score["interval"]
-            deciles = " ".join(cell(value, ".2f") or "-" for value in score["by_decile"])
+            deciles = " ".join("-" if value is None else f"{value:.2f}" for value in score["by_decile"])
             lines.append(f"{label}: {score['accuracy']:.3f} (95% interval {low:.3f} to {high:.3f})")
             lines.append(f"  by decile of activation, weakest first: {deciles}")
     return "\n".join(lines)
@@ -116,8 +107,3 @@ def _describe(arguments: argparse.Namespace) -> dict[str, Any]:
     explainer = studies.judge_in(arguments, arguments.codes)
     scorer = studies.judge_in(arguments, arguments.codes, arguments.scorer)
     return describe_blocks(load_codes(arguments.codes), explainer, scorer, dry_run=arguments.dry_run, **options)
-
-
-def _printable(text: str) -> str:
-    """Shortens a model's text, and escapes its control characters so that they cannot act on the terminal."""
-    return repr(text)[1:-1][:100]

@@ -1,202 +1,160 @@
 """Lays out the result of `bsf eval`: a column for each dictionary, or for a sweep a row for each run."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from bsf_jax.cli.arguments import cell, table
-from bsf_jax.cli.legends import legend
+from bsf_jax.report.columns import Column, Columns, cells, explained_table, filled, legend, meanings, table
 
 Row = dict[str, Any]  # one dictionary's results
 
-
-class _Line(NamedTuple):
-    """One number of each dictionary."""
-
-    label: str
-    path: Sequence[str | int]  # the keys that lead to it in a dictionary's results
-    style: str
-    meaning: str = ""
-    is_headline: bool = False  # a sweep's table has only these
-
-    def cell(self, row: Row) -> str:
-        value: Any = row
-        for key in self.path:
-            if value is None or (isinstance(value, dict) and key not in value):
-                return ""  # this dictionary has no such result
-            value = value[key]
-        return cell(value, self.style)
-
-
-_SITE_LINES = (
-    _Line("Site", ["site"], "", "What the run reads. Each site is measured on its own data.", is_headline=True),
-    _Line("Tokens", ["tokens"], ",", "How many tokens FVU is measured on.", is_headline=True),
-    _Line("Masked", ["masked"], ".2%", "The share of those that were masked for outlying norms.", is_headline=True),
-    _Line("Own loss", ["clean_loss"], ".4f", "The model's loss on that site's unmasked tokens.", is_headline=True),
+_SITE = {
+    "site": Column("Site", "{}", "What the run reads. Each site is measured on its own data."),
+    "tokens": Column("Tokens", "{:,}", "How many tokens FVU is measured on."),
+    "masked": Column("Masked", "{:.2%}", "The share of those that were masked for outlying norms."),
+    "clean_loss": Column("Own loss", "{:.4f}", "The model's loss on that site's unmasked tokens."),
+}
+_RECONSTRUCTION = {
+    "fvu": Column("FVU", "{:.4f}", "Fraction of variance unexplained: 0 is perfect, and 1 is no better than the mean."),
+    "active_blocks": Column("Active blocks", "{:.1f}", "Blocks that fire on a token, on average."),
+    "active_latents": Column("Active latents", "{:.1f}", "The total dimensions of a token's active blocks."),
+    "dead": Column("Dead blocks", "{:.1%}", "Blocks that fire on none of these tokens."),
+    "dense": Column("Dense blocks", "{:.1%}", "Blocks that fire on more than 10% of these tokens."),
+    "loss_rise": Column("Rise in cross-entropy", "{:.4f}", "In nats a token, with the reconstruction spliced in."),
+    "recovered": Column("Loss recovered", "{:.1%}", "100% if that costs nothing, and 0% if as much as zeros do."),
+    "kl": Column("KL divergence", "{:.4f}", "From the model's own predictions to its spliced ones, in nats a token."),
+    "description_bits": Column("Description length", "{:.1f}", "Bits to store a token at an FVU of {distortion}."),
+    "effective_dimensions": Column("Effective dimensions", "{:.2f}", "How many dimensions a block really uses."),
+    "duplicates": Column("Near-duplicate blocks", "{:.1%}", "Blocks that overlap another block by more than 0.9."),
+}
+_AGREEMENT = {
+    ("agreement", "with"): Column("Compared with"),
+    ("agreement", "overlap"): Column("Overlap", "{:.3f}", "A block's mean squared cosine with its best match there."),
+    ("agreement", "second_overlap"): Column("Overlap, second best", "{:.3f}", "The control: the next best match."),
+    ("agreement", "shared_firing"): Column(
+        "Shared firing", "{:.3f}", "Of the tokens on which a block or its match fires, the share on which both do."
+    ),
+    ("agreement", "second_shared_firing"): Column("Shared firing, second best", "{:.3f}"),
+}
+_SPLITTING = {
+    ("splitting", "units_per_family"): Column(
+        "Units for a family", "{:.1f}", "How many units it takes to mark its tokens. 1 with a high F1 is no splitting."
+    ),
+    ("splitting", "main_f1"): Column("Main unit's F1", "{:.2f}", "How well the best unit marks the family alone."),
+    ("splitting", "silent"): Column("Main unit silent", "{:.1%}", "The share of the family's tokens that it misses."),
+    ("splitting", "absorbed"): Column("Absorbed", "{:.1%}", "The share that it misses while another unit fires."),
+    ("splitting", "control", "units_per_family"): Column(
+        "Units, unrelated tokens", "{:.1f}", "The control: a made-up family of tokens as frequent as the real ones."
+    ),
+    ("splitting", "control", "silent"): Column("Silent, unrelated tokens", "{:.1%}"),
+}
+_INTERPRETABILITY = {
+    ("interpretability", "score", "accuracy"): Column(
+        "Detection",
+        "{:.3f}",
+        "Balanced accuracy with which an embedding model, given examples of a unit, tells the tokens on which it fires "
+        "in other documents from the rest. Guessing gets 0.5.",
+    ),
+    ("interpretability", "score", "interval"): Column("Detection, 95% interval", "{0[0]:.3f} to {0[1]:.3f}"),
+    ("interpretability", "score", "by_decile"): Column("Weakest and strongest tenth", "{0[0]:.3f}, {0[9]:.3f}"),
+    ("interpretability", "shuffled", "accuracy"): Column(
+        "Detection, shuffled", "{:.3f}", "The control: it is given another unit's examples."
+    ),
+    ("domains", "enrichment"): Column(
+        "Domain enrichment",
+        "{:.2f}",
+        "How many times more often than by chance a unit's ten nearest units share its domain. Domains are "
+        "model-labelled, from the words on which a unit fires.",
+    ),
+    ("domains", "shuffled"): Column("Enrichment, shuffled", "{0[1]:.2f}", "The control: shuffled ones stay below it."),
+}
+_MEMBERS_MEANING = (
+    "Held-out accuracy in naming the member of a word family, such as the month, from the best few units. "
+    "Members count equally, and so do families. A unit is a block or a latent."
 )
+# A sweep's table has only these, and the scores by units of members and of probes.
+_HEADLINES = {"FVU", "Active latents", "Dead blocks", "Loss recovered", "Overlap", "Overlap, second best"}
+_HEADLINES |= {"Units for a family", "Detection", "Domain enrichment", *meanings(_SITE)}
 
 
 def format_evaluation(result: dict[str, Any]) -> str:
     """Returns the table, its legend, and a note on the tokens."""
     rows = result["dictionaries"]
     has_several_sites = result.get("sites", 1) > 1
-    sections = {"": _reconstruction_lines(result["distortion"])}
-    if has_several_sites:
-        sections[""] = [*_SITE_LINES, *sections[""]]
-    for key, title, make_lines in (
-        ("agreement", "Agreement", _agreement_lines),
-        ("members", "Members told apart", _member_lines),
-        ("splitting", "Splitting of families", _splitting_lines),
-        ("probing", "Sparse probing", _probing_lines),
-        ("interpretability", "Interpretability", _interpretability_lines),
-    ):
-        if measured := [row[key] for row in rows if key in row]:
-            sections[title] = make_lines(measured)
-    sections = {title: [line for line in lines if any(map(line.cell, rows))] for title, lines in sections.items()}
+    measured = next(row for row in rows if not row["refitted"])  # a refitted row has no further measures
+    main = {key: each._replace(meaning=each.meaning.format_map(result)) for key, each in _RECONSTRUCTION.items()}
+    sections: dict[str, Columns] = {
+        "": _SITE | main if has_several_sites else main,
+        "Agreement": _AGREEMENT,
+        "Members told apart": _member_columns(measured),
+        "Splitting of families": _SPLITTING,
+        "Sparse probing": _probing_columns(measured),
+        "Interpretability": _INTERPRETABILITY,
+    }
     layout = _row_for_each_run if "best" in rows[0] else _column_for_each_dictionary
     return f"{layout(rows, sections)}\n\n{_about_the_tokens(result, has_several_sites)}"
 
 
-def _column_for_each_dictionary(rows: Sequence[Row], sections: dict[str, list[_Line]]) -> str:
+def _column_for_each_dictionary(rows: Sequence[Row], sections: dict[str, Columns]) -> str:
     header = ["", *("(refitted)" if row["refitted"] else row["name"] for row in rows)]
-    cells = [["Kind, blocks x size", *(f"{row['kind']} {row['blocks']} x {row['block_size']}" for row in rows)]]
+    lines = [["Kind, blocks x size", *(f"{row['kind']} {row['blocks']} x {row['block_size']}" for row in rows)]]
     blank = [""] * len(rows)
-    for title, lines in sections.items():
-        if title:
-            cells += [["", *blank], [title.upper(), *blank]]
-        cells += [[line.label, *map(line.cell, rows)] for line in lines]
-    meanings = {line.label: line.meaning for lines in sections.values() for line in lines if line.meaning}
-    return f"{table(header, cells)}\n{legend(meanings)}"
+    shown: dict[Any, Column] = {}
+    for title, section in sections.items():
+        columns = filled(rows, section)
+        if title and columns:
+            lines += [["", *blank], [title.upper(), *blank]]
+        labels = [column.label for column in columns.values()]
+        lines += map(list, zip(labels, *(cells(row, columns) for row in rows), strict=True))
+        shown |= columns
+    return f"{table(header, lines)}\n{legend(meanings(shown))}"
 
 
-def _row_for_each_run(rows: Sequence[Row], sections: dict[str, list[_Line]]) -> str:
-    lines = [line for lines in sections.values() for line in lines if line.is_headline]
-    fields = list(dict.fromkeys(field for row in rows for field in row["settings"]))
-    cells = []
+def _row_for_each_run(rows: Sequence[Row], sections: dict[str, Columns]) -> str:
+    columns: dict[Any, Column] = {
+        "best": Column("Best", "*", "The lowest FVU among the runs with as many active latents, at the same site.")
+    }
+    shown_rows = []
     for row in rows:
+        settings = {
+            key: f"{value:.4g}" if isinstance(value, float) else value for key, value in row["settings"].items()
+        }
+        columns |= {("settings", key): Column(key) for key in settings}
         name = f"{row['run']} (refitted)" if row["refitted"] else row["run"]
-        settings = [_setting(row["settings"].get(field)) for field in fields]
-        cells.append(["*" if row["best"] else "", *settings, *(line.cell(row) for line in lines), name])
-    meanings = {"Best": "The lowest FVU among the runs with as many active latents, at the same site."}
-    meanings |= {line.label: line.meaning for line in lines if line.meaning}
-    header = ["Best", *fields, *(line.label for line in lines), "Run"]
+        shown_rows.append(row | {"best": row["best"] or None, "settings": settings, "run": name})
+    for section in sections.values():
+        for key, column in section.items():
+            if column.label in _HEADLINES or ("by_units" in key and "families" not in key):
+                columns[key] = column
     note = "A setting that was left automatic shows the value that the run used. --json gives more measures."
-    return f"{table(header, cells)}\n{legend(meanings)}\n\n{note}"
+    return f"{explained_table(shown_rows, columns | {'run': Column('Run')})}\n\n{note}"
 
 
-def _setting(value: Any) -> str:
-    return cell(value, ".4g" if isinstance(value, float) else "")
+def _member_columns(row: Row) -> Columns:
+    if "members" not in row:
+        return {}
+    columns = _budget_columns(row["members"], ("members",), "Members", "{:.2f}", _MEMBERS_MEANING)
+    for family in row["members"]["families"]:
+        columns["members", "families", family, "by_units", "1"] = Column(f"{family}, 1 unit", "{:.2f}")
+    return columns
 
 
-def _reconstruction_lines(distortion: float) -> list[_Line]:
-    fvu = "Fraction of variance unexplained: 0 is a perfect reconstruction, and 1 is no better than the mean."
-    rise = "In nats a token, when the reconstruction is spliced into the language model."
-    recovered = "100% if splicing in the reconstruction costs nothing, and 0% if it costs as much as zeros do."
-    bits = f"Bits to store a token at an FVU of {distortion}. Fewer is better."
-    return [
-        _Line("FVU", ["fvu"], ".4f", fvu, is_headline=True),
-        _Line("Active blocks", ["active_blocks"], ".1f", "Blocks that fire on a token, on average."),
-        _Line("Active latents", ["active_latents"], ".1f", "The total dimensions of a token's active blocks.", True),
-        _Line("Dead blocks", ["dead"], ".1%", "Blocks that fire on none of these tokens.", is_headline=True),
-        _Line("Dense blocks", ["dense"], ".1%", "Blocks that fire on more than 10% of these tokens."),
-        _Line("Rise in cross-entropy", ["loss_rise"], ".4f", rise),
-        _Line("Loss recovered", ["recovered"], ".1%", recovered, is_headline=True),
-        _Line("KL divergence", ["kl"], ".4f", "From the model's own predictions to its spliced ones, in nats a token."),
-        _Line("Description length", ["description_bits"], ".1f", bits),
-        _Line("Effective dimensions", ["effective_dimensions"], ".2f", "How many dimensions a block really uses."),
-        _Line("Near-duplicate blocks", ["duplicates"], ".1%", "Blocks that overlap another block by more than 0.9."),
-    ]
-
-
-def _agreement_lines(measured: Sequence[Row]) -> list[_Line]:
-    overlap = "A block's mean squared cosine with its best match in the next dictionary. It is 1 for the same subspace."
-    firing = "Of the tokens on which a block or its match fires, the share on which both do."
-    return [
-        _Line("Compared with", ["agreement", "with"], ""),
-        _Line("Overlap", ["agreement", "overlap"], ".3f", overlap, is_headline=True),
-        _Line(
-            "Overlap, second best", ["agreement", "second_overlap"], ".3f", "The control: the next best match.", True
-        ),
-        _Line("Shared firing", ["agreement", "shared_firing"], ".3f", firing),
-        _Line("Shared firing, second best", ["agreement", "second_shared_firing"], ".3f"),
-    ]
-
-
-def _member_lines(measured: Sequence[Row]) -> list[_Line]:
-    meaning = (
-        "Held-out accuracy in naming the member of a word family, such as the month, from the best few units. "
-        "Members count equally, and so do families. A unit is a block or a latent."
-    )
-    lines: list[_Line] = []
-    for key, label, limit in _budgets(measured[0]):
-        text = "" if lines else meaning
-        lines.append(_Line(f"Members, {label}", ["members", key, limit], ".2f", text, is_headline=key == "by_units"))
-    lines.append(_Line("Members, shuffled", ["members", "shuffled"], ".2f", "The control: the members are shuffled."))
-    for family in measured[0]["families"]:
-        lines.append(_Line(f"{family}, 1 unit", ["members", "families", family, "by_units", "1"], ".2f"))
-    return lines
-
-
-def _probing_lines(measured: Sequence[Row]) -> list[_Line]:
+def _probing_columns(row: Row) -> Columns:
     meaning = "Held-out {metric} of a probe that reads only so many units or dimensions, on {examples}."
-    lines = []
-    for file, scores in measured[0].items():
-        for number, (key, label, limit) in enumerate(_budgets(scores)):
-            text = "" if number else meaning.format_map(scores)
-            lines.append(_Line(f"{file}, {label}", ["probing", file, key, limit], ".3f", text, is_headline=not number))
-        lines.append(_Line(f"{file}, shuffled", ["probing", file, "shuffled"], ".3f"))
-    return lines
+    columns = {}
+    for file, scores in row.get("probing", {}).items():
+        columns |= _budget_columns(scores, ("probing", file), file, "{:.3f}", meaning.format_map(scores))
+    return columns
 
 
-def _budgets(scores: Row) -> list[tuple[str, str, str]]:
-    """Lists the limits on units, and those on dimensions if they differ: the key, a label and the limit of each."""
-    budgets = [("by_units", f"{n} unit" if n == "1" else f"{n} units", n) for n in scores["by_units"]]
+def _budget_columns(scores: Row, keys: tuple[str, ...], name: str, style: str, meaning: str) -> dict[Any, Column]:
+    """Returns a column for each limit on units, for each on dimensions if those differ, and for the control."""
+    columns = {(*keys, "by_units", n): Column(f"{name}, {n} units", style) for n in scores["by_units"]}
+    columns[*keys, "by_units", "1"] = Column(f"{name}, 1 unit", style, meaning)
     if scores["by_dimensions"].keys() != scores["by_units"].keys():
-        budgets += [("by_dimensions", f"{n} dimensions", n) for n in scores["by_dimensions"]]
-    return budgets
-
-
-def _splitting_lines(measured: Sequence[Row]) -> list[_Line]:
-    units = "How many units it takes to mark a family's tokens. 1 with a high F1 means that it is not split."
-    silent = "The share of a family's held-out tokens on which the unit that marks it best does not fire."
-    absorbed = "The share on which that unit is silent while another of the family's units fires."
-    control = "The control: a made-up family of unrelated tokens, as frequent as the real ones."
-    return [
-        _Line("Units for a family", ["splitting", "units_per_family"], ".1f", units, is_headline=True),
-        _Line("Main unit's F1", ["splitting", "main_f1"], ".2f", "How well that unit's firing marks the family alone."),
-        _Line("Main unit silent", ["splitting", "silent"], ".1%", silent),
-        _Line("Absorbed", ["splitting", "absorbed"], ".1%", absorbed),
-        _Line("Units, unrelated tokens", ["splitting", "control", "units_per_family"], ".1f", control),
-        _Line("Silent, unrelated tokens", ["splitting", "control", "silent"], ".1%"),
-    ]
-
-
-def _interpretability_lines(measured: Sequence[Row]) -> list[_Line]:
-    detection = (
-        "Balanced accuracy with which an embedding model, given examples of a unit, tells the tokens on which it fires "
-        "in other documents from the rest. Guessing gets 0.5."
-    )
-    enrichment = (
-        "How many times more often than by chance a unit's ten nearest units share its domain. Domains are "
-        "model-labelled, from the words on which a unit fires."
-    )
-    score = ["interpretability", "score"]
-    return [
-        _Line("Detection", [*score, "accuracy"], ".3f", detection, is_headline=True),
-        _Line("Detection, 95% from", [*score, "interval", 0], ".3f"),
-        _Line("Detection, 95% to", [*score, "interval", 1], ".3f"),
-        _Line("Detection, weakest tenth", [*score, "by_decile", 0], ".3f"),
-        _Line("Detection, strongest tenth", [*score, "by_decile", 9], ".3f"),
-        _Line(
-            "Detection, shuffled",
-            ["interpretability", "shuffled", "accuracy"],
-            ".3f",
-            "The control: it is given another unit's examples.",
-        ),
-        _Line("Domain enrichment", ["domains", "enrichment"], ".2f", enrichment, is_headline=True),
-        _Line(
-            "Enrichment, shuffled", ["domains", "shuffled", 1], ".2f", "The control: shuffled domains stay below it."
-        ),
-    ]
+        columns |= {
+            (*keys, "by_dimensions", n): Column(f"{name}, {n} dimensions", style) for n in scores["by_dimensions"]
+        }
+    return columns | {(*keys, "shuffled"): Column(f"{name}, shuffled", style, "The control: the labels are shuffled.")}
 
 
 def _about_the_tokens(result: dict[str, Any], has_several_sites: bool) -> str:

@@ -5,22 +5,27 @@ from typing import Any
 
 from bsf_jax import left_out
 from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import add_model, count_from, table
-from bsf_jax.cli.legends import legend
+from bsf_jax.cli.arguments import add_count, add_model
 from bsf_jax.errors import BsfError
-from bsf_jax.report.columns import MANIFOLDS, cells, meanings
+from bsf_jax.report.columns import MANIFOLDS, Column, explained_table
 
 _KNOWN_COLUMNS = {
-    "Members": "How many of the family's members occur often enough to be scored.",
-    "Found": "Whether the order passes the control, with p below 0.05.",
-    "Block": "The best block, chosen on half of the documents and scored on the others. For an SAE, its best latents.",
+    "family": Column("Family"),
+    "codes": Column("Codes"),
+    "members": Column("Members", "{}", "How many of the family's members occur often enough to be scored."),
+    "found": Column("Found", "{}", "Whether the order passes the control, with p below 0.05."),
+    "block": Column("Block", "{}", "Chosen on half of the documents and scored on the others. For an SAE, latents."),
+    **MANIFOLDS,
 }
 _NEW_COLUMNS = {
-    "Shape": "What the block's most frequent words form inside it.",
-    "Score": "-log10 of the shape's p-value, reduced if most of the evidence comes from one document.",
-    "Words": "Those words, in their order along the shape.",
+    "codes": Column("Codes"),
+    "block": Column("Block"),
+    "shape": Column("Shape", "{}", "What the block's most frequent words form inside it."),
+    "score": Column("Score", "{:.1f}", "-log10 of the shape's p-value, reduced if it rests mostly on one document."),
+    "opinion": Column("Family (model-labelled)", "{}", "Whether the judge thinks that the words belong together."),
+    "words": Column("Words", "{:.100}", "Those words, in their order along the shape."),
 }
-_OPINION = {"Family (model-labelled)": "Whether the judge thinks that the words belong together."}
+_YES_OR_NO = {True: "yes", False: "no", None: None}
 
 
 def add_parsers(commands: Any) -> None:
@@ -31,10 +36,8 @@ def add_parsers(commands: Any) -> None:
     parser.add_argument("codes", nargs="+", help="folders from `bsf encode`; with --templates, dictionaries also work")
     studies.add_family(parser, nargs="+", default=[])
     parser.add_argument("--new", action="store_true", help="search all blocks for rings, lines and clusters of words")
-    parser.add_argument("--top", type=count_from(1), default=12, help="how many shapes --new lists (default: 12)")
-    parser.add_argument(
-        "--figure", type=studies.png_path, metavar="FILE.png", help="also draw the results in this file"
-    )
+    add_count(parser, "--top", 12, "how many shapes --new lists")
+    parser.add_argument("--figure", type=studies.png_path, metavar="FILE.png", help="also draw the results")
     add_model(parser)
     studies.add_judge(parser)
 
@@ -48,7 +51,18 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def format_result(result: dict[str, Any]) -> str:
     """Returns the result as a table with a legend."""
-    return _format_new(result) if "candidates" in result else _format_known(result)
+    rows = []
+    for row in result.get("manifolds") or result["candidates"]:
+        row = row | {"block": ",".join(map(str, row["blocks"])), "words": " ".join(map(repr, row["labels"]))}
+        if "candidates" in result:
+            rows.append(row | {"opinion": _YES_OR_NO[row["is_family"]]})
+        else:
+            members = f"{len(row['labels'])} of {row['family_size']}"
+            rows.append(row | {"members": members, "found": _YES_OR_NO[row["is_found"]]})
+            rows += [other | {"codes": "runner-up"} for other in row["runners_up"]]
+    counts = [f"{path}: {count} blocks have a shape." for path, count in result.get("found", {}).items()]
+    text = explained_table(rows, _NEW_COLUMNS if "candidates" in result else _KNOWN_COLUMNS)
+    return "\n".join([text, "", *counts, *result.get("skipped", [])]).strip()
 
 
 def _find_known(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -94,36 +108,3 @@ def _find_new(arguments: argparse.Namespace) -> dict[str, Any]:
 
         studies.save_figure(candidates_figure(*zip(*found, strict=True)), arguments.figure)
     return {"candidates": [{"codes": path} | candidate.summary() for candidate, path in found], "found": counts}
-
-
-def _format_known(result: dict[str, Any]) -> str:
-    rows = []
-    for row in result["manifolds"]:
-        members = f"{len(row['labels'])} of {row['family_size']}"
-        found = "yes" if row["is_found"] else "no"
-        rows.append([row["family"], row["codes"], members, found, _block_ids(row), *cells(row, MANIFOLDS)])
-        rows += [
-            ["", "runner-up", "", "", str(other["block"]), *cells(other, MANIFOLDS)] for other in row["runners_up"]
-        ]
-    columns = _KNOWN_COLUMNS | meanings(MANIFOLDS)
-    lines = [table(["Family", "Codes", *columns], rows), legend(columns)]
-    if result["skipped"]:
-        lines += ["", *result["skipped"]]
-    return "\n".join(lines)
-
-
-def _format_new(result: dict[str, Any]) -> str:
-    is_judged = any(row["is_family"] is not None for row in result["candidates"])
-    opinion = _OPINION if is_judged else {}
-    rows = []
-    for row in result["candidates"]:
-        answer = [{None: "", True: "yes", False: "no"}[row["is_family"]]] if is_judged else []
-        words = " ".join(map(repr, row["labels"]))[:100]
-        rows.append([row["codes"], _block_ids(row), row["shape"], f"{row['score']:.1f}", *answer, words])
-    header = ["Codes", "Block", "Shape", "Score", *opinion, "Words"]
-    counts = [f"{path}: {count} blocks have a shape." for path, count in result["found"].items()]
-    return "\n".join([table(header, rows), legend(_NEW_COLUMNS | opinion), "", *counts])
-
-
-def _block_ids(row: dict[str, Any]) -> str:
-    return ",".join(str(block) for block in row["blocks"])

@@ -4,8 +4,9 @@ import argparse
 import datetime
 from typing import Any
 
-from bsf_jax.cli.arguments import add_config, count_from, table
+from bsf_jax.cli.arguments import add_config, count_from
 from bsf_jax.config import load_config
+from bsf_jax.report.columns import table
 
 
 def add_parsers(commands: Any) -> None:

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bsf_jax.analysis.probing.results import tables_of, tasks_of
-from bsf_jax.cli.arguments import table
-from bsf_jax.cli.legends import legend
+from bsf_jax.report.columns import legend, table
 
 Result = Mapping[str, Any]
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bsf_jax.cli.arguments import cell, table
 from bsf_jax.formats.paths import to_path
+from bsf_jax.report.columns import table
 
 _REFRESH_SECONDS = 3
 _CLEAR_SCREEN = "\033[H\033[J"
@@ -65,5 +65,6 @@ def format_result(result: dict[str, Any]) -> str:
 def _row(run: dict[str, Any]) -> tuple[str, ...]:
     step = f"{run['step']:,}/{run['steps']:,}" if run["steps"] else ""
     time_left = "" if run["seconds_left"] is None else str(datetime.timedelta(seconds=round(run["seconds_left"])))
-    speed = cell(run["tokens_per_second"], ",.0f")
-    return run["run"], run["state"], step, speed, cell(run["fvu"], ".4f"), time_left, run["cause"]
+    speed = "" if run["tokens_per_second"] is None else f"{run['tokens_per_second']:,.0f}"
+    fvu = "" if run["fvu"] is None else f"{run['fvu']:.4f}"
+    return run["run"], run["state"], step, speed, fvu, time_left, run["cause"]

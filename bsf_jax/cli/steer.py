@@ -7,8 +7,9 @@ import argparse
 from typing import Any
 
 from bsf_jax.cli import studies
-from bsf_jax.cli.arguments import add_model, count_from, finite, table
+from bsf_jax.cli.arguments import add_count, add_model, count_from, finite
 from bsf_jax.errors import BsfError
+from bsf_jax.report.columns import table
 
 _BLOCK_FLAGS = ("towards", "direction", "ablate", "at", "temperature", "seed")
 _FAMILY_FLAGS = ("family", "by", "templates", "ring")
@@ -46,7 +47,7 @@ def add_parsers(commands: Any) -> None:
         help="multiply each move by this; at 1 it just reaches its goal "
         "(default: enough to show an effect, which is printed; with --direction, 1)",
     )
-    parser.add_argument("--tokens", type=count_from(1), default=20, help="how many tokens to generate (default: 20)")
+    add_count(parser, "--tokens", 20, "how many tokens to generate")
     _add_block_flags(parser.add_argument_group("any block: give --block and --prompt, and no family"))
     family = parser.add_argument_group("a family of words, which is the months unless you name another")
     studies.add_family(family)

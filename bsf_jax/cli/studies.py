@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bsf_jax.cli.arguments import count_from, request_in
+from bsf_jax.cli.arguments import add_count, request_in
 from bsf_jax.errors import BsfError
 
 DESCRIPTIONS = "descriptions.json"
@@ -29,12 +29,8 @@ def add_family(parser: argparse.ArgumentParser, **options: Any) -> None:
         action="store_true",
         help="run the model on ten made-up sentences for each member, instead of finding the members in the corpus",
     )
-    parser.add_argument(
-        "--latents",
-        type=count_from(2, 64),
-        default=4,
-        help="for an SAE, how many latents to take together in the place of one block (default: 4)",
-    )
+    together = "for an SAE, how many latents to take together in the place of one block"
+    add_count(parser, "--latents", 4, together, least=2, most=64)
 
 
 def add_judge(parser: argparse.ArgumentParser) -> None:
@@ -45,18 +41,13 @@ def add_judge(parser: argparse.ArgumentParser) -> None:
     judge.add_argument(
         "--api-key-env", metavar="NAME", help="the environment variable that holds the server's key (default: no key)"
     )
-    judge.add_argument(
-        "--concurrency", type=count_from(1, 1024), default=8, help="how many requests to make at once (default: 8)"
-    )
+    add_count(judge, "--concurrency", 8, "how many requests to make at once", most=1024)
 
 
 def add_embedder(parser: Any) -> None:
     """Adds the flag that names a sentence-embedding model."""
-    parser.add_argument(
-        "--embedder",
-        metavar="MODEL",
-        help=f"the sentence-embedding model: a folder, or a name on the Hub (default: {DEFAULT_EMBEDDER})",
-    )
+    explanation = f"the sentence-embedding model: a folder, or a name on the Hub (default: {DEFAULT_EMBEDDER})"
+    parser.add_argument("--embedder", metavar="MODEL", help=explanation)
 
 
 def embedder_in(arguments: argparse.Namespace) -> Any:

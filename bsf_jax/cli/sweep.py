@@ -5,13 +5,12 @@ import contextlib
 import logging
 from typing import Any
 
-from bsf_jax.cli.arguments import add_config, add_count, pair, table
-from bsf_jax.cli.legends import legend
+from bsf_jax.cli.arguments import add_config, add_count, pair
 from bsf_jax.errors import BAD_INPUT, CANCELLED, STOPPED, BsfError, Cancelled, Stopped, exit_code_of
 from bsf_jax.formats.paths import to_path
 from bsf_jax.jobs.local import run_locally
 from bsf_jax.jobs.preflight import Devices
-from bsf_jax.report.columns import Column, cells, meanings
+from bsf_jax.report.columns import Column, cells, legend, meanings, table
 
 _log = logging.getLogger(__name__)
 _RESTARTS = 3  # of each task, after a passing fault or a crash
