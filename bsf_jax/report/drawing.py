@@ -1,6 +1,5 @@
 """What the figures are drawn with: panels, colours, and named points."""
 
-import base64
 import io
 import math
 import warnings
@@ -11,6 +10,8 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from bsf_jax.report.packing import data_url
 
 PALETTE = (
     *("#4269d0", "#efb118", "#ff725c", "#3ca951", "#a463f2", "#6cc5b0", "#ff8ab7", "#9c6b4e", "#97bbf5", "#1b8a80"),
@@ -39,8 +40,7 @@ def as_png(figure: Figure) -> bytes:
 def as_url(figure: Figure) -> str:
     """Returns a URL that holds the figure as an SVG file, which is the same on every run."""
     with matplotlib.rc_context({"svg.hashsalt": "bsf"}):
-        content = _saved(figure, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(content).decode()}"
+        return data_url(_saved(figure, format="svg", metadata={"Date": None}), "image/svg+xml")
 
 
 def panels(count: int, columns: int, width: float = 3.3, height: float = 3.2) -> tuple[Figure, list[Axes]]:

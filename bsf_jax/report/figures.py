@@ -8,7 +8,6 @@ from typing import Any
 import matplotlib
 import numpy as np
 from jaxtyping import Float
-from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.linalg import orthogonal_procrustes
@@ -74,7 +73,8 @@ def manifolds_figure(manifolds: Sequence[Manifold], sources: Sequence[str] = ())
                 path = np.vstack([points, points[0]]) if manifold.family.is_ring else points
                 panel.plot(*path.T, c="#b9bec9", lw=1, zorder=0)
             else:
-                setp([panel.title, *panel.texts, *panel.collections], color=_GREY)
+                for artist in (panel.title, *panel.texts, *panel.collections):
+                    artist.set(color=_GREY)
     return figure
 
 

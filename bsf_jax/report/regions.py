@@ -47,9 +47,9 @@ def block_map(places: Float[np.ndarray, "G 2"], tokens: Sequence[list[str]], dom
     blocks = np.flatnonzero(~np.isnan(places[:, 0]))
     places = places - places[blocks].min(0)
     places *= _MAP_SIDE / max(places[blocks].max(), 1e-9)
-    traits = [traits_of(tokens[block]) for block in blocks]
+    traits = [traits_of(tokens[block]) for block in blocks.tolist()]
     _, districts = find_regions(places[blocks], traits, _MOST_DISTRICTS)  # a domain would name too many of them
-    for block, its_traits in zip(blocks, traits, strict=True):
+    for block, its_traits in zip(blocks.tolist(), traits, strict=True):
         its_traits.update(filter(None, [domains[block]]))
     region_of_block = np.full(len(places), -1)
     region_of_block[blocks], regions = find_regions(places[blocks], traits, _REGIONS)
