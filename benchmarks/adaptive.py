@@ -86,7 +86,7 @@ def real(arguments):
     def measure(dictionary):
         encoder, tally = MeshEncoder(dictionary), Tally(dictionary)
         codes = encoder(held_out)
-        tally.add(held_out, dictionary.decode(codes), codes)
+        tally.add(held_out, codes)
         blocks, metrics = encoder(months).blocks, tally.metrics()
         is_month = np.bincount(blocks[blocks >= 0], minlength=len(dictionary.frames)) >= 0.9 * len(months)
         share = (((dictionary.subspaces @ plane.T) ** 2).sum((1, 2)) / 2 * is_month).max()

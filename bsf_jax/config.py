@@ -374,17 +374,17 @@ def batch_settings(config: ConfigDict) -> dict[str, Any]:
 
     The layer and the site are not among them, since one pass of the model gives the same tokens at every place.
     """
-    deciding = ("seed", "mesh.", "train.batch_size")
-    settings = data_settings(config) | {
-        key: value for key, value in flatten(config).items() if key.startswith(deciding)
-    }
+    settings = data_settings(config) | _settings_under(config, "seed", "mesh.", "train.batch_size")
     return {key: value for key, value in settings.items() if key not in ("data.layer", "data.site")}
 
 
 def data_settings(config: ConfigDict) -> dict[str, Any]:
     """Returns the settings that decide a run's data. Its length is among them, since a stream is drawn to size."""
-    deciding = ("data.", "eval.path", "eval.tokens", "train.tokens")
-    return {key: value for key, value in flatten(config).items() if key.startswith(deciding)}
+    return _settings_under(config, "data.", "eval.path", "eval.tokens", "train.tokens")
+
+
+def _settings_under(config: ConfigDict, *prefixes: str) -> dict[str, Any]:
+    return {key: value for key, value in flatten(config).items() if key.startswith(prefixes)}
 
 
 def checked(config: ConfigDict) -> ConfigDict:
@@ -403,8 +403,7 @@ def checked(config: ConfigDict) -> ConfigDict:
         raise BsfError(f"train.tokens={config.train.tokens} is less than train.batch_size={config.train.batch_size}.")
     inherited = [key for key, placeholder in INHERITED.items() if config[key] == placeholder]
     if not inherited:
-        _check_model(config.model)
-        _check_recipe(config)
+        _check_model(config)
     elif not config.train.start_from:
         key = inherited[0]
         allowed = f"one of {', '.join(_TRAINABLE)}" if FIELDS[key].choices else f"from 1 to {FIELDS[key].most:,}"
@@ -418,7 +417,8 @@ def check_count(tokens: int, held_out: int = 0) -> None:
         raise BsfError(f"A harvest or stream takes from 1 to {MAX_TOKENS - held_out:,} tokens, not {tokens:,}.")
 
 
-def _check_model(model: ConfigDict) -> None:
+def _check_model(config: ConfigDict) -> None:
+    model = config.model
     if model.k > model.num_blocks:
         raise BsfError(f"model.k={model.k} is more than model.num_blocks={model.num_blocks}.")
     if KINDS[model.kind].rule.is_sae and model.block_size != 1:
@@ -428,10 +428,7 @@ def _check_model(model: ConfigDict) -> None:
         raise BsfError("model.adaptive needs model.kind=grassmannian, and a model.block_size from 2 to 8.")
     if model.total_dimensions and not (model.adaptive and model.total_dimensions >= model.k):
         raise BsfError(f"model.total_dimensions needs model.adaptive=true, and must be at least model.k={model.k}.")
-
-
-def _check_recipe(config: ConfigDict) -> None:
-    if config.model.adaptive and config.train.revive and config.resample.duplicates_until:
+    if model.adaptive and config.train.revive and config.resample.duplicates_until:
         raise BsfError("With model.adaptive, blocks split and never restart. Set resample.duplicates_until=0.")
 
 
@@ -475,6 +472,7 @@ def _as_config(returned: Any) -> ConfigDict:
 
 
 def _call(name_or_file: str, function: str, convert: Callable[[Any], Any]) -> Any:
+    """Calls a function of a config's file, and converts what it returns. Any fault in the file is a `BsfError`."""
     shipped = shipped_configs()
     path = shipped.get(name_or_file, Path(name_or_file).expanduser())
     if not path.is_file():
@@ -484,26 +482,23 @@ def _call(name_or_file: str, function: str, convert: Callable[[Any], Any]) -> An
     except BsfError:
         raise
     except Exception as error:  # the user's own code may raise anything
-        raise BsfError(
-            f"{function}() in {path} failed: {type(error).__name__}: {' '.join(str(error).split())}"
-        ) from error
+        cause = " ".join(str(error).split())
+        raise BsfError(f"{function}() in {path} failed: {type(error).__name__}: {cause}") from error
 
 
 def from_settings(values: Mapping[str, Any]) -> ConfigDict:
     """Returns the default config, with values such as `{"model.k": 8}`."""
     config = default_config()
-    for key, value in values.items():
-        if key not in FIELDS:
-            guesses = difflib.get_close_matches(key, FIELDS, n=1) or [
-                name for name in FIELDS if name.endswith(f".{key}")
-            ]
-            hint = f"Did you mean {guesses[0]}?" if guesses else "`bsf train --help` lists the fields."
-            raise BsfError(f"The config has no field {key}. {hint}")
-        config.update_from_flattened_dict({key: _converted(key, value)})
+    config.update_from_flattened_dict({key: _converted(key, value) for key, value in values.items()})
     return config
 
 
 def _converted(key: str, value: Any) -> bool | int | float | str:
+    """Returns a value in its field's type, or raises `BsfError`."""
+    if key not in FIELDS:
+        guesses = difflib.get_close_matches(key, FIELDS, n=1) + [name for name in FIELDS if name.endswith(f".{key}")]
+        hint = f"Did you mean {guesses[0]}?" if guesses else "`bsf train --help` lists the fields."
+        raise BsfError(f"The config has no field {key}. {hint}")
     field = FIELDS[key]
     if isinstance(field.default, bool):
         if str(value).lower() not in ("true", "false", "1", "0"):

@@ -17,15 +17,11 @@ from .manifolds.families import FAMILIES as FAMILIES
 from .manifolds.families import Family as Family
 from .manifolds.families import load_family as load_family
 from .manifolds.search import find_manifold as find_manifold
-from .measures.agreement import Agreement as Agreement
 from .measures.agreement import compare_dictionaries as compare_dictionaries
 from .measures.domains import cluster as cluster
 from .measures.domains import document_domains as document_domains
-from .measures.domains import domain_enrichment as domain_enrichment
 from .measures.layout import map_blocks as map_blocks
-from .measures.members import MemberScores as MemberScores
 from .measures.members import measure_members as measure_members
-from .measures.splitting import Splitting as Splitting
 from .measures.splitting import measure_splitting as measure_splitting
 from .probing.comparison import compare_probes as compare_probes
 from .probing.latching import measure_tilt as measure_tilt

@@ -140,7 +140,7 @@ def _member_columns(row: Row) -> Columns:
 
 def _probing_columns(row: Row) -> Columns:
     meaning = "Held-out {metric} of a probe that reads only so many units or dimensions, on {examples}."
-    columns = {}
+    columns: dict[Any, Column] = {}
     for file, scores in row.get("probing", {}).items():
         columns |= _budget_columns(scores, ("probing", file), file, "{:.3f}", meaning.format_map(scores))
     return columns

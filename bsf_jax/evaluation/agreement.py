@@ -1,12 +1,12 @@
 """Compares dictionaries in pairs, with their codes of the same tokens, on an accelerator if there is one."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from bsf_jax.analysis import Agreement, Dictionary, compare_dictionaries
-from bsf_jax.analysis.measures.agreement import check_comparable
+from bsf_jax.analysis import Dictionary, compare_dictionaries
+from bsf_jax.analysis.measures.agreement import Agreement, check_comparable
 from bsf_jax.data.held_out import sample_chunks
 from bsf_jax.encoding.device import fastest_device
 from bsf_jax.encoding.encoder import MeshEncoder
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 def compare_pairs(
     dictionaries: Mapping[str, Dictionary], pairs: Sequence[tuple[str, str]], request: Request, tokens: int
-) -> list[Agreement]:
+) -> Iterator[Agreement]:
     """Compares each pair of dictionaries.
 
     Args:
@@ -33,11 +33,9 @@ def compare_pairs(
     for first, second in pairs:
         check_comparable(dictionaries[first], dictionaries[second])
     codes = _codes_of_same_tokens(dictionaries, request, tokens) if tokens else None
-    agreements = []
     for first, second in pairs:
         both_codes = (codes[first], codes[second]) if codes else None
-        agreements.append(compare_dictionaries(dictionaries[first], dictionaries[second], both_codes, fastest_device()))
-    return agreements
+        yield compare_dictionaries(dictionaries[first], dictionaries[second], both_codes, fastest_device())
 
 
 def _codes_of_same_tokens(

@@ -2,17 +2,18 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from tqdm import tqdm
 
 from bsf_jax import left_out
-from bsf_jax.analysis import Dictionary, EncodedCorpus, Family, domain_enrichment, label_domains, score_interpretability
+from bsf_jax.analysis import Dictionary, EncodedCorpus, Family, label_domains, score_interpretability
 from bsf_jax.analysis.descriptions.interpretability import Embed
 from bsf_jax.analysis.manifolds.families import Unmeasurable
-from bsf_jax.analysis.measures.domains import has_enough, judged_domains
+from bsf_jax.analysis.measures.domains import domain_enrichment, has_enough, judged_domains
 from bsf_jax.analysis.measures.members import MemberScores, measure_members
 from bsf_jax.analysis.measures.splitting import Splitting, measure_splitting
 from bsf_jax.analysis.probing.comparison import MOST_UNITS, sparse_probe_scores
@@ -22,7 +23,6 @@ from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.agreement import compare_pairs
 from bsf_jax.evaluation.sample import EncodedTexts
 from bsf_jax.evaluation.table import evaluate
-from bsf_jax.lm import LanguageModel
 from bsf_jax.probing.examples import Reading, default_reading, encode_examples, what_is_read
 from bsf_jax.readers.labels import Labelled
 
@@ -32,7 +32,7 @@ _MOST_UNITS_GIVEN_A_DOMAIN = 2048
 
 @dataclasses.dataclass(frozen=True)
 class Measures:
-    """The measures to add to the table. By default there are none.
+    """The measures to add to the table.
 
     Attributes:
         agreement: Whether to compare each dictionary with the next one.
@@ -46,15 +46,15 @@ class Measures:
         reading: What a labelled span or text gives as examples, if not the default of `bsf probe`.
     """
 
-    agreement: bool = False
-    families: Sequence[Family] = ()
-    labels: Mapping[str, Labelled] = dataclasses.field(default_factory=dict)
-    embed: Embed | None = None
-    units: int = 4
-    scored_units: int = 100
-    encode_tokens: int = 10**6
-    seed: int = 0
-    reading: Reading | None = None
+    agreement: bool
+    families: Sequence[Family]
+    labels: Mapping[str, Labelled]
+    embed: Embed | None
+    units: int
+    scored_units: int
+    encode_tokens: int
+    seed: int
+    reading: Reading | None
 
 
 def evaluate_with_measures(
@@ -64,12 +64,12 @@ def evaluate_with_measures(
     names = list(dictionaries)
     if measures.agreement and len(names) < 2:
         raise BsfError("--agreement needs two dictionaries or more, of the same activations.")
-    block_size = max(dictionary.frames.shape[1] for dictionary in dictionaries.values())
-    smallest = min(dictionary.frames.shape[1] for dictionary in dictionaries.values())
-    if (measures.families or measures.labels) and measures.units * block_size > MOST_UNITS * smallest:
+    sizes = [dictionary.frames.shape[1] for dictionary in dictionaries.values()]
+    block_size = max(sizes)
+    if (measures.families or measures.labels) and measures.units * block_size > MOST_UNITS * min(sizes):
         raise BsfError(
             f"To match {measures.units} blocks of {block_size} dimensions takes more than {MOST_UNITS} units of "
-            f"{smallest}, which is the limit. Lower --units."
+            f"{min(sizes)}, which is the limit. Lower --units."
         )
     reads_text = measures.families or measures.embed
     texts = EncodedTexts(dictionaries, request, measures.encode_tokens) if reads_text else None
@@ -82,13 +82,12 @@ def evaluate_with_measures(
         for (name, other), agreement in zip(pairs, compare_pairs(dictionaries, pairs, request, tokens), strict=True):
             rows[name]["agreement"] = {"with": other} | agreement.summary()
 
-    if model:
-        for task, labelled in measures.labels.items():
-            try:
-                for name, scores in _probe(dictionaries, model, labelled, measures, block_size).items():
-                    rows[name].setdefault("probing", {})[task] = scores
-            except BsfError as error:
-                raise BsfError(f"In the labels of {task}: {error}") from None
+    for task, labelled in measures.labels.items():
+        try:
+            for name, scores in _probe(dictionaries, model, labelled, measures, block_size):
+                rows[name].setdefault("probing", {})[task] = scores
+        except BsfError as error:
+            raise BsfError(f"In the labels of {task}: {error}") from None
 
     # Every dictionary labels as many units, since neighbours are nearer where more units have a domain.
     to_label = min(_MOST_UNITS_GIVEN_A_DOMAIN, *(int(np.count_nonzero(each.sizes)) for each in dictionaries.values()))
@@ -98,29 +97,29 @@ def evaluate_with_measures(
             by_family[name] = _measure_families(name, encoded, measures, block_size)
         if measures.embed:
             rows[name] |= _measure_meaning(encoded, measures.embed, measures, to_label)
-    if by_family:
-        _add_family_results(rows, by_family, measures.units, block_size)
+
+    shared = [family.name for family in measures.families if all(family.name in each for each in by_family.values())]
+    if measures.families and not shared:
+        raise BsfError("No word family occurs often enough. Encode more text, or give your own with --family.")
+    for name, found in by_family.items():
+        rows[name]["members"] = _members_summary([found[family][0] for family in shared], measures.units, block_size)
+        rows[name]["splitting"] = _splitting_summary([found[family][1] for family in shared])
     return result
 
 
 def _probe(
-    dictionaries: Mapping[str, Dictionary],
-    model: LanguageModel,
-    labelled: Labelled,
-    measures: Measures,
-    block_size: int,
-) -> dict[str, dict[str, Any]]:
-    """Returns each dictionary's held-out scores on one task, which the language model reads once."""
+    dictionaries: Mapping[str, Dictionary], model: Any, labelled: Labelled, measures: Measures, block_size: int
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields each dictionary's name and its held-out scores on one task, which the language model reads once."""
     first, *others = dictionaries.values()
     reading = measures.reading or default_reading(labelled)
     examples = encode_examples(first, model, labelled, reading, others)
     counts = sorted({1, measures.units})
-    results = {}
     for name, codes in zip(dictionaries, [examples.data.codes, *examples.other_codes], strict=True):
         data = dataclasses.replace(examples.data, dictionary=dictionaries[name], codes=codes)
         units_within = {n * block_size: n * block_size // data.dictionary.frames.shape[1] for n in counts}
         found = sparse_probe_scores(data, sorted({*counts, *units_within.values()}), measures.seed)
-        results[name] = {
+        scores = {
             "metric": found["metric"],
             "by_units": {str(n): found["scores"].get(n) for n in counts},
             "by_dimensions": {str(dimensions): found["scores"].get(n) for dimensions, n in units_within.items()},
@@ -128,7 +127,7 @@ def _probe(
             "shuffled": found["shuffled"],
             "examples": what_is_read(labelled, reading),
         }
-    return results
+        yield name, scores
 
 
 def _measure_families(
@@ -147,47 +146,32 @@ def _measure_families(
     return found
 
 
-def _add_family_results(
-    rows: Mapping[str, dict[str, Any]],
-    by_family: Mapping[str, Mapping[str, tuple[MemberScores, Splitting]]],
-    units: int,
-    block_size: int,
-) -> None:
-    """Adds each family's results, and their means over the families that every dictionary has."""
-    first, *others = by_family.values()
-    shared = [family for family in first if all(family in other for other in others)]
-    if not shared:
-        raise BsfError("No word family occurs often enough. Encode more text, or give your own with --family.")
-    for name, results in by_family.items():
-        members = [results[family][0] for family in shared]
-        splittings = [results[family][1] for family in shared]
-        rows[name]["members"] = _member_summary(members, units, block_size) | {
-            "families": {each.family: _member_summary([each], units, block_size) | vars(each) for each in members}
-        }
-        controls = [each.control for each in splittings if each.control]
-        rows[name]["splitting"] = _splitting_summary(splittings) | {
-            "control": _splitting_summary(controls) if controls else None,
-            "families": {each.family: dataclasses.asdict(each) for each in splittings},
-        }
-
-
-def _member_summary(families: Sequence[MemberScores], units: int, block_size: int) -> dict[str, Any]:
+def _members_summary(families: Sequence[MemberScores], units: int, block_size: int) -> dict[str, Any]:
+    """Returns the accuracies at equal units and at equal dimensions: their means, and each family's."""
     counts = sorted({1, units})
-    return {
-        "by_units": {str(n): float(np.mean([each.with_units(n) for each in families])) for n in counts},
-        "by_dimensions": {
-            str(n * block_size): float(np.mean([each.with_dimensions(n * block_size) for each in families]))
-            for n in counts
-        },
-        "shuffled": float(np.mean([each.shuffled for each in families])),
+    by_family = {
+        each.family: {
+            "by_units": {str(n): each.with_units(n) for n in counts},
+            "by_dimensions": {str(n * block_size): each.with_dimensions(n * block_size) for n in counts},
+            "shuffled": each.shuffled,
+        }
+        for each in families
     }
+    means = jax.tree.map(lambda *values: float(np.mean(values)), *by_family.values())
+    return means | {"families": {each.family: by_family[each.family] | vars(each) for each in families}}
 
 
 def _splitting_summary(families: Sequence[Splitting]) -> dict[str, Any]:
-    means = {"units_per_family": float(np.mean([len(each.units) for each in families]))}
-    for key in ("main_f1", "joint_f1", "silent", "absorbed"):
-        means[key] = float(np.mean([getattr(each, key) for each in families]))
-    return means
+    """Returns the means over families, the same for their controls, and each family's figures."""
+
+    def means(splittings: Sequence[Splitting]) -> dict[str, Any]:
+        keys = ("main_f1", "joint_f1", "silent", "absorbed")
+        figures = {key: float(np.mean([getattr(each, key) for each in splittings])) for key in keys}
+        return figures | {"units_per_family": float(np.mean([len(each.units) for each in splittings]))}
+
+    controls = [each.control for each in families if each.control]
+    by_family = {each.family: dataclasses.asdict(each) for each in families}
+    return means(families) | {"control": means(controls) if controls else None, "families": by_family}
 
 
 def _measure_meaning(encoded: EncodedCorpus, embed: Embed, measures: Measures, to_label: int) -> dict[str, Any]:
@@ -195,10 +179,9 @@ def _measure_meaning(encoded: EncodedCorpus, embed: Embed, measures: Measures, t
     interpretability = score_interpretability(encoded, embed, measures.scored_units, seed=measures.seed)
     for row in interpretability["blocks"]:
         del row["counts"]
-    labelled = label_domains(encoded, embed, to_label, seed=measures.seed)
-    domains = judged_domains(encoded, {"blocks": labelled})
+    domains = judged_domains(encoded, {"blocks": label_domains(encoded, embed, to_label, seed=measures.seed)})
     if not has_enough(domains):
         _log.warning("Domain enrichment is left out: too few units have a domain.")
         return {"interpretability": interpretability, "domains": None}
     enrichment = domain_enrichment(encoded.dictionary, domains, measures.seed, fastest_device())
-    return {"interpretability": interpretability, "domains": {"labels": "model-labelled"} | vars(enrichment)}
+    return {"interpretability": interpretability, "domains": {"labels": "model-labelled"} | enrichment}

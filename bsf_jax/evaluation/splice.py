@@ -1,6 +1,7 @@
 """What a dictionary's prediction costs the language model, when it takes the place of the model's own activations."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ _LOGITS_PER_DEVICE = 2**25
 _MOST_POSITIONS = 1024  # on a device, however small the vocabulary is
 _SHORTEST_PADDED_WINDOW = 16
 
+Activations = Float[np.ndarray, "N d"]
+
 
 def spliced_losses(
     model: LanguageModel,
@@ -25,13 +28,13 @@ def spliced_losses(
     token_ids: Int[np.ndarray, " N"],
     lengths: Int[np.ndarray, " n"],
     mask: Normalization,
-    predictors: Sequence[Callable[[Float[np.ndarray, "N d"]], Float[np.ndarray, "N d"]]],
+    predictors: Sequence[Callable[[Activations, Activations], Iterable[Activations]]],
     writes: Place | None = None,
 ) -> list[dict[str, float]]:
-    """Returns, for each predictor, what splicing it in does to the model's loss, in nats a token.
+    """Returns, for each prediction, what splicing it in does to the model's loss, in nats a token.
 
-    `clean_loss` is the model's own cross-entropy, and `loss_rise` what the predictor adds to it. `recovered` is the
-    share of the damage of zeros at `writes` that the predictor avoids. `kl` is from the clean logits.
+    `clean_loss` is the model's own cross-entropy, and `loss_rise` what the prediction adds to it. `recovered` is the
+    share of the damage of zeros at `writes` that the prediction avoids. `kl` is from the clean logits.
     Delimiters and masked tokens pass through unchanged, and their logits are not counted.
 
     Args:
@@ -40,12 +43,11 @@ def spliced_losses(
         token_ids: Windows without their delimiters, end to end.
         lengths: The tokens in each window.
         mask: Says from the input which tokens are replaced.
-        predictors: Each maps the activations at `reads` to those that are put at `writes`.
+        predictors: Each is given the activations at `reads` and at `writes`, and yields predictions of the latter.
         writes: By default, the place that is read.
     """
     writes = writes or reads.place
-    # The rows are the model's own activations, zeros, and each predictor. The columns are cross-entropy and KL.
-    sums = np.zeros((2 + len(predictors), 2))
+    sums = []  # for each pass: the cross-entropy and KL with the model's own activations, zeros, and each prediction
     counts = np.zeros(2)
     with tqdm(total=len(token_ids), desc="Splicing", unit="tok", unit_scale=True, delay=2, leave=False) as bar:
         for tokens, is_text in _passes(model, reads, token_ids, lengths):
@@ -54,18 +56,20 @@ def spliced_losses(
             is_replaced = is_text & mask.keeps(x)
             has_next_token = np.pad(is_text[:, 1:], ((0, 0), (0, 1)))
             is_counted = np.stack([is_replaced & has_next_token, is_replaced])
-            for row, predict in enumerate([None, np.zeros_like, *predictors]):
-                logits = clean
-                if predict:
-                    changed = np.array(own)
-                    changed[is_replaced] = predict(x[is_replaced])
-                    (logits,) = model.run(tokens, [LOGITS], [Replacement(writes.layer, changed, writes.site)])
-                sums[row] += np.asarray(_losses(clean, logits, tokens.ids), np.float64).sum((1, 2), where=is_counted)
+            target = np.asarray(own)[is_replaced]
+            predictions = (each for predict in predictors for each in predict(x[is_replaced], target))
+            losses = [_losses(clean, clean, tokens.ids)]
+            for prediction in itertools.chain([np.zeros_like(target)], predictions):
+                changed = np.array(own)
+                changed[is_replaced] = prediction
+                (logits,) = model.run(tokens, [LOGITS], [Replacement(writes.layer, changed, writes.site)])
+                losses.append(np.asarray(_losses(clean, logits, tokens.ids)))
+            sums.append(np.array(losses, np.float64).sum((2, 3), where=is_counted))
             counts += is_counted.sum((1, 2))
             bar.update(int(is_text.sum()))
     if not counts.all():
         raise BsfError("No window has two tokens, so there is no prediction to score.")
-    (clean_loss, _), (zeros_loss, _), *spliced = (sums / counts).tolist()
+    (clean_loss, _), (zeros_loss, _), *spliced = (np.sum(sums, axis=0) / counts).tolist()
     return [
         {
             "clean_loss": clean_loss,

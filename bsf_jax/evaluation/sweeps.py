@@ -40,7 +40,10 @@ def evaluate_sweeps(
 
     results = [evaluate(dictionaries) for dictionaries in sites]
     rows = []
-    for result, site_name in zip(results, _site_names(sites), strict=True):
+    firsts = [next(iter(dictionaries.values())) for dictionaries in sites]
+    models = {(first.site.model, first.site.revision) for first in firsts if first.site}
+    for result, first in zip(results, firsts, strict=True):
+        site_name = _site_name(first, with_model=len(models) > 1)
         for row in result["dictionaries"]:
             name = row["name"]
             run = name if name in names else to_path(name).name
@@ -83,16 +86,8 @@ def _data_path(dictionary: Dictionary) -> str:
     return dictionary.config.get("data", {}).get("path", "")
 
 
-def _site_names(sites: Sequence[Mapping[str, Dictionary]]) -> list[str]:
-    """Returns a short name for each group's site, such as "residual 6". It names the model only if models differ."""
-    firsts = [next(iter(dictionaries.values())) for dictionaries in sites]
-    models = {(first.site.model, first.site.revision) for first in firsts if first.site}
-    names = []
-    for first in firsts:
-        if not first.site:
-            names.append(_data_path(first) or f"width {first.frames.shape[2]}")
-        elif len(models) > 1:
-            names.append(first.site.describe())
-        else:
-            names.append(f"{first.site.kind} {first.site.layer}")
-    return names
+def _site_name(dictionary: Dictionary, with_model: bool) -> str:
+    """Returns a short name for what a dictionary reads, such as "residual 6"."""
+    if not dictionary.site:
+        return _data_path(dictionary) or f"width {dictionary.frames.shape[2]}"
+    return dictionary.site.describe() if with_model else f"{dictionary.site.kind} {dictionary.site.layer}"

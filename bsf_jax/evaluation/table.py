@@ -1,8 +1,8 @@
 """Measures the reconstruction and sparsity of several dictionaries, all on the same held-out tokens."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -19,19 +19,27 @@ from bsf_jax.evaluation.splice import spliced_losses
 _log = logging.getLogger(__name__)
 
 
-class _Entry(NamedTuple):
-    """One entry of the table: a dictionary, with its own codes or with those codes refitted by least squares."""
+class Scorer:
+    """Scores one dictionary's own codes, and if `refit`, also those codes refitted by least squares."""
 
-    name: str
-    dictionary: Dictionary
-    encoder: MeshEncoder
-    is_refitted: bool
+    def __init__(self, dictionary: Dictionary, refit: bool, batch_size: int):
+        self._dictionary = dictionary
+        self._encode = MeshEncoder(dictionary, batch_size)
+        self.tallies = {is_refitted: Tally(dictionary) for is_refitted in sorted({False, refit})}
 
-    def codes(self, x: Float[np.ndarray, "N d"]) -> Codes:
-        return self.dictionary.refit(x, self.encoder(x)) if self.is_refitted else self.encoder(x)
+    def add(self, x: Float[np.ndarray, "N d"], target: Float[np.ndarray, "N d"] | None = None) -> None:
+        """Tallies a batch of raw activations. The target is by default the input."""
+        target = x if target is None else target
+        for tally, codes in zip(self.tallies.values(), self._codes(x, target), strict=True):
+            tally.add(target, codes)
 
-    def predict(self, x: Float[np.ndarray, "N d"]) -> Float[np.ndarray, "N d"]:
-        return self.dictionary.decode(self.codes(x))
+    def predict(self, x: Float[np.ndarray, "N d"], target: Float[np.ndarray, "N d"]) -> Iterator[np.ndarray]:
+        """Yields the prediction of the target for each tally."""
+        return map(self._dictionary.decode, self._codes(x, target))
+
+    def _codes(self, x: Float[np.ndarray, "N d"], target: Float[np.ndarray, "N d"]) -> list[Codes]:
+        codes = self._encode(x)
+        return [self._dictionary.refit(target, codes) if is_refitted else codes for is_refitted in self.tallies]
 
 
 def evaluate(
@@ -62,36 +70,29 @@ def evaluate(
     text = split.source.text
     model = (text.model or model_of(text.site, request)) if text and splice_tokens else None
 
-    choices = [False, True] if refit else [False]
-    entries = []
-    duplicates = {}
-    for name, dictionary in dictionaries.items():
-        encoder = MeshEncoder(dictionary, batch_size)
-        entries += [_Entry(name, dictionary, encoder, is_refitted) for is_refitted in choices]
-        duplicates[name] = duplicate_share(dictionary, fastest_device())
-    tallies = [Tally(entry.dictionary) for entry in entries]
+    scorers = [Scorer(dictionary, refit, batch_size) for dictionary in dictionaries.values()]
     for x in read_sample(split.source, chunks, mask, "Evaluating"):
-        for entry, tally in zip(entries, tallies, strict=True):
-            codes = entry.codes(x)
-            tally.add(x, entry.dictionary.decode(codes), codes)
+        for scorer in scorers:
+            scorer.add(x)
     table = []
-    for (name, dictionary, _, is_refitted), tally in zip(entries, tallies, strict=True):
+    for (name, dictionary), scorer in zip(dictionaries.items(), scorers, strict=True):
         blocks, size, _ = dictionary.frames.shape
-        heading = {"name": name, "kind": dictionary.kind, "refitted": is_refitted, "blocks": blocks, "block_size": size}
-        table.append(heading | tally.metrics(distortion) | {"duplicates": duplicates[name]})
+        about = {"name": name, "kind": dictionary.kind, "blocks": blocks, "block_size": size}
+        about["duplicates"] = duplicate_share(dictionary, fastest_device())
+        table += [about | {"refitted": key} | tally.metrics(distortion) for key, tally in scorer.tallies.items()]
     result = {
         "tokens": int(lengths.sum()),
-        "masked": 1 - tallies[0].tokens / int(lengths.sum()),
+        "masked": 1 - scorers[0].tallies[False].tokens / int(lengths.sum()),
         "distortion": distortion,
         "held_out": not unchecked,
         "training_data_unknown": unchecked,
     }
 
-    writes = entries[0].dictionary.writes  # `open_unseen` has checked that all are of one site
+    writes = dictionary.writes  # `open_unseen` has checked that all are of one site
     if text and writes and model and model.predicts:
         count = np.searchsorted(lengths.cumsum(), splice_tokens) + 1
         token_ids = text.read(chunks[:count], "token_ids")
-        predictors = [entry.predict for entry in entries]
+        predictors = [scorer.predict for scorer in scorers]
         losses = spliced_losses(model, text.site, token_ids, lengths[:count], mask, predictors, writes.place)
         table = [row | loss for row, loss in zip(table, losses, strict=True)]
         result["spliced_tokens"] = len(token_ids)

@@ -6,7 +6,7 @@ A site is the residual stream that leaves a layer, or exactly what the layer's M
 import re
 
 from bsf_jax.errors import BsfError
-from bsf_jax.exchange.model_names import WITH_NORMS_AFTER_SUBLAYERS, WITH_PLAIN_SUBLAYERS, hub_name, is_among
+from bsf_jax.exchange.model_names import WITH_NORMS_AFTER_SUBLAYERS, WITH_PLAIN_SUBLAYERS, hub_name, is_in_family
 from bsf_jax.formats.site import Site
 from bsf_jax.place import place_of_hook
 
@@ -54,11 +54,11 @@ def not_a_site(place: str) -> BsfError:
 
 
 def _kind_of_sublayer(hook: str, part: str, model: str) -> str | None:
-    if part == "post_attention_layernorm" and is_among(WITH_NORMS_AFTER_SUBLAYERS, model):
+    if part == "post_attention_layernorm" and is_in_family(WITH_NORMS_AFTER_SUBLAYERS, model):
         return "attention"  # in other models, the norm of this name comes before the MLP
     sublayer = part.removesuffix(".hook_out")
     if sublayer not in _KIND_OF_SUBLAYER:
         raise not_a_site(hook)
-    if is_among(WITH_NORMS_AFTER_SUBLAYERS, model):
+    if is_in_family(WITH_NORMS_AFTER_SUBLAYERS, model):
         raise not_a_site(f"{hook}, before the norm that {model} applies to it")
-    return _KIND_OF_SUBLAYER[sublayer] if is_among(WITH_PLAIN_SUBLAYERS, model) else None
+    return _KIND_OF_SUBLAYER[sublayer] if is_in_family(WITH_PLAIN_SUBLAYERS, model) else None

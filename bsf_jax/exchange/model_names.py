@@ -56,7 +56,7 @@ _HUB_NAMES = {
     r"tiny-stories-1l-21m": "roneneldan/TinyStories-1Layer-21M",
     r"tiny-stories-2l-33m": "roneneldan/TinyStories-2Layers-33M",
 }
-# How the names of some families of models begin, for `is_among`. TransformerLens never centres a model with RMSNorm.
+# How the names of some families of models begin. TransformerLens never centres a model with RMSNorm.
 WITH_RMS_NORM = r"(meta-|code)?llama|(med)?gemma|qwen|qwq|mi[sx]tral|gpt-oss|phi-[34]|yi-|deepseek|olmo(e|-[23]-)"
 # The MLP's and attention's outputs go through a norm before they are added to the stream, or are added as they are.
 WITH_NORMS_AFTER_SUBLAYERS = r"gemma-[234]n?-|medgemma|olmo-[23]-"
@@ -79,6 +79,6 @@ def check_owner(site: Site) -> None:
         raise BsfError(f"The dictionary names its model only as {site.model!r}. Give --model: OWNER/NAME, or a folder.")
 
 
-def is_among(families: str, name: str) -> bool:
+def is_in_family(families: str, name: str) -> bool:
     """Returns whether a model's name, without its owner, begins as the pattern says."""
     return bool(re.match(families, name.rstrip("/").rpartition("/")[2].lower()))

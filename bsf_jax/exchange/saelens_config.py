@@ -7,7 +7,7 @@ from typing import Any
 
 from bsf_jax.errors import BsfError
 from bsf_jax.exchange.hooks import site_of_hook
-from bsf_jax.exchange.model_names import WITH_RMS_NORM, is_among
+from bsf_jax.exchange.model_names import WITH_RMS_NORM, is_in_family
 from bsf_jax.exchange.weights import check_options
 from bsf_jax.formats import files
 from bsf_jax.formats.site import Site, delimiters_in
@@ -129,7 +129,7 @@ def is_centred(folder: str, options: dict[str, Any]) -> bool:
     # Up to version 2, which wrote `hook_point`, the trainer kept TransformerLens's default, and that is to centre.
     is_from_early_trainer = {"hook_point", "l1_coefficient", "model_name"} <= options.keys()
     is_asked = _loading(options).get("center_writing_weights", is_from_early_trainer)
-    return bool(is_asked) and not is_among(WITH_RMS_NORM, options.get("model_name") or "")
+    return bool(is_asked) and not is_in_family(WITH_RMS_NORM, options.get("model_name") or "")
 
 
 def site(options: dict[str, Any]) -> Site | None:

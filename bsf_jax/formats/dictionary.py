@@ -13,6 +13,7 @@ import numpy as np
 
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
+from bsf_jax.formats.earlier_releases import with_compute_dtype
 from bsf_jax.formats.normalization import Normalization
 from bsf_jax.formats.site import Site
 from bsf_jax.formats.tensor_header import serialize
@@ -197,7 +198,7 @@ def find_export(path: Path) -> Path | None:
 
 
 def read_dictionary(folder: Path) -> DictionaryRecord:
-    """Reads the files that `write_dictionary` wrote, in this release or an earlier one."""
+    """Reads a dictionary's files, from this release or an earlier one."""
     if not (folder / HEADER).exists():
         raise BsfError(f"{folder} has no {HEADER}. A run that has finished leaves one in its `export` folder.")
     header = files.read_versioned(folder / HEADER, FORMAT_VERSION)
@@ -207,11 +208,15 @@ def read_dictionary(folder: Path) -> DictionaryRecord:
     if not (isinstance(rule, dict) and rule.items() <= _rule_header(KINDS[kind].rule).items()):
         raise BsfError(f"{folder} holds a dictionary with the rule {rule}, which is not the rule of the kind {kind}.")
     tensors: dict[str, Any] = files.read_tensors(folder / TENSORS, *_tensor_shapes(KINDS[kind]))
+    try:
+        site = None if header.get("layer") is None else Site.from_header(with_compute_dtype(header))
+    except KeyError as error:
+        raise BsfError(f"The dictionary in {folder} has no {error}.") from None
     max_norm = np.float32(header.get("max_norm") or np.inf)
     record = DictionaryRecord(
         normalization=Normalization(tensors.pop("mean"), tensors.pop("scale"), max_norm),
         k=header.get("k"),
-        site=_site_in(header, folder),
+        site=site,
         kind=kind,
         trained_on=TrainedOn.read(folder),
         **{name: header.get(name, {}) for name in ("config", "metrics", "data")},
@@ -224,16 +229,6 @@ def read_dictionary(folder: Path) -> DictionaryRecord:
 def _rule_header(rule: Rule) -> dict[str, Any]:
     """Returns a rule as JSON, where null stands for no floor."""
     return rule._asdict() | {"floor": rule.floor if np.isfinite(rule.floor) else None}
-
-
-def _site_in(header: dict[str, Any], folder: Path) -> Site | None:
-    if header.get("layer") is None:
-        return None
-    dtype = {"compute_dtype": header.get("data", {}).get("compute_dtype")}  # where the first release wrote it
-    try:
-        return Site.from_header(dtype | header)
-    except KeyError as error:
-        raise BsfError(f"The dictionary in {folder} has no {error}.") from None
 
 
 def _tensor_shapes(kind: Kind, frames: tuple[int, ...] = (0, 0, 0)) -> dict[str, tuple[int, ...]]:

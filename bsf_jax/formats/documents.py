@@ -6,7 +6,6 @@ Each line is compressed alone. The file is ordinary gzip, and with its index any
 import concurrent.futures
 import dataclasses
 import gzip
-import itertools
 import json
 import zlib
 from collections.abc import Iterable, Iterator
@@ -18,6 +17,7 @@ from jaxtyping import Int
 
 from bsf_jax.errors import Damaged
 from bsf_jax.formats import files, paths, tensor_header
+from bsf_jax.formats.earlier_releases import lines_without_index
 from bsf_jax.formats.windows import edges_of
 
 DOCUMENTS = "documents.jsonl.gz"
@@ -85,10 +85,8 @@ def read_all(folder: Path) -> Iterator[StoredDocument]:
 
 def read_packed(folder: Path, ids: Int[np.ndarray, " n"]) -> Iterator[bytes]:
     """Yields some documents, as `pack` gives them. `ids` must rise."""
-    if not (folder / INDEX).exists():  # the first release wrote none
-        wanted = set(ids.tolist())
-        lines = itertools.islice(_lines(folder), int(ids.max(initial=-1)) + 1)
-        yield from (_compress(line) for number, line in enumerate(lines) if number in wanted)
+    if not (folder / INDEX).exists():
+        yield from map(_compress, lines_without_index(_lines(folder), ids))
         return
     edges = files.read_tensors(folder / INDEX, "edges")["edges"]
 

@@ -95,21 +95,13 @@ class Site:
 
     def to_header(self) -> dict[str, Any]:
         """Returns the keys that stand for this site in a file's header. `kind` is written as `site`."""
-        header: dict[str, Any] = {
-            "model": self.model,
-            "revision": self.revision,
-            "layer": self.layer,
-            "site": self.kind,
-            "context_length": self.context_length,
-            "compute_dtype": self.compute_dtype,
-            "fingerprint": self.fingerprint,
-        }
+        header = {"site" if name == "kind" else name: value for name, value in vars(self).items()}
         if isinstance(self.delimiters, Delimiters):
-            header["delimiters"] = {"opening": list(self.delimiters.opening), "closing": list(self.delimiters.closing)}
-        elif self.delimiters is None:
-            header["delimiters"] = None
-        if self.branch:
-            header["branch"] = self.branch
+            header["delimiters"] = {name: list(ids) for name, ids in self.delimiters._asdict().items()}
+        elif self.delimiters == UNRECORDED:
+            del header["delimiters"]
+        if not self.branch:
+            del header["branch"]
         return header
 
     def identity(self) -> dict[str, Any]:

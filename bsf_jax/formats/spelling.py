@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 from jaxtyping import Int
 
-from bsf_jax.formats.alignment import Aligner
+from bsf_jax.formats.alignment import find_token_lengths
 from bsf_jax.formats.documents import StoredDocument
 from bsf_jax.formats.windows import edges_of
 
@@ -30,7 +30,6 @@ class Spelling:
         cls, documents: Iterable[tuple[StoredDocument, Int[np.ndarray, " tokens"]]], vocabulary: Sequence[str]
     ) -> Self:
         """Spells documents, one after another. Each comes with the ids of its tokens, or of its first tokens."""
-        aligner = Aligner(vocabulary)
         numbers: dict[str, int] = {}
         ids = [np.empty(0, np.int32)]
         for (document, lengths), token_ids in documents:
@@ -38,7 +37,7 @@ class Spelling:
                 pieces = [vocabulary[token] for token in token_ids.tolist()]
             else:
                 if lengths is None:
-                    lengths = aligner.token_lengths(document.text, token_ids.tolist())
+                    lengths = find_token_lengths(document.text, token_ids.tolist(), vocabulary)
                 spans = itertools.pairwise(edges_of(lengths[: len(token_ids)]).tolist())
                 pieces = [document.text[start:stop] for start, stop in spans]
             ids.append(np.array([numbers.setdefault(piece, len(numbers)) for piece in pieces], np.int32))

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import scipy
 
-from bsf_jax.analysis import cluster, document_domains, domain_enrichment, load_codes
+from bsf_jax.analysis import cluster, document_domains, load_codes
+from bsf_jax.analysis.measures.domains import domain_enrichment
 from bsf_jax.errors import BsfError
 from tests.helpers import random_dictionary
 from tests.planted_text import planted_text
@@ -15,9 +16,9 @@ def test_planted_domains_are_enriched_and_random_blocks_are_not():
     labels = document_domains(planted)
     assert labels[:2] == ["law", "art"] and labels == labels[:3] * 20
     found, null = (domain_enrichment(each, labels) for each in (planted.dictionary, random_dictionary(num_blocks=60)))
-    assert found.enrichment == pytest.approx(59 / 19, rel=0.02) and found.p_value == 0.001
-    assert null.shuffled[0] < null.enrichment < null.shuffled[1]
-    assert scipy.stats.binomtest(round(null.agreement * 600), 600, null.chance).pvalue > 0.01
+    assert found["enrichment"] == pytest.approx(59 / 19, rel=0.02) and found["p_value"] == 0.001
+    assert null["shuffled"][0] < null["enrichment"] < null["shuffled"][1]
+    assert scipy.stats.binomtest(round(null["agreement"] * 600), 600, null["chance"]).pvalue > 0.01
     with pytest.raises(BsfError, match="too few"):
         domain_enrichment(planted.dictionary, document_domains(planted, "topic"))
 

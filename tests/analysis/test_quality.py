@@ -50,7 +50,7 @@ def test_metrics_of_a_source_with_a_known_answer():
     )
     codes = Codes(rng.integers(0, 2, (40000, 1)), rng.standard_normal((40000, 1, 2)) * [2, 1])
     x = dictionary.decode(codes) + rng.standard_normal((40000, 12)) * np.repeat([0, 0.5], [4, 8])
-    (tally := Tally(dictionary)).add(x, dictionary.decode(codes), codes)
+    (tally := Tally(dictionary)).add(x, codes)
     metrics = tally.metrics(distortion=1 / 7)  # a level of 0.1, on each of ten axes
     expected = {"support": math.log2(3), "codes": math.log2(40 * 10) / 2, "residual": 4 * math.log2(2.5)}
     assert metrics["description_parts"] == pytest.approx(expected | {"dictionary": 60 * 16e-8}, rel=0.01)

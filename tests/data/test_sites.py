@@ -75,7 +75,9 @@ def test_the_spliced_loss_at_a_sublayer(tiny_gpt2, site):
 
     mask = Normalization(np.zeros(32, np.float32), np.float32(1), np.float32(np.inf))
     where = Site("", "", 1, 16, kind=site)
-    (found,) = spliced_losses(lm.load(tiny_gpt2[0]), where, ids[:, 1:].ravel(), np.full(3, 15), mask, [lambda x: 3 * x])
+    (found,) = spliced_losses(
+        lm.load(tiny_gpt2[0]), where, ids[:, 1:].ravel(), np.full(3, 15), mask, [lambda x, _: [3 * x]]
+    )
     assert found["loss_rise"] == pytest.approx(loss(3) - loss(1), abs=1e-5)
     assert found["recovered"] == pytest.approx((loss(0) - loss(3)) / (loss(0) - loss(1)), rel=1e-2)
 

@@ -12,7 +12,7 @@ from bsf_jax.data.stream import TextStream
 from bsf_jax.encoding.request import Request
 from bsf_jax.errors import BsfError
 from bsf_jax.evaluation.splice import spliced_losses
-from bsf_jax.evaluation.table import evaluate
+from bsf_jax.evaluation.table import Scorer, evaluate
 from bsf_jax.exchange.saelens_export import saelens_files
 from bsf_jax.formats.files import add_files
 from bsf_jax.formats.normalization import Normalization
@@ -34,6 +34,22 @@ def test_it_takes_the_runs_held_out_tokens_at_any_batch_size(run, trained, store
             other.pop(key) for key in ("name", "kind", "refitted")
         ]
         assert one == pytest.approx(other, rel=1e-5)
+
+
+def test_a_target_is_scored_and_refitted_from_one_encoding_of_the_input(monkeypatch):
+    dictionary = random_dictionary(k=2)
+    x, target = np.random.default_rng(0).standard_normal((2, 50, 12), np.float32)
+    encoded = []
+    monkeypatch.setattr(
+        "bsf_jax.evaluation.table.MeshEncoder", lambda *_: lambda x: encoded.append(x) or dictionary.encode(x)
+    )
+    scorer = Scorer(dictionary, refit=True, batch_size=64)
+    scorer.add(x, target)
+    assert len(encoded) == 1
+    own = dictionary.encode(x)
+    for tally, codes in zip(scorer.tallies.values(), (own, dictionary.refit(target, own)), strict=True):
+        expected = np.square(target - dictionary.decode(codes)).mean(0).sum() / target.var(0).sum()
+        assert tally.metrics()["fvu"] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +113,7 @@ def test_a_splice_reads_one_place_and_writes_another(tiny_gpt2):
     mask = Normalization(np.zeros(32, np.float32), np.float32(1), np.float32(np.inf))
     windows = ids[:, 1:].ravel(), np.full(3, 15)
     (found,) = spliced_losses(
-        lm.load(folder), Site("", "", 0, 16), *windows, mask, [lambda x: 20 * x], lm.Place(1, "mlp")
+        lm.load(folder), Site("", "", 0, 16), *windows, mask, [lambda x, _: [20 * x]], lm.Place(1, "mlp")
     )
     assert abs(found["loss_rise"]) > 1e-3
     assert found["clean_loss"] + found["loss_rise"] == pytest.approx(expected, abs=1e-5)

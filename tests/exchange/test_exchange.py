@@ -48,7 +48,7 @@ def test_the_exported_program_gets_our_loss_in_saelens(run, tiny_gpt2, tmp_path,
         ids,
         np.array([len(ids)]),
         dictionary.normalization,
-        [lambda x: dictionary.decode(dictionary.encode(x))],
+        [lambda x, _: [dictionary.decode(dictionary.encode(x))]],
     )
     is_counted = norms[1:-1] <= limit
     assert not is_counted.all()

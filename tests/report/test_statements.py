@@ -40,7 +40,7 @@ def test_the_baseline_is_compared_only_on_domains_from_the_same_source(page, pla
     visit(page, "metrics")
     by_documents, by_judge = page.locator(".clustering").all()
     sae = as_sae(planted)
-    enrichment = domain_enrichment(sae.dictionary, document_domains(sae)).enrichment
+    enrichment = domain_enrichment(sae.dictionary, document_domains(sae))["enrichment"]
     expect(by_documents.locator("tr", has_text="The baseline SAE")).to_contain_text(f"{enrichment:.2f}")
     expect(by_judge.locator("h3")).to_have_text("By domains model-labelled by judge")
     expect(by_judge.locator("tr")).to_have_count(2)

@@ -1,6 +1,5 @@
 """Gives blocks a domain, such as law or code, and measures whether blocks of one domain lie near each other."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,18 +21,6 @@ Labels = Sequence[str | None]  # each block's domain, or None if it has none
 _FEWEST_USES = 20
 _LEAST_PREFERENCE = 2.0  # a block's strength in its domain, over its strength elsewhere
 _SHUFFLES = 999
-
-
-@dataclasses.dataclass(frozen=True)
-class Enrichment:
-    """How much more often than chance a block's neighbours share its domain."""
-
-    labelled: int  # the number of blocks that have a domain
-    agreement: float  # the share of a block's nearest labelled neighbours that have its domain
-    chance: float  # that share, if neighbours were drawn at random
-    enrichment: float  # agreement over chance
-    shuffled: tuple[float, float]  # the range of 95% of the enrichments with the labels shuffled
-    p_value: float
 
 
 def document_domains(encoded: EncodedCorpus, field: str = "domain") -> list[str | None]:
@@ -78,7 +65,7 @@ def has_enough(labels: Labels) -> bool:
     return len(given) > 2 * NEIGHBOURS and 1 < len(set(given)) < len(given)
 
 
-def domain_enrichment(dictionary: Dictionary, labels: Labels, seed: int = 0, device: Device = NUMPY) -> Enrichment:
+def domain_enrichment(dictionary: Dictionary, labels: Labels, seed: int = 0, device: Device = NUMPY) -> dict[str, Any]:
     """Measures how often a block's ten nearest labelled neighbours share its domain, against shuffled labels.
 
     Args:
@@ -86,6 +73,9 @@ def domain_enrichment(dictionary: Dictionary, labels: Labels, seed: int = 0, dev
         labels: Each block's domain, or None.
         seed: Seeds the shuffles.
         device: Where the search for neighbours runs.
+
+    Returns:
+        The figures that `bsf_jax.report.columns.CLUSTERING` explains, and the enrichment's `p_value`.
     """
     blocks = np.flatnonzero([bool(label) for label in labels])
     _, domains, counts = np.unique([label for label in labels if label], return_inverse=True, return_counts=True)
@@ -103,9 +93,14 @@ def domain_enrichment(dictionary: Dictionary, labels: Labels, seed: int = 0, dev
     agreement = agreement_of(domains)
     shuffled = np.array([agreement_of(rng.permutation(domains)) for _ in range(_SHUFFLES)])
     chance = float((counts * (counts - 1)).sum() / (len(blocks) * (len(blocks) - 1)))
-    low, high = (np.quantile(shuffled, [0.025, 0.975]) / chance).tolist()
-    p_value = float(1 + (shuffled >= agreement).sum()) / (1 + _SHUFFLES)
-    return Enrichment(len(blocks), agreement, chance, agreement / chance, (low, high), p_value)
+    return {
+        "labelled": len(blocks),
+        "agreement": agreement,
+        "chance": chance,
+        "enrichment": agreement / chance,
+        "shuffled": (np.quantile(shuffled, [0.025, 0.975]) / chance).tolist(),
+        "p_value": float(1 + (shuffled >= agreement).sum()) / (1 + _SHUFFLES),
+    }
 
 
 def cluster(encoded: EncodedCorpus, labels: Labels, device: Device = NUMPY) -> dict[str, Any]:
@@ -117,18 +112,18 @@ def cluster(encoded: EncodedCorpus, labels: Labels, device: Device = NUMPY) -> d
         device: Where the search for neighbours runs.
 
     Returns:
-        The fields of `Enrichment`, and `over_training`: pairs of tokens trained on and the enrichment then.
+        The figures of `domain_enrichment`, and `over_training`: pairs of tokens trained on and the enrichment then.
     """
     dictionary = encoded.dictionary
     final = domain_enrichment(dictionary, labels, device=device)
-    history = {dictionary.metrics["tokens"]: final.enrichment} if "tokens" in dictionary.metrics else {}
+    history = {dictionary.metrics["tokens"]: final["enrichment"]} if "tokens" in dictionary.metrics else {}
     steps = filter(str.isdigit, paths.names_in(encoded.run / "snapshots")) if encoded.run else ()
     for step in steps:
         snapshot = load_dictionary(f"{encoded.run}/snapshots/{step}")
         is_same_run = all(snapshot.config[part] == dictionary.config[part] for part in ("seed", "model", "train"))
         if is_same_run:  # the workdir may have been used again since
-            history[snapshot.metrics["tokens"]] = domain_enrichment(snapshot, labels, device=device).enrichment
-    return vars(final) | {"over_training": sorted(history.items())}
+            history[snapshot.metrics["tokens"]] = domain_enrichment(snapshot, labels, device=device)["enrichment"]
+    return final | {"over_training": sorted(history.items())}
 
 
 def domain_of(document: Document, field: str = "domain") -> str:

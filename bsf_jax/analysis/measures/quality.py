@@ -31,9 +31,8 @@ class Fvu:
     target_squares: float = 0.0
     error_squares: float = 0.0
 
-    def add(self, target: Float[np.ndarray, "N d"], prediction: Float[np.ndarray, "N d"]) -> None:
-        """Adds a batch. Leave out masked tokens first."""
-        errors = target - prediction
+    def add(self, target: Float[np.ndarray, "N d"], errors: Float[np.ndarray, "N d"]) -> None:
+        """Adds a batch of targets, and what the prediction misses of them."""
         self.tokens += len(target)
         self.target_sum += target.sum(0, dtype=np.float64)
         self.target_squares += np.einsum("nd,nd->", target, target, dtype=np.float64)
@@ -54,7 +53,7 @@ class Fvu:
 class Tally:
     """Collects sums over batches of tokens, and turns them into metrics. The batch size does not change the result.
 
-    The sums are in the dictionary's normalised space.
+    The sums are in the normalised space of the dictionary's output.
     """
 
     def __init__(self, dictionary: Dictionary):
@@ -73,12 +72,12 @@ class Tally:
         """The number of tokens so far."""
         return self._fvu.tokens
 
-    def add(self, target: Float[np.ndarray, "N d"], prediction: Float[np.ndarray, "N d"], codes: Codes) -> None:
-        """Adds a batch of raw activations, and the prediction that its codes give. Leave out masked tokens first."""
-        target = self.dictionary.normalization.apply(target.astype(np.float32))
-        prediction = self.dictionary.normalization.apply(prediction)
-        self._fvu.add(target, prediction)
-        residual = target - prediction
+    def add(self, target: Float[np.ndarray, "N d"], codes: Codes) -> None:
+        """Adds a batch of codes, and the raw activations that they should predict. Leave out masked tokens first."""
+        normalise = self.dictionary.output_normalization.apply
+        target = normalise(target.astype(np.float32))
+        residual = target - normalise(self.dictionary.decode(codes))
+        self._fvu.add(target, residual)
         self._residual_sum += residual.sum(0, dtype=np.float64)
         self._residual_outer += residual.T @ residual
 

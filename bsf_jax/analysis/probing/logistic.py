@@ -93,7 +93,7 @@ def fit_dense(x: Float[np.ndarray, "N d"], y: Int[np.ndarray, " N"], in_validati
             if validation_auroc < best_auroc - _CLEARLY_WORSE:
                 break
             if validation_auroc > best_auroc:
-                best_auroc = validation_auroc
+                best_auroc = float(validation_auroc)
                 best_penalty = penalty
     return _fit_quietly(model.set_params(C=1 / (best_penalty * len(y))), x, y)
 
