@@ -1,5 +1,6 @@
 """The PyTorch module against NumPy, and splicing against a plain hook on one sequence at a time."""
 
+import copy
 import dataclasses
 
 import numpy as np
@@ -383,3 +384,14 @@ def test_a_model_that_lacks_the_site_is_refused(model):
     unplaced = load_module(dataclasses.replace(random_dictionary(), site=None))
     with pytest.raises(BsfError, match="does not say where"), spliced(model[0], unplaced):
         pass
+
+
+@pytest.mark.parametrize(
+    ("trained", "loaded", "is_named"),
+    [("float32", torch.float16, True), ("float32", torch.float32, False), ("bfloat16", torch.bfloat16, False)],
+)
+def test_a_model_in_a_coarser_type_than_in_training_is_named(model, trained, loaded, is_named, caplog):
+    dictionary = dictionary_at("residual")
+    dictionary = dataclasses.replace(dictionary, site=dataclasses.replace(dictionary.site, compute_dtype=trained))
+    with spliced(copy.deepcopy(model[0]).to(loaded), load_module(dictionary)):
+        assert ('dtype="float32"' in caplog.text) == is_named

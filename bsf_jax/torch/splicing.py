@@ -97,6 +97,11 @@ def _checked_sites(model: Any, module: DictionaryModule) -> tuple[Site, Site]:
         )
     if not site.matches(dataclasses.replace(site, model=model.name_or_path, revision="")):
         _log.warning(f"The dictionary was trained on {site.model}, and this model is {model.name_or_path}.")
+    if site.compute_dtype == "float32" and model.dtype.itemsize < 4:
+        _log.warning(
+            f"The dictionary was trained on a model in float32, and this one is in {model.dtype}. Rounding can "
+            'outweigh the effect of an edit. To rule that out, load the model with dtype="float32".'
+        )
     return site, module.writes
 
 
