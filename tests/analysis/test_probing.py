@@ -112,7 +112,10 @@ def test_auroc_and_its_interval_over_documents():
 def test_noise_alone_has_no_tilt():
     rng = np.random.default_rng(0)
     halves = [[(rng.standard_normal((60, 4)) + 5 * np.eye(4)[0], np.arange(60) < 20) for _ in "ab"] for _ in range(200)]
-    assert abs(np.mean([measure_tilt(*pair).epsilon for pair in halves])) < 0.01
+    tilts = [measure_tilt(*pair) for pair in halves]
+    assert abs(np.mean([tilt.epsilon for tilt in tilts])) < 0.01
+    assert np.mean([tilt.standard_error for tilt in tilts]) == pytest.approx(np.sqrt(1 / 20 + 1 / 40) / 5, rel=0.1)
+    assert np.mean([tilt.advantage is not None for tilt in tilts]) < 0.1
 
 
 def test_nothing_on_the_test_side_changes_the_probe(latched, comparison):

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 _FEWEST_OF_A_CLASS = 10
+_STANDARD_ERRORS_OF_A_TILT = 2  # noise alone gives a smaller tilt 39 times in 40
 
 LabelledCodes = tuple[Float[np.ndarray, "n b"], Bool[np.ndarray, " n"]]  # one block's codes, and which are positive
 
@@ -22,6 +23,7 @@ class Tilt(NamedTuple):
         fitted_size: How far the positive class lies along `direction` on the training split, in the codes' units.
         epsilon: The tangent of the tilt's angle, on the test split.
         q: The share of the block's test tokens that are positive.
+        standard_error: That of `epsilon`, if the test tokens are independent.
     """
 
     claim: Float[np.ndarray, " b"]
@@ -29,6 +31,7 @@ class Tilt(NamedTuple):
     fitted_size: float
     epsilon: float
     q: float
+    standard_error: float
 
     @property
     def degrees(self) -> float:
@@ -39,9 +42,10 @@ class Tilt(NamedTuple):
     def advantage(self) -> float | None:
         """The predicted gain in signal to noise over an SAE's latent that absorbs the tilt.
 
-        It is None if the test split shows no tilt in the direction that the training split found.
+        It is None if the tilt cannot be told from zero, since it would then be largest for noise.
         """
-        return 1 / (self.q * self.epsilon) if self.epsilon > 0 else None
+        is_tilted = self.epsilon > _STANDARD_ERRORS_OF_A_TILT * self.standard_error
+        return 1 / (self.q * self.epsilon) if is_tilted else None
 
 
 def measure_tilt(fitting: LabelledCodes, measuring: LabelledCodes) -> Tilt | None:
@@ -72,9 +76,12 @@ def measure_tilt(fitting: LabelledCodes, measuring: LabelledCodes) -> Tilt | Non
     direction = sideways / size
 
     test_negative, test_positive = _class_means(*measuring)
-    epsilon = (test_positive - test_negative) @ direction / abs(test_positive @ claim)
-    _, test_is_positive = measuring
-    return Tilt(claim, direction, size, float(epsilon), float(test_is_positive.mean()))
+    length = abs(test_positive @ claim)
+    epsilon = (test_positive - test_negative) @ direction / length
+    test_codes, test_is_positive = measuring
+    classes = (test_codes[rows] @ direction for rows in (test_is_positive, ~test_is_positive))
+    standard_error = np.sqrt(sum(along.var(ddof=1) / len(along) for along in classes)) / length
+    return Tilt(claim, direction, size, float(epsilon), float(test_is_positive.mean()), float(standard_error))
 
 
 def _class_means(

@@ -67,7 +67,7 @@ _COLUMNS = {
         "Advantage",
         ".0f",
         "How many times more signal to noise the block is predicted to have than an SAE's latent that "
-        "absorbs the tilt: 1 / (Positive * tan(Tilt)).",
+        "absorbs the tilt: 1 / (Positive * tan(Tilt)). It is empty if the tilt cannot be told from zero.",
     ),
     "weight_by_axis": ("Weight", ".0%", "How the probe's weight divides among the block's principal axes."),
     "energy_by_axis": ("Energy", ".0%", "How the block's energy divides among the same axes, main axis first."),
@@ -166,6 +166,8 @@ def _scores_table(comparison: Comparison, name: str) -> Table:
     if "by_class" in task:
         largest = max(row["test_tokens"] for row in task["by_class"]) / sizes["test"]
         notes.append(f"Always naming the largest class has an accuracy of {largest:.1%}.")
+    if "token_identity" not in task[metric.key]:
+        notes.append(f"token_identity is left out, since no test {example_noun(comparison)} is in the training data.")
     rows = []
     for probe, score in task[metric.key].items():
         with_interval = "{:.3f} ({:.3f} to {:.3f})".format(score, *task["intervals"][probe])
