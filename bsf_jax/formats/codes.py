@@ -89,7 +89,7 @@ class CodesFolder(ShardedFolder):
 
     def __init__(self, folder: Path):
         if not (folder / HEADER).exists():
-            raise BsfError(f"{folder} has no {HEADER}. `bsf encode` writes one.")
+            raise BsfError(f"{folder} has no {HEADER}. Give the folder that `bsf encode` writes, which is its --out.")
         self.folder = folder
         self.header = files.read_versioned(folder / HEADER, FORMAT_VERSION)
         self.num_shards = self.header["shards"]

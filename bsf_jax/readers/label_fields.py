@@ -27,7 +27,7 @@ class Fields(NamedTuple):
         group = f"value of {self.group!r}" if self.group else "prompt, or else each text,"
         return (
             f"The text is in {self.text!r}, and the labels are in {self.label!r}.{prompt} Each {group} is a group. "
-            "No field gives the split: a random half of the groups is held out."
+            "A random half of the groups is held out, and a file's own split is not used."
         )
 
 

@@ -384,7 +384,7 @@ def test_the_word_total_can_be_an_example(tmp_path):
 def test_the_fields_that_are_taken_are_said(tmp_path, caplog, record, said):
     with caplog.at_level(logging.INFO, "bsf_jax"):
         read(tmp_path, record)
-    assert said in caplog.text and "No field gives the split" in caplog.text
+    assert said in caplog.text and "own split is not used" in caplog.text
 
 
 @pytest.mark.parametrize(
