@@ -151,7 +151,9 @@ def test_it_works_by_keyboard(browse, report):
         page.keyboard.press("/")
         page.keyboard.type("war")
         expect(page.locator("#block h2")).to_have_text("Block 7")
-        for key in ("Enter", "ArrowDown", "Enter"):
+        page.keyboard.press("Enter")
+        expect(page.locator("#results > :first-child")).to_be_focused()
+        for key in ("ArrowDown", "Enter"):
             page.keyboard.press(key)
         expect(page.locator("#block h2")).to_have_text("Block 4")
         page.press("#codes", "n")
@@ -235,3 +237,12 @@ def test_the_command_takes_an_sae(run, browse, store, tmp_path):
         expect(page.locator("#top")).to_contain_text("70 blocks of 1")
         expect(page.locator("#codes")).to_contain_text("Strength")
         expect(page.locator(".effects dt")).to_have_text(["Promotes", "Suppresses"])
+
+
+def test_enter_reaches_the_list_before_the_figures_are_drawn(browse, report):
+    with browse(report) as page:
+        page.evaluate("() => { window.requestAnimationFrame = () => {} }")  # as on a machine that is slow to draw
+        page.keyboard.press("/")
+        page.keyboard.type("war")
+        page.keyboard.press("Enter")
+        expect(page.locator("#results > :first-child")).to_be_focused()

@@ -16,7 +16,7 @@ const box = byId("search");
 const panes = [document.scrollingElement, byId("side"), byId("listed"), byId("block")];
 const scrolled = new Map(); // how far the panes were scrolled at each step of the history, for Back and Forward
 let shown = {};
-let showing = null; // resolves when the latest view is shown
+let listing = null; // resolves when the latest list is shown, which is before the map and the block are drawn
 
 async function show() {
   const { tab, search = "" } = view();
@@ -41,7 +41,8 @@ async function show() {
 
 /** Shows the list, the map and the open block. While their parts are unpacked, a later view may overtake this one. */
 async function showBlocksTab(isOvertaken) {
-  const selection = await showList(isOvertaken);
+  listing = showList(isOvertaken);
+  const selection = await listing;
   if (isOvertaken()) return;
   const asked = view().block;
   const block = asked ? blockNamed(asked) : (selection.blocks[0] ?? null);
@@ -63,7 +64,7 @@ function showSample() {
 
 function adjust(changes) {
   record(changes);
-  showing = show();
+  show();
 }
 
 // One search is one step in the history, however many letters it has.
@@ -78,7 +79,7 @@ box.onkeydown = async (event) => {
   if (event.isComposing || (event.key !== "Enter" && event.key !== "ArrowDown")) return;
   event.preventDefault();
   if (view().tab !== "blocks") adjust({ tab: "blocks" });
-  await showing; // the list may still be that of an earlier letter
+  await listing; // the list may still be that of an earlier letter
   byId("results").firstElementChild?.focus();
 };
 addEventListener("keydown", (event) => {
@@ -88,11 +89,11 @@ addEventListener("keydown", (event) => {
 });
 addEventListener("hashchange", () => {
   isTyping = false;
-  showing = show();
+  show();
 });
 
 history.scrollRestoration = "manual";
 for (const holder of document.querySelectorAll("[data-plot]")) holder.replaceWith(shapePlot(JSON.parse(holder.dataset.plot)));
 document.querySelectorAll("figure.chart").forEach(addSaving);
 showSample();
-showing = show();
+show();
