@@ -123,6 +123,7 @@ def _read_file(path: Path, short_name: str, named: Fields) -> list[_Row]:
     sources = dict(_read_sources(path.parent)) if needs_sources else {}
 
     rows = []
+    ungrouped = []
     for line, values in by_line:
         record = Record(values, f"{path}, line {line}")
         text, marks, before = read(record, fields)
@@ -138,8 +139,15 @@ def _read_file(path: Path, short_name: str, named: Fields) -> list[_Row]:
         group = before[-1]["content"].strip() if before else text
         if fields.group and values.get(fields.group) not in (None, ""):
             group = str(values[fields.group]).strip().lower()
+        elif fields.group and text.strip():
+            ungrouped.append(line)
         answer = Answer(before, text, [], group, f"{short_name}:{line}")
         rows.append(_Row(answer, marks, read is label_records.read_whole_text, fields.label, record.where))
+    if ungrouped:
+        _log.warning(
+            f"{short_name}: {fields.group!r} is empty in {len(ungrouped):,} of {len(rows):,} rows, first on line "
+            f"{ungrouped[0]}. Those rows are grouped by their prompt, or else by their text."
+        )
     if suffix_of(path) in (*records.DELIMITED, *records.COLUMNAR):
         _refuse_summaries([row for row in rows if row.is_whole and row.answer.text])
     return rows

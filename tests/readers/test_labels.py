@@ -436,3 +436,9 @@ def test_errors_are_short(tmp_path, record, options):
     with pytest.raises(BsfError) as error:
         read(tmp_path, record, **options)
     assert len(str(error.value)) < 1500
+
+
+def test_rows_with_an_empty_group_are_counted(tmp_path, caplog):
+    labelled = table(tmp_path, "text,label,city\nWarm,1,Rome\nCold,0,\nWet,0,Rome\n", group_by="city")
+    assert [each.group for each in labelled.answers] == ["rome", "Cold", "rome"]
+    assert "'city' is empty in 1 of 3 rows, first on line 3" in caplog.text
