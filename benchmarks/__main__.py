@@ -24,7 +24,7 @@ from benchmarks import (
     step,
     whole_job,
 )
-from benchmarks.common import Shape
+from benchmarks.common import Shape, table
 from bsf_jax.cli.allocator import keep_freed_memory
 
 SUITES = {
@@ -60,17 +60,6 @@ SUITES |= {
 }
 NEED_TEXT = {"from-text", "harvest", "sweep", "packing", "model-type"}
 SELF_SUFFICIENT = {"models", "report", "probes", "latching", "factors", "feeding", "corpus"}
-
-
-def table(rows):
-    def cell(value):
-        if isinstance(value, float):
-            return f"{value:,.0f}" if value >= 100 else f"{value:.4f}" if value < 1 else f"{value:.2f}"
-        return f"{value:,}" if isinstance(value, int) else value
-
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines = [columns, ["---"] * len(columns), *([cell(row.get(column, "")) for column in columns] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def main():

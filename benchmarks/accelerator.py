@@ -64,7 +64,8 @@ def device(arguments):
             seconds[f"step with {operation}={reference}"] = median_seconds(swapped, batches, 0.5)
             del swapped
             gc.collect()
-    seconds |= step.measure(shape, arguments.data, ["ours", "recommended", "floor", "dense torch", "sparsify"])
+    contenders = ["ours", "while anchored", "afterwards", "floor", "dense torch", "sparsify"]
+    seconds |= step.measure(shape, arguments.data, contenders)
     for name, other in seconds.items():
         ours = seconds["ours"]
         yield {

@@ -104,6 +104,19 @@ def run_bsf(*arguments):
     return f"{printed}\n", int(peak)
 
 
+def table(rows):
+    """Returns the rows as a Markdown table."""
+
+    def cell(value):
+        if isinstance(value, float):
+            return f"{value:,.0f}" if value >= 100 else f"{value:.4f}" if value < 1 else f"{value:.2f}"
+        return f"{value:,}" if isinstance(value, int) else value
+
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] * len(columns), *([cell(row.get(column, "")) for column in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
 def median_seconds(run, inputs=(None,), budget=3.0, at_least=3):
     """The median time of `run(input)` over `budget` seconds, after one call to warm up. `run` must block."""
     inputs, times = itertools.cycle(inputs), []

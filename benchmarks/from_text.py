@@ -98,7 +98,7 @@ def _ours(job, dtype):
         caches = {"BSF_TOKEN_CACHE": f"{folder}/tokens", "JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
         with unittest.mock.patch.dict(os.environ, caches):
             start = time.perf_counter()
-            run_bsf("train", f"--workdir={folder}/run", *flags)
+            run_bsf("train", "--config=base", f"--workdir={folder}/run", *flags)
             seconds = time.perf_counter() - start
         return load_dictionary(f"{folder}/run"), seconds
 

@@ -12,10 +12,10 @@ from bsf_jax.training.build import make_trainer
 from bsf_jax.training.defaults import derive_settings
 
 
-def trainer_for(shape, mesh=None, target_hardware=None, **overrides):
+def trainer_for(shape, mesh=None, target_hardware=None, kind="", **overrides):
     config = shape.config(**overrides)
     config.update_from_flattened_dict(derive_settings(config, shape.d, config.train.tokens))
-    return make_trainer(config, shape.d, mesh or make_mesh(shape.G, 1, 1), target_hardware)
+    return make_trainer(config, shape.d, mesh or make_mesh(shape.G, 1, 1), target_hardware, kind)
 
 
 def ours(shape, **overrides):

@@ -34,7 +34,7 @@ def bsf_train(data, shape, steps, **overrides):
     with tempfile.TemporaryDirectory() as workdir:
         flags = [f"--config.{key}={value}" for key, value in settings.items()]
         start = time.time()
-        peak = run_bsf("train", "--workdir", workdir, *flags)[1]
+        peak = run_bsf("train", "--config=base", "--workdir", workdir, *flags)[1]
         lines = map(json.loads, (Path(workdir) / "metrics.jsonl").read_text().splitlines())
         return [line | {"time": line["time"] - start} for line in lines if "fvu" in line], peak
 
@@ -129,7 +129,9 @@ def sweep(arguments):
     """Four streamed runs trained together, against the same four as separate commands."""
     data = {"data.text": ",".join(arguments.text), "train.tokens": 65536, "eval.tokens": 4096, "model.num_blocks": 512}
     data["data.reuse"] = 1  # alone, each run would have a default of its own
-    flags, sparsities = ["--config=gpt2", *(f"--config.{key}={value}" for key, value in data.items())], (4, 8, 16, 32)
+    data |= {"data.model": MODEL, "data.layer": LAYER}
+    flags = ["--config=base", *(f"--config.{key}={value}" for key, value in data.items())]
+    sparsities = (4, 8, 16, 32)
 
     def seconds(*command):
         start = time.perf_counter()

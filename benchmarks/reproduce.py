@@ -34,6 +34,7 @@ def commands(folder, model, layer, seeds, arguments):
         yield (
             f"train-{name}",
             "train",
+            "--config=base",
             f"--workdir={folder / name}",
             *(f"--config.{k}={v}" for k, v in settings.items()),
         )

@@ -32,7 +32,9 @@ def contenders(shape, **overrides):
     """For each: its name, a function that builds its step, and one that puts a batch on its device."""
     yield "ours", functools.partial(jax_steps.ours, shape, **overrides), jnp.asarray
     anchors = shape._replace(b=1)  # only they are multiplied by every token
-    yield "recommended", functools.partial(jax_steps.ours, shape, config="recommended", **overrides), jnp.asarray
+    recommended = functools.partial(jax_steps.ours, shape, config="recommended", **overrides)
+    yield "while anchored", functools.partial(recommended, kind="anchored"), jnp.asarray
+    yield "afterwards", recommended, jnp.asarray
     for dtype in usable_dtypes("jax"):
         yield f"its floor/jax {dtype}", functools.partial(jax_steps.floor, anchors, dtype), jnp.asarray
         yield f"floor/jax {dtype}", functools.partial(jax_steps.floor, shape, dtype), jnp.asarray

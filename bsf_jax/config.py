@@ -148,7 +148,7 @@ FIELDS = {
         "",
         "A dictionary to train further, ours or another tool's, instead of starting at random. "
         "G and b are that dictionary's. So are the kind and k, unless a flag or the config sets them. "
-        "A shipped config's sizes are ignored.",
+        "A shipped config's sizes are ignored, and its recipe gives way to that of an inherited kind.",
     ),
     "train.batch_size": Field(
         0,
@@ -164,6 +164,12 @@ FIELDS = {
         "Set 0.4 to recover planted subspaces. A run that resumes keeps the share that it had.",
         most=0.9,
     ),
+    "train.anchored_until": Field(
+        0.0,
+        "The share of the run in which a Grassmannian dictionary chooses blocks as the kind `anchored` does. "
+        "Other kinds and adaptive blocks ignore it.",
+        most=0.99,
+    ),
     "train.noise": Field(
         0.0,
         "Train as a denoiser: add Gaussian noise of this standard deviation to the input, whose own is scaled to 1.",
@@ -172,7 +178,7 @@ FIELDS = {
     "train.dead_after_tokens": Field(
         0, "A block that is not selected for this many tokens is dead. 0 (automatic): about 2% of the run."
     ),
-    "train.revive": Field(True, "Restart blocks on badly reconstructed tokens, as the section `resample` says."),
+    "train.revive": Field(True, "Restart dead blocks on badly reconstructed tokens, as the section `resample` says."),
     "init.log_gain": Field(
         -0.05, "The logarithm of each gain at the start. With growth, 0 lets rounding decide the first step.", least=-9
     ),
@@ -182,12 +188,7 @@ FIELDS = {
     ),
     "loss.whitening_max_axes": Field(256, "The most axes that are weighed down.", least=1),
     "loss.whitening_floor": Field(0.1, "The least weight of an axis.", most=1),
-    "loss.token_weight_power": Field(
-        0.0, "p: a token's squared error e has the weight (e / the batch's mean + floor)^-p.", most=1
-    ),
-    "loss.token_weight_floor": Field(0.05, "That floor, which keeps every weight small.", least=0.001),
-    "loss.fade_share": Field(0.3, "The share of the run over which the weights of axes and tokens fade out.", most=1),
-    "loss.fade_end": Field(1.0, "The share of the run by which they have faded out.", most=1),
+    "loss.whitening_until": Field(0.5, "The share of the run in which they are weighed down.", most=1),
     "loss.emphasis_power": Field(
         0.0, "Weigh the gradient of a block's later rows by this power of its score over the token's norm.", most=10
     ),
@@ -208,17 +209,7 @@ FIELDS = {
     "threshold.feedback": Field(0.1, "How fast the common level of the thresholds moves, to hold k.", most=1),
     "threshold.edge_width": Field(0.05, "The width of a threshold's soft edge, in logarithms.", least=0.001),
     "resample.dead_until": Field(0.8, "The share of the run in which dead blocks restart.", most=1),
-    "resample.duplicates_until": Field(
-        0.0, "The share of the run in which duplicates of older blocks restart.", most=1
-    ),
-    "resample.duplicate_cosine": Field(
-        0.7, "A block is a duplicate if an older block gives its first row a score above this.", most=1
-    ),
-    "resample.duplicate_checks": Field(32, "How many times in a whole run to look for duplicates.", least=1),
-    "resample.min_check_steps": Field(32, "The fewest steps between two such checks.", least=1),
     "resample.jitter": Field(0.05, "Noise in a restarted row, which keeps a block's rows independent.", least=0.01),
-    "averaging.samples": Field(0, "End on the average of the frames at about this many steps. 0 ends on the last."),
-    "averaging.step_power": Field(2.0, "In that average, step s counts by this power of s."),
     "eval.path": Field(
         "", "A store or array files to evaluate on. Empty holds out a fair sample of the data.", may_change=True
     ),
@@ -266,13 +257,13 @@ FIELDS = {
 
 # The values that leave a setting to the dictionary of `train.start_from`.
 INHERITED = {"model.kind": "inherited", "model.num_blocks": 0, "model.block_size": 0, "model.k": 0}
-_SIZES = ("model.num_blocks", "model.block_size", "model.k")
+SIZES = ("model.num_blocks", "model.block_size", "model.k")
 # These would undo what that dictionary has learnt, so a warm start uses them only if they are given.
-_OFF_IN_A_WARM_START = {"loss.whitening_share": 0, "loss.token_weight_power": 0, "resample.duplicates_until": 0}
+_OFF_IN_A_WARM_START = {"train.anchored_until": 0, "loss.whitening_share": 0}
 
 # The settings that say how a dictionary is trained, whatever its kind and its sizes.
-RECIPE_SECTIONS = ("init", "loss", "optimizer", "threshold", "resample", "averaging")
-RECIPE = ("model.offset", *(key for key in FIELDS if key.split(".")[0] in RECIPE_SECTIONS))
+RECIPE_SECTIONS = ("init", "loss", "optimizer", "threshold", "resample")
+RECIPE = ("model.offset", "train.anchored_until", *(key for key in FIELDS if key.split(".")[0] in RECIPE_SECTIONS))
 
 
 class _Section(ConfigDict):
@@ -336,11 +327,12 @@ def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict
     return copy
 
 
-def load_config(name_or_file: str = "base", overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+def load_config(name_or_file: str = "", overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """Returns a config, with some of its values changed.
 
     Args:
         name_or_file: The name of a shipped config, or a Python file that defines `get_config()`.
+            By default, it is `recommended`. It is `base` if the overrides set `model.kind` or `model.adaptive`.
         overrides: New values, by their dotted keys. `bsf train --help` lists the keys.
 
     Example:
@@ -348,10 +340,16 @@ def load_config(name_or_file: str = "base", overrides: Mapping[str, Any] | None 
         >>> config.data.layer, config.model.k, config.train.tokens
         (6, 8, 1000000)
     """
+    name_or_file = name_or_file or default_name(overrides or {})
     config = _call(name_or_file, "get_config", _as_config)
     if name_or_file in shipped_configs():  # it was written for a random start
-        _mark_as_not_given(config, [*_SIZES, *_OFF_IN_A_WARM_START])
+        _mark_as_not_given(config, [*SIZES, *RECIPE])
     return with_settings(config, overrides or {})
+
+
+def default_name(keys: Iterable[str]) -> str:
+    """Returns the config of a run that names none, and sets these keys. `recommended` is tuned for one kind alone."""
+    return "base" if {"model.kind", "model.adaptive"} & set(keys) else "recommended"
 
 
 def load_sweep(name_or_file: str) -> list[dict[str, Any]]:
@@ -428,8 +426,6 @@ def _check_model(config: ConfigDict) -> None:
         raise BsfError("model.adaptive needs model.kind=grassmannian, and a model.block_size from 2 to 8.")
     if model.total_dimensions and not (model.adaptive and model.total_dimensions >= model.k):
         raise BsfError(f"model.total_dimensions needs model.adaptive=true, and must be at least model.k={model.k}.")
-    if model.adaptive and config.train.revive and config.resample.duplicates_until:
-        raise BsfError("With model.adaptive, blocks split and never restart. Set resample.duplicates_until=0.")
 
 
 def inherited_recipe(config: ConfigDict) -> set[str]:

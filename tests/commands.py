@@ -12,16 +12,18 @@ from bsf_jax.config import load_config
 from tests.helpers import small_settings
 
 BSF = str(Path(sys.executable).parent / "bsf")
+DEFAULT_RECIPE = {"config": ""}
 ANY_MESH = {"mesh__data": 0, "mesh__model": 0}
-RECOMMENDED = "--config=recommended"
 
 
-def train_flags(data, workdir, **overrides):
-    return [f"--workdir={workdir}", *(f"--config.{k}={v}" for k, v in small_settings(data, **overrides).items())]
+def train_flags(data, workdir, config="base", **overrides):
+    """The flags for `small_config`. With an empty `config`, the command takes its default."""
+    flags = [f"--config.{key}={value}" for key, value in small_settings(data, **overrides).items()]
+    return [f"--workdir={workdir}", *([f"--config={config}"] if config else []), *flags]
 
 
 def small_recommended(data, **overrides):
-    """The config of a command with `RECOMMENDED` and the same `train_flags`."""
+    """The config of a command with the same `train_flags` and `DEFAULT_RECIPE`."""
     return load_config("recommended", small_settings(data, **overrides))
 
 

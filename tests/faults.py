@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.commands import ANY_MESH, BSF, RECOMMENDED, is_gone, on, saved_steps, train_flags, wait_until
+from tests.commands import ANY_MESH, BSF, DEFAULT_RECIPE, is_gone, on, saved_steps, train_flags, wait_until
 
 EXPORTED = ("export/dictionary.safetensors", "export/dictionary.json", "summary.json")
 MOMENTS = ["save", "harvest", "export", "training", "save", "any", "save", "harvest", "export", "training"]
@@ -92,7 +92,7 @@ def inject(folder, model, text, tokens, kills, seed=0):
 
     def train(store, name):
         sizes = {"train__tokens": 128 * steps, "model__num_blocks": 512, "checkpoint__every_steps": 8}
-        return Job([RECOMMENDED, *train_flags(folder / store, folder / name, **sizes, **ANY_MESH)], rng)
+        return Job(train_flags(folder / store, folder / name, **sizes, **ANY_MESH, **DEFAULT_RECIPE), rng)
 
     harvest("whole-store").finish()
     train("whole-store", "whole").finish()

@@ -9,7 +9,7 @@ from bsf_jax.config import FIELDS, RECIPE, checked, flatten, load_config, split_
 from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.errors import BsfError
 from bsf_jax.jobs import sweep
-from bsf_jax.jobs.earlier_releases import resumed_settings, with_recipe
+from bsf_jax.jobs.earlier_releases import CONFIG_VERSION, resumed_settings, with_recipe
 
 ROOT = Path(__file__).parent.parent
 
@@ -92,7 +92,7 @@ def kind_and_sizes(config):
         ("default_config()", "config.model.k = 16", ("inherited", 0, 16)),
         ("default_config()", "config.model.update(kind='grassmannian', num_blocks=4096)", ("grassmannian", 4096, 0)),
         ("load_config('base', {'model.k': 16})", "pass", ("inherited", 0, 16)),
-        ("load_config('d2048')", "pass", ("anchored", 0, 0)),
+        ("load_config('d2048')", "pass", ("inherited", 0, 0)),
         ("ConfigDict({'model': {'k': 16}})", "pass", ("inherited", 0, 16)),
     ],
 )
@@ -100,15 +100,26 @@ def test_a_warm_start_keeps_what_a_file_gives_even_if_it_is_the_default(base, li
     file = write_config(tmp_path / "mine.py", base, line)
     config = load_config(file, WARM)
     (swept,) = sweep.expand(file, {"data.path": "x.npy"}, {"train.start_from": ["parent"]}).values()
-    launched = load_config("base", overrides_in(train_command("run", config)[2:]))
+    launched = load_config("base", overrides_in(train_command("run", config)[3:]))
     in_python = copy.deepcopy(load_config(file))
     in_python.update_from_flattened_dict(WARM)
     assert {kind_and_sizes(checked(each)) for each in (config, swept.config, launched, in_python)} == {expected}
 
 
-@pytest.mark.parametrize(("name", "kind"), [("base", "inherited"), ("gpt2", "inherited"), ("recommended", "anchored")])
-def test_a_shipped_config_gives_a_warm_start_its_kind_and_no_sizes(name, kind):
-    assert kind_and_sizes(load_config(name, WARM)) == (kind, 0, 0)
+@pytest.mark.parametrize("name", ["", "base", "gpt2", "recommended"])
+def test_a_shipped_config_gives_a_warm_start_no_kind_and_no_sizes(name):
+    assert kind_and_sizes(load_config(name, WARM)) == ("inherited", 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [({"model.k": 8}, "recommended"), ({"model.kind": "vanilla"}, "base"), ({"model.adaptive": True}, "base")],
+)
+def test_the_default_is_recommended_unless_another_kind_is_asked_for(settings, name):
+    data = {"data.path": "x.npy"}
+    (swept,) = sweep.expand("", data, {key: [value] for key, value in settings.items()}).values()
+    expected = flatten(load_config(name, data | settings))
+    assert flatten(load_config(overrides=data | settings)) == flatten(swept.config) == expected
 
 
 @pytest.mark.parametrize(
@@ -116,7 +127,7 @@ def test_a_shipped_config_gives_a_warm_start_its_kind_and_no_sizes(name, kind):
 )
 def test_an_older_warm_start_goes_on_ignoring_what_its_release_ignored(version, k, expected):
     recorded = flatten(load_config("base", {"model.k": 8}))
-    settings = resumed_settings(load_config("recommended", WARM | {"model.k": k}), recorded, version)
+    settings = resumed_settings(load_config("base", WARM | {"model.kind": "anchored", "model.k": k}), recorded, version)
     assert (settings["model.kind"], settings["model.k"]) == expected
 
 
@@ -130,20 +141,36 @@ def test_base_does_not_grow_and_a_run_that_did_goes_on_unless_told_otherwise(fla
 
 @pytest.mark.parametrize(
     ("name", "flags", "kind"),
-    [("recommended", {}, "anchored"), ("base", {}, "anchored"), ("recommended", {"train.growth_share": 0.4}, "sae")],
+    [
+        ("recommended", {}, "anchored"),
+        ("d2048", {}, "anchored"),
+        ("base", {"model.kind": "anchored"}, "anchored"),
+        ("", {}, "grassmannian"),
+        ("gpt2", {}, "grassmannian"),
+        ("recommended", {"model.kind": "sae", "train.growth_share": 0.4}, "sae"),
+    ],
 )
-def test_a_run_from_before_recipes_resumes_with_the_recipe_of_its_kind(name, flags, kind):
-    config = load_config(name, {"model.kind": kind} | flags)
-    old = {key: value for key, value in flatten(config).items() if key not in RECIPE} | {"train.growth_share": 0.4}
-    expected = flatten(load_config("recommended" if kind == "anchored" else "base", {"model.kind": kind}))
-    assert resumed_settings(config, with_recipe(old), version=1) == with_recipe(old) == expected
-    config.averaging.samples = 5  # a change, which the workdir will refuse
-    assert resumed_settings(config, with_recipe(old), version=1)["averaging.samples"] == 5
+def test_a_run_from_before_recipes_resumes_with_its_kind_its_recipe_and_its_sizes(name, flags, kind):
+    config = load_config(name, flags)
+    old = {key: value for key, value in flatten(config).items() if key not in RECIPE}
+    recorded = with_recipe(old | {"model.kind": kind, "model.block_size": 3, "train.growth_share": 0.4})
+    assert resumed_settings(config, recorded, version=2) == recorded
+    assert recorded["optimizer.ordered_rows"] == (kind == "anchored")
+    assert recorded["train.anchored_until"] == 0
+
+    changes = {"loss.emphasis_power": 5, "model.k": 5}  # which the workdir will refuse
+    assert resumed_settings(load_config(name, flags | changes), recorded, version=2) == recorded | changes
 
 
-def test_a_warm_start_whitens_only_if_it_is_asked_to():
-    assert load_config("recommended", WARM).loss.whitening_share == 0
-    assert load_config("recommended", WARM | {"loss.whitening_share": 0.25}).loss.whitening_share == 0.25
+def test_a_run_of_today_does_not_take_another_config_for_its_own():
+    recorded = flatten(load_config("base"))
+    assert resumed_settings(load_config(), recorded, CONFIG_VERSION) == flatten(load_config("recommended"))
+
+
+@pytest.mark.parametrize("key", ["loss.whitening_share", "train.anchored_until"])
+def test_a_warm_start_whitens_and_anchors_only_if_it_is_asked_to(key):
+    assert load_config("recommended", WARM)[key] == 0
+    assert load_config("recommended", WARM | {key: 0.25})[key] == 0.25
 
 
 @pytest.mark.parametrize(("arguments", "shape"), [((64,), (1, 4)), ((6,), (2, 2)), ((7,), (4, 1)), ((64, 2), (2, 2))])

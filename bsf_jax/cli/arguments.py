@@ -14,8 +14,11 @@ PREFIX = "--config."
 def add_config(parser: argparse.ArgumentParser) -> None:
     """Adds `--config`."""
     names = ", ".join(shipped_configs())
-    explanation = f"The config: a Python file, or one of {names}. Change a field with a flag such as {PREFIX}model.k=8."
-    parser.add_argument("--config", default="base", help=explanation)
+    explanation = (
+        f"The config: a Python file, or one of {names}. Change a field with a flag such as {PREFIX}model.k=8. "
+        "Default: recommended, or base if a flag sets model.kind or model.adaptive."
+    )
+    parser.add_argument("--config", default="", help=explanation)
 
 
 def add_fields(parser: argparse.ArgumentParser, *names: str) -> None:

@@ -124,7 +124,8 @@ def _commands(words: list[str], inner: argparse.Namespace, devices: Devices | No
     if inner.module is train:
         config = checked(load_config(inner.config, inner.overrides))
         check_training(config, devices)
-        return [words if inner.config in shipped_configs() else train_command(inner.workdir, config)]
+        is_file = inner.config and inner.config not in shipped_configs()
+        return [train_command(inner.workdir, config) if is_file else words]
     if inner.module is harvest:
         check_count(inner.tokens)
         if min(inner.layers) < 0:
@@ -143,7 +144,8 @@ def train_command(workdir: str, config: ConfigDict) -> list[str]:
     """
     given = given_keys(config)  # a warm start tells a value that was given from an equal default
     settings = {key: value for key, value in flatten(config).items() if key in given or value != FIELDS[key].default}
-    return ["train", f"--workdir={workdir}", *(f"--config.{key}={value}" for key, value in settings.items())]
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    return ["train", f"--workdir={workdir}", "--config=base", *flags]
 
 
 def _folder_of(inner: argparse.Namespace) -> str:

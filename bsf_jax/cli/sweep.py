@@ -74,6 +74,7 @@ def prepare(arguments: argparse.Namespace, devices: Devices | None) -> list[list
     for key, values in arguments.over:  # a field that is given twice takes both lists
         over.setdefault(key, []).extend(value.strip() for value in values.split(",") if value.strip())
     runs = sweep.expand(arguments.config, arguments.overrides, over, devices)
+    runs = sweep.with_kept_settings(to_path(arguments.workdir), runs)
     groups = sweep.unfinished_groups(to_path(arguments.workdir), runs, arguments.together)
     if not arguments.dry_run:
         sweep.write_sweep(to_path(arguments.workdir), runs)

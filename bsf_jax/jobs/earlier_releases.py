@@ -1,26 +1,24 @@
-"""What the settings of a run from an earlier release mean today. The values here are history, and never change."""
+"""What the settings of a run from an earlier release mean today. The values here are history."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from bsf_jax.config import given_keys, with_inherited
+from bsf_jax.config import FIELDS, SIZES, given_keys, load_config, with_inherited
 
 # A run records the version that began it. Up to version 2, the recipe was not in the config.
 CONFIG_VERSION = 3
 
 _RECIPE = {
     "model.offset": False,
+    "train.anchored_until": 0.0,
     "init.log_gain": -0.05,
     "init.encoder_norm": 0.25,
     "loss.whitening_share": 0.0,
     "loss.whitening_max_axes": 256,
     "loss.whitening_floor": 0.1,
-    "loss.token_weight_power": 0.0,
-    "loss.token_weight_floor": 0.05,
-    "loss.fade_share": 0.3,
-    "loss.fade_end": 1.0,
+    "loss.whitening_until": 0.5,
     "loss.emphasis_power": 0.0,
     "optimizer.rate_factor": 1.0,
     "optimizer.warm_up_share": 0.05,
@@ -39,30 +37,22 @@ _RECIPE = {
     "threshold.feedback": 0.1,
     "threshold.edge_width": 0.05,
     "resample.dead_until": 0.8,
-    "resample.duplicates_until": 0.0,
-    "resample.duplicate_cosine": 0.7,
-    "resample.duplicate_checks": 32,
-    "resample.min_check_steps": 32,
     "resample.jitter": 0.05,
-    "averaging.samples": 0,
-    "averaging.step_power": 2.0,
 }
 _ANCHORED_RECIPE = _RECIPE | {
     "model.offset": True,
     "init.log_gain": 0.0,
     "loss.whitening_share": 0.25,
-    "loss.token_weight_power": 0.7,
+    "loss.whitening_until": 0.85,  # the middle of the stretch in which it faded out
     "loss.emphasis_power": 1.5,
     "optimizer.rate_factor": 2.2,
     "optimizer.momentum_decay": 0.5,
     "optimizer.second_moment_decay": 0.8,
     "optimizer.ordered_rows": True,
     "optimizer.first_row_rate": 0.7,
-    "resample.duplicates_until": 0.6,
-    "averaging.samples": 128,
 }
 # Its checkpoints hold the whitening's axes, though it never used them.
-_ANCHORED_WARM_START = _ANCHORED_RECIPE | {"loss.fade_end": 0.0, "resample.duplicates_until": 0.0}
+_ANCHORED_WARM_START = _ANCHORED_RECIPE | {"loss.whitening_until": 0.0}
 # In version 1, a warm start took a setting from its dictionary even if the config gave it one of these values.
 _IGNORED_IN_VERSION_1 = {
     "model.kind": ("grassmannian", "anchored"),
@@ -72,30 +62,46 @@ _IGNORED_IN_VERSION_1 = {
 }
 
 
+def notice_for(record: Mapping[str, Any]) -> str:
+    """Returns what to tell the user of a run that cannot go on exactly as its release would have, or nothing."""
+    if record["config_version"] > 2 or record["config"]["model.kind"] != "anchored":
+        return ""
+    return (
+        "This run is from an earlier release. It goes on without weights on tokens, restarts of duplicates "
+        "and a final average of the frames, which this release does not have."
+    )
+
+
 def with_recipe(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns recorded settings, with the recipe that their kind implied if they have none."""
     if "loss.whitening_share" in settings:
-        return dict(settings)
+        return {key: value for key, value in settings.items() if key in FIELDS}
     recipe = {"anchored": _ANCHORED_RECIPE, "inherited": {}}.get(settings["model.kind"], _RECIPE)
     if recipe is _ANCHORED_RECIPE and settings.get("train.start_from"):
         recipe = _ANCHORED_WARM_START
     return recipe | dict(settings) | _ignored_growth(settings)
 
 
-def kept_settings(config: ConfigDict, recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the recorded share of growth, unless the config gives one. Its default used to be 0.4."""
-    return {key: recorded[key] for key in {"train.growth_share"} - given_keys(config)}
+def kept_settings(config: ConfigDict, recorded: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """Returns the recorded value of each setting that comes from a default or a shipped config which has changed."""
+    given = given_keys(config)
+    kept = {"train.growth_share"} - given  # its default used to be 0.4
+    if version <= 2:
+        recommended = load_config("recommended")
+        kept |= set(SIZES) - given
+        # Any other value was chosen for this run, and is refused as a change.
+        kept |= {key for key in _RECIPE if config[key] in (_RECIPE[key], recommended[key])}
+        if recorded["model.kind"] == "anchored" and config.train.anchored_until:  # `recommended` had that kind
+            kept |= {"model.kind"} - given
+    return {key: recorded[key] for key in kept}
 
 
 def resumed_settings(config: ConfigDict, recorded: Mapping[str, Any], version: int) -> dict[str, Any]:
     """Returns what a config means for a run that has begun, so that the command which began the run resumes it."""
-    settings = with_inherited(config, recorded) | kept_settings(config, recorded)
+    settings = with_inherited(config, recorded) | kept_settings(config, recorded, version)
     if version == 1 and config.train.start_from:
         settings |= {key: recorded[key] for key, values in _IGNORED_IN_VERSION_1.items() if settings[key] in values}
-    if version <= 2:  # any other value was chosen for this run, and is refused as a change
-        settings |= {key: recorded[key] for key in _RECIPE if settings[key] in (_RECIPE[key], _ANCHORED_RECIPE[key])}
-        settings |= _ignored_growth(settings)
-    return settings
+    return settings | (_ignored_growth(settings) if version <= 2 else {})
 
 
 def _ignored_growth(settings: Mapping[str, Any]) -> dict[str, float]:

@@ -15,6 +15,7 @@ from bsf_jax.config import (
     batch_settings,
     checked,
     data_settings,
+    default_name,
     flatten,
     from_settings,
     inherited_recipe,
@@ -24,7 +25,7 @@ from bsf_jax.config import (
 )
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files, paths
-from bsf_jax.jobs.earlier_releases import kept_settings, with_recipe
+from bsf_jax.jobs.earlier_releases import CONFIG_VERSION, kept_settings, with_recipe
 from bsf_jax.jobs.preflight import Devices, check_training
 from bsf_jax.jobs.status import CANCEL, observe_all
 from bsf_jax.jobs.workdir import Workdir
@@ -50,11 +51,12 @@ def expand(
     """Returns the runs of a sweep by their names, after checking the config of each.
 
     Args:
-        name_or_file: A config. Its `get_sweep()`, if it has one, gives grids of settings.
+        name_or_file: A config, or nothing for the default. Its `get_sweep()`, if it has one, gives grids of settings.
         overrides: Settings that all the runs share.
         over: More fields to sweep, with their values. They are added to each grid.
         devices: Those that each run will get, if they are known.
     """
+    name_or_file = name_or_file or default_name([*overrides, *over])
     declared = load_sweep(name_or_file) or [{}]
     grids = [{key: _as_list(values) for key, values in (grid | dict(over)).items()} for grid in declared]
     if not any(grids):
@@ -93,23 +95,37 @@ def unfinished_groups(folder: Path, runs: Mapping[str, PlannedRun], together: in
     return [names[first : first + together] for names in groups.values() for first in range(0, len(names), together)]
 
 
+def with_kept_settings(folder: Path, runs: Mapping[str, PlannedRun]) -> dict[str, PlannedRun]:
+    """Returns the runs with the defaults of the release that began the sweep. Added runs get them too, to compare."""
+    manifest = _manifest(folder)
+    written = [name for name in manifest["runs"] if (folder / name / _CONFIG).exists()]
+    is_older = bool(written) and manifest["config_version"] < CONFIG_VERSION
+    kept_runs = dict(runs)
+    for name, run in runs.items():
+        if name in written or (is_older and "model.kind" not in run.settings):
+            recorded = flatten(config_of(folder / (name if name in written else written[0])))
+            kept = kept_settings(run.config, recorded, manifest["config_version"])
+            keys = kept.keys() - run.settings.keys() - inherited_recipe(run.config)
+            kept_runs[name] = run._replace(config=with_settings(run.config, {key: kept[key] for key in keys}))
+    return kept_runs
+
+
 def write_sweep(folder: Path, runs: Mapping[str, PlannedRun]) -> None:
     """Adds runs to a sweep, and keeps its earlier ones. A task then needs only the folder and the runs' names."""
     paths.refuse_overwriting(folder, MANIFEST, (TABLE, PLOT))
     names = paths.names_in(folder)
-    earlier = read_sweep(folder) if MANIFEST in names else {}
+    manifest = _manifest(folder)
+    earlier = manifest["runs"]
     for name, run in runs.items():
         # A finished run keeps the config that it was trained with.
         if not (name in earlier and Workdir(folder / name).is_finished):
             paths.make_folder(folder / name)
             left_to_parent = inherited_recipe(run.config)
             settings = {key: value for key, value in flatten(run.config).items() if key not in left_to_parent}
-            if name in earlier and (folder / name / _CONFIG).exists():  # a default may have changed since
-                settings |= kept_settings(run.config, flatten(config_of(folder / name)))
             files.write_json(folder / name / _CONFIG, settings)
     swept = {name: settings for name, settings in earlier.items() if name in names}  # less those that the user deleted
     swept |= {name: run.settings for name, run in runs.items()}
-    files.write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "runs": swept, "latest": list(runs)})
+    files.write_json(folder / MANIFEST, manifest | {"runs": swept, "latest": list(runs)})
     if CANCEL in names:
         (folder / CANCEL).unlink()
 
@@ -142,6 +158,13 @@ def config_of(run: Path) -> ConfigDict:
     if not (run / _CONFIG).exists():
         raise BsfError(f"{run} is not a run of a sweep: it has no {_CONFIG}.")
     return from_settings(with_recipe(files.read_json(run / _CONFIG)))
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    """Returns what `sweep.json` holds, or what it would hold for a sweep with no runs."""
+    if MANIFEST in paths.names_in(folder):
+        return {"config_version": 2} | files.read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    return {"format_version": FORMAT_VERSION, "config_version": CONFIG_VERSION, "runs": {}}
 
 
 def _check_grids(grids: Sequence[Mapping[str, list[Any]]], overrides: Mapping[str, Any]) -> None:

@@ -25,8 +25,6 @@ class Callback:
     A run may have several callbacks, which are called in order. Steps are counted from 1.
     """
 
-    replaces_blocks = True  # the state is then checked before `apply`, which could hide a NaN
-
     # Inside the compiled functions.
 
     def initial_state(self, state: TrainState) -> TrainState:

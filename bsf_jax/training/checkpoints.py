@@ -177,6 +177,9 @@ def _read(checkpoint: Path, wanted: dict[str, Any]) -> dict[str, Array]:
     handler = orbax.checkpoint.StandardCheckpointHandler()
     try:
         state = epath.Path(paths.absolute(checkpoint)) / "state"
+        # The anchored runs of release 0.2 kept an average of their frames. Only the checksum needs it.
+        if "average_frames" in handler.metadata(state).tree:
+            wanted = wanted | {"average_frames": wanted["params-frames"]}
         return handler.restore(state, args=orbax.checkpoint.args.StandardRestore(wanted))
     except jax.errors.JaxRuntimeError:  # a fault of the devices, such as too little memory
         raise

@@ -19,6 +19,7 @@ from bsf_jax.formats.site import Site
 from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.model import geometry
 from bsf_jax.training.evaluate import Evaluation, evaluate_state
+from bsf_jax.training.schedules import kind_at
 from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import Trainer
 
@@ -84,7 +85,7 @@ def record_of(
         site=Site.from_header(workdir.data) if "layer" in workdir.data else None,
         config=config.to_dict(),
         metrics=metrics or {"step": int(state.step), "tokens": int(state.step) * config.train.batch_size},
-        kind=config.model.kind,
+        kind=kind_at(config, int(state.step)),
         data=workdir.data,
         trained_on=TrainedOn.read(workdir.folder),
         **terms,

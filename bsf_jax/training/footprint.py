@@ -17,7 +17,7 @@ _TOKENS_OF_A_SHORT_RUN = 10**6  # a longer one may last until it saves by time
 
 
 def state_bytes(config: ConfigDict, sizes: Sizes, model: int = 1) -> int:
-    """Returns what each of `model` shards holds between steps: weights, momentum, and any average or evidence."""
+    """Returns what each of `model` shards holds between steps: weights, momentum, and any evidence."""
     of_callbacks = sum(callback.state_bytes(sizes) for callback in callbacks_for(config))
     return (2 * _FLOAT_BYTES * sizes.floats + of_callbacks) // model
 

@@ -82,16 +82,15 @@ def _train(runs: Sequence[Run], feed: Feed) -> None:
 
 def _advance(run: Run, batch: Batch) -> None:
     """Takes one step, and then does whatever is due."""
+    run.step += 1
     trainer = run.trainer
     config = trainer.config
-    run.step += 1
     run.state, sums = trainer.step(run.state, batch, trainer.observes(run.step))
     run.progress.add(run.step, sums)
 
-    for callback in trainer.callbacks:  # resampling, a review of adaptive blocks, or averaging
+    for callback in trainer.callbacks:  # resampling, or a review of adaptive blocks
         if callback.is_due(run.step, sums):
-            if callback.replaces_blocks:
-                run.check_finite()
+            run.check_finite()  # replacing a block could hide a NaN
             run.state, counts = callback.apply(run.state, batch, run.step)
             run.progress.write(run.step, counts)
     if run.is_at_end or run.step % config.eval.every_steps == 0:

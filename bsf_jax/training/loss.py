@@ -28,21 +28,13 @@ class Forward(NamedTuple):
 
 
 def squared_error(settings: ConfigDict, forward: Forward) -> Float[Array, ""]:
-    """Returns the sum of the squared errors, perhaps with less weight on the largest principal axes and worst tokens.
-
-    Both weightings fade out, so a run finishes on the plain sum.
-    """
-    squares = (forward.errors**2).sum(-1)
-    strength = jnp.clip((settings.fade_end - forward.progress) / max(settings.fade_share, 1e-9), 0, 1)
-    if settings.whitening_share:
-        dtype = forward.dictionary.operations.kernels.dtype
-        along_axes = matmul(forward.errors, forward.statistics["whitening_axes"].T, dtype)
-        squares -= strength * (along_axes**2).sum(-1)
-    if settings.token_weight_power:
-        magnitudes = jnp.abs(jax.lax.stop_gradient(squares))  # in bfloat16, whitening may round to less than zero
-        relative = magnitudes / jnp.maximum(magnitudes.mean(), 1e-30)
-        squares *= (relative + settings.token_weight_floor) ** (strength * -settings.token_weight_power)
-    return squares.sum()
+    """Returns the sum of the squared errors. Early in a run, those along the largest principal axes may count less."""
+    total = (forward.errors**2).sum()
+    if not settings.whitening_share:
+        return total
+    dtype = forward.dictionary.operations.kernels.dtype
+    along_axes = matmul(forward.errors, forward.statistics["whitening_axes"].T, dtype)
+    return total - (forward.progress <= settings.whitening_until) * (along_axes**2).sum()
 
 
 # Each returns a sum over the batch's tokens.

@@ -24,6 +24,7 @@ from bsf_jax.training import footprint, warm_start
 from bsf_jax.training.build import sizes_of
 from bsf_jax.training.defaults import default_reuse, derive_settings
 from bsf_jax.training.feed import tokens_to_read
+from bsf_jax.training.schedules import steps_by_kind
 
 if TYPE_CHECKING:
     from bsf_jax.lm import LanguageModel
@@ -118,6 +119,15 @@ class _Job:
         parts = {"step_bytes": step, "model_bytes": weights, "pass_bytes": working, "data_bytes": data}
         return parts | {"device_bytes": weights + data + busiest}
 
+    def training_operations(self) -> int:
+        """Returns the arithmetic of all the steps. Those that rank blocks by their anchors take less."""
+        config = self.config
+        total = 0
+        for kind, count in steps_by_kind(config).items():
+            sizes = sizes_of(config, self.sizes.width, kind)
+            total += count * footprint.operations_per_token(sizes, choose(config.kernels, self.device.hardware, sizes))
+        return total * config.train.batch_size
+
     def fits(self, shape: tuple[int, int]) -> bool:
         divides_batch = self.config.train.batch_size % shape[0] == 0
         return divides_batch and _MARGIN * self.memory(shape)["device_bytes"] <= self.device.usable_bytes
@@ -147,7 +157,7 @@ def plan(config: ConfigDict, hardware: str, devices: int | None = None) -> dict[
         shape = mesh_shape(available, sizes.num_blocks, config.mesh.data, config.mesh.model, job.node_size)
 
     steps = config.train.tokens // config.train.batch_size
-    step_operations = steps * config.train.batch_size * footprint.operations_per_token(sizes, job.kernels)
+    step_operations = job.training_operations()
     read = tokens_to_read(config)
     model_operations = read * job.model.cost(config.data.layer, 1, config.data.context_length)[1] if job.model else 0
     seconds = job.device.seconds(step_operations, job.kernels.dtype)

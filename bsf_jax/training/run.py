@@ -1,7 +1,7 @@
 """One dictionary in training: its state, and what it writes to its workdir. `loop.py` says when."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NoReturn
 
 import jax
@@ -22,6 +22,7 @@ from bsf_jax.training.evaluate import Evaluation, evaluate_state
 from bsf_jax.training.export import Result, export, record_of
 from bsf_jax.training.feed import Activations
 from bsf_jax.training.progress import Progress, diverged
+from bsf_jax.training.schedules import kind_at
 from bsf_jax.training.state import TrainState
 from bsf_jax.training.step import Trainer
 from bsf_jax.training.stopping import SaveTimer
@@ -57,12 +58,13 @@ class Run:
             self.outcome = error
             self.resources.__exit__(type(error), error, error.__traceback__)
 
-    def begin(self, trainer: Trainer, state: TrainState) -> None:
-        """Gets ready for the step after that of `state`."""
+    def begin(self, trainers: Mapping[str, Trainer], state: TrainState) -> None:
+        """Gets ready for the step after that of `state`. There is a trainer for each kind that the run goes through."""
         saving = self.config.checkpoint
-        self.trainer = trainer
+        self._trainers = trainers
         self.state = state
         self.step = int(state.step)
+        trainer = self.trainer
         self.snapshot_steps = {trainer.steps >> halvings for halvings in range(1, saving.snapshots + 1)}
         self.save_timer = SaveTimer(trainer.mesh, saving.every_minutes)
         # Orbax lists the checkpoints once, so it starts after any that are damaged have been set aside.
@@ -72,6 +74,11 @@ class Run:
         self._saved_step = self.step
         self._checked_state: TrainState | None = None
         self._evaluation: Evaluation | None = None
+
+    @property
+    def trainer(self) -> Trainer:
+        """The trainer of the current step."""
+        return self._trainers[kind_at(self.config, self.step)]
 
     @property
     def is_at_end(self) -> bool:

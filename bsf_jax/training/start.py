@@ -14,7 +14,7 @@ from bsf_jax.devices.mesh import make_mesh
 from bsf_jax.errors import BsfError
 from bsf_jax.formats import files
 from bsf_jax.formats.dictionary import TrainedOn
-from bsf_jax.jobs import sweep
+from bsf_jax.jobs import earlier_releases, sweep
 from bsf_jax.jobs.lease import claim
 from bsf_jax.jobs.workdir import OUTPUTS, RECORD, Workdir
 from bsf_jax.training import footprint, peers, warm_start
@@ -25,6 +25,7 @@ from bsf_jax.training.evaluate import evaluate_state
 from bsf_jax.training.export import Result
 from bsf_jax.training.feed import Feed
 from bsf_jax.training.run import Run, going_on
+from bsf_jax.training.schedules import steps_by_kind
 
 _log = logging.getLogger(__name__)
 
@@ -141,10 +142,13 @@ def _restore_or_initialize(run: Run, feed: Feed) -> None:
     """Begins the run at its newest checkpoint, or else at its start."""
     config = run.config
     source = run.reads
-    trainer = make_trainer(config, source.width, feed.mesh)
+    kinds = steps_by_kind(config)
+    trainers = {kind: make_trainer(config, source.width, feed.mesh, kind=kind) for kind in kinds}
+    trainer = trainers[config.model.kind]
     sizes = trainer.sizes
     _log.info(
-        f"Training {config.model.kind}, G={sizes.num_blocks}, b={sizes.block_size}, k={sizes.k}, d={sizes.width}: "
+        f"Training {' and then '.join(kinds)}, "
+        f"G={sizes.num_blocks}, b={sizes.block_size}, k={sizes.k}, d={sizes.width}: "
         f"{trainer.steps:,} steps of {config.train.batch_size:,} tokens, "
         f"at a peak learning rate of {config.train.learning_rate:.3g}.\n"
         f"Mesh of {feed.mesh.local_devices[0].device_kind}: {dict(feed.mesh.shape)}. Kernels: {trainer.kernels}."
@@ -153,6 +157,8 @@ def _restore_or_initialize(run: Run, feed: Feed) -> None:
     state = restore(run.workdir.checkpoints, trainer.abstract_state())
     if state is not None:
         _log.info(f"Resuming {run.folder} from step {int(state.step):,}.")
+        if notice := earlier_releases.notice_for(run.workdir.record):
+            _log.warning(notice)
     elif config.train.start_from:
         state = warm_start.warm_state(trainer, run.parent or warm_start.load_parent(config), *feed.sample(source))
         message = f"Starting from {config.train.start_from}, as a dictionary of kind {config.model.kind}."
@@ -163,4 +169,4 @@ def _restore_or_initialize(run: Run, feed: Feed) -> None:
     else:
         state = trainer.initial_state(*feed.sample(source))
     run.parent = None  # it may take gigabytes
-    run.begin(trainer, state)
+    run.begin(trainers, state)

@@ -24,7 +24,6 @@ class TrainState(NamedTuple):
     idle_steps: Int[Array, " G"]  # since the block was last selected
     revived_at: Int[Array, " G"]  # the step at which the block's rows were last replaced, or 0
     evidence: Any = None  # what adaptive blocks gather, as arrays with a row for each block
-    average_frames: Any = None  # see `averaging.py`
 
 
 class StepSums(NamedTuple):

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from bsf_jax.cli.main import make_parser
-from tests.commands import BSF, RECOMMENDED, train_flags
+from tests.commands import BSF, DEFAULT_RECIPE, train_flags
 
 
 def train_arguments(data, workdir, **overrides):
@@ -85,10 +85,11 @@ def test_bad_input_gets_one_line(run, planted_file, tmp_path, extra, message):
 
 
 def test_the_export_is_bit_identical_after_kills(planted_file, tmp_path):
-    """With a checkpoint every other step, most kills land inside a save or a deletion."""
+    """With a checkpoint every other step, most kills land inside a save or a deletion. Anchors end between two."""
     settings = {"train__tokens": 128 * 60, "checkpoint__every_steps": 2, "model__num_blocks": 256}
     whole, killed = (
-        [BSF, *train_arguments(planted_file, tmp_path / name, **settings), RECOMMENDED] for name in ("whole", "killed")
+        [BSF, *train_arguments(planted_file, tmp_path / name, **settings, **DEFAULT_RECIPE)]
+        for name in ("whole", "killed")
     )
     subprocess.run(whole, check=True, capture_output=True)
     rng, checkpoints = random.Random(0), tmp_path / "killed/checkpoints"

@@ -21,7 +21,7 @@ from bsf_jax.training.checkpoint_export import read_checkpoint
 from tests import faults
 from tests.commands import (
     ANY_MESH,
-    RECOMMENDED,
+    DEFAULT_RECIPE,
     bsf,
     is_gone,
     logged,
@@ -108,7 +108,7 @@ def alone(planted_file, tmp_path_factory):
 def test_two_and_four_hosts_train_as_one_does_and_resume_each_other(alone, planted_file, tmp_path):
     """The FVU of every line is compared, so a batch that was repeated or skipped would show."""
     run = tmp_path / "run"
-    done = bsf(*on(4, "--json"), RECOMMENDED, *train_flags(planted_file, run, mesh__data=2, mesh__model=2))
+    done = bsf(*on(4, "--json"), *train_flags(planted_file, run, mesh__data=2, mesh__model=2, **DEFAULT_RECIPE))
     assert json.loads(done.stdout)["metrics"]["step"] == 40
     assert_same_training(run, alone)
 
@@ -117,8 +117,8 @@ def test_two_and_four_hosts_train_as_one_does_and_resume_each_other(alone, plant
         path.write_bytes(b"")
     for path in (run / "checkpoints/40").rglob("*process_0/d/*"):
         path.unlink()
-    flags = train_flags(planted_file, run, checkpoint__every_minutes=1e-9, **ANY_MESH)
-    coordinator, first = on_two_hosts(SWAPPED_BSF, "train", RECOMMENDED, *flags)
+    flags = train_flags(planted_file, run, checkpoint__every_minutes=1e-9, **ANY_MESH, **DEFAULT_RECIPE)
+    coordinator, first = on_two_hosts(SWAPPED_BSF, "train", *flags)
     assert (coordinator[0], first[0]) == (0, 0), (coordinator, first)
     assert "Going back to step 30" in first[2]
     assert_same_training(run, alone)
@@ -131,7 +131,7 @@ def test_two_and_four_hosts_train_as_one_does_and_resume_each_other(alone, plant
 def test_a_stream_that_two_hosts_began_goes_on_alike_on_one(tiny_gpt2, text_file, tmp_path):
     stream = {"data__text": text_file, "data__model": tiny_gpt2[0], "data__layer": 1, "data__context_length": 32}
     run, whole = tmp_path / "run", tmp_path / "whole"
-    bsf(*on(2), RECOMMENDED, *train_flags("", run, **stream, **ANY_MESH))
+    bsf(*on(2), *train_flags("", run, **stream, **ANY_MESH, **DEFAULT_RECIPE))
     shutil.rmtree(run / "export")
     shutil.rmtree(run / "checkpoints/40")
     for workdir in (run, whole):
@@ -148,7 +148,7 @@ def test_an_error_keeps_its_kind_across_hosts_and_all_end_with_its_code():
 
 
 def test_a_signal_to_any_one_host_saves_and_stops_all(planted_file, tmp_path):
-    launcher = start(*on(2), RECOMMENDED, *train_flags(planted_file, tmp_path, **ENDLESS))
+    launcher = start(*on(2), *train_flags(planted_file, tmp_path, **ENDLESS, **DEFAULT_RECIPE))
     wait_until(lambda: logged(tmp_path))
     hosts = launcher.children()
     listening = [each.laddr.ip for host in hosts for each in host.net_connections() if each.status == "LISTEN"]

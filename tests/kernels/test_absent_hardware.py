@@ -14,6 +14,7 @@ needs_cuda_compiler = pytest.mark.skipif(
     importlib.util.find_spec("jax_cuda13_plugin") is None or jax.__version_info__ < (0, 12),
     reason="needs the `compile` extra, under Python 3.12",
 )
+ANCHORED = {"model.kind": "anchored"}
 DICTIONARY_BYTES = 4 * LARGE.G * LARGE.b * LARGE.d
 
 
@@ -24,7 +25,7 @@ def test_the_step_lowers_for_tpu(kind):
 
 @pytest.mark.parametrize("function", ["initial_state", "step", "revive"])
 def test_anchored_blocks_lower_for_tpu(function):
-    text = absent.lower_for_tpu(LARGE, 2, 4, "v5p", function, config="recommended").as_text()
+    text = absent.lower_for_tpu(LARGE, 2, 4, "v5p", function, config="recommended", **ANCHORED).as_text()
     assert ("tpu_custom_call" in text) == (function != "initial_state")
 
 

@@ -14,8 +14,9 @@ import pytest
 from bsf_jax import Lens
 from bsf_jax.analysis import load_codes, load_dictionary, load_probe
 from bsf_jax.cli import sweep
+from bsf_jax.config import RECIPE_SECTIONS
 from bsf_jax.formats.store import Store
-from tests.released.helpers import check_arrays, check_dictionary
+from tests.released.helpers import check_arrays, check_dictionary, lines_of
 
 HERE = Path(__file__).parent
 FILES = HERE / "second_files"
@@ -131,13 +132,36 @@ def test_status_reads_every_run(bsf):
     assert {run["run"]: [run["state"], run["step"]] for run in runs} == VALUES["status"]
 
 
-@pytest.mark.parametrize("name", VALUES["runs"])
+@pytest.mark.parametrize("name", sorted(VALUES["runs"].keys() - {"anchored"}))
 def test_the_command_that_began_a_run_takes_it_to_the_same_end(name, bsf):
     expected = VALUES["runs"][name]
     bsf("train", f"--workdir=runs/{name}", *expected["arguments"])
     check_ending(f"runs/{name}", expected)
     if "eval" in expected:
         check_scores(bsf("eval", f"runs/{name}"), expected["eval"])
+
+
+def test_an_anchored_run_goes_on_from_its_checkpoint_and_ends_no_worse(bsf, caplog):
+    """Its release would also have weighed tokens, restarted duplicates and averaged the frames, so its end differs."""
+    expected = VALUES["runs"]["anchored"]
+    before = lines_of("runs/anchored/metrics.jsonl")
+    metrics = bsf("train", "--workdir=runs/anchored", *expected["arguments"])["metrics"]
+    assert "goes on without" in caplog.text
+    assert lines_of("runs/anchored/metrics.jsonl")[: len(before)] == before  # they hold timings
+    assert load_dictionary(Path("runs/anchored")).kind == "anchored"
+    for name in ("step", "masked", "eval_tokens"):
+        assert metrics[name] == pytest.approx(expected["metrics"][name]), name
+    assert metrics["eval_fvu"] < expected["metrics"]["eval_fvu"]
+    bsf("export", "runs/anchored", f"--step={metrics['step']}", "--out=exported")  # a checkpoint with no average
+
+
+def test_an_older_sweep_gives_added_runs_its_own_recipe(bsf):
+    command = [*VALUES["sweep"]["command"], "--over=model.k=4"]
+    bsf(*command)
+    assert bsf(*command, "--dry-run")["tasks"] == []
+    older, added = (load_dictionary(Path("sweep", name)).config for name in ("k=3", "k=4"))
+    assert all(older[section] == added[section] for section in RECIPE_SECTIONS)
+    assert (added["train"]["growth_share"], added["train"]["anchored_until"]) == (0.4, 0)
 
 
 def test_the_sweep_goes_on_to_the_same_end(bsf):

@@ -74,10 +74,9 @@ def test_it_resumes_exactly_in_the_middle_of_gathering_evidence(short, tmp_path)
 
 
 def test_the_rest_of_the_recommended_recipe_works_with_adaptive_blocks(tmp_path):
-    settings = ADAPTIVE | QUIET | {"model__kind": "grassmannian", "resample__duplicates_until": 0}
-    metrics = train(small_config(DATA, "recommended", train__tokens=256 * 200, **settings), tmp_path).metrics
+    metrics = train(small_config(DATA, "recommended", train__tokens=256 * 200, **ADAPTIVE | QUIET), tmp_path).metrics
     reviews = [line for line in logged(tmp_path) if "split" in line]
-    assert load_dictionary(tmp_path).sizes.sum() == reviews[-1]["dimensions"]  # the average brings back no old row
+    assert load_dictionary(tmp_path).sizes.sum() == reviews[-1]["dimensions"]
     assert metrics["eval_fvu"] < 0.3
 
 

@@ -80,7 +80,7 @@ def test_each_learns_and_exports_what_it_reports(kind, planted_file, tmp_path):
     assert row["active_blocks"] == pytest.approx(config.model.k, rel=0.05)
 
 
-@pytest.mark.parametrize("kind", ["anchored", "group_lasso", "batch_topk", "sae"])
+@pytest.mark.parametrize("kind", ["grassmannian", "anchored", "group_lasso", "batch_topk", "sae"])
 def test_meshes_and_resuming_give_the_same_training_with_the_whole_recipe(kind, planted_file, tmp_path):
     settings = shape_of(kind) | {"config": "recommended", "train__noise": 0.1, "train__tokens": 128 * 20}
     train(small_config(planted_file, **settings), tmp_path / "one")

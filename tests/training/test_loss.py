@@ -16,9 +16,9 @@ SIZES = Sizes(12, 3, 16, 5)
 MASK = np.ones(8, bool)
 
 
-def loss_of(errors, progress, statistics=STATISTICS, kernels=None):
-    dictionary = new_dictionary("anchored", SIZES, kernels=kernels)
-    return squared_error(SETTINGS, Forward(dictionary, None, None, None, errors, statistics, progress))
+def loss_of(errors, progress):
+    dictionary = new_dictionary("anchored", SIZES)
+    return squared_error(SETTINGS, Forward(dictionary, None, None, None, errors, STATISTICS, progress))
 
 
 def with_later_rows_weighted(array, shares):
@@ -47,9 +47,7 @@ def test_the_gradient_early_in_a_run_is_that_of_the_stated_loss(decode, mesh):
         is_active = (anchors >= jnp.sort(anchors)[:, -5:-4]) & (anchors > 0)
         frames = with_later_rows_weighted(params["frames"], (anchors**2 / (centred**2).sum(1, keepdims=True)) ** 0.75)
         errors = x - params["offset"] - jnp.einsum("ng,g,ngbd,ngbe,ne->nd", is_active, gain, frames, frames, centred)
-        squares = jnp.einsum("nd,de,ne->n", errors, weights, errors)
-        mean = jax.lax.stop_gradient(squares.mean())
-        return mean / 0.3 * ((squares / mean + 0.05) ** 0.3).sum()
+        return jnp.einsum("nd,de,ne->", errors, weights, errors)
 
     def ours(params):
         each = nnx.merge(structure, params)
@@ -85,15 +83,6 @@ def test_emphasis_weighs_the_later_rows_of_a_free_encoder_too():
     assert relative_error(found["encoder"][:, 1:], expected["encoder"][:, 1:]) < 1e-3  # they are far smaller
 
 
-def test_a_run_ends_on_the_plain_squared_error():
-    assert loss_of(X, progress=1.0) == pytest.approx((X**2).sum(), rel=1e-5)
-
-
-def test_a_batch_of_masked_tokens_gives_no_gradient():
-    assert not jax.grad(loss_of)(jnp.zeros((8, 16)), 0.1).any()
-
-
-def test_an_error_that_rounds_below_zero_leaves_the_gradient_finite():
-    errors = jnp.eye(16) * np.r_[1003, np.ones(15)]  # bfloat16 rounds 1003 up
-    gradient = jax.grad(loss_of)(errors, 0.1, {"whitening_axes": jnp.eye(4, 16)}, Kernels(dtype="bfloat16"))
-    assert jnp.isfinite(gradient).all()
+def test_the_plain_squared_error_follows_once_whitening_ends():
+    assert loss_of(X, progress=SETTINGS.whitening_until) < 0.5 * (X**2).sum()
+    assert loss_of(X, progress=SETTINGS.whitening_until + 0.01) == pytest.approx((X**2).sum(), rel=1e-5)

@@ -59,6 +59,18 @@ def test_dead_blocks_are_revived_alike_on_any_mesh():
     np.testing.assert_allclose(sharded_frames, frames, atol=1e-3)
 
 
+def test_restarts_are_counted_and_a_block_that_has_just_restarted_gets_time():
+    trainer, state = begin()
+    step = 2 * trainer.dead_after_steps
+    idle_steps = state.idle_steps.at[:3].set(step)
+    state = state._replace(
+        step=state.step + step, idle_steps=idle_steps, revived_at=state.revived_at.at[0].set(step - 1)
+    )
+    state, counts = trainer.callbacks[0].apply(state, Batch(X[:128]), step)
+    assert counts == {"restarts": 2}
+    assert np.flatnonzero(state.revived_at == step).tolist() == [1, 2]
+
+
 def test_a_step_towards_another_target_has_the_gradient_of_plain_autodiff():
     trainer, _ = begin(mesh=(2, 2), model__kind="vanilla")
     y = 5 * np.abs(X[:, ::-1]) + 3

@@ -78,18 +78,22 @@ def test_an_imported_dictionary_starts_as_the_function_that_it_was(kind, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("recorded", "samples"), [({}, 128), (load_config("recommended", {"averaging.samples": 7}).to_dict(), 7)]
+    ("recorded", "its_own"),
+    [
+        ({}, {"model.offset": True, "loss.whitening_until": 0.85}),
+        (load_config("recommended", {"loss.emphasis_power": 7}).to_dict(), {"loss.emphasis_power": 7}),
+    ],
 )
 def test_the_recipe_comes_with_the_kind_but_for_what_is_given_and_what_would_undo_the_parent(
-    recorded, samples, planted_file, tmp_path
+    recorded, its_own, planted_file, tmp_path
 ):
     """A parent that records no recipe is from an earlier release."""
     parent = dataclasses.replace(random_dictionary("anchored", width=48), config=recorded)
     write_dictionary(tmp_path / "parent", parent)
     given = {"optimizer.ordered_rows": False, "train.start_from": str(tmp_path / "parent")}
     sweep.write_sweep(tmp_path / "sweep", sweep.expand("base", given | {"data.path": planted_file}, {"seed": [0]}))
-    expected = flatten(load_config("recommended", given | {"averaging.samples": samples}))
-    assert expected["loss.whitening_share"] == expected["resample.duplicates_until"] == 0
+    expected = flatten(load_config("recommended", given | its_own))
+    assert expected["loss.whitening_share"] == expected["train.anchored_until"] == 0
     for config in (load_config("base", given), sweep.config_of(tmp_path / "sweep/seed=0")):
         warm_start.inherit(config, parent)
         assert {key: config[key] for key in RECIPE} == {key: expected[key] for key in RECIPE}
