@@ -61,7 +61,7 @@ def trace(trainer, function="step"):
     )
     match function:
         case "initial_state":
-            return trainer.initial_state.trace(state.normalization, batch)
+            return trainer.initial_state.trace(state.normalization)
         case "step":
             return trainer.step.trace(state, Batch(batch))
         case "observing_step":

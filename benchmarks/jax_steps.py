@@ -21,7 +21,7 @@ def trainer_for(shape, mesh=None, target_hardware=None, kind="", **overrides):
 def ours(shape, **overrides):
     trainer = trainer_for(shape, **overrides)
     unchanged = Normalization(np.zeros(shape.d, np.float32), np.float32(1), np.float32(1e9))
-    state = trainer.initial_state(unchanged, jax.random.normal(jax.random.key(0), (shape.B, shape.d)))
+    state = trainer.initial_state(unchanged)
 
     def step(x):
         nonlocal state

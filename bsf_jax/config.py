@@ -183,12 +183,6 @@ FIELDS = {
         -0.05, "The logarithm of each gain at the start. With growth, 0 lets rounding decide the first step.", least=-9
     ),
     "init.encoder_norm": Field(0.25, "The length of a free encoder's rows at the start.", least=0.001),
-    "loss.whitening_share": Field(
-        0.0, "Weigh down errors along this share of the principal axes, to the variance of the next axis.", most=0.9
-    ),
-    "loss.whitening_max_axes": Field(256, "The most axes that are weighed down.", least=1),
-    "loss.whitening_floor": Field(0.1, "The least weight of an axis.", most=1),
-    "loss.whitening_until": Field(0.5, "The share of the run in which they are weighed down.", most=1),
     "loss.emphasis_power": Field(
         0.0, "Weigh the gradient of a block's later rows by this power of its score over the token's norm.", most=10
     ),
@@ -258,8 +252,8 @@ FIELDS = {
 # The values that leave a setting to the dictionary of `train.start_from`.
 INHERITED = {"model.kind": "inherited", "model.num_blocks": 0, "model.block_size": 0, "model.k": 0}
 SIZES = ("model.num_blocks", "model.block_size", "model.k")
-# These would undo what that dictionary has learnt, so a warm start uses them only if they are given.
-_OFF_IN_A_WARM_START = {"train.anchored_until": 0, "loss.whitening_share": 0}
+# Anchors would undo what that dictionary has learnt, so a warm start has them only if they are asked for.
+_OFF_IN_A_WARM_START = {"train.anchored_until": 0}
 
 # The settings that say how a dictionary is trained, whatever its kind and its sizes.
 RECIPE_SECTIONS = ("init", "loss", "optimizer", "threshold", "resample")

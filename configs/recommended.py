@@ -9,8 +9,6 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.train.anchored_until = 0.5  # an anchor ties its block to one feature
     config.init.log_gain = 0.0
-
-    config.loss.whitening_share = 0.25  # otherwise many blocks spend rows on the few largest principal axes
     config.loss.emphasis_power = 1.5  # later rows learn what varies within a feature, and not what it happens to meet
 
     config.optimizer.ordered_rows = True  # the anchor must find the block's main axis

@@ -167,10 +167,9 @@ def test_a_run_of_today_does_not_take_another_config_for_its_own():
     assert resumed_settings(load_config(), recorded, CONFIG_VERSION) == flatten(load_config("recommended"))
 
 
-@pytest.mark.parametrize("key", ["loss.whitening_share", "train.anchored_until"])
-def test_a_warm_start_whitens_and_anchors_only_if_it_is_asked_to(key):
-    assert load_config("recommended", WARM)[key] == 0
-    assert load_config("recommended", WARM | {key: 0.25})[key] == 0.25
+def test_a_warm_start_has_anchors_only_if_it_is_asked_to():
+    assert load_config("recommended", WARM).train.anchored_until == 0
+    assert load_config("recommended", WARM | {"train.anchored_until": 0.25}).train.anchored_until == 0.25
 
 
 @pytest.mark.parametrize(("arguments", "shape"), [((64,), (1, 4)), ((6,), (2, 2)), ((7,), (4, 1)), ((64, 2), (2, 2))])

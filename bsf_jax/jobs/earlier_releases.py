@@ -15,10 +15,6 @@ _RECIPE = {
     "train.anchored_until": 0.0,
     "init.log_gain": -0.05,
     "init.encoder_norm": 0.25,
-    "loss.whitening_share": 0.0,
-    "loss.whitening_max_axes": 256,
-    "loss.whitening_floor": 0.1,
-    "loss.whitening_until": 0.5,
     "loss.emphasis_power": 0.0,
     "optimizer.rate_factor": 1.0,
     "optimizer.warm_up_share": 0.05,
@@ -42,8 +38,6 @@ _RECIPE = {
 _ANCHORED_RECIPE = _RECIPE | {
     "model.offset": True,
     "init.log_gain": 0.0,
-    "loss.whitening_share": 0.25,
-    "loss.whitening_until": 0.85,  # the middle of the stretch in which it faded out
     "loss.emphasis_power": 1.5,
     "optimizer.rate_factor": 2.2,
     "optimizer.momentum_decay": 0.5,
@@ -51,8 +45,6 @@ _ANCHORED_RECIPE = _RECIPE | {
     "optimizer.ordered_rows": True,
     "optimizer.first_row_rate": 0.7,
 }
-# Its checkpoints hold the whitening's axes, though it never used them.
-_ANCHORED_WARM_START = _ANCHORED_RECIPE | {"loss.whitening_until": 0.0}
 # In version 1, a warm start took a setting from its dictionary even if the config gave it one of these values.
 _IGNORED_IN_VERSION_1 = {
     "model.kind": ("grassmannian", "anchored"),
@@ -67,19 +59,18 @@ def notice_for(record: Mapping[str, Any]) -> str:
     if record["config_version"] > 2 or record["config"]["model.kind"] != "anchored":
         return ""
     return (
-        "This run is from an earlier release. It goes on without weights on tokens, restarts of duplicates "
+        "This run is from an earlier release. It goes on without whitening, weights on tokens, restarts of duplicates "
         "and a final average of the frames, which this release does not have."
     )
 
 
 def with_recipe(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns recorded settings, with the recipe that their kind implied if they have none."""
-    if "loss.whitening_share" in settings:
-        return {key: value for key, value in settings.items() if key in FIELDS}
+    if "train.anchored_until" in settings:
+        return dict(settings)
+    settings = {key: value for key, value in settings.items() if key in FIELDS}  # less any that were removed
     recipe = {"anchored": _ANCHORED_RECIPE, "inherited": {}}.get(settings["model.kind"], _RECIPE)
-    if recipe is _ANCHORED_RECIPE and settings.get("train.start_from"):
-        recipe = _ANCHORED_WARM_START
-    return recipe | dict(settings) | _ignored_growth(settings)
+    return recipe | settings | _ignored_growth(settings)
 
 
 def kept_settings(config: ConfigDict, recorded: Mapping[str, Any], version: int) -> dict[str, Any]:

@@ -30,13 +30,9 @@ _SET_ASIDE = "damaged"
 _CHECKPOINT_NAME = re.compile(r"[1-9]\d*(\.orbax-checkpoint-tmp)?")
 _RETRY_SECONDS = (1, 4)
 # The fields of the state that have another name in a checkpoint.
-_STORED_NAMES = {
-    "second_moment": "power",
-    "candidate_row": "scout",
-    "candidate_worth": "scout_worth",
-    "statistics": "params",
-    "whitening_axes": "loud_axes",
-}
+_STORED_NAMES = {"second_moment": "power", "candidate_row": "scout", "candidate_worth": "scout_worth"}
+# The anchored runs of release 0.2 also saved these arrays. Only the checksum needs them. Each is sharded as another is.
+_RETIRED = {"average_frames": "params-frames", "params-loud_axes": "normalization-mean"}
 # How TensorStore's messages begin for a file that is wrong, cut short or missing.
 _DAMAGE_STATUSES = ("DATA_LOSS", "OUT_OF_RANGE", "NOT_FOUND")
 
@@ -177,9 +173,10 @@ def _read(checkpoint: Path, wanted: dict[str, Any]) -> dict[str, Array]:
     handler = orbax.checkpoint.StandardCheckpointHandler()
     try:
         state = epath.Path(paths.absolute(checkpoint)) / "state"
-        # The anchored runs of release 0.2 kept an average of their frames. Only the checksum needs it.
-        if "average_frames" in handler.metadata(state).tree:
-            wanted = wanted | {"average_frames": wanted["params-frames"]}
+        stored = handler.metadata(state).tree
+        wanted = wanted | {
+            name: wanted[like].update(shape=stored[name].shape) for name, like in _RETIRED.items() if name in stored
+        }
         return handler.restore(state, args=orbax.checkpoint.args.StandardRestore(wanted))
     except jax.errors.JaxRuntimeError:  # a fault of the devices, such as too little memory
         raise

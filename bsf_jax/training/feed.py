@@ -5,7 +5,6 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
@@ -52,17 +51,17 @@ class Feed:
         self._rest: Iterator[Activations] = iter(())
         self._normalizations: dict[Source, Normalization] = {}
 
-    def sample(self, source: Source) -> tuple[Normalization, Float[Array, "N d"]]:
-        """Returns the statistics of the first batches at one place, and their activations."""
+    def normalization(self, source: Source) -> Normalization:
+        """Returns the statistics of the first batches at one place."""
         if not self._first:
             self._rest = self._open(first_step=1)
             self._first = list(itertools.islice(self._rest, -(-STATISTICS_TOKENS // self._config.train.batch_size)))
-        first = [activations[source] for activations in self._first]
         if source not in self._normalizations:
+            first = [activations[source] for activations in self._first]
             sample = np.concatenate([multihost_utils.process_allgather(batch, tiled=True) for batch in first])
             self._normalizations[source] = fit_normalization(sample, self._config.data.max_norm_ratio)
             _report_mask(self._normalizations[source], sample)
-        return self._normalizations[source], jnp.concatenate(first)
+        return self._normalizations[source]
 
     def steps(self, first_step: int) -> Iterator[tuple[int, Activations]]:
         """Returns each step, counted from 1, with its activations. It is called once."""

@@ -160,13 +160,14 @@ def _restore_or_initialize(run: Run, feed: Feed) -> None:
         if notice := earlier_releases.notice_for(run.workdir.record):
             _log.warning(notice)
     elif config.train.start_from:
-        state = warm_start.warm_state(trainer, run.parent or warm_start.load_parent(config), *feed.sample(source))
+        parent = run.parent or warm_start.load_parent(config)
+        state = warm_start.warm_state(trainer, parent, feed.normalization(source))
         message = f"Starting from {config.train.start_from}, as a dictionary of kind {config.model.kind}."
         if held_out is not None:
             fvu = evaluate_state(trainer, state, held_out).metrics["eval_fvu"]
             message += f" Before any training, its held-out FVU is {fvu:.4f}."
         _log.info(message)
     else:
-        state = trainer.initial_state(*feed.sample(source))
+        state = trainer.initial_state(feed.normalization(source))
     run.parent = None  # it may take gigabytes
     run.begin(trainers, state)

@@ -18,7 +18,6 @@ class TrainState(NamedTuple):
     step: Int[Array, ""]  # how many steps are done
     normalization: Normalization
     target_normalization: Normalization | None  # only where the target is not the input
-    statistics: dict[str, Array]  # of the first batches, for the loss
     params: dict[str, Array]  # the dictionary's parameters, by name
     moments: dict[str, BlockMoments]  # for each parameter that learns by its gradient
     idle_steps: Int[Array, " G"]  # since the block was last selected
@@ -40,6 +39,6 @@ class StepSums(NamedTuple):
 def state_shardings(mesh: Mesh, params: Mapping[str, PartitionSpec], moments: Mapping[str, PartitionSpec]) -> Any:
     """Returns how each field of the state lies on the mesh."""
     specs: dict[str, Any] = dict.fromkeys(TrainState._fields, BY_BLOCK)
-    specs |= dict.fromkeys(("step", "normalization", "target_normalization", "statistics"), REPLICATED)
+    specs |= dict.fromkeys(("step", "normalization", "target_normalization"), REPLICATED)
     specs |= {"params": params, "moments": moments}
     return jax.tree.map(lambda spec: NamedSharding(mesh, spec), TrainState(**specs))

@@ -91,13 +91,12 @@ class Trainer:
         if config.train.noise:
             x += config.train.noise * jax.random.normal(jax.random.fold_in(self.key(state.step), 1), x.shape)
         growth = schedules.growth(state.step, config.train.growth_share * self.steps, dictionary.slots)
-        progress = (state.step + 1) / self.steps
 
         def total_loss(params: dict[str, Array]) -> tuple[Array, tuple[Array, Selection]]:
             dictionary = self.dictionary(params)
             prediction, selection = dictionary(x, mask, growth, config.loss.emphasis_power)
             errors = (target - prediction) * mask[:, None]
-            forward = loss.Forward(dictionary, x, mask, growth.limit(selection), errors, state.statistics, progress)
+            forward = loss.Forward(dictionary, x, mask, growth.limit(selection), errors)
             return jnp.stack([term(config.loss, forward) for term in loss.TERMS]).sum(), (errors, selection)
 
         gradients, (errors, selection) = jax.grad(total_loss, has_aux=True)(state.params)
@@ -156,8 +155,7 @@ class Trainer:
         """Returns the state's shapes and shardings, with nothing allocated."""
         scalar = jax.ShapeDtypeStruct((), jnp.float32)
         mean = jax.ShapeDtypeStruct((self.sizes.width,), jnp.float32)
-        batch = jax.ShapeDtypeStruct((self.config.train.batch_size, self.sizes.width), jnp.float32)
-        return self.initial_state.eval_shape(Normalization(mean, scalar, scalar), batch)
+        return self.initial_state.eval_shape(Normalization(mean, scalar, scalar))
 
     def _normalized(
         self, normalization: Normalization, raw: Float[Array, "B d"]
@@ -171,22 +169,17 @@ class Trainer:
         return class_of(self.config.model.kind)(self.sizes, self.operations, self.config, rngs=nnx.Rngs(self.key(0)))
 
     def _initial_state(
-        self,
-        normalization: Normalization,
-        targets: Float[Array, "N d"],
-        target_normalization: Normalization | None = None,
+        self, normalization: Normalization, target_normalization: Normalization | None = None
     ) -> TrainState:
-        """Returns a new run's state. `targets` are the raw activations that the first batches should predict."""
+        """Returns a new run's state."""
         # Each host and device fits these for itself, and two may round differently.
         agreed = functools.partial(jax.tree.map, lambda value: from_first_device(value, self.mesh))
         normalization, target_normalization = agreed((normalization, target_normalization))
-        targets, _ = self._normalized(target_normalization or normalization, targets)
         params = self._new_dictionary().parameters
         state = TrainState(
             step=jnp.int32(0),
             normalization=normalization,
             target_normalization=target_normalization,
-            statistics=agreed(loss.fit_statistics(self.config.loss, targets)),
             params=params,
             moments={
                 name: optimizer.adam_for(name, self.config.optimizer).init(params[name]) for name in self._moment_specs

@@ -91,15 +91,15 @@ def with_parents_data(trained_on: TrainedOn, parent: Dictionary) -> TrainedOn:
     return trained_on
 
 
-def warm_state(trainer: Trainer, parent: Dictionary, normalization: Normalization, sample: jax.Array) -> TrainState:
-    """Returns a run's first state, with the parent's weights. `normalization` and `sample` are of the new data."""
+def warm_state(trainer: Trainer, parent: Dictionary, normalization: Normalization) -> TrainState:
+    """Returns a run's first state, with the parent's weights. `normalization` is that of the new data."""
     # Projections need no conversion. A dictionary with no offset takes the new data's mean as its centre.
     terms = parent.tensors if trainer.sizes.kind.is_tied else _untied_terms(parent, normalization)
     params = class_of(trainer.config.model.kind).parameters_from(terms)
     params["offset"] = normalization.apply(parent.normalization.mean)
     if "encoder" in params:  # the parent's saw the tokens less that offset
         params["bias"] = params["bias"] - params["encoder"] @ params["offset"]
-    state = trainer.initial_state(normalization, sample)
+    state = trainer.initial_state(normalization)
     inherited = {name: _replace(old, params[name]) for name, old in state.params.items() if name in params}
     return state._replace(params=state.params | inherited)
 

@@ -141,17 +141,19 @@ def test_the_command_that_began_a_run_takes_it_to_the_same_end(name, bsf):
         check_scores(bsf("eval", f"runs/{name}"), expected["eval"])
 
 
-def test_an_anchored_run_goes_on_from_its_checkpoint_and_ends_no_worse(bsf, caplog):
-    """Its release would also have weighed tokens, restarted duplicates and averaged the frames, so its end differs."""
+def test_an_anchored_run_goes_on_from_its_checkpoint(bsf, caplog):
+    """Its release also whitened, weighed tokens, restarted duplicates and averaged the frames, so its end differs."""
     expected = VALUES["runs"]["anchored"]
     before = lines_of("runs/anchored/metrics.jsonl")
+    bsf("export", "runs/anchored", "--out=interrupted")
     metrics = bsf("train", "--workdir=runs/anchored", *expected["arguments"])["metrics"]
     assert "goes on without" in caplog.text
     assert lines_of("runs/anchored/metrics.jsonl")[: len(before)] == before  # they hold timings
     assert load_dictionary(Path("runs/anchored")).kind == "anchored"
     for name in ("step", "masked", "eval_tokens"):
         assert metrics[name] == pytest.approx(expected["metrics"][name]), name
-    assert metrics["eval_fvu"] < expected["metrics"]["eval_fvu"]
+    interrupted, finished = (row["fvu"] for row in bsf("eval", "interrupted", "runs/anchored")["dictionaries"])
+    assert finished < 0.7 * interrupted
     bsf("export", "runs/anchored", f"--step={metrics['step']}", "--out=exported")  # a checkpoint with no average
 
 

@@ -91,7 +91,7 @@ def test_meshes_and_resuming_give_the_same_training_with_the_whole_recipe(kind, 
 
 
 @pytest.mark.parametrize(("width", "size"), [(1, 1), (3, 2)])
-def test_anchored_blocks_train_on_data_too_narrow_to_have_an_axis_to_whiten(width, size, tmp_path):
+def test_the_default_recipe_trains_on_very_narrow_data(width, size, tmp_path):
     np.save(tmp_path / "x.npy", np.random.default_rng(0).uniform(-1, 1, (4096, width)))
     config = small_config(tmp_path / "x.npy", "recommended", model__block_size=size, model__k=1)
     assert train(config, tmp_path / "run").metrics["eval_fvu"] < 0.2

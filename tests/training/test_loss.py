@@ -6,19 +6,13 @@ from flax import nnx
 
 from bsf_jax.config import load_config
 from bsf_jax.kernels.choice import Kernels, Sizes
-from bsf_jax.training.loss import Forward, fit_statistics, squared_error
+from bsf_jax.training.loss import Forward, squared_error
 from tests.helpers import new_dictionary, relative_error
 
 X = (np.random.default_rng(0).standard_normal((400, 16)) * np.r_[6, 4, np.ones(14)]).astype(np.float32)
 SETTINGS = load_config("recommended").loss
-STATISTICS = fit_statistics(SETTINGS, X)
 SIZES = Sizes(12, 3, 16, 5)
 MASK = np.ones(8, bool)
-
-
-def loss_of(errors, progress):
-    dictionary = new_dictionary("anchored", SIZES)
-    return squared_error(SETTINGS, Forward(dictionary, None, None, None, errors, STATISTICS, progress))
 
 
 def with_later_rows_weighted(array, shares):
@@ -29,16 +23,12 @@ def with_later_rows_weighted(array, shares):
 
 
 @pytest.mark.parametrize(("decode", "mesh"), [("dense", (1, 1)), ("sparse", (2, 2)), ("numba", (1, 4))])
-def test_the_gradient_early_in_a_run_is_that_of_the_stated_loss(decode, mesh):
+def test_the_gradient_with_anchors_and_emphasis_is_that_of_the_stated_loss(decode, mesh):
     rng = np.random.default_rng(1)
     dictionary = new_dictionary("anchored", SIZES, mesh, Kernels(decode=decode), model__offset=True)
     dictionary.log_gain[...] += 0.3 * rng.standard_normal(12, np.float32)
     dictionary.offset[...] += 0.3 * rng.standard_normal(16, np.float32)
     structure, params, x = nnx.graphdef(dictionary), dictionary.parameters, X[:8]
-
-    # The four largest axes are weighed down to the variance of the fifth, but to no less than a tenth.
-    variances, axes = np.linalg.eigh(X.T.astype(float) @ X / len(X))
-    weights = (axes * np.clip(variances[-5] / variances, 0.1, 1)) @ axes.T
 
     def plain(params):
         gain = jnp.exp(params["log_gain"])
@@ -47,17 +37,16 @@ def test_the_gradient_early_in_a_run_is_that_of_the_stated_loss(decode, mesh):
         is_active = (anchors >= jnp.sort(anchors)[:, -5:-4]) & (anchors > 0)
         frames = with_later_rows_weighted(params["frames"], (anchors**2 / (centred**2).sum(1, keepdims=True)) ** 0.75)
         errors = x - params["offset"] - jnp.einsum("ng,g,ngbd,ngbe,ne->nd", is_active, gain, frames, frames, centred)
-        return jnp.einsum("nd,de,ne->", errors, weights, errors)
+        return (errors**2).sum()
 
     def ours(params):
         each = nnx.merge(structure, params)
         prediction, selection = each(x, MASK, emphasis_power=SETTINGS.emphasis_power)
-        return squared_error(SETTINGS, Forward(each, x, MASK, selection, x - prediction, STATISTICS, 0.1))
+        return squared_error(SETTINGS, Forward(each, x, MASK, selection, x - prediction))
 
     found, expected = (jax.jit(jax.grad(loss))(params) for loss in (ours, plain))
-    # Subspace iteration only estimates the fifth variance, which lies in a flat part of the spectrum.
-    assert all(relative_error(found[name], expected[name]) < 0.02 for name in ("frames", "log_gain", "offset"))
-    assert relative_error(found["frames"][:, 1:], expected["frames"][:, 1:]) < 0.02  # they are far smaller
+    assert all(relative_error(found[name], expected[name]) < 1e-4 for name in ("frames", "log_gain", "offset"))
+    assert relative_error(found["frames"][:, 1:], expected["frames"][:, 1:]) < 1e-3  # they are far smaller
 
 
 def test_emphasis_weighs_the_later_rows_of_a_free_encoder_too():
@@ -81,8 +70,3 @@ def test_emphasis_weighs_the_later_rows_of_a_free_encoder_too():
     found, expected = gradient(lambda each: nnx.merge(structure, each)(x, MASK, emphasis_power=2)[0]), gradient(plain)
     assert all(relative_error(found[name], expected[name]) < 1e-4 for name in params)
     assert relative_error(found["encoder"][:, 1:], expected["encoder"][:, 1:]) < 1e-3  # they are far smaller
-
-
-def test_the_plain_squared_error_follows_once_whitening_ends():
-    assert loss_of(X, progress=SETTINGS.whitening_until) < 0.5 * (X**2).sum()
-    assert loss_of(X, progress=SETTINGS.whitening_until + 0.01) == pytest.approx((X**2).sum(), rel=1e-5)

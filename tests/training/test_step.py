@@ -20,7 +20,7 @@ def begin(mesh=(1, 1), **overrides):
     config = small_config("unused", **overrides)
     config.update_from_flattened_dict(derive_settings(config, 50, len(X)))
     trainer = make_trainer(config, 50, make_mesh(32, *mesh))
-    return trainer, trainer.initial_state(fit_normalization(X, 2.5), X)
+    return trainer, trainer.initial_state(fit_normalization(X, 2.5))
 
 
 def run(trainer, state, steps):
@@ -75,7 +75,7 @@ def test_a_step_towards_another_target_has_the_gradient_of_plain_autodiff():
     trainer, _ = begin(mesh=(2, 2), model__kind="vanilla")
     y = 5 * np.abs(X[:, ::-1]) + 3
     of_x, of_y = fit_normalization(X, 2.5), fit_normalization(y, 2.5)
-    state = trainer.initial_state(of_x, y, of_y)
+    state = trainer.initial_state(of_x, of_y)
     x, y = X[:128].copy(), y[:128].copy()
     x[0] = y[1] = 0  # a token is masked for its input or for its target
     mask = of_x.keeps(x) & of_y.keeps(y)

@@ -80,7 +80,7 @@ def test_an_imported_dictionary_starts_as_the_function_that_it_was(kind, tmp_pat
 @pytest.mark.parametrize(
     ("recorded", "its_own"),
     [
-        ({}, {"model.offset": True, "loss.whitening_until": 0.85}),
+        ({}, {"model.offset": True}),
         (load_config("recommended", {"loss.emphasis_power": 7}).to_dict(), {"loss.emphasis_power": 7}),
     ],
 )
@@ -93,7 +93,7 @@ def test_the_recipe_comes_with_the_kind_but_for_what_is_given_and_what_would_und
     given = {"optimizer.ordered_rows": False, "train.start_from": str(tmp_path / "parent")}
     sweep.write_sweep(tmp_path / "sweep", sweep.expand("base", given | {"data.path": planted_file}, {"seed": [0]}))
     expected = flatten(load_config("recommended", given | its_own))
-    assert expected["loss.whitening_share"] == expected["train.anchored_until"] == 0
+    assert expected["train.anchored_until"] == 0
     for config in (load_config("base", given), sweep.config_of(tmp_path / "sweep/seed=0")):
         warm_start.inherit(config, parent)
         assert {key: config[key] for key in RECIPE} == {key: expected[key] for key in RECIPE}
