@@ -16,6 +16,7 @@ import numpy as np
 
 from bsf_jax import lm
 from bsf_jax.analysis import load_dictionary
+from bsf_jax.cli.allocator import keep_freed_memory
 from bsf_jax.evaluation.splice import spliced_losses
 
 # Each family's members in order, and prompts after which a model tends to name the next member.
@@ -51,7 +52,7 @@ class Patching:
     def __init__(self, model, place, family):
         self._model, self._place = model, place
         words, prompts = FAMILIES[family]
-        ids = [model.tokenizer.encode(f" {word}", add_special_tokens=False) for word in words]
+        ids = [model.repository.tokenizer.encode(f" {word}", add_special_tokens=False) for word in words]
         if any(len(each) > 1 for each in ids):
             raise ValueError(f"Each of the {family} must be one token.")
         members, self._next = np.ravel(ids)[:-1], np.ravel(ids)[1:]
@@ -62,7 +63,10 @@ class Patching:
         self._prompts = []
         for prompt in prompts:
             texts = [prompt.format(word) for word in words[:-1]]
-            rows = [[model.tokenizer.bos_token_id, *each] for each in model.tokenizer(texts)["input_ids"]]
+            rows = [
+                [model.repository.tokenizer.bos_token_id, *each]
+                for each in model.repository.tokenizer(texts)["input_ids"]
+            ]
             self._prompts.append((np.array(rows), np.array(model.activations(rows, place.layer, site=place.site))))
         self._columns = [rows[0].tolist().index(members[0]) for rows, _ in self._prompts]
         self.activations = np.stack([x[:, at] for (_, x), at in zip(self._prompts, self._columns, strict=True)])
@@ -107,7 +111,7 @@ def shares(patching, dictionary, counts=(1, 4)):
 def loss_rises(model, dictionaries, path):
     """What each dictionary adds to the model's loss, on windows from inside the documents of a .jsonl.gz file."""
     with gzip.open(path, "rt", encoding="utf-8") as lines:
-        documents = (model.tokenizer.encode(json.loads(line)["text"][:3000]) for line in lines)
+        documents = (model.repository.tokenizer.encode(json.loads(line)["text"][:3000]) for line in lines)
         windows = (ids[100 : 99 + POSITIONS] for ids in documents if len(ids) > 100 + POSITIONS)
         ids = np.array(list(itertools.islice(windows, WINDOWS)))
 
@@ -124,7 +128,7 @@ def measure(paths, text, families=tuple(FAMILIES)):
     """Returns a row of figures for each dictionary. All must be of one site."""
     dictionaries = [load_dictionary(path) for path in paths]
     site = dictionaries[0].site
-    model = lm.load(site.model, site.revision)
+    model = lm.load(site.model, site.revision or None)
     rows = [{"rise in loss": rise} for rise in loss_rises(model, dictionaries, text)]
     for family in families:
         patching = Patching(model, site.place, family)
@@ -139,6 +143,7 @@ def main():
     parser.add_argument("--text", required=True, help="a .jsonl.gz file of unseen documents")
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     arguments = parser.parse_args()
+    keep_freed_memory()
     rows = measure(arguments.dictionaries, arguments.text, arguments.families)
     for name, row in zip(arguments.dictionaries, rows, strict=True):
         print(f"{name}: " + "; ".join(f"{key} {value:.3f}" for key, value in row.items()))

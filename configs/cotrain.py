@@ -8,7 +8,8 @@ from bsf_jax.config import load_config
 
 
 def get_config() -> ConfigDict:
-    return load_config("gpt2", {"train.tokens": 1_000_000, "checkpoint.snapshots": 6})
+    site = {"data.model": "openai-community/gpt2", "data.layer": 6}
+    return load_config("base", site | {"train.tokens": 1_000_000, "checkpoint.snapshots": 6})
 
 
 def get_sweep() -> list[dict[str, Any]]:

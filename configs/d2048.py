@@ -6,4 +6,4 @@ from bsf_jax.config import load_config
 
 
 def get_config() -> ConfigDict:
-    return load_config("d5120", {"data.width": 2048, "model.num_blocks": 8192})
+    return load_config("d5120", {"data.width": 2048, "model.num_blocks": 4096})

@@ -6,4 +6,4 @@ from bsf_jax.config import load_config
 
 
 def get_config() -> ConfigDict:
-    return load_config("d5120", {"data.width": 4096, "model.num_blocks": 16384})
+    return load_config("d5120", {"data.width": 4096, "model.num_blocks": 8192})

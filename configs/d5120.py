@@ -8,9 +8,9 @@ from bsf_jax.config import load_config
 def get_config() -> ConfigDict:
     config = load_config("recommended")
     config.data.width = 5120
-    config.model.num_blocks = 32768
-    config.model.block_size = 4
-    config.model.k = 32
+    config.model.num_blocks = 16384
+    config.model.block_size = 8  # the largest that the GPU's kernel for the optimiser takes
+    config.model.k = 16
     config.train.tokens = 1_000_000_000
     config.train.batch_size = 4096
     config.eval.tokens = 262_144

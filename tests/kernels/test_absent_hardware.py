@@ -40,7 +40,7 @@ def test_a_step_that_gathers_evidence_lowers_for_tpu():
     [
         (LARGE, 1, 1, "base"),
         (LARGE, 2, 4, "base"),
-        (LARGE, 2, 4, "recommended"),
+        (LARGE._replace(G=16384, b=8, k=16), 2, 4, "recommended"),
         (Shape(1000, 896, 5000, 3, 7), 1, 2, "base"),
         (Shape(512, 2304, 8192, 8, 16), 1, 1, "base"),
     ],
@@ -55,6 +55,14 @@ def test_the_step_compiles_for_h100_without_spills_and_as_planned(monkeypatch, c
     settings = {"data.width": shape.d, "mesh.data": data, "mesh.model": model}
     planned = plan(shape.config(config, **settings), "h100")
     assert planned["step_bytes"] == pytest.approx(absent.most_bytes_per_device(trainer), rel=0.2)
+
+
+@needs_cuda_compiler
+def test_the_steps_with_anchors_compile_for_h100_without_spills(monkeypatch, capfd):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    compiled = absent.compile_for_h100(LARGE._replace(G=16384, b=8, k=16), 2, 4, config="recommended", **ANCHORED)
+    assert compiled.as_text().count('"mosaic_gpu_v2"') >= 7
+    assert set(re.findall(r"(\d+) bytes spill stores", "".join(capfd.readouterr()))) == {"0"}
 
 
 @needs_cuda_compiler

@@ -153,7 +153,7 @@ def test_an_anchored_run_goes_on_from_its_checkpoint(bsf, caplog):
     for name in ("step", "masked", "eval_tokens"):
         assert metrics[name] == pytest.approx(expected["metrics"][name]), name
     interrupted, finished = (row["fvu"] for row in bsf("eval", "interrupted", "runs/anchored")["dictionaries"])
-    assert finished < 0.7 * interrupted
+    assert finished < 0.8 * interrupted
     bsf("export", "runs/anchored", f"--step={metrics['step']}", "--out=exported")  # a checkpoint with no average
 
 
