@@ -16,7 +16,7 @@ PYTEST := pytest -rfEs --numprocesses=2 --dist=worksteal
 demo: $(VENV)/.has-demo
 	$(BIN)/bsf harvest --model=openai-community/gpt2 --layer=6 --tokens=2e5 --out=runs/demo-store \
 	  --text "$$($(BIN)/python -c 'from bsf_jax.config import load_config; print(load_config("demo").data.text)')"
-	$(BIN)/bsf train --config=recommended --workdir=runs/demo --config.data.path=runs/demo-store \
+	$(BIN)/bsf train --workdir=runs/demo --config.data.path=runs/demo-store \
 	  --config.model.num_blocks=1024 --config.model.k=8 --config.train.tokens=6e5
 	$(BIN)/bsf encode runs/demo --out=runs/demo/codes
 	$(BIN)/bsf report runs/demo/codes --out=runs/demo/report.html

@@ -27,6 +27,7 @@ SUBSTITUTIONS = {
     r"num_blocks=\d+": "num_blocks=16",
     r"train\.tokens=\de\d": "train.tokens=4000",
     r"--text speeches": "--text corpus/",  # so small a sample of the speeches would hold no months
+    r'mean_code\("October"\)': 'mean_code("March")',  # a random model has no block for all the months
 }
 
 NOT_OUR_FLAGS = {"--build-arg", "--config.a.b", "--nv", "--second-data", "--toy"}  # of other programs, or a pattern

@@ -198,7 +198,7 @@ def test_a_config_file_travels_as_flags(calls, launch, tmp_path):
         "from bsf_jax.config import load_config\nget_config = lambda: load_config('base', {'model.k': 3})"
     )
     script = launch("local", "--dry-run", "--", "--config=mine.py", "--workdir=w", "--config.data.path=x")[1]
-    assert "train --workdir=w --config.data.path=x --config.model.k=3 &" in script
+    assert "train --workdir=w --config=base --config.data.path=x --config.model.k=3 &" in script
     flags = "--config=mine.py", "--workdir=w", "--config.data.path=x", "--config.train.start_from=y"
     assert "--config.model.k=16 " in launch("local", "--dry-run", "--", *flags, "--config.model.k=16")[1]
 

@@ -134,7 +134,7 @@ def test_only_runs_of_one_site_are_rivals(run, tmp_path, shared, field, values, 
 def test_a_sweep_of_warm_starts_shows_and_keeps_what_its_runs_inherited(run, trained, store, tmp_path):
     flags = train_flags(store.folder, tmp_path, train__start_from=trained, train__tokens=128 * 4)
     flags = [flag for flag in flags if "config.model." not in flag]
-    sweep.write_sweep(tmp_path, sweep.expand("base", overrides_in(flags[1:]), {"seed": [0, 1]}))
+    sweep.write_sweep(tmp_path, sweep.expand("base", overrides_in(flags[2:]), {"seed": [0, 1]}))
     assert run("sweep", flags[0], "--task", "seed=0")[0] == 0
     assert [(row["active_blocks"], row["active_latents"]) for row in sweep_results(tmp_path)] == [(4, 8), (None, None)]
     assert [row["settings"] for row in sweep_results(tmp_path)] == [{"seed": 0}, {"seed": 1}]
@@ -192,7 +192,7 @@ def test_a_cancelled_sweep_starts_no_more_runs(planted_file, tmp_path):
 def test_a_later_run_is_refused_if_the_data_has_changed(run, planted_file, tmp_path):
     data = shutil.copy(planted_file, tmp_path / "x.npy")
     flags = [flag for flag in train_flags(data, tmp_path / "sweep") if "model.k=" not in flag]
-    members = sweep.expand("base", overrides_in(flags[1:]), {"model.k": [1, 2]})
+    members = sweep.expand("base", overrides_in(flags[2:]), {"model.k": [1, 2]})
     sweep.write_sweep(tmp_path / "sweep", members)
     assert run("sweep", flags[0], "--task", "k=1")[0] == 0
     np.save(data, np.load(data)[::-1])
@@ -211,7 +211,7 @@ def test_a_later_run_takes_the_models_commit_from_an_earlier_one(run, streaming,
         lambda name, patterns, revision, _: tmp_path / "snapshots" / (revision or main_branch[-1]),
     )
     flags = train_flags("", tmp_path / "sweep", **streaming | {"data__model": "some/model"}, train__tokens=512)
-    sweep.write_sweep(tmp_path / "sweep", sweep.expand("base", overrides_in(flags[1:]), {"seed": [0, 1]}))
+    sweep.write_sweep(tmp_path / "sweep", sweep.expand("base", overrides_in(flags[2:]), {"seed": [0, 1]}))
     assert run("sweep", flags[0], "--task", "seed=0")[0] == 0
     main_branch.append(later)
     assert run("sweep", flags[0], "--task", "seed=1")[0] == 0

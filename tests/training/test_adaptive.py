@@ -211,7 +211,6 @@ def test_a_review_keeps_to_its_budget_and_to_orthonormal_rows(seed, budget):
         {"model__kind": "vanilla"},
         {"model__block_size": 9},
         {"model__total_dimensions": 1},
-        {"resample__duplicates_until": 0.5},
     ],
 )
 def test_what_cannot_adapt_is_refused(settings, tmp_path):

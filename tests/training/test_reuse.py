@@ -129,7 +129,7 @@ def test_the_default_follows_the_sizes_and_the_plan_counts_it(tmp_path):
 
     large = {"data__shuffle_tokens": 2**26, "train__tokens": 1e8}
     assert planned(**large)["reuse"] == planned("v5p", **large)["reuse"] == 4
-    assert planned(**large, data__layer=0)["reuse"] == 2  # one layer costs little more than a step
+    assert planned(**large, data__layer=6)["reuse"] == 2  # seven layers cost about four steps
     assert planned(**large | {"train__tokens": 1e9})["reuse"] == 1  # the buffer would hold too little of the text
     assert planned(**large | {"train__tokens": 1e7})["reuse"] == 1  # and here, too few tokens for so many blocks
     assert planned()["reuse"] == 1
