@@ -1,13 +1,15 @@
 """What several commands share: a config with its overrides, and the types of flags."""
 
 import argparse
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from bsf_jax.config import FIELDS, parse_count, shipped_configs
+from bsf_jax.config import FIELDS, default_name, parse_count, shipped_configs
 from bsf_jax.errors import BsfError
 
+_log = logging.getLogger(__name__)
 PREFIX = "--config."
 
 
@@ -19,6 +21,12 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         "Default: recommended, or base if a flag sets model.kind or model.adaptive."
     )
     parser.add_argument("--config", default="", help=explanation)
+
+
+def say_default_config(name_or_file: str, keys: Iterable[str]) -> None:
+    """Says so if the settings with these keys have made `base` the config of a command that names none."""
+    if not name_or_file and default_name(keys) == "base":
+        _log.info("The config is base, since model.kind or model.adaptive is set. To change that, give --config.")
 
 
 def add_fields(parser: argparse.ArgumentParser, *names: str) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 from typing import Any
 
-from bsf_jax.cli.arguments import add_config, add_count, pair
+from bsf_jax.cli.arguments import add_config, add_count, pair, say_default_config
 from bsf_jax.errors import BAD_INPUT, CANCELLED, STOPPED, BsfError, Cancelled, Stopped, exit_code_of
 from bsf_jax.formats.paths import to_path
 from bsf_jax.jobs.local import run_locally
@@ -74,6 +74,7 @@ def prepare(arguments: argparse.Namespace, devices: Devices | None) -> list[list
     for key, values in arguments.over:  # a field that is given twice takes both lists
         over.setdefault(key, []).extend(value.strip() for value in values.split(",") if value.strip())
     runs = sweep.expand(arguments.config, arguments.overrides, over, devices)
+    say_default_config(arguments.config, [*arguments.overrides, *over])
     runs = sweep.with_kept_settings(to_path(arguments.workdir), runs)
     groups = sweep.unfinished_groups(to_path(arguments.workdir), runs, arguments.together)
     if not arguments.dry_run:

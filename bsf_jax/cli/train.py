@@ -5,7 +5,7 @@ import dataclasses
 import textwrap
 from typing import Any
 
-from bsf_jax.cli.arguments import PREFIX, add_config
+from bsf_jax.cli.arguments import PREFIX, add_config, say_default_config
 from bsf_jax.config import FIELDS, checked, load_config
 
 
@@ -26,6 +26,7 @@ def add_parsers(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     """Runs the command, and returns its result."""
     config = checked(load_config(arguments.config, arguments.overrides))
+    say_default_config(arguments.config, arguments.overrides)
 
     from bsf_jax.training import train
 

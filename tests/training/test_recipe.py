@@ -9,7 +9,7 @@ from bsf_jax.analysis import load_dictionary
 from bsf_jax.jobs.workdir import Workdir
 from bsf_jax.training import train
 from bsf_jax.training.checkpoint_export import read_checkpoint
-from tests.commands import logged
+from tests.commands import DEFAULT_RECIPE, logged, train_flags
 from tests.helpers import random_frames, small_config
 
 SETTINGS = {"model__num_blocks": 24, "model__block_size": 3, "model__k": 3, "train__tokens": 128 * 600}
@@ -45,6 +45,15 @@ def whole(planted_file, tmp_path_factory):
     """A run of 40 steps, of which the first 20 have anchors."""
     train(small_config(planted_file, "recommended", **SHORT), workdir := tmp_path_factory.mktemp("whole"))
     return workdir
+
+
+@pytest.mark.parametrize(("settings", "share"), [({}, 0.5), ({"model__kind": "vanilla"}, 0)])
+def test_the_command_takes_the_recipe_by_default_and_says_when_it_does_not(
+    settings, share, run, planted_file, tmp_path
+):
+    exit_code, _, said = run("train", *train_flags(planted_file, tmp_path, **DEFAULT_RECIPE, **settings))
+    assert exit_code == 0 and load_dictionary(tmp_path).config["train"]["anchored_until"] == share
+    assert ("The config is base" in said) == (share == 0)
 
 
 def test_a_checkpoint_or_snapshot_has_the_kind_that_trained_its_step(whole):
