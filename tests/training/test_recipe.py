@@ -48,12 +48,11 @@ def whole(planted_file, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("settings", "share"), [({}, 0.5), ({"model__kind": "vanilla"}, 0)])
-def test_the_command_takes_the_recipe_by_default_and_says_when_it_does_not(
-    settings, share, run, planted_file, tmp_path
-):
-    exit_code, _, said = run("train", *train_flags(planted_file, tmp_path, **DEFAULT_RECIPE, **settings))
-    assert exit_code == 0 and load_dictionary(tmp_path).config["train"]["anchored_until"] == share
-    assert ("The config is base" in said) == (share == 0)
+def test_the_command_has_the_recipe_by_default_or_says_why_not(settings, share, run, planted_file, tmp_path, caplog):
+    caplog.set_level("INFO")
+    assert run("train", *train_flags(planted_file, tmp_path, **DEFAULT_RECIPE, **settings))[0] == 0
+    assert load_dictionary(tmp_path).config["train"]["anchored_until"] == share
+    assert ("The config is base" in caplog.text) == (share == 0)
 
 
 def test_a_checkpoint_or_snapshot_has_the_kind_that_trained_its_step(whole):
