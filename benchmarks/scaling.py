@@ -68,12 +68,15 @@ def plot(rows, path):
     """Draws each measure against tokens, with a line for each method."""
     names = dict.fromkeys(name for row in rows for name in row)
     names = [name for name in names if name not in ("method", "tokens") and not name.endswith(", 4 units")]
+    lengths = sorted({row["tokens"] for row in rows})
     figure = Figure(figsize=(12, 2.6 * -(-len(names) // 4)), layout="constrained")
     for number, name in enumerate(names, 1):
         axes = figure.add_subplot(-(-len(names) // 4), 4, number, title=name, xscale="log", xlabel="tokens")
         for method in dict.fromkeys(row["method"] for row in rows):
             points = [(row["tokens"], row.get(name, np.nan)) for row in rows if row["method"] == method]
             axes.plot(*zip(*points, strict=True), marker="o", label=method)
+        axes.set_xticks(lengths, [f"{tokens / 1e6:g}M" for tokens in lengths])
+        axes.minorticks_off()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(METHODS))
     figure.savefig(path, dpi=80)
 
